@@ -1,0 +1,51 @@
+"""Convert reinforcement-learning replays once, then read them with nothing to clean up."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from replaytool.errors import ReplayError
+from replaytool.fields import Field
+from replaytool.reader.batches import Batches
+from replaytool.reader.episodes import Episode
+from replaytool.reader.lanes import Lanes
+from replaytool.reader.sequences import Sequences
+from replaytool.reader.store import Store, open_store
+
+if TYPE_CHECKING:
+    from replaytool.conversion.run import convert
+    from replaytool.conversion.verify import verify
+    from replaytool.store.writer import Writer, create_store
+
+__version__ = "0.1.0"
+__all__ = [
+    "Batches",
+    "Episode",
+    "Field",
+    "Lanes",
+    "ReplayError",
+    "Sequences",
+    "Store",
+    "Writer",
+    "convert",
+    "create_store",
+    "open_store",
+    "verify",
+]
+
+# The writing half loads on first use, so that a training process pays for NumPy alone.
+_LAZY = {
+    "Writer": "replaytool.store.writer",
+    "convert": "replaytool.conversion.run",
+    "create_store": "replaytool.store.writer",
+    "verify": "replaytool.conversion.verify",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'replaytool' has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LAZY})

@@ -1,0 +1,99 @@
+"""Field names: how they nest, which are reserved, and how one selects others."""
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+from replaytool.errors import ArgumentError, ArgumentTypeError, UnknownNameError, nearest
+
+Array: TypeAlias = npt.NDArray[Any]
+Sample: TypeAlias = dict[str, Array]
+Names: TypeAlias = str | Iterable[str]
+
+COMPUTED = ("terminated", "truncated", "is_first", "is_last", "episode_index", "step_index")
+RESERVED = frozenset({*COMPUTED, "next_observation", "mask"})
+_FIRST = {"observation": 0, "action": 1, "reward": 2}
+
+
+@dataclass(frozen=True)
+class Field:
+    """What one step holds under a name. Text is stored as codes that index `categories`."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    categories: list[str] | None = None
+
+    def __repr__(self) -> str:
+        text = "" if self.categories is None else f", {len(self.categories)} categories"
+        return f"Field({self.name!r}, shape={self.shape}, dtype={self.dtype}{text})"
+
+
+@dataclass(frozen=True)
+class Coded:
+    """Text that is already coded. Every category is kept, in order, whether used or not."""
+
+    codes: Array
+    categories: tuple[str, ...]
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    def __getitem__(self, index: Any) -> "Coded":
+        return Coded(np.asarray(self.codes[index]), self.categories)
+
+    def words(self) -> Array:
+        return np.asarray(np.array(self.categories, dtype=object)[self.codes], dtype=object)
+
+
+def is_under(name: str, parent: str) -> bool:
+    return name == parent or name.startswith(parent + "/")
+
+
+def is_observation(name: str) -> bool:
+    return is_under(name, "observation")
+
+
+def in_order(names: Iterable[str]) -> list[str]:
+    """Observations, actions, the reward, then the rest: the order of every listing."""
+    return sorted(names, key=lambda name: (_FIRST.get(name.split("/")[0], len(_FIRST)), name))
+
+
+def as_names(argument: str, value: Names) -> list[str]:
+    names = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    if not all(isinstance(name, str) for name in names):
+        raise ArgumentTypeError(f"{argument} takes a string or a list of strings, not {value!r}.")
+    return names
+
+
+def expand(wanted: Names, available: Collection[str]) -> list[str]:
+    """The available fields that the wanted names select: each itself, and all under it."""
+    chosen: dict[str, None] = {}
+    for name in as_names("fields", wanted):
+        matches = [field for field in available if is_under(field, name)]
+        if not matches:
+            groups = {field.split("/")[0] for field in available}
+            raise UnknownNameError(
+                f"There is no field {name!r}. {nearest(name, {*available, *groups})} "
+                f"The fields are: {', '.join(available)}."
+            )
+        chosen.update(dict.fromkeys(matches))
+    if not chosen:
+        raise ArgumentError("fields is empty. Name at least one field, or pass None for all.")
+    return list(chosen)
+
+
+def flatten(tree: Any, prefix: str = "") -> dict[str, Any]:
+    """The leaves of nested mappings, keyed by their `/`-separated paths."""
+    if not isinstance(tree, Mapping):
+        return {prefix: tree}
+    flat: dict[str, Any] = {}
+    for key, branch in tree.items():
+        for name, leaf in flatten(branch, f"{prefix}/{key}" if prefix else str(key)).items():
+            if name in flat:
+                raise ArgumentError(f"The field {name!r} is given twice. Rename one of the two.")
+            flat[name] = leaf
+    return flat

@@ -1,0 +1,192 @@
+"""The root `zarr.json`. It names everything a store holds, so replacing it is the commit."""
+
+import json
+import os
+import zlib
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from replaytool.errors import DamagedStoreError, DiskError, NotFoundError, ReplayError, damaged
+from replaytool.layout.arrays import DTYPES, ArraySpec
+from replaytool.layout.names import is_inside
+
+FORMAT_VERSION = 1
+METADATA = "zarr.json"
+MAX_METADATA_BYTES = 16 << 20
+
+ENDS = "episodes/ends"
+RETURNS = "episodes/returns"
+ENDINGS = "episodes/endings"
+HAS_FINAL = "episodes/has_final_observation"
+CHECKSUMS = "episodes/checksums"
+IDS = "episodes/ids.jsonl"
+EPISODE_METADATA = "episodes/metadata.jsonl"
+METADATA_ENDS = "episodes/metadata_ends"
+ACCOUNTS = "history/accounts.jsonl"
+FINGERPRINTS = "history/fingerprints.jsonl"
+
+UNFINISHED, TERMINATED, TRUNCATED = 0, 1, 2
+
+
+@dataclass(frozen=True)
+class StoredField:
+    """The arrays that hold a field, the range of its finite values, and how many are not finite."""
+
+    steps: str
+    final: str | None
+    categories: str | None
+    min: float | None = None
+    max: float | None = None
+    non_finite: int = 0
+
+
+@dataclass(frozen=True)
+class Manifest:
+    store_id: str
+    num_episodes: int
+    num_steps: int
+    fps: float | None
+    fields: dict[str, StoredField]
+    arrays: dict[str, ArraySpec]
+
+    def to_json(self) -> dict[str, Any]:
+        body = {
+            "format_version": FORMAT_VERSION,
+            "store_id": self.store_id,
+            "num_episodes": self.num_episodes,
+            "num_steps": self.num_steps,
+            "fps": self.fps,
+            "fields": [{"name": name, **_members(field)} for name, field in self.fields.items()],
+            "arrays": [_members(array) for array in self.arrays.values()],
+        }
+        return {**body, "checksum": _checksum(body)}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Manifest":
+        """Raises KeyError, TypeError or ValueError on anything that `to_json` did not give."""
+        body = {key: value for key, value in stored.items() if key != "checksum"}
+        if _checksum(body) != stored["checksum"]:
+            raise ValueError("its checksum does not match")
+        manifest = cls(
+            *(body[key] for key in ("store_id", "num_episodes", "num_steps", "fps")),
+            fields={
+                field["name"]: StoredField(*(field[member.name] for member in fields(StoredField)))
+                for field in body["fields"]
+            },
+            arrays={
+                array["path"]: ArraySpec(**{**array, "row_shape": tuple(array["row_shape"])})
+                for array in body["arrays"]
+            },
+        )
+        manifest._check()
+        return manifest
+
+    def _check(self) -> None:
+        for path, array in self.arrays.items():
+            if not is_inside(path) or array.dtype not in DTYPES:
+                raise ValueError(f"it lists the impossible array {path!r}")
+            sizes = (array.chunk_rows, array.shard_rows, *array.row_shape)
+            if min(sizes) < 1 or array.shard_rows % array.chunk_rows:
+                raise ValueError(f"{path!r} has an impossible shape")
+        per_episode = [ENDS, RETURNS, ENDINGS, HAS_FINAL, CHECKSUMS, METADATA_ENDS]
+        per_episode += [field.final for field in self.fields.values() if field.final]
+        counts = dict.fromkeys(per_episode, self.num_episodes)
+        counts |= {field.steps: self.num_steps for field in self.fields.values()}
+        if any(self.arrays[path].rows != count or count < 1 for path, count in counts.items()):
+            raise ValueError("its counts disagree")
+
+    def metadata_files(self) -> dict[str, bytes]:
+        """The exact content of every `zarr.json` in the store, by relative path. The root is last."""
+        group = {"zarr_format": 3, "node_type": "group", "attributes": {}}
+        nodes: dict[str, dict[str, Any]] = {}
+        for path, array in self.arrays.items():
+            parts = path.split("/")
+            for depth in range(1, len(parts)):
+                nodes["/".join([*parts[:depth], METADATA])] = group
+            nodes[f"{path}/{METADATA}"] = array.zarr_metadata()
+        nodes[METADATA] = {**group, "attributes": {"replaytool": self.to_json()}}
+        return {path: node_bytes(node) for path, node in nodes.items()}
+
+
+def node_bytes(node: dict[str, Any]) -> bytes:
+    return json.dumps(node, indent=1, allow_nan=False).encode()
+
+
+def read_manifest(root: Path) -> Manifest:
+    path = root / METADATA
+    if not os.path.exists(root):
+        raise NotFoundError(
+            f"{root}: no such store. Check the path, or make it with `replaytool convert`."
+        )
+    if not os.path.lexists(path):
+        raise DamagedStoreError(
+            f"{path}: missing, so this is not a whole replaytool store. "
+            "To make a store from replays, run `replaytool convert`."
+        )
+    stored = _attribute(read_metadata(path))
+    if stored is None:
+        raise DamagedStoreError(
+            f"{path}: not written by replaytool, or damaged. "
+            "To make a store from replays, run `replaytool convert`."
+        )
+    version = stored.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise ReplayError(
+            f"{path}: the store has format version {version}, and this release reads up to "
+            f"{FORMAT_VERSION}. Upgrade replaytool."
+        )
+    try:
+        return Manifest.from_json(stored)
+    except (KeyError, TypeError, ValueError) as error:
+        raise damaged(path, f"changed since it was written ({error})") from error
+
+
+def is_store(root: Path) -> bool:
+    """Whether replaytool wrote this folder. It may be damaged, or of a newer format."""
+    try:
+        return _attribute(read_metadata(root / METADATA)) is not None
+    except ReplayError:
+        return False
+
+
+def read_metadata(path: str | Path) -> Any:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            if os.fstat(file.fileno()).st_size > MAX_METADATA_BYTES:
+                raise damaged(path, "far too large to be a store's metadata")
+            return json.loads(file.readall())
+    except (FileNotFoundError, NotADirectoryError) as error:
+        raise damaged(path, "missing") from error
+    except OSError as error:
+        raise unreadable(path, error) from error
+    except (ValueError, RecursionError) as error:
+        raise damaged(path, "not valid JSON") from error
+
+
+def format_line(value: Any) -> bytes:
+    """One line of a `.jsonl` array."""
+    return json.dumps(value, separators=(",", ":")).encode() + b"\n"
+
+
+def parse_lines(text: bytes) -> list[Any]:
+    values: list[Any] = json.loads(b"[" + text[:-1].replace(b"\n", b",") + b"]")
+    return values
+
+
+def unreadable(path: object, error: OSError) -> DiskError:
+    return DiskError(f"{path}: cannot be read ({error.strerror}). Check the disk and permissions.")
+
+
+def _attribute(node: Any) -> dict[str, Any] | None:
+    for key in ("attributes", "replaytool"):
+        node = node.get(key) if isinstance(node, dict) else None
+    return node if isinstance(node, dict) else None
+
+
+def _members(instance: Any) -> dict[str, Any]:
+    return {member.name: getattr(instance, member.name) for member in fields(instance)}
+
+
+def _checksum(body: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(body, sort_keys=True, separators=(",", ":")).encode())

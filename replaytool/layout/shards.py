@@ -1,0 +1,214 @@
+"""A shard file: the chunks back to back, then a stamp, then Zarr's chunk index.
+
+Zarr allows gaps between the chunks and the index. The stamp sits in that gap and says which
+store, array and position the file belongs to, so a stray file can never pass for the right one.
+"""
+
+import os
+import struct
+import zlib
+from collections.abc import Iterator
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from replaytool.errors import DamagedStoreError, damaged
+from replaytool.fields import Array
+from replaytool.layout.arrays import ZSTD_LEVEL, ArraySpec
+from replaytool.layout.manifest import METADATA, read_metadata, unreadable
+
+_MAGIC = b"RPLY"
+_STAMP = struct.Struct("<4s16sIQQQ")  # magic, store id, path hash, number, rows, payload bytes
+_CHECKSUM = struct.Struct("<I")
+_ABSENT = 2**64 - 1
+_READ_BYTES = 1 << 20
+
+
+def crc32c(data: Any, running: int = 0) -> int:
+    import google_crc32c
+
+    return int(google_crc32c.extend(running, np.frombuffer(data, np.uint8)))
+
+
+@cache
+def zstd() -> Any:
+    from numcodecs import Zstd
+
+    return Zstd(level=ZSTD_LEVEL, checksum=True)
+
+
+def as_bytes(values: Array) -> Array:
+    """The memory of a contiguous array, as a flat uint8 view."""
+    return values.reshape(-1).view(np.uint8)
+
+
+def footer_bytes(array: ArraySpec) -> int:
+    return _STAMP.size + _CHECKSUM.size + 16 * array.chunks_per_shard + _CHECKSUM.size
+
+
+def footer(
+    array: ArraySpec, store_id: str, number: int, rows: int, sizes: list[int], payload_crc: int
+) -> bytes:
+    """All that follows a payload whose chunks have these `sizes`."""
+    stamp = _STAMP.pack(_MAGIC, *_identity(array, store_id, number), rows, sum(sizes))
+    index = np.full((array.chunks_per_shard, 2), _ABSENT, "<u8")
+    index[: len(sizes), 0] = np.cumsum(sizes) - sizes
+    index[: len(sizes), 1] = sizes
+    return b"".join(
+        [stamp, _CHECKSUM.pack(crc32c(stamp, payload_crc)), index.data, _CHECKSUM.pack(crc32c(index))]
+    )
+
+
+def _identity(array: ArraySpec, store_id: str, number: int) -> tuple[bytes, int, int]:
+    return bytes.fromhex(store_id), zlib.crc32(array.path.encode()), number
+
+
+class Shard:
+    """An open shard whose stamp and size have been checked. It closes when dropped.
+
+    An append replaces the last shard with a longer one, so a file may hold more rows than
+    `array` counts. The rows they share are the same.
+    """
+
+    fd = -1
+
+    def __init__(self, root: Path, array: ArraySpec, store_id: str, number: int) -> None:
+        self.path = f"{root}/{array.path}/{array.shard_name(number)}"
+        self.array = array
+        try:
+            self.fd = os.open(self.path, os.O_RDONLY)
+            payload_bytes = os.fstat(self.fd).st_size - footer_bytes(array)
+        except (FileNotFoundError, NotADirectoryError) as error:
+            raise damaged(self.path, "missing, or removed since the store was opened") from error
+        except OSError as error:
+            raise unreadable(self.path, error) from error
+        if payload_bytes <= 0:
+            raise damaged(self.path, "cut short")
+        magic, *identity, rows, stated = _STAMP.unpack(self._read(payload_bytes, _STAMP.size))
+        if magic != _MAGIC or stated != payload_bytes:
+            raise damaged(self.path, "cut short, lengthened, or not written by replaytool")
+        if tuple(identity) != _identity(array, store_id, number):
+            raise DamagedStoreError(
+                f"{self.path}: belongs to another store or field. If the store was overwritten, "
+                "open it again; if the file was copied here, restore the right one."
+            )
+        if rows < array.rows_in_shard(number):
+            raise damaged(self.path, "holds fewer rows than the store counts")
+        if not array.compressed and payload_bytes != array.padded_bytes(rows):
+            raise damaged(self.path, "its size does not match its rows")
+        self.payload_bytes: int = payload_bytes
+        self.rows: int = rows
+
+    def __del__(self, close: Any = os.close) -> None:
+        if self.fd >= 0:
+            close(self.fd)
+
+    def read_into(self, out: Array | memoryview, offset: int) -> None:
+        """Fill the flat byte buffer `out` from the file."""
+        try:
+            done = os.preadv(self.fd, [out], offset)  # type: ignore[list-item, unused-ignore]
+        except OSError as error:
+            raise unreadable(self.path, error) from error
+        if done < len(out):
+            if not done:
+                raise damaged(self.path, "cut short while it was being read")
+            self.read_into(out[done:], offset + done)
+
+    def decode_into(self, out: Array | memoryview, chunk: int) -> None:
+        """Fill `out`, which is one whole chunk long, from a compressed chunk."""
+        offset, size = self._index[chunk].tolist()
+        if offset + size > self.payload_bytes:
+            raise damaged(self.path, f"chunk {chunk} is missing")
+        try:
+            zstd().decode(self._read(offset, size), out)
+        except (RuntimeError, ValueError, OverflowError) as error:
+            raise damaged(self.path, f"chunk {chunk} is damaged ({error})") from error
+
+    def span(self, first: int, stop: int) -> tuple[int, int]:
+        """The offset and size of the bytes that hold these rows of the shard."""
+        array = self.array
+        if not array.compressed:
+            return first * array.row_bytes, (stop - first) * array.row_bytes
+        begin = int(self._index[first // array.chunk_rows, 0])
+        return begin, int(self._index[(stop - 1) // array.chunk_rows].sum()) - begin
+
+    def pieces(self, rows: int) -> Iterator[Array]:
+        """The first `rows` rows in bounded pieces of bytes, each valid until the next."""
+        array = self.array
+        step = array.chunk_bytes
+        if not array.compressed:
+            step *= max(1, _READ_BYTES // step)
+        buffer = np.empty(step, np.uint8)
+        for offset in range(0, rows * array.row_bytes, step):
+            piece = buffer[: rows * array.row_bytes - offset]
+            if array.compressed:
+                self.decode_into(buffer, offset // step)
+            else:
+                self.read_into(piece, offset)
+            yield piece
+
+    def check(self) -> None:
+        """Compare every byte of the file with its checksums."""
+        covered = self.payload_bytes + _STAMP.size
+        buffer = np.empty(min(covered, _READ_BYTES), np.uint8)
+        running = 0
+        for offset in range(0, covered, len(buffer)):
+            piece = buffer[: covered - offset]
+            self.read_into(piece, offset)
+            running = crc32c(piece, running)
+        if _CHECKSUM.pack(running) != self._read(covered, _CHECKSUM.size):
+            raise damaged(self.path, "its bytes do not match their checksum")
+        self._read_index()
+
+    @cached_property
+    def _index(self) -> Array:
+        return self._read_index()
+
+    def _read_index(self) -> Array:
+        start = self.payload_bytes + _STAMP.size + _CHECKSUM.size
+        data = self._read(start, 16 * self.array.chunks_per_shard + _CHECKSUM.size)
+        index = data[: -_CHECKSUM.size]
+        if _CHECKSUM.pack(crc32c(index)) != data[-_CHECKSUM.size :]:
+            raise damaged(self.path, "its chunk index does not match its checksum")
+        return np.frombuffer(index, "<u8").reshape(-1, 2)
+
+    def _read(self, offset: int, size: int) -> bytes:
+        try:
+            data = os.pread(self.fd, size, offset)
+        except OSError as error:
+            raise unreadable(self.path, error) from error
+        if len(data) < size:
+            raise damaged(self.path, "cut short while it was being read")
+        return data
+
+
+def check_files(root: Path, array: ArraySpec, store_id: str) -> int:
+    """Check an array's metadata and its files' sizes without reading data. Returns their total."""
+    folder = f"{root}/{array.path}"
+    check_metadata(root, array)
+    total = 0
+    full = array.shard_rows * array.row_bytes + footer_bytes(array)
+    for number in range(array.num_shards):
+        try:
+            size = os.stat(f"{folder}/{array.shard_name(number)}").st_size
+        except OSError:
+            size = 0
+        if array.compressed or size != full:
+            size = Shard(root, array, store_id, number).payload_bytes + footer_bytes(array)
+        total += size
+    return total
+
+
+def check_metadata(root: Path, array: ArraySpec) -> None:
+    path = f"{root}/{array.path}/{METADATA}"
+    found, expected = read_metadata(path), array.zarr_metadata()
+    try:
+        # An append lengthens each array just before it commits.
+        expected["shape"][0] = max(found["shape"][0], array.rows)
+        sound = all(found[key] == value for key, value in expected.items() if key != "attributes")
+    except (LookupError, TypeError):
+        sound = False
+    if not sound:
+        raise damaged(path, "does not describe the array that the store lists")

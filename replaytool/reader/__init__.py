@@ -1,0 +1,1 @@
+"""The read path. It needs NumPy alone, and starts no thread or process."""

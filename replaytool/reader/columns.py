@@ -1,0 +1,166 @@
+"""One stored array, read by mapping, by positional reads, or by decoding."""
+
+import mmap
+import resource
+import weakref
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from replaytool.fields import Array
+from replaytool.layout.arrays import ArraySpec
+from replaytool.layout.shards import Shard, as_bytes
+from replaytool.reader.mapping import Residency, map_shards, will_need
+
+# Open shards of all columns, oldest first. Forgetting one closes it once no read is using it.
+_open_shards: dict[tuple[int, int], Shard] = {}
+
+
+def _max_open_shards() -> int:
+    allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return 256 if allowed == resource.RLIM_INFINITY else max(4, min(256, allowed // 8))
+
+
+def _forget_shards(owner: int) -> None:
+    for key in list(_open_shards):
+        if key[0] == owner:
+            _open_shards.pop(key, None)
+
+
+class Column:
+    """Reads rows of one array.
+
+    `mapped` allows views. With a `residency` the array is too large to keep resident, so its
+    views are charged there, and copies bypass the map.
+    """
+
+    def __init__(
+        self,
+        root: Path,
+        array: ArraySpec,
+        store_id: str,
+        mapped: bool = False,
+        residency: Residency | None = None,
+    ) -> None:
+        self.array = array
+        self.dtype = np.dtype(array.dtype)
+        self._root = root
+        self._store_id = store_id
+        self._mapped = mapped
+        self._residency = residency
+        self._last_chunk: tuple[int, memoryview] | None = None
+
+    @cached_property
+    def resident(self) -> Array | None:
+        """The whole array as one view, if it may be touched freely."""
+        return self._view if self._residency is None else None
+
+    def read(self, start: int, stop: int) -> Array:
+        """These rows, read-only: a view where the array is mapped, and else a copy."""
+        if self._view is None or self._span is None:
+            rows = self.copy(start, stop)
+            rows.flags.writeable = False
+            return rows
+        if self._residency is not None:
+            row_bytes = self.array.row_bytes
+            self._residency.charge(self._span, start * row_bytes, stop * row_bytes)
+        return self._view[start:stop]
+
+    def copy(self, start: int, stop: int) -> Array:
+        out = np.empty((stop - start, *self.array.row_shape), self.dtype)
+        self._read_into(as_bytes(out).data, start, stop)
+        return out
+
+    def gather(self, rows: Array, out: Array | None = None) -> Array:
+        """Copy the numbered rows, into `out` if it is given."""
+        if self.resident is not None:
+            # With mode="raise", NumPy would copy through a temporary buffer.
+            return self.resident.take(rows, 0, out, "clip")
+        if out is None:
+            out = np.empty((*rows.shape, *self.array.row_shape), self.dtype)
+        memory, row_bytes, offset = as_bytes(out).data, self.array.row_bytes, 0
+        for start, stop in _runs(rows):
+            end = offset + (stop - start) * row_bytes
+            self._read_into(memory[offset:end], start, stop)
+            offset = end
+        return out
+
+    def prefetch(self, rows: Array) -> None:
+        for start, stop in _runs(rows):
+            for shard, first, last in self._by_shard(start, stop):
+                will_need(shard.fd, *shard.span(first, last))
+
+    @cached_property
+    def _span(self) -> mmap.mmap | None:
+        return map_shards(self.array, self._open) if self._mapped else None
+
+    @cached_property
+    def _view(self) -> Array | None:
+        if self._span is None:
+            return None
+        flat = np.frombuffer(self._span, np.uint8, self.array.nbytes).view(self.dtype)
+        return flat.reshape(self.array.rows, *self.array.row_shape)
+
+    def _read_into(self, out: memoryview, start: int, stop: int) -> None:
+        array = self.array
+        unit = array.chunk_rows if array.compressed else array.shard_rows
+        row_bytes, offset = array.row_bytes, 0
+        while start < stop:
+            number, first = divmod(start, unit)
+            count = min(stop - start, unit - first)
+            piece = out[offset : offset + count * row_bytes]
+            if not array.compressed:
+                self._shard(number).read_into(piece, first * row_bytes)
+            elif count == unit:
+                self._decode_into(piece, number)
+            else:
+                piece[:] = self._chunk(number)[first * row_bytes : (first + count) * row_bytes]
+            start += count
+            offset += count * row_bytes
+
+    def _chunk(self, number: int) -> memoryview:
+        # Keeping the last chunk spares neighbouring reads, and padding, a second decode.
+        last = self._last_chunk
+        if last is None or last[0] != number:
+            last = number, np.empty(self.array.chunk_bytes, np.uint8).data
+            self._decode_into(last[1], number)
+            self._last_chunk = last
+        return last[1]
+
+    def _decode_into(self, out: memoryview, chunk: int) -> None:
+        number, within = divmod(chunk, self.array.chunks_per_shard)
+        self._shard(number).decode_into(out, within)
+
+    def _by_shard(self, start: int, stop: int) -> Iterator[tuple[Shard, int, int]]:
+        size = self.array.shard_rows
+        for number in range(start // size, (stop - 1) // size + 1):
+            base = number * size
+            yield self._shard(number), max(start - base, 0), min(stop - base, size)
+
+    def _open(self, number: int) -> Shard:
+        return Shard(self._root, self.array, self._store_id, number)
+
+    def _shard(self, number: int) -> Shard:
+        key = self._owner, number
+        shard = _open_shards.get(key)
+        if shard is None:
+            for oldest in list(_open_shards)[: 1 - _max_open_shards()]:
+                _open_shards.pop(oldest, None)
+            shard = _open_shards[key] = self._open(number)
+        return shard
+
+    @cached_property
+    def _owner(self) -> int:
+        weakref.finalize(self, _forget_shards, id(self))
+        return id(self)
+
+
+def _runs(rows: Array) -> Iterator[tuple[int, int]]:
+    """The rows, in order, as ranges of consecutive numbers."""
+    flat = rows.ravel()
+    breaks = np.flatnonzero(flat[1:] != flat[:-1] + 1)
+    starts = [int(flat[0]), *flat[breaks + 1].tolist()]
+    stops = [*(flat[breaks] + 1).tolist(), int(flat[-1]) + 1]
+    return zip(starts, stops, strict=True)

@@ -1,0 +1,159 @@
+"""Batches whose rows each play whole episodes back to back, for recurrent models."""
+
+import heapq
+import itertools
+from collections import deque
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from replaytool.errors import ArgumentError, integer
+from replaytool.fields import Array, Names, Sample, as_names
+from replaytool.reader.gather import Gather, Picks, usable_lengths
+from replaytool.reader.order import shuffled
+from replaytool.reader.passes import Passes, Position, Schedule
+
+if TYPE_CHECKING:
+    from replaytool.reader.store import Store
+
+_FLAGS = ("is_first", "is_last", "terminated", "truncated")
+_LANE_SPAN = 1 << 44  # longer than any lane, so that `lane * _LANE_SPAN + time` sorts by both
+
+Choice: TypeAlias = tuple[Picks, Array]
+
+
+class Deal(NamedTuple):
+    """One epoch's episodes, dealt to the lanes of all ranks. Lane g belongs to rank g % world."""
+
+    epoch: int
+    loads_before: tuple[int, ...]
+    loads: Array  # each lane's length so far, in steps
+    keys: Array  # sorted: where in which lane each episode begins
+    episodes: Array
+
+
+class Lanes(Passes[Choice]):
+    """Yields `{field: array of shape (batch_size, seq_len, ...)}`. See `Store.lanes`."""
+
+    def __init__(
+        self, store: "Store", seq_len: int, fields: Names | None, schedule: Schedule
+    ) -> None:
+        super().__init__(schedule)
+        self._store = store
+        self._seq_len = integer("seq_len", seq_len, 1)
+        self._fields = None if fields is None else as_names("fields", fields)
+        names = list(dict.fromkeys([*store._names(self._fields), "is_first"]))
+        self._gather = Gather(store._index, names)
+        self._lengths = usable_lengths(store._index, names)
+        self._playable = np.flatnonzero(self._lengths)
+        self._num_lanes = schedule.batch_size * schedule.world_size
+        self._pass_length: int | None = None
+        if len(self._playable) < schedule.world_size:
+            raise ArgumentError(
+                f"{len(self._playable)} episodes with these fields cannot be shared by "
+                f"{schedule.world_size} ranks. Use fewer ranks, or `sequences(...).batches`."
+            )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        state = {"_position": self._position, "_running": self._running}
+        return Lanes, (self._store, self._seq_len, self._fields, self._schedule), state
+
+    def __repr__(self) -> str:
+        shape = self._schedule.batch_size, self._seq_len
+        return f"<Lanes: batches of {shape} from {len(self._playable):,} episodes>"
+
+    def _deal(self, epoch: int, loads_before: tuple[int, ...]) -> Deal:
+        """Give each episode to the lane that is shortest so far.
+
+        When shuffling, the longest episodes are dealt first, which makes the lanes end together
+        and makes the number of batches independent of the seed. Each lane is then shuffled.
+        """
+        schedule, episodes = self._schedule, self._playable
+        lanes = np.arange(self._num_lanes)
+        if schedule.shuffle:
+            episodes = episodes[shuffled(len(episodes), schedule.seed, epoch, "ties")]
+            episodes = episodes[np.argsort(-self._lengths[episodes], kind="stable")]
+            # Ties go to each rank in turn, so that all have work even with few episodes.
+            rows = shuffled(schedule.batch_size, schedule.seed, epoch, "rows")
+            ranks = shuffled(schedule.world_size, schedule.seed, epoch, "ranks")
+            lanes = (rows[:, None] * schedule.world_size + ranks).ravel()
+        before = np.array(loads_before or [0] * len(lanes))
+        heap = sorted(zip(before[lanes].tolist(), range(len(lanes)), strict=True))
+        slots = []
+        for length in self._lengths[episodes].tolist():
+            load, slot = heap[0]
+            heapq.heapreplace(heap, (load + length, slot))
+            slots.append(slot)
+        order = np.arange(len(episodes))
+        if schedule.shuffle:
+            order = shuffled(len(episodes), schedule.seed, epoch, "plays")
+        owners = lanes[slots]
+        order = order[np.argsort(owners[order], kind="stable")]
+        episodes, owners = episodes[order], owners[order]
+        lengths = self._lengths[episodes]
+        added = np.zeros_like(before)
+        np.add.at(added, owners, lengths)
+        begins = np.cumsum(lengths) - lengths + (before - np.cumsum(added) + added)[owners]
+        return Deal(epoch, loads_before, before + added, owners * _LANE_SPAN + begins, episodes)
+
+    def _deals(self, epoch: int, loads: tuple[int, ...], stop: int | None) -> Iterator[Deal]:
+        for number in itertools.count(epoch) if stop is None else range(epoch, stop):
+            deal = self._deal(number, loads)
+            loads = tuple(deal.loads.tolist())
+            yield deal
+
+    def _choose(self, position: Position) -> Iterator[tuple[Choice, Position]]:
+        schedule, seq_len = self._schedule, self._seq_len
+        stop = None if schedule.epochs is None else position.first_epoch + schedule.epochs
+        coming = self._deals(position.epoch, position.loads, stop)
+        live = deque(itertools.islice(coming, 1))
+        lanes = np.arange(schedule.rank, self._num_lanes, schedule.world_size)[:, None]
+        timeline = None
+        for batch in itertools.count(position.batch):
+            now = batch * seq_len
+            while live[-1].loads.min() < now + seq_len and (deal := next(coming, None)):
+                live.append(deal)
+                timeline = None
+            if live[-1].loads.max() <= now:
+                return
+            while live[0].loads.max() <= now:
+                live.popleft()
+            if timeline is None:
+                keys = np.concatenate([deal.keys for deal in live])
+                order = keys.argsort()
+                timeline = keys[order], np.concatenate([deal.episodes for deal in live])[order]
+            times = np.arange(now, now + seq_len)
+            after = Position(position.first_epoch, batch + 1, live[0].epoch, live[0].loads_before)
+            yield self._rows(*timeline, lanes, times, live[-1].loads), after
+
+    def _rows(self, keys: Array, episodes: Array, lanes: Array, times: Array, loads: Array) -> Choice:
+        wanted = lanes * _LANE_SPAN + times
+        plays = keys.searchsorted(wanted, "right") - 1
+        mask = times < loads[lanes]
+        # A dry lane shows the store's first usable step, whichever epochs are in memory.
+        playing = np.where(mask, episodes[plays], self._playable[0])
+        steps = np.where(mask, wanted - keys[plays], 0)
+        return Picks(self._store._index.starts[playing] + steps, playing), mask
+
+    def _load(self, choice: Choice) -> Sample:
+        picks, mask = choice
+        batch = self._gather(picks)
+        for flag in _FLAGS:
+            if flag in batch:
+                batch[flag] &= mask
+        batch["mask"] = mask
+        return batch
+
+    def _prefetch(self, choice: Choice) -> None:
+        self._gather.prefetch(choice[0])
+
+    def _count(self, epochs: int) -> int:
+        if self._pass_length is None:
+            [last] = deque(self._deals(0, (), epochs), maxlen=1)
+            self._pass_length = -(-int(last.loads.max()) // self._seq_len)
+        return self._pass_length
+
+    def _options(self) -> dict[str, Any]:
+        store = self._store._index.fingerprint()
+        return {"sampler": "lanes", "store": store, "seq_len": self._seq_len, "fields": self._fields}

@@ -1,0 +1,154 @@
+"""What `batches` and `lanes` share: passes over epochs, saved positions, and reading ahead."""
+
+import resource
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from replaytool.errors import ArgumentError, ArgumentTypeError, integer
+from replaytool.fields import Sample
+
+_READ_AHEAD = 2
+_COLD_FOR = 8
+_THIS_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
+
+Choice = TypeVar("Choice")
+
+
+@dataclass
+class Schedule:
+    """The checked options that decide which data comes when, and to whom."""
+
+    batch_size: int
+    shuffle: bool
+    seed: int
+    epochs: int | None
+    rank: int
+    world_size: int
+
+    def __post_init__(self) -> None:
+        self.batch_size = integer("batch_size", self.batch_size, 1)
+        self.shuffle = bool(self.shuffle)
+        self.seed = integer("seed", self.seed, None)
+        if self.epochs is not None:
+            self.epochs = integer("epochs (None for no end)", self.epochs, 1)
+        self.world_size = integer("world_size", self.world_size, 1)
+        self.rank = integer("rank", self.rank, 0, self.world_size - 1)
+
+
+class Position(NamedTuple):
+    """A place in a pass. `loads` are the lanes' lengths before `epoch`; batches have none."""
+
+    first_epoch: int
+    batch: int
+    epoch: int
+    loads: tuple[int, ...] = ()
+
+    @classmethod
+    def start(cls, epoch: int) -> "Position":
+        return cls(epoch, 0, epoch)
+
+
+class Passes(ABC, Generic[Choice]):
+    """An iterable of batches. Like a DataLoader, it can be iterated again and again."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        self._schedule = schedule
+        self._position = Position.start(0)
+        self._running = False
+
+    @abstractmethod
+    def _choose(self, position: Position) -> Iterator[tuple[Choice, Position]]:
+        """The rows of each batch from `position` on, with the position after that batch."""
+
+    @abstractmethod
+    def _load(self, choice: Choice) -> Sample: ...
+
+    @abstractmethod
+    def _prefetch(self, choice: Choice) -> None: ...
+
+    @abstractmethod
+    def _count(self, epochs: int) -> int:
+        """The number of batches in a pass of this many epochs."""
+
+    @abstractmethod
+    def _options(self) -> dict[str, Any]:
+        """Whatever decides the order, apart from the schedule, as JSON values."""
+
+    def __len__(self) -> int:
+        """The batches in a whole pass. It is the same for every pass, seed and rank."""
+        if self._schedule.epochs is None:
+            raise ArgumentTypeError("With epochs=None there is no length. Pass a number of epochs.")
+        return self._count(self._schedule.epochs)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[Sample]:
+        if self._running:
+            self._position = Position.start(self._position.epoch + 1)
+        self._running = True
+        return self._run(self._position)
+
+    def _run(self, start: Position) -> Iterator[Sample]:
+        choices = self._choose(start)
+        ahead: deque[tuple[Choice, Position]] = deque()
+        blocks_read, cold = _blocks_read(), 0
+        while following := (ahead.popleft() if ahead else next(choices, None)):
+            # Hints cost time when the data is cached, so give them only while the disk is busy.
+            while cold and len(ahead) < _READ_AHEAD and (coming := next(choices, None)):
+                self._prefetch(coming[0])
+                ahead.append(coming)
+            batch = self._load(following[0])
+            before, blocks_read = blocks_read, _blocks_read()
+            cold = _COLD_FOR if blocks_read > before else max(cold - 1, 0)
+            self._position = following[1]
+            yield batch
+            del batch  # so that its memory is free for the next one, if the caller is done too
+        self._position = Position.start(start.first_epoch + (self._schedule.epochs or 0))
+        self._running = False
+
+    def set_epoch(self, epoch: int) -> None:
+        """Start the next pass at this epoch. A position just loaded for that pass is kept."""
+        epoch = integer("epoch", epoch)
+        if self._running or epoch != self._position.first_epoch:
+            self._position, self._running = Position.start(epoch), False
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch given, as JSON values. It is the same on every rank."""
+        position = self._position._asdict() | {"loads": list(self._position.loads)}
+        return {"options": self._identity(), **position}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass carry on from where `state` was taken."""
+        try:
+            theirs = dict(state["options"])
+            numbers = [integer(key, state[key]) for key in ("first_epoch", "batch", "epoch")]
+            loads = tuple(integer("loads", load) for load in state["loads"])
+        except (KeyError, TypeError, ValueError) as error:
+            raise ArgumentError("This is not a state. Pass what state_dict() returned.") from error
+        for key, ours in self._identity().items():
+            if theirs.get(key) == ours:
+                continue
+            if key == "store":
+                raise ArgumentError(
+                    "The state is from another store or subset, or from before an append. "
+                    "Open the store it came from, or start afresh with set_epoch()."
+                )
+            raise ArgumentError(
+                f"The state was saved with {key}={theirs.get(key)!r}, not {ours!r}. "
+                "Use the same options, or start afresh with set_epoch()."
+            )
+        self._position = Position(numbers[0], numbers[1], numbers[2], loads)
+        self._running = False
+
+    def _identity(self) -> dict[str, Any]:
+        schedule = asdict(self._schedule)
+        del schedule["rank"]  # ranks move in step, so one rank's checkpoint serves them all
+        return self._options() | schedule
+
+
+def _blocks_read() -> int:
+    return resource.getrusage(_THIS_THREAD).ru_inblock

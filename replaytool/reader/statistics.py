@@ -1,0 +1,109 @@
+"""Means, spreads and quantiles of a field over any subset, in bounded memory."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from replaytool.errors import ArgumentError
+from replaytool.fields import Array
+from replaytool.images import image_axes
+from replaytool.reader.columns import Column
+from replaytool.reader.index import EpisodeIndex
+from replaytool.reader.order import random_words
+
+QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
+SAMPLE_BYTES = 64 << 20
+_BLOCK_VALUES = 1 << 19
+
+
+def field_statistics(index: EpisodeIndex, name: str) -> dict[str, Any]:
+    column = index.snapshot.steps[name]
+    if column.dtype.kind == "c":
+        raise ArgumentError(f"{name!r} is complex, so it has no order. Name the other fields.")
+    row_shape = column.array.row_shape
+    pooled = image_axes(row_shape, column.dtype) or ()
+    shape = tuple(size for axis, size in enumerate(row_shape) if axis not in pooled)
+    width = math.prod(shape)
+    count = int(index.lengths.sum()) * math.prod(row_shape) // width
+    tables = (
+        np.moveaxis(block, [axis + 1 for axis in pooled], range(1, len(pooled) + 1)).reshape(-1, width)
+        for block in _blocks(index, column)
+    )
+    with np.errstate(invalid="ignore"):
+        if column.dtype.itemsize == 1 and width <= 1024:
+            figures, estimated = _from_histograms(tables, column.dtype, width), False
+        else:
+            kept = max(1000, SAMPLE_BYTES // (width * column.dtype.itemsize))
+            figures, estimated = _from_moments(tables, count, kept), count > kept
+    shaped = {key: np.asarray(values, np.float64).reshape(shape) for key, values in figures.items()}
+    return {**shaped, "count": count, "quantiles_estimated": estimated}
+
+
+def _blocks(index: EpisodeIndex, column: Column) -> Iterator[Array]:
+    """The subset's rows, with neighbouring episodes read together."""
+    starts, stops = index.starts, index.starts + index.lengths
+    apart = starts[1:] != stops[:-1]
+    step = max(1, _BLOCK_VALUES // math.prod(column.array.row_shape))
+    for start, stop in zip(starts[np.r_[True, apart]], stops[np.r_[apart, True]], strict=True):
+        for first in range(start, stop, step):
+            yield column.copy(first, min(first + step, int(stop)))
+
+
+def _from_histograms(tables: Iterator[Array], dtype: np.dtype[Any], width: int) -> dict[str, Array]:
+    """Exact figures for one-byte values, however many there are."""
+    counts = np.zeros((width, 256), np.int64)
+    for table in tables:
+        for channel, values in enumerate(table.view(np.uint8).T):
+            counts[channel] += np.bincount(values, minlength=256)
+    levels = np.arange(256.0)
+    if dtype == np.int8:
+        counts, levels = np.roll(counts, 128, axis=1), levels - 128
+    total = int(counts[0].sum())
+    below = counts.cumsum(axis=1)
+    mean = (counts * levels).sum(axis=1) / total
+
+    def quantile(share: float) -> Array:
+        rank = share * (total - 1)
+        low, high = (levels[(below <= r).sum(axis=1)] for r in (math.floor(rank), math.ceil(rank)))
+        value: Array = low + (high - low) * (rank % 1)
+        return value
+
+    std = np.sqrt((counts * (levels - mean[:, None]) ** 2).sum(axis=1) / total)
+    shares = {"min": 0.0, "max": 1.0, **QUANTILES}
+    return {"mean": mean, "std": std, **{key: quantile(share) for key, share in shares.items()}}
+
+
+def _from_moments(tables: Iterator[Array], count: int, kept: int) -> dict[str, Array]:
+    """Exact moments and extremes, with the quantiles of at most `kept` rows.
+
+    Past that, one random row is drawn from each run of equally many.
+    """
+    stride = -(-count // kept)
+    seen, pieces = 0, []
+    mean = squares = np.zeros(1)
+    least, most = np.array([np.inf]), np.array([-np.inf])
+    for table in tables:
+        values, size = table.astype(np.float64), len(table)
+        # Chan's update, which stays accurate where the mean dwarfs the spread.
+        block_mean = values.mean(axis=0)
+        shift = block_mean - mean
+        squares = squares + ((values - block_mean) ** 2).sum(axis=0)
+        squares += shift**2 * (seen * size / (seen + size))
+        mean = mean + shift * (size / (seen + size))
+        least, most = np.minimum(least, values.min(axis=0)), np.maximum(most, values.max(axis=0))
+        if stride > 1:
+            rows = np.arange(0, size, stride)
+            rows += (random_words(len(rows), seen) % np.uint64(stride)).astype(np.int64)
+            table = table[rows[rows < size]]
+        pieces.append(table)
+        seen += size
+    shares = list(QUANTILES.values())
+    width, step = len(mean), max(1, _BLOCK_VALUES * stride // count)
+    quantiles = np.empty((len(shares), width))
+    for first in range(0, width, step):
+        sample = np.concatenate([p[:, first : first + step] for p in pieces], dtype=np.float64)
+        quantiles[:, first : first + step] = np.quantile(sample, shares, 0, overwrite_input=True)
+    figures = {"mean": mean, "std": np.sqrt(squares / count), "min": least, "max": most}
+    return figures | dict(zip(QUANTILES, quantiles, strict=True))

@@ -1,0 +1,1 @@
+"""Writing stores. Episodes go to a spool, spools become shards, and a commit publishes them."""

@@ -1,0 +1,48 @@
+"""Giving text its integer codes."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from replaytool.fields import Array, Coded
+from replaytool.layout.shards import crc32c
+from replaytool.store.schema import CODE_DTYPE, Values
+
+
+class Vocabulary:
+    """Codes in order of first appearance. A code never changes once given."""
+
+    def __init__(self, words: Iterable[str] = ()) -> None:
+        self.words: list[str] = []
+        self._codes: dict[str, int] = {}
+        self._hashes = bytearray()
+        self._last: tuple[tuple[str, ...], Array] | None = None
+        self.lookup(words)
+
+    def lookup(self, words: Iterable[str]) -> Array:
+        """The code of each word; new words are added."""
+        return np.array([self._code(word) for word in words], CODE_DTYPE)
+
+    def encode(self, values: Values) -> Array:
+        if not isinstance(values, Coded):
+            return self.lookup(map(as_text, values.ravel().tolist())).reshape(values.shape)
+        if self._last is None or self._last[0] is not values.categories:
+            self._last = values.categories, self.lookup(values.categories)
+        codes: Array = self._last[1][values.codes]
+        return codes
+
+    def hashes(self, codes: Array) -> Array:
+        """What checksums cover in place of the codes, which differ from store to store."""
+        return np.frombuffer(self._hashes, "<u4")[codes]
+
+    def _code(self, word: str) -> int:
+        code = self._codes.get(word)
+        if code is None:
+            code = self._codes[word] = len(self.words)
+            self.words.append(word)
+            self._hashes += crc32c(word.encode(errors="surrogatepass")).to_bytes(4, "little")
+        return code
+
+
+def as_text(word: str | bytes) -> str:
+    return word.decode(errors="surrogateescape") if isinstance(word, bytes) else str(word)

@@ -1,0 +1,279 @@
+"""Growing a store out of sight, and publishing the result in one step.
+
+Work happens in a hidden folder beside the store. Its `store/` holds just the files that differ
+from the published ones: everything for a new store, and the last shards for an append.
+"""
+
+import json
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from replaytool.errors import ArgumentError, ExistsError, ReplayError
+from replaytool.fields import Array
+from replaytool.layout import manifest as layout
+from replaytool.layout.arrays import ArraySpec
+from replaytool.layout.manifest import METADATA, Manifest, format_line, is_store, read_manifest
+from replaytool.layout.shards import Shard, check_files
+from replaytool.store import disk
+from replaytool.store.growth import Growth, episode_tables, spooled, step_growth
+from replaytool.store.lock import Lock
+from replaytool.store.parts import Chosen
+from replaytool.store.shard_jobs import Range, ShardJob
+from replaytool.store.text import Vocabulary
+
+Runner: TypeAlias = Callable[[Sequence[ShardJob]], Iterable[tuple[Path, Range]]]
+
+
+def run_here(jobs: Sequence[ShardJob]) -> list[tuple[Path, Range]]:
+    return [job() for job in jobs]
+
+
+def work_folder(path: Path) -> Path:
+    return path.with_name(f".{path.name}.partial")
+
+
+def check_output(path: Path, overwrite: bool, append: bool) -> bool:
+    """Refuse an output that may not be written. Returns whether a store is there."""
+    if overwrite and append:
+        raise ArgumentError("Overwriting and appending exclude each other. Choose one.")
+    if os.path.ismount(path) or path == Path.cwd():
+        raise ExistsError(f"{path}: this folder cannot be replaced. Name a new folder inside it.")
+    if not os.path.lexists(path) or (path.is_dir() and not any(path.iterdir())):
+        return False
+    if not is_store(path):
+        raise ExistsError(
+            f"{path}: exists and is not a replaytool store, so it is left alone. "
+            "Choose another output, or remove it yourself."
+        )
+    if not (overwrite or append):
+        raise ExistsError(
+            f"{path}: a store is already there. Pass --overwrite or --append "
+            "(overwrite=True or append=True), or choose another output."
+        )
+    return True
+
+
+class Transaction:
+    """Holds a store's lock. `manifest` is the store as staged, and `base` as published."""
+
+    def __init__(self, path: Path, overwrite: bool, append: bool) -> None:
+        self.path = path
+        self._overwrite, self._append = overwrite, append
+        if not path.name:
+            check_output(path, overwrite, append)
+        work = work_folder(path)
+        self.scratch = work / "scratch"
+        self._staged, self._aside, self._journal = work / "store", work / "old", work / "journal"
+        self._lock = Lock(work, path)
+        self.base: Manifest | None = None
+        self.manifest: Manifest | None = None
+        self._vocabularies: dict[str, Vocabulary] | None = None
+
+    def begin(self) -> None:
+        """Check the output, and take the published store as the starting point of an append."""
+        if self._aside.exists() and not os.path.lexists(self.path):
+            disk.rename(self._aside, self.path)  # an overwrite died between its two renames
+        if check_output(self.path, self._overwrite, self._append) and self._append:
+            self.base = self.manifest = read_manifest(self.path)
+            for array in self.base.arrays.values():
+                check_files(self.path, array, self.base.store_id)
+        with disk.writing(self.scratch):
+            self.scratch.mkdir(exist_ok=True)
+
+    def checkpoint(self, progress: Any) -> None:
+        """Record the staged store with the caller's progress, for `journal` to find."""
+        record = {
+            "base": self.base and self.base.to_json()["checksum"],
+            "manifest": self.manifest and self.manifest.to_json(),
+            "progress": progress,
+        }
+        disk.put(self._journal, json.dumps(record).encode(), self.scratch)
+        disk.sync_folders(self._journal.parent)
+
+    def journal(self) -> tuple[Manifest, Any, int | None] | None:
+        """What an earlier run had staged, its progress, and the checksum of its base."""
+        try:
+            record = json.loads(self._journal.read_bytes())
+            return Manifest.from_json(record["manifest"]), record["progress"], record["base"]
+        except (OSError, ValueError, KeyError, TypeError, AttributeError):
+            return None
+
+    def resume(self, manifest: Manifest, base_checksum: int | None) -> bool:
+        """Carry on from a journal's manifest, if its base and all its files are still there."""
+        if base_checksum != (self.base and self.base.to_json()["checksum"]):
+            return False
+        try:
+            for array in manifest.arrays.values():
+                old = self.base.arrays[array.path].rows if self.base else 0
+                for number in range(old // array.shard_rows, array.num_shards):
+                    Shard(self._root_of(array, number), array, manifest.store_id, number)
+        except ReplayError:
+            return False
+        self.manifest = manifest
+        return True
+
+    def forget(self) -> None:
+        """Drop what an earlier run had staged. Spool files stay."""
+        for path in (self._journal, self._staged, self._aside):
+            disk.remove(path)
+
+    def read(self, path: str) -> bytes:
+        """One whole array of the staged store."""
+        assert self.manifest is not None
+        array, data = self.manifest.arrays[path], bytearray()
+        for number in range(array.num_shards):
+            shard = Shard(self._root_of(array, number), array, self.manifest.store_id, number)
+            shard.check()
+            for piece in shard.pieces(array.rows_in_shard(number)):
+                data += piece.data
+        return bytes(data)
+
+    def add(
+        self, batch: Sequence[Chosen], lines: Mapping[str, Sequence[Any]], run: Runner = run_here
+    ) -> None:
+        """Stage these episodes, and these lines of history. On failure nothing has changed."""
+        manifest = self.manifest
+        assert manifest is not None
+        vocabularies, self._vocabularies = self._vocabularies or self._read_vocabularies(), None
+        known = {name: len(vocabulary.words) for name, vocabulary in vocabularies.items()}
+        growth = step_growth(manifest, batch, vocabularies)
+        lines = dict(lines) | {
+            field.categories: vocabularies[name].words[known[name] :]
+            for name, field in manifest.fields.items()
+            if field.categories
+        }
+        tables = {path: b"".join(map(format_line, values)) for path, values in lines.items()}
+        tables_path = disk.unique_path(self.scratch)
+        growth |= spooled(tables | (episode_tables(manifest, batch) if batch else {}), tables_path)
+        ranges = self._write_shards(manifest, growth, run)
+        disk.remove(tables_path)
+        arrays = dict(manifest.arrays)
+        for path, added in growth.items():
+            array = arrays[path]
+            arrays[path] = replace(array, rows=array.rows + added.nbytes // array.row_bytes)
+        fields = {}
+        for name, field in manifest.fields.items():
+            joined = Range(field.min, field.max, field.non_finite).join(ranges.get(field.steps, Range()))
+            fields[name] = replace(field, **joined._asdict())
+        num_steps = arrays[next(iter(fields.values())).steps].rows
+        self.manifest = Manifest(
+            manifest.store_id, arrays[layout.ENDS].rows, num_steps, manifest.fps, fields, arrays
+        )
+        self._vocabularies = vocabularies
+
+    def _read_vocabularies(self) -> dict[str, Vocabulary]:
+        assert self.manifest is not None
+        return {
+            name: Vocabulary(layout.parse_lines(self.read(field.categories)))
+            for name, field in self.manifest.fields.items()
+            if field.categories
+        }
+
+    def _write_shards(
+        self, manifest: Manifest, growth: Mapping[str, Growth], run: Runner
+    ) -> dict[str, Range]:
+        def job(array: ArraySpec, number: int, extents: Array) -> ShardJob:
+            files = growth[array.path].files
+            used = {file: files[file] for file in set(extents["file"].tolist()) if file in files}
+            root = self._root_of(array, number)
+            return ShardJob(manifest.store_id, array, number, root, used, extents, self.scratch)
+
+        jobs = [
+            job(manifest.arrays[path], number, extents)
+            for path, added in growth.items()
+            for number, extents in added.by_shard(manifest.arrays[path])
+        ]
+        ranges: dict[str, Range] = {}
+        names = []
+        # Only this process gives shards their names, so a worker that outlives its run is harmless.
+        for done, (written, found) in zip(jobs, run(jobs), strict=True):
+            names.append(f"{done.array.path}/{done.array.shard_name(done.number)}")
+            disk.rename(written, self._staged / names[-1])
+            ranges[done.array.path] = found.join(ranges.get(done.array.path, Range()))
+        disk.sync_folders(self._staged, names)
+        return ranges
+
+    def _root_of(self, array: ArraySpec, number: int) -> Path:
+        staged = (self._staged / array.path / array.shard_name(number)).exists()
+        return self._staged if staged or self.base is None else self.path
+
+    def commit(self) -> None:
+        """Publish the staged store. It is safe to call again after a failure."""
+        manifest = self.manifest
+        if manifest is None or manifest == self.base:
+            return
+        if self.base is not None:
+            self._publish_additions(manifest, self.base)
+        elif not self.is_published(manifest):
+            self._publish_whole(manifest)
+        disk.sync_folders(self.path.parent)
+        if self.base is None:
+            disk.remove(self._staged)  # after a swap, this is the old store
+            disk.remove(self._aside)
+        self.base = manifest
+
+    def is_published(self, manifest: Manifest) -> bool:
+        try:
+            return read_manifest(self.path) == manifest
+        except ReplayError:
+            return False
+
+    def _publish_whole(self, manifest: Manifest) -> None:
+        files = manifest.metadata_files()
+        for name, content in files.items():
+            disk.put(self._staged / name, content, self.scratch)
+        for array in manifest.arrays.values():
+            _remove_surplus(self._staged, array)
+        disk.sync_folders(self._staged, files)
+        if not check_output(self.path, self._overwrite, append=False):
+            disk.rename(self._staged, self.path)
+        elif not disk.exchange(self._staged, self.path):
+            disk.remove(self._aside)
+            disk.rename(self.path, self._aside)
+            try:
+                disk.rename(self._staged, self.path)
+            except BaseException:
+                disk.rename(self._aside, self.path)
+                raise
+
+    def _publish_additions(self, manifest: Manifest, base: Manifest) -> None:
+        """Until the root is replaced, the new rows lie past the counts, where no reader looks."""
+        files = manifest.metadata_files()
+        changed = []
+        for path, array in manifest.arrays.items():
+            old = base.arrays[path].rows
+            for number in range(old // array.shard_rows, array.num_shards):
+                name = f"{path}/{array.shard_name(number)}"
+                if (self._staged / name).exists():
+                    disk.rename(self._staged / name, self.path / name)
+            name = f"{path}/{METADATA}"
+            # Compare with the disk: an append that died may have left another length there.
+            if (self.path / name).read_bytes() != files[name]:
+                disk.put(self.path / name, files[name], self.scratch)
+            _remove_surplus(self.path, array)
+            if array.rows != old:
+                changed.append(name)
+        disk.sync_folders(self.path, changed)
+        disk.put(self.path / METADATA, files[METADATA], self.scratch)
+        disk.sync_folders(self.path)
+
+    def close(self, keep_work: bool) -> None:
+        """Release the lock. The journal goes last, so that it outlives all it describes."""
+        try:
+            if not keep_work and not (self._aside.exists() and not os.path.lexists(self.path)):
+                for path in (self.scratch, self._staged, self._aside, self._journal):
+                    disk.remove(path)
+        finally:
+            self._lock.release()
+
+
+def _remove_surplus(root: Path, array: ArraySpec) -> None:
+    """Delete the shards that a run which died left past an array's end, last first."""
+    stop = array.num_shards
+    while (root / array.path / array.shard_name(stop)).exists():
+        stop += 1
+    for number in reversed(range(array.num_shards, stop)):
+        disk.remove(root / array.path / array.shard_name(number))

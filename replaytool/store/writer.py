@@ -1,0 +1,220 @@
+"""`create_store`: writing your own episodes."""
+
+import os
+import warnings
+import weakref
+from collections.abc import Mapping
+from numbers import Real
+from types import TracebackType
+from typing import Any, Self
+
+import numpy as np
+
+from replaytool.errors import ArgumentError, ArgumentTypeError
+from replaytool.fields import Array, flatten, is_observation
+from replaytool.reader.store import as_path
+from replaytool.store.blueprint import Compress
+from replaytool.store.recording import Recording
+from replaytool.store.schema import TEXT
+from replaytool.store.spool import Draft
+
+_BLOCK_BYTES = 4 << 20
+
+
+def create_store(
+    path: str | os.PathLike[str],
+    *,
+    append: bool = False,
+    overwrite: bool = False,
+    compress: Compress = False,
+    fps: float | None = None,
+) -> "Writer":
+    """Open a store for writing; use it in a `with` block.
+
+    `compress` is True for all large fields, or the names of fields. `append=True` adds to the
+    store at `path`, or creates it. `overwrite=True` replaces it at the first commit.
+    """
+    if fps is not None and not (isinstance(fps, Real) and 0 < fps < np.inf):
+        raise ArgumentError(f"fps must be a positive number or None, not {fps!r}.")
+    rate = None if fps is None else float(fps)
+    return Writer(Recording(as_path(path).resolve(), overwrite, append, compress, rate))
+
+
+class Writer:
+    """Streams episodes into a store.
+
+    Finished episodes are committed every few seconds, and when the writer is closed, dropped or
+    left open at exit. Arrays keep their dtype. Plain Python numbers have none, so they take
+    their field's if that changes no value; a reward given that way starts as float64.
+    """
+
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
+        self._draft: Draft | None = None
+        weakref.finalize(self, recording.close)
+
+    def add_episode(
+        self,
+        steps: Mapping[str, Any],
+        *,
+        terminated: bool = False,
+        truncated: bool = False,
+        final_observation: Any = None,
+        id: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> bool:
+        """Add a whole episode, given as a flat or nested dict of arrays with a row for each step.
+
+        Observations with one row more than the other fields supply the final observation.
+        Returns False, adding nothing, if the store has this very episode under this `id`.
+        """
+        arrays = self._arrays(steps)
+        length = _episode_length(arrays)
+        final = self._final(final_observation)
+        if extra := {name: rows[length:] for name, rows in arrays.items() if len(rows) > length}:
+            if final is not None:
+                raise ArgumentError(
+                    "The final observation is given twice: as an extra row and as an argument. "
+                    "Drop one of them."
+                )
+            final = extra
+        step = max(1, _BLOCK_BYTES // max(1, sum(rows[:1].nbytes for rows in arrays.values())))
+        draft = None
+        try:
+            for start in range(0, length, step):
+                rows = slice(start, min(start + step, length))
+                draft = self._recording.add(draft, {k: v[rows] for k, v in arrays.items()})
+            assert draft is not None
+            if final_observation is not None:
+                final = self._final(final_observation)  # again, now that the dtypes are known
+            added = self._recording.end(draft, terminated, truncated, final, id, metadata)
+        except BaseException:
+            if draft is not None:
+                self._recording.discard(draft)
+            raise
+        self._recording.commit_if_due()
+        return added
+
+    def add_step(self, step: Mapping[str, Any]) -> None:
+        """Add one step to the open episode: the observation, the action taken, its reward."""
+        block = {name: value[None] for name, value in self._arrays(step).items()}
+        self._draft = self._recording.add(self._draft, block)
+        self._recording.commit_if_due()
+
+    def end_episode(
+        self,
+        *,
+        terminated: bool = False,
+        truncated: bool = False,
+        final_observation: Any = None,
+        id: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> bool:
+        """Finish the episode that `add_step` built. Returns what `add_episode` would."""
+        if self._draft is None:
+            raise ArgumentError("No episode is open. Call add_step before end_episode.")
+        final = self._final(final_observation)
+        try:
+            added = self._recording.end(self._draft, terminated, truncated, final, id, metadata)
+            self._draft = None
+        finally:
+            self._drop_torn_episode()
+        self._recording.commit_if_due()
+        return added
+
+    def commit(self) -> None:
+        """Make every finished episode durable and visible to readers that open the store now."""
+        self._recording.commit()
+
+    def close(self) -> None:
+        """Commit and release the store. Steps of an open episode are kept, as an unfinished one."""
+        if self._recording.closed:
+            return
+        try:
+            self._drop_torn_episode()
+            if self._draft is not None:
+                self.end_episode()
+        finally:
+            self._recording.close()
+        if not self._recording.num_episodes:
+            message = f"{self._recording.path}: no episode was added, so no store was written."
+            warnings.warn(message, stacklevel=2)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if error is None:
+            self.close()
+        else:
+            self._recording.close()
+
+    def __repr__(self) -> str:
+        return f"<Writer {str(self._recording.path)!r}: {self._recording.num_episodes:,} episodes>"
+
+    def _drop_torn_episode(self) -> None:
+        if self._draft is not None and self._draft.torn:
+            self._recording.discard(self._draft)
+            self._draft = None
+
+    def _arrays(self, tree: Mapping[str, Any]) -> dict[str, Array]:
+        if not isinstance(tree, Mapping):
+            raise ArgumentTypeError(f"Expected a dict of fields, not a {type(tree).__name__}.")
+        return {name: self._array(name, value) for name, value in flatten(tree).items()}
+
+    def _final(self, observation: Any) -> dict[str, Array] | None:
+        """A final observation as a block of one row, given bare or under its full names."""
+        if observation is None:
+            return None
+        flat = flatten(observation)
+        if not all(map(is_observation, flat)) or "observation/observation" in self._recording.schema:
+            named = flatten(observation, "observation")
+            flat = flat if flat.keys() <= self._recording.schema.keys() else named
+        return {name: self._array(name, value)[None] for name, value in flat.items()}
+
+    def _array(self, name: str, value: Any) -> Array:
+        if isinstance(value, np.ndarray | np.generic):
+            return np.asarray(value)
+        try:
+            array = np.asarray(value)
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise ArgumentError(f"{name!r} cannot be made into an array: {error}") from error
+        if array.dtype.kind not in "bif" or not _is_plain(value):
+            return array
+        kind = self._recording.schema.get(name)
+        dtype = kind.dtype if kind else "float64" if name == "reward" else array.dtype
+        if dtype == TEXT:
+            return array
+        with np.errstate(all="ignore"):
+            cast = array.astype(dtype)
+        return cast if np.array_equal(cast, array, equal_nan=True) else array
+
+
+def _is_plain(value: Any) -> bool:
+    while isinstance(value, list | tuple) and value:
+        value = value[0]
+    return type(value) in (bool, int, float)
+
+
+def _episode_length(arrays: Mapping[str, Array]) -> int:
+    for name, rows in arrays.items():
+        if not rows.ndim:
+            raise ArgumentError(
+                f"{name!r} is a single value, not a row for each step. Pass it in metadata=."
+            )
+    observed = {len(rows) for name, rows in arrays.items() if is_observation(name)}
+    others = {len(rows) for name, rows in arrays.items() if not is_observation(name)} or observed
+    length = min(others, default=0)
+    if len(others) > 1 or observed not in (set(), {length}, {length + 1}):
+        found = ", ".join(f"{name!r} has {len(rows)}" for name, rows in arrays.items())
+        raise ArgumentError(
+            f"Every field needs one row for each step, and observations may have one more, but {found}."
+        )
+    if not length:
+        raise ArgumentError("The episode has no steps. Give it at least one.")
+    return length
