@@ -70,9 +70,10 @@ def nearest(name: str, choices: Iterable[str]) -> str:
 
 def integer(name: str, value: Any, least: int | None = 0, most: int | None = None) -> int:
     """`value` as an int, if it is a whole number within the inclusive limits."""
-    if isinstance(value, bool) or not hasattr(value, "__index__") or getattr(value, "ndim", 0):
-        raise ArgumentTypeError(f"{name} must be a whole number, not {value!r}.")
-    number = operator.index(value)
+    try:
+        number = operator.index(None if isinstance(value, bool) else value)  # type: ignore[arg-type]
+    except TypeError:
+        raise ArgumentTypeError(f"{name} must be a whole number, not {value!r}.") from None
     if least is not None and number < least:
         raise ArgumentError(f"{name}={number} is too small. The least it can be is {least}.")
     if most is not None and number > most:

@@ -51,12 +51,11 @@ def resize(frames: Array, axes: tuple[int, int], size: tuple[int, int]) -> Array
         return mixed
 
     near, far = weights(down, height_axis)
-    result: Array
     if exact:
         result = (((line(top) >> 4) * near >> 16) + ((line(bottom) >> 4) * far >> 16) + 2) >> 2
     else:
         result = line(top) * near + line(bottom) * far
-    return result.astype(frames.dtype)
+    return np.asarray(result, frames.dtype)
 
 
 @lru_cache(maxsize=16)

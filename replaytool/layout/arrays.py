@@ -87,7 +87,9 @@ class ArraySpec:
         dtype = np.dtype(self.dtype)
         codecs: list[dict[str, Any]] = [_LITTLE_ENDIAN if dtype.itemsize > 1 else {"name": "bytes"}]
         if self.compressed:
-            codecs.append({"name": "zstd", "configuration": {"level": ZSTD_LEVEL, "checksum": True}})
+            codecs.append(
+                {"name": "zstd", "configuration": {"level": ZSTD_LEVEL, "checksum": True}}
+            )
         sharding = {
             "chunk_shape": [self.chunk_rows, *self.row_shape],
             "codecs": codecs,

@@ -69,7 +69,7 @@ class Manifest:
         if _checksum(body) != stored["checksum"]:
             raise ValueError("its checksum does not match")
         manifest = cls(
-            *(body[key] for key in ("store_id", "num_episodes", "num_steps", "fps")),
+            **{key: body[key] for key in ("store_id", "num_episodes", "num_steps", "fps")},
             fields={
                 field["name"]: StoredField(*(field[member.name] for member in fields(StoredField)))
                 for field in body["fields"]
@@ -97,7 +97,7 @@ class Manifest:
             raise ValueError("its counts disagree")
 
     def metadata_files(self) -> dict[str, bytes]:
-        """The exact content of every `zarr.json` in the store, by relative path. The root is last."""
+        """The exact content of every `zarr.json`, by relative path. The root is last."""
         group = {"zarr_format": 3, "node_type": "group", "attributes": {}}
         nodes: dict[str, dict[str, Any]] = {}
         for path, array in self.arrays.items():

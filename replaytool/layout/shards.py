@@ -57,7 +57,12 @@ def footer(
     index[: len(sizes), 0] = np.cumsum(sizes) - sizes
     index[: len(sizes), 1] = sizes
     return b"".join(
-        [stamp, _CHECKSUM.pack(crc32c(stamp, payload_crc)), index.data, _CHECKSUM.pack(crc32c(index))]
+        [
+            stamp,
+            _CHECKSUM.pack(crc32c(stamp, payload_crc)),
+            index.data,
+            _CHECKSUM.pack(crc32c(index)),
+        ]
     )
 
 

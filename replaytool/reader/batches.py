@@ -14,7 +14,7 @@ from replaytool.reader.passes import Passes, Position, Schedule
 if TYPE_CHECKING:
     from replaytool.reader.sequences import Sequences
 
-# Shuffling and locating this many sequences at once spreads NumPy's cost per call over many batches.
+# Shuffling and locating this many sequences at once spreads NumPy's cost per call.
 _BLOCK = 16384
 
 Places: TypeAlias = tuple[Array, Array]

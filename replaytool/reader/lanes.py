@@ -127,7 +127,9 @@ class Lanes(Passes[Choice]):
             after = Position(position.first_epoch, batch + 1, live[0].epoch, live[0].loads_before)
             yield self._rows(*timeline, lanes, times, live[-1].loads), after
 
-    def _rows(self, keys: Array, episodes: Array, lanes: Array, times: Array, loads: Array) -> Choice:
+    def _rows(
+        self, keys: Array, episodes: Array, lanes: Array, times: Array, loads: Array
+    ) -> Choice:
         wanted = lanes * _LANE_SPAN + times
         plays = keys.searchsorted(wanted, "right") - 1
         mask = times < loads[lanes]
@@ -156,4 +158,9 @@ class Lanes(Passes[Choice]):
 
     def _options(self) -> dict[str, Any]:
         store = self._store._index.fingerprint()
-        return {"sampler": "lanes", "store": store, "seq_len": self._seq_len, "fields": self._fields}
+        return {
+            "sampler": "lanes",
+            "store": store,
+            "seq_len": self._seq_len,
+            "fields": self._fields,
+        }

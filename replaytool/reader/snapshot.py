@@ -96,9 +96,7 @@ class Snapshot:
         column = self._metadata_column
         if not 0 <= start < ends[episode] <= column.array.rows:
             raise damaged(self.path / layout.METADATA_ENDS, "it points outside the metadata")
-        metadata: dict[str, Any]
-        [metadata] = self._parse(layout.EPISODE_METADATA, column.copy(start, int(ends[episode])))
-        return metadata
+        return dict(self._parse(layout.EPISODE_METADATA, column.copy(start, int(ends[episode])))[0])
 
     @cached_property
     def _metadata_ends(self) -> Array:

@@ -28,7 +28,9 @@ def field_statistics(index: EpisodeIndex, name: str) -> dict[str, Any]:
     width = math.prod(shape)
     count = int(index.lengths.sum()) * math.prod(row_shape) // width
     tables = (
-        np.moveaxis(block, [axis + 1 for axis in pooled], range(1, len(pooled) + 1)).reshape(-1, width)
+        np.moveaxis(block, [axis + 1 for axis in pooled], range(1, len(pooled) + 1)).reshape(
+            -1, width
+        )
         for block in _blocks(index, column)
     )
     with np.errstate(invalid="ignore"):

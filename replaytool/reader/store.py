@@ -166,7 +166,11 @@ class Store:
 
     def _names(self, fields: Names | None) -> list[str]:
         index = self._index
-        return expand(fields, available_fields(index)) if fields is not None else [*index.snapshot.steps]
+        return (
+            expand(fields, available_fields(index))
+            if fields is not None
+            else [*index.snapshot.steps]
+        )
 
     def _subset(self, step: _Step) -> "Store":
         index = self._index

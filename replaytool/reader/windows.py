@@ -93,7 +93,9 @@ def _group(
     members: dict[str | None, list[str]] = {key: [] for key in (None, *offsets)}
     for name in dict.fromkeys([*names, *named]):
         # A field under two keys follows the more specific one.
-        members[max((key for key in offsets if is_under(name, key)), key=len, default=None)] += [name]
+        members[max((key for key in offsets if is_under(name, key)), key=len, default=None)] += [
+            name
+        ]
     groups = [Group(np.arange(seq_len), Gather(index, members[None]), "mask" if padded else None)]
     for key, rows in offsets.items():
         groups.append(Group(np.array(rows), Gather(index, members[key]), f"mask/{key}"))

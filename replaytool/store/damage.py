@@ -1,7 +1,7 @@
 """Finding every changed byte of a store, and saying which episodes it belongs to."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -134,7 +134,7 @@ class Inspection:
         except (ReplayError, ValueError, IndexError):
             return name, []  # the episode tables are damaged too, and have their own findings
 
-    def unsound(self, name: str, episodes: range) -> Iterator[int]:
+    def unsound(self, name: str, episodes: Iterable[int]) -> Iterator[int]:
         """The episodes whose values in a field do not match their own checksum."""
         stored = self._manifest.fields[name]
         ends, has_final = self._table(layout.ENDS), self._table(layout.HAS_FINAL)

@@ -25,7 +25,9 @@ def writing(path: Path) -> Iterator[None]:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         remedy = "Free some space" if full else "Check the folder and its permissions"
         cause = error.strerror or error
-        raise DiskError(f"{path}: cannot be written ({cause}). {remedy}, then run again.") from error
+        raise DiskError(
+            f"{path}: cannot be written ({cause}). {remedy}, then run again."
+        ) from error
 
 
 class NewFile:
@@ -95,7 +97,9 @@ def exchange(first: Path, second: Path) -> bool:
 
 def sync_folders(root: Path, files: Iterable[str] = ()) -> None:
     """Make the names of these files under `root` durable, with those of their folders."""
-    for folder in sorted({root, *(root / parent for file in files for parent in Path(file).parents)}):
+    for folder in sorted(
+        {root, *(root / parent for file in files for parent in Path(file).parents)}
+    ):
         with writing(folder):
             fd = os.open(folder, os.O_RDONLY)
             try:

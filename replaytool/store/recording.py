@@ -1,5 +1,6 @@
 """A store that is written episode by episode, and committed as it grows."""
 
+import itertools
 import os
 import time
 from collections.abc import Mapping
@@ -36,9 +37,9 @@ class Recording:
             self.schema: Schema = stored_schema(transaction.base) if transaction.base else {}
             if transaction.base:
                 check_compression(transaction.base, self.schema, compress)
-            transaction.forget()
+            transaction.forget(spools_too=True)
         except BaseException:
-            transaction.close(keep_work=transaction.journal() is not None)
+            transaction.close(keep_work=transaction.has_work)
             raise
         self._spool = Spool(transaction.scratch)
         self._unstaged: list[Chosen] = []
@@ -47,6 +48,10 @@ class Recording:
     @property
     def num_episodes(self) -> int:
         return len(self._catalog)
+
+    @property
+    def is_usable(self) -> bool:
+        return not self.closed and os.getpid() == self._pid
 
     def add(self, draft: Draft | None, block: Mapping[str, Values]) -> Draft:
         self._check_open()
@@ -85,9 +90,8 @@ class Recording:
         settled = self._spool.settle(draft, final)
         content = digest(settled.length, settled.checksums)
         if episode_id is None:
-            number = len(self._catalog)
-            while (episode_id := f"episode_{number}") in self._catalog:
-                number += 1
+            names = (f"episode_{number}" for number in itertools.count(len(self._catalog)))
+            episode_id = next(name for name in names if name not in self._catalog)
         elif self._catalog.get(episode_id) == content:
             self._spool.discard(draft)
             return False
@@ -120,7 +124,7 @@ class Recording:
 
     def close(self) -> None:
         """Commit the finished episodes and release the store. A forked child does nothing."""
-        if self.closed or os.getpid() != self._pid:
+        if not self.is_usable:
             return
         try:
             self.commit()

@@ -38,7 +38,9 @@ class Range(NamedTuple):
         if np.isfinite(least) and np.isfinite(most):
             return cls(least.item(), most.item())
         finite = values[np.isfinite(values)]
-        return cls(non_finite=len(values) - len(finite)).join(cls.of(finite) if len(finite) else cls())
+        return cls(non_finite=len(values) - len(finite)).join(
+            cls.of(finite) if len(finite) else cls()
+        )
 
     def join(self, other: "Range") -> "Range":
         known = [value for value in (*self[:2], *other[:2]) if value is not None]

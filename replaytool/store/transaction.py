@@ -9,7 +9,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from replaytool.errors import ArgumentError, ExistsError, ReplayError
 from replaytool.fields import Array
@@ -25,6 +25,14 @@ from replaytool.store.shard_jobs import Range, ShardJob
 from replaytool.store.text import Vocabulary
 
 Runner: TypeAlias = Callable[[Sequence[ShardJob]], Iterable[tuple[Path, Range]]]
+
+
+class Journal(NamedTuple):
+    """What an earlier run had staged at its last checkpoint, and on top of which store."""
+
+    manifest: Manifest
+    progress: Any
+    base_checksum: int | None
 
 
 def run_here(jobs: Sequence[ShardJob]) -> list[tuple[Path, Range]]:
@@ -72,6 +80,11 @@ class Transaction:
         self.manifest: Manifest | None = None
         self._vocabularies: dict[str, Vocabulary] | None = None
 
+    @property
+    def has_work(self) -> bool:
+        """Whether anything is here that a later run could use."""
+        return self._journal.exists() or (self.scratch.is_dir() and any(self.scratch.iterdir()))
+
     def begin(self) -> None:
         """Check the output, and take the published store as the starting point of an append."""
         if self._aside.exists() and not os.path.lexists(self.path):
@@ -93,17 +106,19 @@ class Transaction:
         disk.put(self._journal, json.dumps(record).encode(), self.scratch)
         disk.sync_folders(self._journal.parent)
 
-    def journal(self) -> tuple[Manifest, Any, int | None] | None:
-        """What an earlier run had staged, its progress, and the checksum of its base."""
+    def journal(self) -> Journal | None:
         try:
             record = json.loads(self._journal.read_bytes())
-            return Manifest.from_json(record["manifest"]), record["progress"], record["base"]
+            return Journal(
+                Manifest.from_json(record["manifest"]), record["progress"], record["base"]
+            )
         except (OSError, ValueError, KeyError, TypeError, AttributeError):
             return None
 
-    def resume(self, manifest: Manifest, base_checksum: int | None) -> bool:
-        """Carry on from a journal's manifest, if its base and all its files are still there."""
-        if base_checksum != (self.base and self.base.to_json()["checksum"]):
+    def resume(self, journal: Journal) -> bool:
+        """Carry on from a journal, if its base and all its files are still there."""
+        manifest = journal.manifest
+        if journal.base_checksum != (self.base and self.base.to_json()["checksum"]):
             return False
         try:
             for array in manifest.arrays.values():
@@ -115,9 +130,10 @@ class Transaction:
         self.manifest = manifest
         return True
 
-    def forget(self) -> None:
-        """Drop what an earlier run had staged. Spool files stay."""
-        for path in (self._journal, self._staged, self._aside):
+    def forget(self, spools_too: bool = False) -> None:
+        """Drop what an earlier run had staged."""
+        spools = list(self.scratch.iterdir()) if spools_too else []
+        for path in (self._journal, self._staged, self._aside, *spools):
             disk.remove(path)
 
     def read(self, path: str) -> bytes:
@@ -156,7 +172,9 @@ class Transaction:
             arrays[path] = replace(array, rows=array.rows + added.nbytes // array.row_bytes)
         fields = {}
         for name, field in manifest.fields.items():
-            joined = Range(field.min, field.max, field.non_finite).join(ranges.get(field.steps, Range()))
+            joined = Range(field.min, field.max, field.non_finite).join(
+                ranges.get(field.steps, Range())
+            )
             fields[name] = replace(field, **joined._asdict())
         num_steps = arrays[next(iter(fields.values())).steps].rows
         self.manifest = Manifest(

@@ -128,7 +128,7 @@ class Writer:
 
     def close(self) -> None:
         """Commit and release the store. Steps of an open episode are kept, as an unfinished one."""
-        if self._recording.closed:
+        if not self._recording.is_usable:
             return
         try:
             self._drop_torn_episode()
@@ -172,7 +172,10 @@ class Writer:
         if observation is None:
             return None
         flat = flatten(observation)
-        if not all(map(is_observation, flat)) or "observation/observation" in self._recording.schema:
+        if (
+            not all(map(is_observation, flat))
+            or "observation/observation" in self._recording.schema
+        ):
             named = flatten(observation, "observation")
             flat = flat if flat.keys() <= self._recording.schema.keys() else named
         return {name: self._array(name, value)[None] for name, value in flat.items()}
@@ -213,7 +216,8 @@ def _episode_length(arrays: Mapping[str, Array]) -> int:
     if len(others) > 1 or observed not in (set(), {length}, {length + 1}):
         found = ", ".join(f"{name!r} has {len(rows)}" for name, rows in arrays.items())
         raise ArgumentError(
-            f"Every field needs one row for each step, and observations may have one more, but {found}."
+            "Every field needs one row for each step, and observations may have one more, "
+            f"but {found}."
         )
     if not length:
         raise ArgumentError("The episode has no steps. Give it at least one.")

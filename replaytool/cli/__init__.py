@@ -1,0 +1,47 @@
+"""The `replaytool` command. Each subcommand parses, calls the library, and prints."""
+
+import os
+import signal
+import sys
+from typing import Any
+
+import click
+
+from replaytool import __version__
+from replaytool.cli.convert import convert
+from replaytool.cli.demo import demo
+from replaytool.cli.output import tell
+from replaytool.cli.show import show
+from replaytool.cli.stats import stats
+from replaytool.cli.verify import verify
+from replaytool.errors import ReplayError
+
+
+class _Group(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        # Schedulers pre-empt with SIGTERM. It stops the workers as Ctrl-C does.
+        previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            ctx.exit(1)
+        except (ReplayError, OSError) as error:
+            tell(f"Error: {error}", "red")
+            ctx.exit(1)
+        except KeyboardInterrupt:
+            resumes = " Run the same command to carry on." * (ctx.invoked_subcommand == "convert")
+            tell(f"Interrupted.{resumes}", "yellow")
+            ctx.exit(130)
+        finally:
+            signal.signal(signal.SIGTERM, previous)
+
+
+@click.group(
+    cls=_Group,
+    commands=[convert, stats, verify, show, demo],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(__version__, prog_name="replaytool")
+def main() -> None:
+    """Convert reinforcement-learning replays to Zarr once, then read them at memory speed."""

@@ -1,0 +1,174 @@
+"""`replaytool convert`."""
+
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from replaytool.cli.output import print_account, progress, say, shape_text, table, tell
+from replaytool.errors import ArgumentError
+from replaytool.reader.store import open_store
+from replaytool.units import counted, size_text
+
+if TYPE_CHECKING:
+    from replaytool.conversion.report import Estimate, Progress, Report
+
+JOBS = click.option(
+    "-j", "--jobs", type=click.IntRange(1), metavar="N", help="Workers. [default: all cores]"
+)
+
+
+def _size(
+    context: click.Context, option: click.Parameter, text: str | None
+) -> tuple[int, int] | None:
+    from replaytool.conversion.run import parse_size
+
+    try:
+        return None if text is None else parse_size(text)
+    except ArgumentError as error:
+        raise click.BadParameter(str(error)) from error
+
+
+def _format(context: click.Context, option: click.Parameter, name: str | None) -> str | None:
+    from replaytool.sources import FORMATS
+
+    return (
+        None if name is None else click.Choice(list(FORMATS), False).convert(name, option, context)
+    )
+
+
+def _names(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> list[str]:
+    return [name.strip() for text in texts for name in text.split(",") if name.strip()]
+
+
+@click.command()
+@click.argument(
+    "sources", metavar="SOURCE...", nargs=-1, required=True, type=click.Path(path_type=Path)
+)
+@click.argument("output", metavar="OUT.zarr", type=click.Path(path_type=Path))
+@JOBS
+@click.option("--include", multiple=True, metavar="GLOB", help="Only episodes whose id fits.")
+@click.option("--exclude", multiple=True, metavar="GLOB", help="No episodes whose id fits.")
+@click.option(
+    "--fields",
+    multiple=True,
+    metavar="NAME",
+    callback=_names,
+    help="Only these, and all under them.",
+)
+@click.option(
+    "--resize", metavar="HxW", callback=_size, help="Resize images, like OpenCV's linear filter."
+)
+@click.option("--compress", is_flag=True, help="Compress every large field with Zstd.")
+@click.option(
+    "--compress-field", multiple=True, metavar="NAME", callback=_names, help="Compress just these."
+)
+@click.option(
+    "--format", metavar="NAME", callback=_format, help="Read this format. [default: detect it]"
+)
+@click.option("--skip-bad", is_flag=True, help="Leave out bad replays, and list them.")
+@click.option("--overwrite", is_flag=True, help="Replace the store at OUT.zarr.")
+@click.option("--append", is_flag=True, help="Add the episodes that OUT.zarr lacks.")
+@click.option("--dry-run", is_flag=True, help="Show episodes, fields and size; write nothing.")
+@click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster.")
+@click.option("--policy", metavar="ID", help="RLlib: only this policy's agents.")
+@click.option(
+    "--split-on",
+    type=click.Choice(["auto", "both", "terminals", "timeouts", "none"]),
+    default="auto",
+    help="D4RL and npz: the flags that end an episode.",
+)
+@click.option(
+    "--max-episode-steps", type=click.IntRange(1), metavar="N", help="D4RL and npz: the time limit."
+)
+@click.option(
+    "--cursor",
+    type=click.Path(exists=True, dir_okay=False),
+    metavar="PNG",
+    help="VPT: draw this cursor in menus.",
+)
+def convert(
+    sources: tuple[Path, ...],
+    output: Path,
+    jobs: int | None,
+    compress: bool,
+    compress_field: list[str],
+    **options: Any,
+) -> None:
+    """Convert replays into a store.
+
+    A SOURCE is a folder, a .tar or .zip archive, a file, or another store. If a run is
+    interrupted, the same command carries on from where it stopped.
+    """
+    if options["overwrite"] and options["append"]:
+        raise click.UsageError("--overwrite and --append exclude each other.")
+    run_conversion(sources, output, jobs, compress=compress_field or compress, **options)
+
+
+def run_conversion(
+    sources: tuple[Path, ...], output: Path, jobs: int | None, **options: Any
+) -> None:
+    from replaytool.conversion.pool import usable_cores
+    from replaytool.conversion.run import convert as convert_replays
+
+    began = time.monotonic()
+    first: list[int] = []  # steps that a resumed run starts from do not count towards its rate
+
+    def announce(size: "Estimate") -> None:
+        stored = size_text(size.compressed_bytes or size.raw_bytes)
+        tell(f"Converting about {counted(size.num_steps, 'step')}, into about {stored}.")
+
+    with progress() as update:
+
+        def advance(now: "Progress") -> None:
+            if not first:
+                first.append(now.steps)
+            rate = (now.steps - first[0]) / (time.monotonic() - began)
+            update("Converting", now.fraction, f"{now.steps:,} steps, {rate:,.0f}/s")
+
+        report = convert_replays(
+            sources,
+            output,
+            jobs=jobs or usable_cores(),
+            on_estimate=announce,
+            on_progress=advance,
+            **options,
+        )
+    if options.get("dry_run"):
+        _print_plan(report, output)
+    else:
+        _print_result(report, output, time.monotonic() - began)
+    print_account(report.notes, report.skipped)
+    for warning in report.warnings:
+        tell(f"Warning: {warning}", "yellow")
+
+
+def _counts(report: "Report") -> str:
+    return f"{counted(report.num_episodes, 'episode')} and {counted(report.num_steps, 'step')}"
+
+
+def _print_plan(report: "Report", output: Path) -> None:
+    say(f"Would write {_counts(report)} to {output}. Format: {', '.join(report.formats)}.")
+    if size := report.estimate:
+        rows = [
+            (name, shape_text(kind.shape), kind.dtype, size_text(kind.nbytes * size.num_steps))
+            for name, kind in size.fields.items()
+        ]
+        table(("Field", "Shape", "Dtype", "Size"), rows, right=[3])
+        packed = size_text(size.compressed_bytes or size.raw_bytes)
+        raw = size_text(size.raw_bytes)
+        say(f"Expected size: {raw}, or about {packed} with compression (from a sample).")
+
+
+def _print_result(report: "Report", output: Path, seconds: float) -> None:
+    store = open_store(output)
+    size = size_text(sum(store._index.snapshot.disk_bytes.values()))
+    formats = ", ".join(report.formats)
+    say(f"Wrote {_counts(report)} to {output} in {seconds:.1f} s. Format: {formats}.", "green")
+    episodes, fields = counted(store.num_episodes, "episode"), counted(len(store.fields), "field")
+    say(f"The store has {episodes} and {fields}, in {size}.")
+    if report.resumed_episodes:
+        say(f"Resumed: an earlier run had done {counted(report.resumed_episodes, 'episode')}.")
+    if report.already_present:
+        say(f"Already in the store, so not added: {counted(report.already_present, 'episode')}.")

@@ -1,0 +1,56 @@
+"""`replaytool demo`."""
+
+import itertools
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+import click
+
+from replaytool.cli.convert import run_conversion
+from replaytool.cli.output import say
+from replaytool.cli.stats import print_summary
+from replaytool.errors import ExistsError
+from replaytool.reader.store import open_store
+from replaytool.reader.summary import summary
+
+_MARKER = ".replaytool-demo"
+
+
+@click.command()
+@click.argument(
+    "folder", metavar="[DIR]", required=False, type=click.Path(file_okay=False, path_type=Path)
+)
+def demo(folder: Path | None) -> None:
+    """Make a few small MineRL replays, convert them, and read them back.
+
+    The files are kept in DIR if it is given.
+    """
+    from replaytool.toy import write_replays
+
+    with ExitStack() as stack:
+        folder = folder or Path(
+            stack.enter_context(tempfile.TemporaryDirectory(prefix="replaytool-"))
+        )
+        data, output = folder / "data", folder / "demo.zarr"
+        if (data.exists() or output.exists()) and not (data / _MARKER).exists():
+            raise ExistsError(
+                f"{folder}: has a data folder or a demo.zarr of its own. Name another."
+            )
+        data.mkdir(parents=True, exist_ok=True)
+        (data / _MARKER).touch()
+        write_replays(data)
+        say(f"$ replaytool convert {data} {output}", "cyan")
+        run_conversion((data,), output, 1, overwrite=True)
+        say(f"\n$ replaytool stats {output}", "cyan")
+        store = open_store(output)
+        print_summary(output, summary(store))
+        say(f"\n>>> for batch in open_store({str(output)!r}).sequences(50).batches(8):", "cyan")
+        for batch in itertools.islice(store.sequences(50).batches(8), 3):
+            say(
+                "  ".join(
+                    f"{name} {batch[name].shape}"
+                    for name in ("observation/pov", "action/camera", "reward")
+                )
+            )
+        say("No thread or process was started to read them, so there is nothing to clean up.")

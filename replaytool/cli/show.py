@@ -1,0 +1,139 @@
+"""`replaytool show`."""
+
+from pathlib import Path
+
+import click
+import numpy as np
+from rich.color import Color
+from rich.style import Style
+from rich.text import Text
+
+from replaytool.cli.output import bars, console, say, table
+from replaytool.cli.stats import STORE, chosen_store
+from replaytool.fields import Array
+from replaytool.pictures.content import Content, extent, extent_labels, spread
+from replaytool.reader.store import open_store
+
+_SUFFIXES = (".png", ".mp4", ".gif")
+_STRIP_PIXELS = 20
+_SHADES = " .:-=+*#%@"
+
+
+@click.command()
+@STORE
+@click.option("-e", "--episode", default="0", metavar="ID", help="An id or a number. [default: 0]")
+@click.option("--steps", metavar="START:STOP", help="Only these steps, to look closely.")
+@click.option("--fields", multiple=True, metavar="NAME", help="Show these fields instead.")
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Write a .png, .mp4 or .gif.",
+)
+def show(
+    store: Path | None,
+    episode: str,
+    steps: str | None,
+    fields: tuple[str, ...],
+    output: Path | None,
+) -> None:
+    """Look at an episode: in the terminal, as a contact sheet, or as a clip."""
+    if output and output.suffix.lower() not in _SUFFIXES:
+        raise click.BadParameter(f"{output} must end in {', '.join(_SUFFIXES)}.", param_hint="-o")
+    opened = open_store(chosen_store(store))
+    is_number = episode.removeprefix("-").isdecimal() and episode not in opened._index.positions
+    content = Content(
+        opened, opened.episodes[int(episode) if is_number else episode], fields or None
+    )
+    if output is None:
+        _print(content, content.steps(steps))
+    else:
+        _write(content, content.steps(steps), output)
+        say(f"Wrote {output}. {content.title}")
+    if content.hidden_curves:
+        say(
+            f"Not shown: {content.hidden_curves:,} constant or further curves. See --fields.",
+            "dim",
+        )
+
+
+def _write(content: Content, steps: range, output: Path) -> None:
+    from replaytool.pictures.clip import clip_frames, write_clip
+    from replaytool.pictures.sheet import contact_sheet
+    from replaytool.store import disk
+
+    draft, suffix = output.with_name(f".{output.name}.partial"), output.suffix.lower()
+    try:
+        with disk.writing(output):
+            output.parent.mkdir(parents=True, exist_ok=True)
+            if suffix == ".png":
+                contact_sheet(content, steps).save(draft, "PNG")
+            else:
+                write_clip(draft, clip_frames(content, steps), content.fps, gif=suffix == ".gif")
+        disk.rename(draft, output)
+    finally:
+        if draft.exists():
+            draft.unlink()
+
+
+def _print(content: Content, steps: range) -> None:
+    width = console().width
+    say(content.title, "bold")
+    for camera in content.cameras:
+        frame_width = content.size(camera, _STRIP_PIXELS)[1] + 1
+        shown = spread(steps, max(1, width // frame_width))
+        frames = [content.frame(camera, step, 4 * _STRIP_PIXELS) for step in shown]
+        say(f"\n{camera}")
+        _print_strip([_shrunk(frame, frame_width - 1) for frame in frames])
+        say("".join(f"step {step:,}".ljust(frame_width) for step in shown).rstrip())
+    if content.curves:
+        columns = max(10, width - max(len(curve.label) for curve in content.curves) - 26)
+        rows = []
+        for curve in content.curves:
+            values = curve.values[steps.start : steps.stop]
+            rows.append(
+                (
+                    curve.label,
+                    _sparkline(values, columns),
+                    " to ".join(extent_labels(curve, values)),
+                )
+            )
+        say()
+        table(("", f"steps {steps.start:,} to {steps.stop - 1:,}", ""), rows)
+
+
+def _shrunk(frame: Array, width: int) -> Array:
+    """Averages of four by four pixels, since sampling alone would turn texture into noise."""
+    frame = frame[:, np.linspace(0, frame.shape[1] - 1, 4 * width).round().astype(int)]
+    return np.asarray(frame.reshape(-1, 4, width, 4, 3).mean(axis=(1, 3)), np.uint8)
+
+
+def _print_strip(frames: list[Array]) -> None:
+    """Two pixels to a character: in colour by half blocks, and else as shades."""
+    terminal = console()
+    in_colour = (
+        terminal.color_system and not terminal.no_color and terminal.encoding.startswith("utf")
+    )
+    for row in range(0, _STRIP_PIXELS, 2):
+        line = Text()
+        for frame in frames:
+            for upper, lower in zip(frame[row].tolist(), frame[row + 1].tolist(), strict=True):
+                if in_colour:
+                    line.append(
+                        "▀", Style(color=Color.from_rgb(*upper), bgcolor=Color.from_rgb(*lower))
+                    )
+                else:
+                    line.append(_SHADES[sum(upper + lower) * len(_SHADES) // (6 * 256)])
+            line.append(" ")
+        terminal.print(line)
+
+
+def _sparkline(values: Array, columns: int) -> str:
+    """Each character shows its steps' value furthest from the usual, so a lone reward shows."""
+    low, high = extent(values)
+    heights = ((values - low) / ((high - low) or 1)).clip(0, 1)
+    usual = np.median(np.nan_to_num(heights))
+    pieces = [
+        piece[~np.isnan(piece)] for piece in np.array_split(heights, min(columns, len(values)))
+    ]
+    return bars(piece[np.abs(piece - usual).argmax()] if len(piece) else None for piece in pieces)

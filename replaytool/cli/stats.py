@@ -1,0 +1,107 @@
+"""`replaytool stats`."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import click
+
+from replaytool.cli.output import bars, number, print_account, say, shape_text, table
+from replaytool.errors import NotFoundError, ReplayError
+from replaytool.reader.store import open_store
+from replaytool.reader.summary import episode_rows, summary
+from replaytool.units import counted, size_text, some_of
+
+STORE = click.argument("store", required=False, type=click.Path(path_type=Path))
+
+
+def chosen_store(store: Path | None) -> Path:
+    """The store that was named, or else the only one in this folder."""
+    if store is not None:
+        return store
+    found = sorted(
+        p
+        for p in Path().iterdir()
+        if p.suffix.lower() == ".zarr" and p.is_dir() and p.name[0] != "."
+    )
+    if not found:
+        raise NotFoundError(
+            f"{Path.cwd()}: no *.zarr store here. Name one, or run `replaytool convert`."
+        )
+    if len(found) > 1:
+        raise ReplayError(
+            f"{Path.cwd()}: has several stores: {some_of([p.name for p in found], 8)}. Name one."
+        )
+    return found[0]
+
+
+@click.command()
+@STORE
+@click.option("--episodes", is_flag=True, help="List every episode too.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def stats(store: Path | None, episodes: bool, as_json: bool) -> None:
+    """Describe a store. STORE defaults to the only *.zarr in this folder."""
+    path = chosen_store(store)
+    opened = open_store(path)
+    figures = summary(opened) | ({"episodes": episode_rows(opened)} if episodes else {})
+    if as_json:
+        click.echo(json.dumps(figures, indent=2, allow_nan=False))
+    else:
+        print_summary(path, figures)
+
+
+def print_summary(path: Path, figures: dict[str, Any]) -> None:
+    totals = [counted(figures["num_episodes"], "episode"), counted(figures["num_steps"], "step")]
+    if figures["fps"]:
+        minutes, seconds = divmod(round(figures["duration_seconds"]), 60)
+        totals.append(
+            f"duration {minutes // 60}:{minutes % 60:02}:{seconds:02} at {figures['fps']:g} fps"
+        )
+    say(f"{path}: {', '.join(totals)}, {size_text(figures['disk_bytes'])} on disk", "bold")
+    say(
+        f"Endings: {', '.join(f'{count:,} {name}' for name, count in figures['endings'].items())}\n"
+    )
+    keys = "min", "median", "mean", "max"
+    rows = [
+        (label, *(number(spread[key]) for key in keys), _histogram(spread["histogram"]))
+        for label, spread in (("Length", figures["lengths"]), ("Return", figures["returns"]))
+        if spread
+    ]
+    table(("", "Min", "Median", "Mean", "Max", "Histogram"), rows, right=range(1, 5))
+    say()
+    fields = [_field_row(name, field) for name, field in figures["fields"].items()]
+    table(("Field", "Shape", "Dtype", "Range", "On disk"), fields, right=[4])
+    for account in figures["conversions"]:
+        say()
+        for source in account["sources"]:
+            episodes = counted(source["episodes"], "episode")
+            say(f"From {source['path']} ({source['format']}): {episodes}")
+        print_account([*account["notes"], *account["warnings"]], account["skipped"])
+    if "episodes" in figures:
+        say()
+        listing = [
+            (
+                str(index),
+                row["id"],
+                f"{row['num_steps']:,}",
+                number(row["total_reward"]),
+                row["ending"],
+            )
+            for index, row in enumerate(figures["episodes"])
+        ]
+        table(("#", "Episode", "Steps", "Return", "Ending"), listing, right=[0, 2, 3])
+
+
+def _histogram(counts: list[int]) -> str:
+    return bars(count / max(counts) if count else None for count in counts)
+
+
+def _field_row(name: str, field: dict[str, Any]) -> tuple[str, ...]:
+    extent = f"{number(field['min'])} to {number(field['max'])}"
+    if field["categories"] is not None:
+        extent = some_of([word[:24] for word in field["categories"]], 2)
+    if field["non_finite"]:
+        extent += f", {field['non_finite']:,} not finite"
+    dtype = field["dtype"] + " text" * (field["categories"] is not None)
+    size = "zstd " * field["compressed"] + size_text(field["disk_bytes"])
+    return name, shape_text(field["shape"]), dtype, extent, size

@@ -1,0 +1,48 @@
+"""`replaytool verify`."""
+
+from pathlib import Path
+
+import click
+
+from replaytool.cli.convert import JOBS
+from replaytool.cli.output import progress, say, tell
+from replaytool.cli.stats import STORE, chosen_store
+from replaytool.units import counted
+
+
+@click.command()
+@STORE
+@click.option(
+    "--against",
+    multiple=True,
+    metavar="SOURCE",
+    type=click.Path(path_type=Path),
+    help="Read these replays again, and compare every value.",
+)
+@JOBS
+def verify(store: Path | None, against: tuple[Path, ...], jobs: int | None) -> None:
+    """Check every byte of a store. The exit status is 1 if it is damaged."""
+    from replaytool.conversion.pool import usable_cores
+    from replaytool.conversion.verify import verify as verify_store
+
+    path = chosen_store(store)
+    with progress() as update:
+        verdict = verify_store(
+            path,
+            against or None,
+            jobs=jobs or usable_cores(),
+            on_progress=lambda stage, fraction: update(stage, fraction, ""),
+        )
+    for finding in verdict.damage:
+        say(str(finding), "red")
+    for finding in verdict.remarks:
+        say(str(finding), "yellow")
+    if not verdict.ok:
+        tell(
+            f"Error: {path} failed verification, with {counted(len(verdict.damage), 'finding')}.",
+            "red",
+        )
+        raise click.exceptions.Exit(1)
+    say(f"{path}: every checksum matches.", "green")
+    if against:
+        say(f"Equal to the replays: {counted(verdict.compared_episodes, 'episode')}.", "green")

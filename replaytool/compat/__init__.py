@@ -1,0 +1,1 @@
+"""The faces that other tools expect: MineRL's data API, and recorders."""

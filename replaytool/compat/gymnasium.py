@@ -1,0 +1,164 @@
+"""Gymnasium wrappers that record straight to a store, so that no buffer ever grows."""
+
+import os
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from replaytool.compat.recorder import Recorder
+from replaytool.errors import ArgumentError, require
+from replaytool.fields import Sample
+
+if not TYPE_CHECKING:
+    require("gymnasium", "gymnasium")
+
+import gymnasium
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
+
+_ARRAY_SPACES = spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary, spaces.Text
+
+
+class _Layout:
+    """The arrays in a space, with the keys that lead to each."""
+
+    def __init__(self, space: spaces.Space[Any], name: str) -> None:
+        self._leaves = list(self._walk(space, name, ()))
+
+    def _walk(
+        self, space: spaces.Space[Any], name: str, keys: tuple[Any, ...]
+    ) -> Iterator[tuple[str, tuple[Any, ...], Any, tuple[int, ...]]]:
+        if isinstance(space, spaces.Dict | spaces.Tuple):
+            members = (
+                space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
+            )
+            for key, member in members:
+                yield from self._walk(member, f"{name}/{key}", (*keys, key))
+        elif isinstance(space, _ARRAY_SPACES):
+            yield name, keys, space.dtype, space.shape or ()
+        else:
+            raise ArgumentError(
+                f"{name!r} is a {type(space).__name__} space, whose values have no fixed shape. "
+                "Wrap the environment so that it gives arrays."
+            )
+
+    def rows(self, value: Any, count: int = 1) -> Sample:
+        """Copies in the space's dtypes, with `count` rows: environments reuse their arrays."""
+        block = {}
+        for name, keys, dtype, shape in self._leaves:
+            leaf = value
+            for key in keys:
+                leaf = leaf[key]
+            given = np.asarray(leaf)
+            stored = given.astype(str if dtype.kind == "U" else dtype)
+            fits = given.size == count * np.prod(shape, dtype=int)
+            if not fits or (
+                dtype.kind in "biu" and given.dtype != dtype and (stored != given).any()
+            ):
+                raise ArgumentError(
+                    f"{name!r} has {given.dtype} values of shape {given.shape}, which do not fit "
+                    f"its space of {dtype} {shape}. Correct the space, or the values."
+                )
+            block[name] = stored.reshape(count, *shape)
+        return block
+
+
+def _recorder(env: Any, path: str | os.PathLike[str], options: dict[str, Any]) -> Recorder:
+    metadata = {"environment": env.spec.id} if env.spec else {}
+    return Recorder(path, metadata, **options)
+
+
+class RecordEpisodes(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Records every episode of an environment. Other keywords go to `create_store`.
+
+    `close` commits the store. Put this inside an `Autoreset` wrapper, not around it.
+    """
+
+    def __init__(
+        self, env: gymnasium.Env[Any, Any], path: str | os.PathLike[str], **options: Any
+    ) -> None:
+        super().__init__(env)
+        inner: Any = env
+        while isinstance(inner, gymnasium.Wrapper):
+            if isinstance(inner, gymnasium.wrappers.Autoreset):
+                raise ArgumentError(
+                    "Autoreset hides the resets. Use Autoreset(RecordEpisodes(env))."
+                )
+            inner = inner.env
+        self._observations = _Layout(env.observation_space, "observation")
+        self._actions = _Layout(env.action_space, "action")
+        self._recorder = _recorder(env, path, options)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        observation, info = self.env.reset(seed=seed, options=options)
+        self._recorder.reset(0, self._observations.rows(observation), seed)
+        return observation, info
+
+    def step(self, action: Any) -> Any:
+        taken = self._actions.rows(action)
+        observation, reward, terminated, truncated, _ = result = self.env.step(action)
+        self._recorder.step(
+            0, taken, reward, self._observations.rows(observation), terminated, truncated
+        )
+        return result
+
+    def commit(self) -> None:
+        """Make the finished episodes durable now."""
+        self._recorder.commit()
+
+    def close(self) -> None:
+        try:
+            self._recorder.close()
+        finally:
+            self.env.close()
+
+
+class RecordVectorEpisodes(VectorWrapper):
+    """Records every episode of a vector environment, in any autoreset mode."""
+
+    def __init__(self, env: VectorEnv, path: str | os.PathLike[str], **options: Any) -> None:
+        super().__init__(env)
+        self._mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+        self._observations = _Layout(env.single_observation_space, "observation")
+        self._actions = _Layout(env.single_action_space, "action")
+        self._recorder = _recorder(env, path, options)
+
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
+        mask = np.array((options or {}).get("reset_mask", [True] * self.num_envs))
+        observations, info = self.env.reset(seed=seed, options=options)
+        seen = self._observations.rows(observations, self.num_envs)
+        for env in np.flatnonzero(mask).tolist():
+            self._recorder.reset(env, _row(seen, env))
+        return observations, info
+
+    def step(self, actions: Any) -> Any:
+        taken = self._actions.rows(actions, self.num_envs)
+        observations, rewards, terminations, truncations, info = result = self.env.step(actions)
+        seen = self._observations.rows(observations, self.num_envs)
+        for env in range(self.num_envs):
+            now, ending = _row(seen, env), (terminations[env], truncations[env])
+            if self._mode == AutoresetMode.NEXT_STEP and not self._recorder.is_running(env):
+                self._recorder.reset(env, now)  # this step was a reset, and its action was ignored
+            elif self._mode == AutoresetMode.SAME_STEP and any(ending):
+                final = self._observations.rows(info["final_obs"][env])
+                self._recorder.step(env, _row(taken, env), rewards[env], final, *ending)
+                self._recorder.reset(env, now)
+            else:
+                self._recorder.step(env, _row(taken, env), rewards[env], now, *ending)
+        return result
+
+    def commit(self) -> None:
+        """Make the finished episodes durable now."""
+        self._recorder.commit()
+
+    def close(self, **keywords: Any) -> None:
+        try:
+            if "_recorder" in vars(self):  # Gymnasium closes even a wrapper that failed to build
+                self._recorder.close()
+        finally:
+            self.env.close(**keywords)
+
+
+def _row(block: Sample, env: int) -> Sample:
+    return {name: rows[env : env + 1] for name, rows in block.items()}

@@ -1,0 +1,51 @@
+"""A MushroomRL callback that records straight to a store, in place of `CollectDataset`."""
+
+import os
+from typing import Any, Self
+
+import numpy as np
+
+from replaytool.compat.recorder import Recorder
+from replaytool.fields import Sample, flatten
+
+
+class RecordDataset:
+    """Pass it to `Core` as `callback_step`. Other keywords go to `create_store`.
+
+    Use it in a `with` block, or call `close`.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], **options: Any) -> None:
+        self._recorder = Recorder(path, {}, **options)
+
+    def __call__(self, samples: Any) -> None:
+        """MushroomRL 1.x passes a list of samples, and 2.x a single one."""
+        for state, action, reward, following, absorbing, last, *_ in (
+            [samples] if isinstance(samples, tuple) else samples
+        ):
+            seen, expected = _row(state, "observation"), self._recorder.observation(0)
+            # A run that is limited by steps stops without a flag, and the next one resets.
+            if expected is None or not all(
+                np.array_equal(seen[k], expected[k], True) for k in seen
+            ):
+                self._recorder.reset(0, seen)
+            self._recorder.step(
+                0, _row(action, "action"), reward, _row(following, "observation"), absorbing, last
+            )
+
+    def commit(self) -> None:
+        """Make the finished episodes durable now."""
+        self._recorder.commit()
+
+    def close(self) -> None:
+        self._recorder.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _row(value: Any, name: str) -> Sample:
+    return {key: np.asarray(leaf)[None].copy() for key, leaf in flatten(value, name).items()}

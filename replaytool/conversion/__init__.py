@@ -1,0 +1,1 @@
+"""Sources in, store out: planning the work, running it anywhere, and checking the result."""

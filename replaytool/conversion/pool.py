@@ -1,0 +1,108 @@
+"""Worker processes that cannot outlive their parent.
+
+`ProcessPoolExecutor` would leave a resource tracker running, import the user's script again in
+every worker, and keep its workers after the parent is killed. Forking is no way out either: it
+hangs once FFmpeg has run.
+"""
+
+import os
+import pickle
+import queue
+import signal
+import subprocess
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_START = (
+    "import sys; sys.path[:] = sys.argv[1:]; from replaytool.conversion.pool import serve; serve()"
+)
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class Pool(Executor):
+    """Fresh interpreters, each driven over its pipes by one thread."""
+
+    def __init__(self, size: int) -> None:
+        self._threads = ThreadPoolExecutor(size)
+        self._workers: list[subprocess.Popen[bytes]] = []
+        self._idle: queue.SimpleQueue[subprocess.Popen[bytes]] = queue.SimpleQueue()
+        # One worker for each core leaves none for a linear algebra library's threads.
+        environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
+        for _ in range(size):
+            # In a session of its own, a worker does not get the terminal's Ctrl-C.
+            worker = subprocess.Popen(
+                [sys.executable, "-c", _START, *sys.path],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                env=environment,
+                start_new_session=True,
+            )
+            self._workers.append(worker)
+            self._idle.put(worker)
+
+    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        return self._threads.submit(self._call, (fn, args, kwargs))
+
+    def _call(self, call: Any) -> Any:
+        worker = self._idle.get()
+        assert worker.stdin and worker.stdout
+        try:
+            pickle.dump(pickle.dumps(call), worker.stdin)
+            worker.stdin.flush()
+            succeeded, value = pickle.load(worker.stdout)
+        except (EOFError, BrokenPipeError, pickle.UnpicklingError) as error:
+            raise BrokenExecutor(f"exit status {worker.wait()}") from error
+        finally:
+            self._idle.put(worker)
+        if not succeeded:
+            raise value
+        return value
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """Stop at once. Workers only ever write scratch files, so killing them is safe."""
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for worker in self._workers:
+            worker.send_signal(signal.SIGKILL)
+        self._threads.shutdown()
+        for worker in self._workers:
+            with suppress(BrokenPipeError), worker:
+                pass
+            worker.wait()
+
+
+def serve() -> None:
+    """A worker's life. It ends when its parent's pipe closes, even in the middle of a call."""
+    results = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # whatever a library prints must not land among the results
+    calls: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+
+    def listen() -> None:
+        try:
+            while True:
+                calls.put(pickle.load(sys.stdin.buffer))
+        finally:
+            os._exit(0)
+
+    threading.Thread(target=listen, daemon=True).start()
+    while True:
+        try:
+            function, args, kwargs = pickle.loads(calls.get())
+            result = True, function(*args, **kwargs)
+        except Exception as error:
+            error.add_note(f"In a worker:\n{traceback.format_exc()}")
+            result = False, error
+        with suppress(BrokenPipeError):
+            pickle.dump(result, results)
+            results.flush()
+        del result

@@ -1,0 +1,107 @@
+"""What a conversion tells: before it starts, as it goes, and when it is done."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from replaytool.sources.base import Note
+from replaytool.store.schema import Schema
+
+
+class Notes:
+    """Notes in order of first appearance, with equal texts merged."""
+
+    def __init__(self, notes: Iterable[Note] = ()) -> None:
+        self._by_text: dict[str, Note] = {}
+        for note in notes:
+            self.add(note)
+
+    def add(self, note: Note) -> None:
+        if note.amount is not None and (earlier := self._by_text.get(note.text)):
+            note = note._replace(amount=note.amount + (earlier.amount or 0))
+        if note.amount != 0:
+            self._by_text[note.text] = note
+
+    def __iter__(self) -> Iterator[Note]:
+        return iter(self._by_text.values())
+
+    def lines(self, warnings: bool) -> list[str]:
+        return [
+            f"{note.text}." if note.amount is None else f"{note.text}: {note.amount:,}."
+            for note in self
+            if note.warning == warnings
+        ]
+
+
+class Estimate(NamedTuple):
+    """The size of a store to be. The compressed size comes from a sample."""
+
+    num_episodes: int | None
+    num_steps: int
+    fields: Schema
+    raw_bytes: int
+    compressed_bytes: int | None
+
+
+class Progress(NamedTuple):
+    steps: int
+    fraction: float
+
+
+@dataclass
+class Report:
+    """The counts are of what this conversion added, or with `dry_run` would add."""
+
+    output: Path
+    formats: list[str]
+    num_episodes: int
+    num_steps: int
+    notes: list[str]
+    warnings: list[str]
+    skipped: list[str]
+    already_present: int = 0
+    resumed_episodes: int = 0
+    estimate: Estimate | None = None
+
+
+@dataclass
+class Tally:
+    """A conversion so far. It is saved at every checkpoint, and ends as the store's account."""
+
+    per_source: list[int]
+    tasks_done: int = 0
+    num_steps: int = 0
+    unfinished: int = 0
+    already_present: int = 0
+    skipped: list[str] = field(default_factory=list)
+    failed_tasks: list[int] = field(default_factory=list)
+    notes: Notes = field(default_factory=Notes)
+    complete: bool = False
+
+    @property
+    def num_episodes(self) -> int:
+        return sum(self.per_source)
+
+    def to_json(self) -> dict[str, Any]:
+        return {**vars(self), "notes": list(self.notes)}
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> "Tally":
+        return cls(**{**saved, "notes": Notes(Note(*note) for note in saved["notes"])})
+
+    def report(self, output: Path, formats: Iterable[str]) -> Report:
+        unfinished = Note(
+            "Episodes that are unfinished, or whose source does not say", self.unfinished
+        )
+        notes = Notes([*self.notes, unfinished])
+        return Report(
+            output,
+            list(dict.fromkeys(formats)),
+            self.num_episodes,
+            self.num_steps,
+            notes.lines(warnings=False),
+            notes.lines(warnings=True),
+            self.skipped,
+            self.already_present,
+        )

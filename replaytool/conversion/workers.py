@@ -1,0 +1,128 @@
+"""Running jobs in this process, on local workers, or on the user's executor."""
+
+import itertools
+import operator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from replaytool.conversion.pool import Pool
+from replaytool.errors import ReplayError, require
+
+T = TypeVar("T")
+
+_TICK_SECONDS = 0.2
+_AHEAD_PER_WORKER = 4
+
+
+class WorkerDiedError(ReplayError):
+    """A worker was killed, or the cluster was lost."""
+
+
+class Workers:
+    """`readers` decode replays and `writers` write shards. None means: here, one at a time."""
+
+    def __init__(self, readers: Executor | None, writers: Executor | None, size: int) -> None:
+        self._readers, self._writers = readers, writers
+        self._ahead = _AHEAD_PER_WORKER * size
+        self._futures: set[Future[Any]] = set()
+
+    def read(self, jobs: Iterable[Callable[..., T]], tick: Callable[[], None]) -> Iterator[T]:
+        """The jobs' results in order, with only a few run ahead, so the spools stay small."""
+        if self._readers is None:
+            yield from (job(tick) for job in jobs)
+            return
+        coming, pending = iter(jobs), deque[Future[T]]()
+        while True:
+            for job in itertools.islice(coming, self._ahead - len(pending)):
+                pending.append(self._submit(self._readers, job))
+            if not pending:
+                return
+            while not wait([pending[0]], _TICK_SECONDS).done:
+                tick()
+            yield self._result(pending.popleft())
+
+    def write(self, jobs: Sequence[Callable[[], T]]) -> list[T]:
+        if self._writers is None:
+            return [job() for job in jobs]
+        return [
+            self._result(future) for future in [self._submit(self._writers, job) for job in jobs]
+        ]
+
+    def stop(self, signal: Path | None = None) -> None:
+        """Cancel what has not started and wait for what has, which `signal` asks to give up."""
+        if isinstance(self._readers, Pool):
+            self._readers.shutdown()
+        if running := [future for future in self._futures if not future.done()]:
+            if signal:
+                with suppress(OSError):
+                    signal.touch()
+            wait([future for future in running if not future.cancel()])
+
+    def _submit(self, executor: Executor, job: Callable[[], T]) -> Future[T]:
+        try:
+            future = executor.submit(operator.call, job)
+        except BrokenExecutor as error:
+            raise _died(error) from error
+        self._futures.add(future)
+        return future
+
+    def _result(self, future: Future[T]) -> T:
+        try:
+            return future.result()
+        except Exception as error:
+            # Dask's errors are recognised by name, since it may not be installed.
+            lost = (
+                type(error).__module__.startswith("distributed")
+                or "Cancelled" in type(error).__name__
+            )
+            if isinstance(error, BrokenExecutor) or lost:
+                raise _died(error) from error
+            raise
+        finally:
+            if future.done():
+                self._futures.discard(future)
+
+
+def _died(error: Exception) -> WorkerDiedError:
+    return WorkerDiedError(
+        f"A worker died ({error}), perhaps for lack of memory. Run the same command again to "
+        "carry on, with fewer --jobs if it recurs."
+    )
+
+
+@contextmanager
+def start_workers(
+    jobs: int, num_jobs: int, executor: Executor | None, scheduler: str | None
+) -> Iterator[Workers]:
+    """`num_jobs` is how much reading there is: a single piece needs no other process."""
+    if scheduler is not None:
+        with _connect(scheduler) as client:
+            cluster = client.get_executor(pure=False)
+            yield Workers(cluster, cluster, max(jobs, sum(client.nthreads().values())))
+    elif executor is not None:
+        yield Workers(executor, executor, max(jobs, getattr(executor, "_max_workers", 8)))
+    elif jobs == 1:
+        yield Workers(None, None, 1)
+    else:
+        # Copying, Zstd and checksums release the GIL, so threads suffice for the shards.
+        with ThreadPoolExecutor(jobs) as threads:
+            if num_jobs < 2:
+                yield Workers(None, threads, jobs)
+                return
+            with Pool(min(jobs, num_jobs)) as pool:
+                yield Workers(pool, threads, jobs)
+
+
+def _connect(address: str) -> Any:
+    distributed = require("distributed", "dask")
+    try:
+        return distributed.Client(address, timeout=10, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise ReplayError(
+            f"{address}: no Dask scheduler answers there ({error}). Start one with "
+            "`dask scheduler`, and pass the address it prints."
+        ) from error

@@ -1,0 +1,1 @@
+"""Pictures of an episode: a contact sheet, a clip, and the parts they share with the terminal."""

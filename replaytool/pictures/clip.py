@@ -1,0 +1,51 @@
+"""An episode as a video or an animated GIF, written a frame at a time."""
+
+from collections.abc import Iterable, Iterator
+from fractions import Fraction
+from pathlib import Path
+
+import av
+import numpy as np
+
+from replaytool.fields import Array
+from replaytool.pictures.content import Content
+
+_MIN_HEIGHT = 256
+_DEFAULT_FPS = 20
+_MAX_GIF_FPS = Fraction(50)
+
+
+def clip_frames(content: Content, steps: range) -> Iterator[Array]:
+    """The cameras side by side or, if there are none, the plots with a moving cursor."""
+    if content.cameras:
+        height = max(map(content.height, content.cameras))
+        height *= max(1, _MIN_HEIGHT // height)
+        for step in steps:
+            yield np.concatenate(
+                [content.frame(camera, step, height) for camera in content.cameras], 1
+            )
+        return
+    from replaytool.pictures.sheet import contact_sheet, position
+
+    sheet = np.asarray(contact_sheet(content, steps))
+    for step in steps:
+        frame, x = sheet.copy(), round(position(step, steps))
+        frame[36:-26, x - 1 : x + 1] = 220, 38, 38
+        yield frame
+
+
+def write_clip(path: Path, frames: Iterable[Array], fps: float | None, gif: bool = False) -> None:
+    rate = Fraction(fps or _DEFAULT_FPS).limit_denominator(1001)
+    with open(path, "wb") as file, av.open(file, "w", format="gif" if gif else "mp4") as container:
+        if gif:
+            stream = container.add_stream("gif", min(rate, _MAX_GIF_FPS))
+        else:
+            stream = container.add_stream("h264", rate, {"crf": "16"})
+        stream.pix_fmt = "rgb8" if gif else "yuv420p"
+        for number, frame in enumerate(frames):
+            # H.264 in the form that every player takes needs even sides.
+            even = np.pad(frame, [(0, frame.shape[0] % 2), (0, frame.shape[1] % 2), (0, 0)], "edge")
+            if not number:
+                stream.height, stream.width = even.shape[:2]
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(even, "rgb24")))
+        container.mux(stream.encode())

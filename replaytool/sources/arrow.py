@@ -1,0 +1,80 @@
+"""Turning Arrow columns into NumPy arrays."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from replaytool.errors import require
+from replaytool.fields import Array
+from replaytool.sources.base import MAX_EXPANDED_BYTES, explained
+from replaytool.sources.files import File
+from replaytool.sources.rows import rows_per_block
+
+
+def is_parquet(file: File) -> bool:
+    return file.head.startswith(b"PAR1") or file.suffix == ".parquet"
+
+
+@contextmanager
+def open_parquet(file: File, extra: str) -> Iterator[Any]:
+    """A `ParquetFile`. Whatever goes wrong inside the block is reported against the file."""
+    parquet = require("pyarrow.parquet", extra)
+    try:
+        with file.open_seekable() as stream:
+            yield parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+    except Exception as error:
+        raise explained(file, error) from error
+
+
+def record_batches(table: Any, groups: list[int] | None = None) -> Iterator[Any]:
+    """The rows of a `ParquetFile` in bounded batches."""
+    for number in range(table.num_row_groups) if groups is None else groups:
+        group = table.metadata.row_group(number)
+        row_bytes = group.total_byte_size // max(1, group.num_rows)
+        if row_bytes > MAX_EXPANDED_BYTES:
+            raise ValueError(f"a row of {row_bytes} bytes is past the limit of 2 GiB")
+        size = min(rows_per_block(row_bytes), 8192)
+        yield from table.iter_batches(size, row_groups=[number], use_threads=False)
+
+
+def arrays(column: Any, field: Any, name: str) -> dict[str, Array]:
+    """A column's leaves by path. Lists become axes; text and bytes become object arrays."""
+    import pyarrow as pa
+
+    if isinstance(column, pa.ExtensionArray):
+        column = column.storage
+    if pa.types.is_struct(column.type):
+        found: dict[str, Array] = {}
+        for member, values in zip(column.type, column.flatten(), strict=True):
+            found |= arrays(values, member, f"{name}/{member.name}")
+        return found
+    shape = [len(column)]
+    while isinstance(column, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
+        lengths = column.value_lengths().to_numpy(zero_copy_only=False)
+        if column.null_count or (lengths != lengths[:1]).any():
+            raise ValueError(f"the rows of {name!r} differ in length")
+        shape.append(int(lengths[0]) if len(lengths) else 0)
+        column = column.flatten()
+        column = getattr(column, "storage", column)
+    if column.null_count:
+        raise ValueError(f"{name!r} has missing values")
+    values = np.asarray(column.to_numpy(zero_copy_only=False))
+    return {name: values.reshape(shape[0], *(_stated_shape(field) or shape[1:]))}
+
+
+def _stated_shape(field: Any) -> list[int]:
+    """The shape of a flattened tensor, as Ray or Minari records it."""
+    metadata = field.metadata or {}
+    if metadata.get(b"ARROW:extension:name", b"").startswith(b"ray.data.arrow_tensor"):
+        stated = metadata[b"ARROW:extension:metadata"]
+        if stated.startswith(b"\x80"):
+            from replaytool.sources.pickles import loads
+
+            return list(loads(stated))
+        return list(json.loads(stated))
+    if shape := getattr(field.type, "shape", None):  # Ray is imported, so the type is its own
+        return list(shape)
+    return [int(size) for size in metadata.get(b"shape", b"").split(b",") if size]

@@ -1,0 +1,178 @@
+"""Dreamer's `.npz` files. Both versions use the same keys, with the actions one row apart."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import PurePosixPath
+from typing import NamedTuple
+
+import numpy as np
+
+from replaytool.fields import Array, is_observation, is_under
+from replaytool.sources.base import (
+    Bad,
+    End,
+    Event,
+    Found,
+    Note,
+    Options,
+    Steps,
+    Task,
+    bad,
+    explained,
+)
+from replaytool.sources.files import File
+from replaytool.sources.npy import NpyRows, is_npz, npz_keys, open_npz
+from replaytool.sources.rows import Rows, blocks, flags, lengths_text, observation_at, steps
+from replaytool.sources.transitions import cut
+
+_CHUNK_NAME = re.compile(r"\d{8}T\d{6}(?:F\d+)?-([0-9A-Za-z]{22})-([0-9A-Za-z]{22})-(\d+)")
+_NOT_DATA = re.compile(r"is_first|is_last|is_terminal|done|stepid|id|(enc|dyn|dec)/.*")
+_INFO = re.compile(r"log[_/].*|discount|logprob|reset|physics|achievement_.*|ainventory_.*")
+_CHOOSE = "Pass --format dreamer-v2, dreamer-v3 or npz to say how its rows align"
+
+
+def _columns(file: File, arrays: Mapping[str, NpyRows], rows: int | None = None) -> dict[str, Rows]:
+    columns: dict[str, Rows] = {}
+    for key, values in arrays.items():
+        if _NOT_DATA.fullmatch(key) or values.dtype.hasobject:
+            continue
+        if key in ("reward", "observation") or is_under(key, "action"):
+            name = key
+        elif key.startswith("action_"):
+            name = f"action/{key}"
+        else:
+            # Crafter logs much besides the image, and only the image is observed.
+            logged = _INFO.fullmatch(key) or ("done" in arrays and key != "image")
+            name = f"info/{key}" if logged or "observation" in arrays else f"observation/{key}"
+        columns[name] = values
+    if not any(is_under(name, "action") for name in columns):
+        raise bad(
+            file, "has no 'action' key", "Rename the action's key to 'action' or 'action/...'"
+        )
+    lengths = {column.shape[:1] for column in columns.values()}
+    if len(lengths) > 1 or lengths.pop() < (rows or 1,):
+        raise bad(file, f"its arrays need equally many rows, but {lengths_text(columns)}")
+    return columns
+
+
+def _is_episode(file: File, keys: set[str]) -> bool:
+    crafter = re.search(r"-ach\d+-len\d+$", file.stem) or any("achievement_" in key for key in keys)
+    marked = crafter or "discount" in keys or keys >= {"is_first", "is_terminal"}
+    return "action" in keys and bool(marked or keys >= {"is_first", "is_last"})
+
+
+def find_episodes(files: Sequence[File], options: Options) -> Found:
+    for file in sorted(files, key=lambda file: file.name):
+        if is_npz(file) and (options.format or _is_episode(file, npz_keys(file))):
+            read = partial(read_episode, file, options.format is not None)
+            yield Task(file.name, [file], read, episodes=[file.stem])
+
+
+def read_episode(file: File, told: bool) -> Iterator[Event]:
+    """DreamerV2 and its relatives: row t holds the action and reward that led to it."""
+    with open_npz(file) as arrays:
+        columns = _columns(file, arrays)
+        length = arrays["action"].shape[0] - 1
+        filler = not any(arrays[key][:1].any() for key in ("action", "reward") if key in arrays)
+        named = re.search(rf"(-|_|len)({length}|{length + 1})$", file.stem)
+        if not told and not (
+            filler and (named or "discount" not in arrays or "is_first" in arrays)
+        ):
+            raise bad(file, "has Dreamer's keys, but not plainly Dreamer's alignment", _CHOOSE)
+        if length < 1:
+            raise bad(file, "holds an observation and no step", "Remove it")
+        marks = {
+            k: flags(arrays[k])
+            for k in ("is_first", "is_last", "is_terminal", "done")
+            if k in arrays
+        }
+        if marks.get("is_first", np.zeros(1))[1:].any():
+            raise bad(file, "holds several episodes, as a DreamerV3 chunk does", _CHOOSE)
+        shifts = {name: 1 for name in columns if not is_observation(name)}
+        yield from steps(file.stem, columns, 0, length, shifts)
+        spent = "discount" in arrays and not arrays["discount"][length:].any()
+        terminated = marks["is_terminal"][-1] if "is_terminal" in marks else spent
+        ended = any(marks[key][-1] for key in ("is_last", "done") if key in marks)
+        yield End(file.stem, terminated, ended, observation_at(columns, length))
+    yield Note("DreamerV2 alignment: actions and rewards moved one row earlier, filler row dropped")
+
+
+class Chunk(NamedTuple):
+    file: File
+    id: str
+    successor: str
+    length: int
+
+
+def find_chunks(files: Sequence[File], options: Options) -> Found:
+    """DreamerV3: each environment's stream is a chain of chunks, linked by their names."""
+    chunks: dict[tuple[PurePosixPath, str], Chunk] = {}
+    for file in sorted(files, key=lambda file: file.name):
+        if not is_npz(file):
+            continue
+        if match := _CHUNK_NAME.fullmatch(file.location.stem):
+            yield file
+            chunk, key = Chunk(file, match[1], match[2], int(match[3])), (file.folder, match[1])
+            if key not in chunks or chunk.length > chunks[key].length:  # saved again when fuller
+                chunks[key] = chunk
+        elif options.format or "stepid" in (keys := npz_keys(file)) or keys >= {"id", "is_first"}:
+            cause = "a DreamerV3 chunk whose name no longer links it to its neighbours"
+            yield Task.broken([file], bad(file, cause, "Restore the name that Dreamer gave it"))
+    followers = {(chunk.file.folder, chunk.successor) for chunk in chunks.values()}
+    for key in [*(key for key in chunks if key not in followers), *chunks]:
+        chain = []
+        while key in chunks:
+            chain.append(chunks.pop(key))
+            key = key[0], chain[-1].successor
+        if chain:
+            yield Task(
+                chain[0].file.name, [chunk.file for chunk in chain], partial(read_chain, chain)
+            )
+
+
+def read_chain(chain: Sequence[Chunk]) -> Iterator[Event]:
+    """Row t holds the action taken there, and the reward that led to it."""
+    folder = chain[0].file.name.rpartition("/")[0]
+    prefix, number, started = f"{folder}/{chain[0].id}".lstrip("/"), 0, False
+    carried: dict[str, Array] = {}  # the last row so far, whose outcome is in the next block
+    for chunk in chain:
+        try:
+            for block in _chunk_blocks(chunk):
+                rows = (
+                    {k: np.concatenate([carried[k], v]) for k, v in block.items()}
+                    if carried
+                    else block
+                )
+                carried = cut(rows, slice(-1, None))
+                marks = {key: rows.pop(key) for key in ("is_first", "is_last", "is_terminal")}
+                count = len(marks["is_first"])
+                finals = np.flatnonzero(marks["is_last"][:-1] | marks["is_first"][1:]).tolist()
+                for before, final in zip([-1, *finals], [*finals, count - 1], strict=True):
+                    episode = f"{prefix}/episode_{number}"
+                    if final > before + 1:
+                        taken = cut(rows, slice(before + 1, final))
+                        taken["reward"] = rows["reward"][before + 2 : final + 1]
+                        yield Steps(episode, taken)
+                        started = True
+                    if started and (final < count - 1 or marks["is_last"][final]):
+                        ending = marks["is_terminal"][final], marks["is_last"][final]
+                        yield End(episode, *ending, observation_at(rows, final))
+                        number, started = number + 1, False
+        except Exception as error:
+            yield Bad(str(explained(chunk.file, error)), [f"{prefix}/episode_{number}"])
+            number, started, carried = number + 1, False, {}
+    if started:
+        yield End(f"{prefix}/episode_{number}", final=observation_at(carried, 0))
+    yield Note(
+        "DreamerV3 alignment: rewards moved one row earlier, actions with no outcome dropped"
+    )
+
+
+def _chunk_blocks(chunk: Chunk) -> Iterator[dict[str, Array]]:
+    with open_npz(chunk.file) as arrays:
+        columns = _columns(chunk.file, arrays, chunk.length)
+        columns |= {key: flags(arrays[key]) for key in ("is_first", "is_last", "is_terminal")}
+        # Early releases saved the whole buffer, with uninitialised memory past the length.
+        for rows in blocks(columns, 0, chunk.length):
+            yield {name: column[rows] for name, column in columns.items()}

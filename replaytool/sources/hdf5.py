@@ -1,0 +1,105 @@
+"""Opening HDF5 files, and reading nothing from outside them."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from replaytool.errors import require
+from replaytool.fields import Array
+from replaytool.sources.base import RefusedError, explained
+from replaytool.sources.files import File
+from replaytool.sources.rows import Rows
+
+_SMALL_BYTES = 1 << 20
+_MAX_DEPTH = 32
+
+
+def is_hdf5(file: File) -> bool:
+    return file.head.startswith(b"\x89HDF\r\n\x1a\n") or file.suffix in (".hdf5", ".h5")
+
+
+@contextmanager
+def open_hdf5(file: File) -> Iterator[Any]:
+    """The root group. Whatever goes wrong inside the block is reported against the file."""
+    h5py = require("h5py", "hdf5")
+    try:
+        with ExitStack() as stack:
+            source = stack.enter_context(file.open_seekable()) if file.member else file.path
+            root = stack.enter_context(h5py.File(source, "r", locking=False))
+            # The library lets its metadata cache grow to hundreds of megabytes of real memory.
+            cache = root.id.get_mdc_config()
+            cache.max_size = cache.initial_size
+            root.id.set_mdc_config(cache)
+            yield root
+    except Exception as error:
+        raise explained(file, error) from error
+
+
+@lru_cache(maxsize=4)
+def root_keys(file: File) -> frozenset[str]:
+    with open_hdf5(file) as root:
+        return frozenset(root)
+
+
+def child(group: Any, name: str) -> Any:
+    """A group or data set. Links could lead to other files, so none is followed."""
+    import h5py
+
+    _check_link(group.id, name.encode(), h5py)
+    return group[name]
+
+
+def leaves(group: Any, skip: tuple[str, ...] = ()) -> dict[str, Rows]:
+    """Every data set under a group by its path: small ones as arrays, and large ones lazily.
+
+    This uses h5py's low level, since the high level takes longer than reading a short episode.
+    """
+    import h5py
+
+    found: dict[str, Rows] = {}
+
+    def visit(parent: Any, prefix: str) -> None:
+        if prefix.count("/") > _MAX_DEPTH:
+            raise ValueError("its groups nest without end")
+        names: list[bytes] = []
+        parent.links.iterate(names.append)
+        for name in names:
+            if (path := prefix + name.decode()) in skip:
+                continue
+            _check_link(parent, name, h5py)
+            node = h5py.h5o.open(parent, name)
+            if isinstance(node, h5py.h5g.GroupID):
+                visit(node, f"{path}/")
+            elif isinstance(node, h5py.h5d.DatasetID):
+                found[path] = _rows(node, path, h5py)
+
+    visit(group.id, "")
+    return found
+
+
+def _check_link(group_id: Any, name: bytes, h5py: Any) -> None:
+    if not group_id.links.exists(name):
+        raise KeyError(name.decode())
+    if group_id.links.get_info(name).type != h5py.h5l.TYPE_HARD:
+        raise RefusedError(f"{name.decode()!r} is a link, and links are not followed")
+
+
+def _rows(node: Any, path: str, h5py: Any) -> Rows:
+    properties = node.get_create_plist()
+    if properties.get_external_count() or properties.get_layout() == h5py.h5d.VIRTUAL:
+        raise RefusedError(f"{path!r} keeps its values in other files, which are not followed")
+    shape, dtype = node.shape, node.dtype
+    if shape is None:
+        return np.zeros(0)
+    if (
+        dtype.kind not in "biuf"
+        or not 0 < np.prod(shape, dtype=float) * dtype.itemsize < _SMALL_BYTES
+    ):
+        lazy: Rows = h5py.Dataset(node)
+        return lazy
+    values: Array = np.empty(shape, dtype)
+    node.read(h5py.h5s.ALL, h5py.h5s.ALL, values)
+    return values

@@ -1,0 +1,58 @@
+"""The protobuf messages of a `.demo` file, as far as they hold steps."""
+
+from functools import cache
+from typing import Any
+
+from replaytool.errors import require
+
+# Each field as "name number type", with * for a repeated one.
+_MESSAGES = {
+    "Meta": "api_version 1 int32, name 2 bytes, number_steps 3 int32",
+    "Resolution": "width 1 int32, height 2 int32, gray_scale 3 bool",
+    "ActionSpec": "continuous 1 int32, discrete 2 int32, branches 3 int32*",
+    "Brain": (
+        "stacked_vectors 2 int32, action_sizes 3 int32*, cameras 4 Resolution*, "
+        "is_continuous 6 int32, name 7 bytes, action_spec 9 ActionSpec"
+    ),
+    "Floats": "data 1 float*",
+    # `floats` is a Floats message, left as bytes so that NumPy can take it in one piece.
+    "Observation": (
+        "shape 1 int32*, compression 2 int32, png 3 bytes, floats 4 bytes, "
+        "channel_mapping 5 int32*, name 8 bytes"
+    ),
+    "Info": (
+        "vector 1 float*, pngs 2 bytes*, stored_actions 4 float*, reward 7 float, done 8 bool, "
+        "max_step_reached 9 bool, action_mask 11 bool*, observations 13 Observation*, "
+        "group_reward 15 float"
+    ),
+    "Action": "vector 1 float*, continuous 6 float*, discrete 7 int32*",
+    "Pair": "info 1 Info, action 2 Action",
+    # Only the oldest generations have these at the top of a record.
+    "Probe": "actions 4 bytes*, reward 7 float, done 8 bool, id 10 int32, images 13 bytes*",
+}
+
+
+@cache
+def message_class(name: str) -> Any:
+    factory = require("google.protobuf.message_factory", "mlagents")
+    return factory.GetMessageClass(_pool().FindMessageTypeByName(f"demo.{name}"))
+
+
+@cache
+def _pool() -> Any:
+    descriptors = require("google.protobuf.descriptor_pb2", "mlagents")
+    kinds = descriptors.FieldDescriptorProto
+    schema = descriptors.FileDescriptorProto(name="demo.proto", package="demo", syntax="proto3")
+    for name, fields in _MESSAGES.items():
+        message = schema.message_type.add(name=name)
+        for text in fields.split(", "):
+            label, number, kind = text.rstrip("*").split()
+            field = message.field.add(name=label, number=int(number))
+            field.label = kinds.LABEL_REPEATED if text.endswith("*") else kinds.LABEL_OPTIONAL
+            if kind in _MESSAGES:
+                field.type, field.type_name = kinds.TYPE_MESSAGE, f".demo.{kind}"
+            else:
+                field.type = getattr(kinds, f"TYPE_{kind.upper()}")
+    pool = require("google.protobuf.descriptor_pool", "mlagents").DescriptorPool()
+    pool.Add(schema)
+    return pool

@@ -1,0 +1,98 @@
+"""Reading the arrays of an `.npz` file a slice at a time, and never through pickle."""
+
+import math
+import zipfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import IO, Any
+
+import numpy as np
+
+from replaytool.errors import ReplayError
+from replaytool.fields import Array
+from replaytool.sources.base import BLOCK_BYTES, MAX_EXPANDED_BYTES, explained
+from replaytool.sources.files import File
+
+
+def read_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    """The shape, whether the order is Fortran's, and the dtype."""
+    formats = np.lib.format
+    read = formats.read_array_header_1_0
+    return (read if formats.read_magic(stream) == (1, 0) else formats.read_array_header_2_0)(stream)
+
+
+class NpyRows:
+    """One `.npy` stream. Reading forwards is cheap; going back inflates it again."""
+
+    def __init__(self, stream: IO[bytes], size: int) -> None:
+        self._stream = stream
+        self.shape, self._fortran, self.dtype = read_header(stream)
+        self._start = stream.tell()
+        self._row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
+        self._nbytes = math.prod(self.shape) * self.dtype.itemsize
+        self._whole: Array | None = None
+        if not self.dtype.hasobject and self._start + self._nbytes != size:
+            raise ValueError(f"an array of shape {self.shape} does not fill its {size} bytes")
+
+    def __getitem__(self, rows: slice) -> Array:
+        if self._fortran or self._nbytes <= BLOCK_BYTES:
+            return self.load()[rows]
+        start, stop, _ = rows.indices(self.shape[0])
+        data = self._read(start * self._row_bytes, (stop - start) * self._row_bytes)
+        return data.reshape(-1, *self.shape[1:])
+
+    def load(self, limit: int | None = MAX_EXPANDED_BYTES) -> Array:
+        if self._whole is None:
+            if limit and self._nbytes > limit:
+                raise ValueError(f"an array of shape {self.shape} is past the limit of 2 GiB")
+            order: Any = "F" if self._fortran else "C"
+            self._whole = self._read(0, self._nbytes).reshape(self.shape, order=order)
+        return self._whole
+
+    def drain(self) -> None:
+        """Read on to the end, since only there does a zip member's checksum get checked."""
+        if self._stream.tell() > self._start:
+            while self._stream.read(BLOCK_BYTES):
+                pass
+
+    def _read(self, offset: int, size: int) -> Array:
+        if self.dtype.hasobject:
+            raise ValueError("it holds pickled Python objects, which are never loaded")
+        if self._start + offset < self._stream.tell():
+            self._stream.seek(0)
+        while (gap := self._start + offset - self._stream.tell()) and self._stream.read(
+            min(gap, BLOCK_BYTES)
+        ):
+            pass
+        return np.frombuffer(self._stream.read(size), self.dtype)
+
+
+@contextmanager
+def open_npz(file: File) -> Iterator[dict[str, NpyRows]]:
+    """The arrays by key. Whatever goes wrong inside the block is reported against the file."""
+    try:
+        with ExitStack() as stack:
+            archive = stack.enter_context(
+                zipfile.ZipFile(stack.enter_context(file.open_seekable()))
+            )
+            arrays = {
+                info.filename[:-4]: NpyRows(stack.enter_context(archive.open(info)), info.file_size)
+                for info in archive.infolist()
+                if info.filename.endswith(".npy")
+            }
+            yield arrays
+            for rows in arrays.values():
+                rows.drain()
+    except ReplayError:
+        raise
+    except Exception as error:
+        raise explained(file, error) from error
+
+
+def npz_keys(file: File) -> set[str]:
+    return {name.removesuffix(".npy") for name in file.zip_names}
+
+
+def is_npz(file: File) -> bool:
+    names = file.zip_names
+    return file.suffix == ".npz" or (bool(names) and all(name.endswith(".npy") for name in names))

@@ -1,0 +1,90 @@
+"""Plain `.npz` files: one episode each, or many end to end with flags between them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import numpy as np
+
+from replaytool.fields import is_observation
+from replaytool.sources import transitions
+from replaytool.sources.base import End, Event, Found, Options, Steps, Task, bad
+from replaytool.sources.files import File
+from replaytool.sources.npy import is_npz, npz_keys, open_npz
+from replaytool.sources.npz_keys import Understood, understand
+from replaytool.sources.rows import lengths_text, observation_at, steps
+from replaytool.sources.transitions import Borders, choose_borders
+
+Reader = Callable[[File, Options], Iterator[Event]]
+
+
+def finder(fits: Callable[[File, set[str]], bool], read: Reader) -> Callable[..., Found]:
+    """A `find` for the npz files whose keys fit, or for all if the user named the format."""
+
+    def find(files: Sequence[File], options: Options) -> Found:
+        for file in files:
+            if is_npz(file) and (options.format or fits(file, npz_keys(file))):
+                yield Task(file.name, [file], partial(read, file, options))
+
+    return find
+
+
+def read(file: File, options: Options) -> Iterator[Event]:
+    with open_npz(file) as arrays:
+        found = understand(file, arrays)
+        yield found.note()
+        yield from split(file, found, options)
+
+
+def split(file: File, found: Understood, options: Options) -> Iterator[Event]:
+    """The episodes of a file. If there is only one, the file's name is its id."""
+    length, columns = found.length, found.columns
+    nothing = np.zeros(length, bool)
+    truncated = found.flags.get("truncated")
+    done = found.flags.get("done", nothing)
+    terminated = found.flags.get("terminated", done if truncated is None else done & ~truncated)
+    borders, rule, keep_terminals = choose_borders(terminated, truncated, options)
+    if options.split_on in ("auto", "both"):
+        first = np.r_[found.flags.get("first", nothing)[1:], False]
+        ended = found.flags.get("last", nothing) | (done & ~terminated)
+        borders = Borders(
+            borders.last | first | ended, borders.terminated, borders.truncated | ended
+        )
+    if keep_terminals:
+        columns["info/terminal"] = terminated
+    stops = [*(np.flatnonzero(borders.last[:-1]) + 1).tolist(), length]
+    if len(stops) > 1 or keep_terminals:
+        yield rule
+    observed = {name: rows for name, rows in columns.items() if is_observation(name)}
+    extra = {rows.shape[0] - length for rows in observed.values()} or {0}
+    if len(extra) > 1 or not extra <= {0, 1, len(stops)}:
+        cause = f"{length} steps need {length} or {length + 1} observations"
+        raise bad(file, f"{cause}, but {lengths_text(observed)}", "Save it again")
+    if not found.successors:
+        yield from _by_rows(file, found, borders, stops, extra.pop())
+        return
+    if found.successors.keys() != observed.keys():
+        raise bad(file, "its next observations have other keys than its observations", "Save both")
+    stream = transitions.from_columns(columns, found.successors, borders)
+    for event in transitions.episodes(file.stem, stream, found.metadata):
+        if len(stops) == 1 and isinstance(event, Steps | End):
+            event = event._replace(episode=event.episode.removesuffix("/episode_0"))
+        yield event
+
+
+def _by_rows(
+    file: File, found: Understood, borders: Borders, stops: list[int], extra: int
+) -> Iterator[Event]:
+    """`extra` observations are final ones: one for each episode, or one for the last."""
+    each = extra == len(stops)
+    for number, (start, stop) in enumerate(zip([0, *stops], stops, strict=False)):
+        episode = file.stem if len(stops) == 1 else f"{file.stem}/episode_{number}"
+        shift = number if each else 0
+        shifts = {name: shift for name in found.columns if is_observation(name)}
+        yield from steps(episode, found.columns, start, stop, shifts)
+        has_final = each or (extra and stop == found.length)
+        final = observation_at(found.columns, stop + shift) if has_final else None
+        ending = borders.terminated[stop - 1], borders.truncated[stop - 1]
+        yield End(episode, *ending, final, found.metadata)
+
+
+find = finder(lambda file, keys: True, read)

@@ -1,0 +1,141 @@
+"""Flat `.npz` conventions that look like plain episodes and are not."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from replaytool.fields import Array
+from replaytool.sources import transitions
+from replaytool.sources.base import End, Event, Note, Options, bad
+from replaytool.sources.files import File
+from replaytool.sources.npy import NpyRows, open_npz
+from replaytool.sources.npz import finder, split
+from replaytool.sources.npz_keys import understand
+from replaytool.sources.rows import Rows, blocks, flags, observation_at, steps
+from replaytool.sources.transitions import Borders, Transitions
+
+_OGBENCH_KEYS = {"observations", "actions", "terminals"}
+_BUFFER_KEYS = {"observations", "next_observations", "actions", "rewards", "dones"}
+
+
+def _shapes(file: File) -> dict[str, tuple[int, ...]]:
+    try:
+        with open_npz(file) as arrays:
+            return {key: rows.shape for key, rows in arrays.items()}
+    except Exception:
+        return {}  # the plain reader will report it
+
+
+def _is_ogbench(file: File, keys: set[str]) -> bool:
+    if not _OGBENCH_KEYS <= keys <= _OGBENCH_KEYS | {"qpos", "qvel", "button_states"}:
+        return False
+    return len({shape[:1] for shape in _shapes(file).values()}) == 1
+
+
+def read_ogbench(file: File, options: Options) -> Iterator[Event]:
+    with open_npz(file) as arrays:
+        found = understand(file, arrays)
+        finals = np.flatnonzero(flags(arrays["terminals"])).tolist()
+        if found.length - 1 not in finals:
+            finals.append(found.length - 1)
+        part = "validation" if file.stem.endswith("-val") else "train"
+        for number, (before, final) in enumerate(zip([-1, *finals], finals, strict=False)):
+            if final > before + 1:
+                episode = f"{file.stem}/episode_{number}"
+                yield from steps(episode, found.columns, before + 1, final)
+                yield End(
+                    episode, False, False, observation_at(found.columns, final), {"split": part}
+                )
+    yield Note(
+        "Read as OGBench, where 'terminals' marks the row of a final observation. If it marks "
+        "your last action instead, pass --format npz"
+    )
+    yield Note("Filler actions dropped, one in the row of each final observation", len(finals))
+
+
+def _is_buffer(shapes: Mapping[str, tuple[int, ...]]) -> bool:
+    """Whether the arrays have an axis of environments after the axis of time."""
+    if not shapes.keys() >= _BUFFER_KEYS or len(shapes["dones"]) != 2:
+        return False
+    same = all(shapes[key][:2] == shapes["dones"] for key in _BUFFER_KEYS)
+    return same and len(shapes["observations"]) > 2
+
+
+def _is_stable_baselines(file: File, keys: set[str]) -> bool:
+    if keys >= {"obs", "actions", "episode_starts", "episode_returns"}:
+        return True
+    return keys >= _BUFFER_KEYS and _is_buffer(_shapes(file))
+
+
+def read_stable_baselines(file: File, options: Options) -> Iterator[Event]:
+    with open_npz(file) as arrays:
+        if _is_buffer({key: rows.shape for key, rows in arrays.items()}):
+            yield from _read_buffer(file, arrays)
+            return
+        if arrays["obs"].dtype.kind in "USO":
+            cause = "its observations are paths of image files, which are not followed"
+            raise bad(file, cause, "Load the images into 'obs', and save it again")
+        found = understand(file, {k: rows for k, rows in arrays.items() if k != "episode_returns"})
+        if "episode_returns" in arrays and "reward" in found.columns:
+            starts = np.flatnonzero(found.flags["first"])
+            sums = np.add.reduceat(found.columns["reward"][:].astype(float), starts)
+            stated = arrays["episode_returns"].load().reshape(-1)
+            if len(sums) != len(stated) or not np.allclose(sums, stated, rtol=1e-3, atol=1e-3):
+                yield Note(f"{file}: the rewards do not add up to 'episode_returns'", warning=True)
+        yield Note("Read as a Stable-Baselines expert file, which does not say how episodes end")
+        yield from (e for e in split(file, found, options) if not isinstance(e, Note))
+
+
+def _read_buffer(file: File, arrays: Mapping[str, NpyRows]) -> Iterator[Event]:
+    """A dump of a Stable-Baselines3 replay buffer: a ring, with a column for each environment."""
+    if not {"pos", "full"} <= arrays.keys():
+        cause = "a Stable-Baselines3 buffer, without the 'pos' and 'full' that give its time order"
+        raise bad(file, cause, "Save it again with pos=buffer.pos and full=buffer.full")
+    capacity, count = arrays["dones"].shape
+    position = int(arrays["pos"].load().item())
+    if not 0 <= position <= capacity:
+        raise bad(file, f"'pos' is {position}, outside a buffer of {capacity}")
+    spans = [(position, capacity), (0, position)][0 if arrays["full"].load().item() else 1 :]
+    columns: dict[str, Rows] = {
+        name: arrays[f"{name}s"] for name in ("observation", "action", "reward")
+    }
+    done = arrays["dones"].load() != 0
+    timeout = done & (arrays["timeouts"].load() != 0 if "timeouts" in arrays else False)
+
+    def stream(env: int) -> Iterator[Transitions]:
+        for rows in (rows for span in spans for rows in blocks(columns, *span)):
+            ends, timeouts = done[rows, env], timeout[rows, env]
+            yield Transitions(
+                {name: column[rows][:, env] for name, column in columns.items()},
+                {"observation": arrays["next_observations"][rows][:, env]},
+                Borders(ends, ends & ~timeouts, timeouts),
+            )
+
+    yield Note("Read as a Stable-Baselines3 replay buffer, in time order for each environment")
+    for env in range(count):
+        yield from transitions.episodes(f"{file.stem}/env_{env}", stream(env))
+
+
+def read_imitation(file: File, options: Options) -> Iterator[Event]:
+    with open_npz(file) as arrays:
+        per_episode = ("indices", "terminal")
+        found = understand(file, {k: rows for k, rows in arrays.items() if k not in per_episode})
+        cuts: Array = arrays["indices"].load().astype(np.int64)
+        stops, terminal = [*cuts.tolist(), found.length], arrays["terminal"].load().tolist()
+        rising = (np.diff([0, *stops]) > 0).all()
+        if not rising or arrays["obs"].shape[0] != found.length + len(stops):
+            raise bad(file, "'indices' does not fit the lengths of 'obs' and 'acts'")
+        for number, (start, stop) in enumerate(zip([0, *stops], stops, strict=False)):
+            episode = f"{file.stem}/episode_{number}"
+            yield from steps(episode, found.columns, start, stop, {"observation": number})
+            final = observation_at(found.columns, stop + number)
+            yield End(episode, final=final, metadata={"terminal": terminal[number]})
+    yield found.note()
+    yield Note("imitation sets 'terminal' at time limits too, so it is kept as metadata only")
+
+
+find_ogbench = finder(_is_ogbench, read_ogbench)
+find_stable_baselines = finder(_is_stable_baselines, read_stable_baselines)
+find_imitation = finder(
+    lambda _, keys: keys >= {"obs", "acts", "indices", "terminal"}, read_imitation
+)

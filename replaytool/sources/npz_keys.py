@@ -1,0 +1,122 @@
+"""Understanding the keys that people give their own arrays."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from replaytool.fields import Array
+from replaytool.sources.base import Note, bad
+from replaytool.sources.files import File
+from replaytool.sources.npy import NpyRows
+from replaytool.sources.rows import Rows, flags, lengths_text, squeezed
+
+_OBSERVATION = "obs|obses|observations?"
+_VIEW = "states?|images?|imgs?|frames?|pixels|rgb|pov|s|o"
+_ROLES = {
+    "observation": _OBSERVATION,
+    "view": _VIEW,
+    "next": f"(next|new)_?({_OBSERVATION}|{_VIEW})|({_OBSERVATION}|{_VIEW})_?(next|2|tp1)",
+    "action": "acts?|acs|actions?|a",
+    "reward": "rews?|rewards?|r",
+    "done": "dones?|d|is_done",
+    "terminated": "terminals?|terminateds?|terminations?|is_terminal|absorbing",
+    "truncated": "truncateds?|truncations?|timeouts?|time_outs?",
+    "last": "is_last|last",
+    "first": "is_first|episode_starts?",
+    "info": "infos?",
+}
+_FLAGS = ("done", "terminated", "truncated", "last", "first")
+_MAX_METADATA_VALUES = 256
+
+
+@dataclass
+class Understood:
+    """An npz file's arrays by their meaning. `length` counts the actions."""
+
+    length: int = 0
+    columns: dict[str, Rows] = field(default_factory=dict)
+    successors: dict[str, Rows] = field(default_factory=dict)
+    flags: dict[str, Array] = field(default_factory=dict)
+    metadata: dict[str, Any] = field(default_factory=dict)
+    meanings: dict[str, str] = field(default_factory=dict)
+
+    def note(self) -> Note:
+        pairs = ", ".join(f"{key} -> {meaning}" for key, meaning in sorted(self.meanings.items()))
+        return Note(f"Keys were understood as: {pairs}")
+
+
+def _role(key: str) -> str | None:
+    head = key.split("/")[0].lower()
+    return next((role for role, words in _ROLES.items() if re.fullmatch(words, head)), None)
+
+
+def understand(file: File, arrays: Mapping[str, NpyRows]) -> Understood:
+    roles = {key: _role(key) for key in arrays}
+    views = {key.split("/")[0] for key, role in roles.items() if role == "view"}
+    if "observation" in roles.values():
+        views = set()
+    result, names = Understood(), {}
+    for key, role in roles.items():
+        head, slash, rest = key.partition("/")
+        if role == "next":
+            head = re.sub(r"(?i)^(next|new)_?|_?(next|2|tp1)$", "", head)
+        seen = role in ("observation", "next") or head in views
+        if seen:
+            names[key] = "observation" + f"/{head}" * (len(views) > 1) + slash + rest
+        elif role in ("action", "reward") or (role == "info" and rest):
+            names[key] = role + slash + rest
+    essential = {key: arrays[key] for key in names if roles[key] != "info"}
+    if not any(names[key] != "reward" for key in essential):
+        cause = f"has no key for observations or actions, only {', '.join(arrays) or 'nothing'}"
+        raise bad(file, cause, "Save them as 'observations' and 'actions'")
+    for key, rows in essential.items():
+        if rows.dtype.hasobject or not rows.shape:
+            cause = "pickled Python objects, which are never loaded" if rows.shape else "no rows"
+            raise bad(file, f"{key!r} holds {cause}", "Save plain arrays, with 'a/b' keys to nest")
+    counted = [
+        rows for key, rows in essential.items() if roles[key] in ("action", "reward", "next")
+    ]
+    result.length = (counted or list(essential.values()))[0].shape[0]
+    if not result.length or any(rows.shape[0] != result.length for rows in counted):
+        cause = f"needs one action and reward for each step, but {lengths_text(essential)}"
+        raise bad(file, cause, "Save it again")
+    for key, rows in arrays.items():
+        result.meanings[key] = _place(file, result, key, roles[key], names.get(key), rows)
+    return result
+
+
+def _place(
+    file: File, result: Understood, key: str, role: str | None, name: str | None, rows: NpyRows
+) -> str:
+    """Put an array where it belongs, and say where that is."""
+    length = result.length
+    if rows.dtype.hasobject:
+        return "left out (pickled objects)"
+    if role in _FLAGS:
+        if role in result.flags:
+            raise bad(file, f"{key!r} repeats the meaning of another key", "Keep one of them")
+        if math.prod(rows.shape) == 1 and length > 1:
+            result.flags[role] = (np.arange(length) == length - 1) & bool(rows.load().item())
+        elif rows.shape[:1] in ((length,), ()):
+            result.flags[role] = flags(rows.load().reshape(length, -1))
+        else:
+            raise bad(file, f"{key!r} has {rows.shape[0]} rows for {length} steps", "Save it again")
+        return {"first": "episode starts", "last": "episode ends"}.get(role, f"{role} flags")
+    if name is None or role == "info":
+        if rows.shape[:1] not in ((length,), (length + 1,)) or 0 in rows.shape:
+            if math.prod(rows.shape) > _MAX_METADATA_VALUES or rows.dtype.kind not in "biufUS":
+                return "left out (not one row a step)"
+            result.metadata[key] = rows.load().tolist()
+            return "metadata"
+        name = name or f"info/{key}"
+    target = result.successors if role == "next" else result.columns
+    if name in target:
+        raise bad(file, f"{key!r} repeats the meaning of another key", "Keep one of them")
+    target[name] = squeezed(rows) if name == "reward" else rows
+    if name.startswith("info/") and rows.shape[0] > length:
+        return f"{name} (without its last row)"
+    return f"next_{name}" if role == "next" else name

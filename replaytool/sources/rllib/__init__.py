@@ -1,0 +1,106 @@
+"""RLlib's offline output: JSON lines from 0.6 on, and the Parquet of the new API stack."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+from replaytool.errors import BadReplayError
+from replaytool.sources.arrow import is_parquet, open_parquet
+from replaytool.sources.base import Bad, Event, Found, Note, Options, Task, explained
+from replaytool.sources.files import File, natural_key
+from replaytool.sources.lines import text_head
+from replaytool.sources.rllib.assembly import Assembler
+from replaytool.sources.rllib.batches import read_json, read_parquet
+
+_OUTPUT = re.compile(r"output-(.*)_worker-(\d+)_(\d+)\.json", re.IGNORECASE)
+_RUN = re.compile(r"run-(\d+)-\d+")
+_COLUMNS = re.compile(rb'"(obs|new_obs)"\s*:\s*["\[{\d-]|"type"\s*:\s*"(Sample|MultiAgent)Batch"')
+_RUN_LOGS = ("params.json", "result.json")
+_SNIFFED_BYTES = 1 << 20
+
+
+def find(files: Sequence[File], options: Options) -> Found:
+    """A task for each worker's files, since an episode can go on from one into the next."""
+    groups: dict[str, list[File]] = defaultdict(list)
+    outputs = []
+    for file in files:
+        folder, _, name = file.name.rpartition("/")
+        if file.member and folder.endswith(file.path.stem):
+            folder = folder.rpartition("/")[0]  # one of a run's files, zipped
+        if match := _OUTPUT.fullmatch(name):
+            outputs.append((folder, int(match[2]), match[1], int(match[3]), file))
+        elif _is_parquet(file) if is_parquet(file) else _is_json(file):
+            if run := _RUN.fullmatch(file.folder.name):
+                groups[f"{folder.rpartition('/')[0]}/worker-{int(run[1])}"].append(file)
+            elif re.fullmatch(r".*_\d{6}_\d{6}(-\d+)?", file.location.stem):  # Ray Data's pieces
+                groups[folder or file.folder.name].append(file)
+            else:
+                groups[f"{folder}/{file.location.stem}"].append(file)
+    runs: dict[tuple[str, int], list[tuple[int, str]]] = defaultdict(list)
+    for folder, worker, time, number, file in sorted(outputs, key=lambda output: output[:4]):
+        # Several runs may share a folder. Each counts its files from 0.
+        known = runs[folder, worker]
+        earlier = [run for run in known if run[0] < number]
+        group = max(earlier)[1] if earlier else f"{folder}/{time}_worker-{worker}"
+        known[:] = [*(run for run in known if run[1] != group), (number, group)]
+        groups[group].append(file)
+    for group in sorted(
+        groups, key=lambda name: natural_key(re.sub(r"[^/]*_(?=worker-)", "", name))
+    ):
+        prefix = group.lstrip("/")
+        yield Task(prefix, groups[group], partial(read, prefix, groups[group], options))
+
+
+def _is_json(file: File) -> bool:
+    if file.location.name.lower() in _RUN_LOGS or file.suffix not in (
+        ".json",
+        ".jsonl",
+        ".ndjson",
+        ".txt",
+        "",
+    ):
+        return False
+    head = text_head(file, _SNIFFED_BYTES)
+    first = head.split(b"\n")[0].replace(b'\\"', b'"')
+    if file.impostor():
+        return bool(re.search(r"_\d{6}_\d{6}", file.name))
+    return first.startswith(b"{") and bool(_COLUMNS.search(first))
+
+
+def _is_parquet(file: File) -> bool:
+    try:
+        with open_parquet(file, "rllib") as table:
+            names = set(table.schema_arrow.names)
+    except BadReplayError:
+        return True  # so that the damage is reported
+    return (
+        names in ({"item"}, {"value"}) or "policy_batches" in names or names >= {"obs", "actions"}
+    )
+
+
+def read(prefix: str, files: Sequence[File], options: Options) -> Iterator[Event]:
+    assembler, policies, left_out = Assembler(prefix), set(), set()
+    for file in files:
+        try:
+            if file.impostor() and file.size:
+                raise ValueError
+            for item in read_parquet(file) if is_parquet(file) else read_json(file):
+                if isinstance(item, Bad):
+                    yield item
+                    assembler.note_damage(f"{file}.")
+                    continue
+                policies.add(item.policy)
+                if options.policy in (None, item.policy):
+                    left_out.update(item.left_out)
+                    yield from assembler.add(item)
+        except Exception as error:
+            yield Bad(str(explained(file, error)))
+            assembler.note_damage(f"{file}.")
+    yield from assembler.finish()
+    if left_out:
+        yield Note(
+            f"Columns left out, as they are derived or not arrays: {', '.join(sorted(left_out))}"
+        )
+    if len(policies) > 1 or (options.policy and policies - {options.policy}):
+        yield Note(f"Policies found: {', '.join(sorted(policies))}. Convert just one with --policy")

@@ -1,0 +1,268 @@
+"""Rebuilding trajectories from fragments that interleave, repeat, and sometimes go missing."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from replaytool.fields import Array
+from replaytool.sources.base import Bad, End, Event, Note, Steps
+from replaytool.sources.rllib.batches import DEFAULT_POLICY, Batch
+from replaytool.sources.transitions import cut, differs
+
+_MAX_WAITING_BYTES = 32 << 20
+_HASHED_BYTES = 64
+_MULTIPLIERS = np.cumprod(np.full(_HASHED_BYTES, 0x9E3779B1, np.uint32), dtype=np.uint32)
+_DUPLICATES = "Rows dropped because RLlib wrote them twice"
+
+
+class Key(NamedTuple):
+    episode: Any
+    agent: Any
+    policy: str
+
+
+class Fragment(NamedTuple):
+    """Consecutive steps of one trajectory. `hashes` has four bytes for each."""
+
+    t: int | None
+    fields: Mapping[str, Array]
+    successors: Mapping[str, Array]
+    hashes: bytes
+    terminated: bool
+    truncated: bool
+
+    @property
+    def length(self) -> int:
+        return len(self.hashes) // 4
+
+    def after(self, count: int) -> "Fragment":
+        rows = slice(count, None)
+        parts = cut(self.fields, rows), cut(self.successors, rows), self.hashes[4 * count :]
+        return Fragment(None if self.t is None else self.t + count, *parts, *self[4:])
+
+
+@dataclass(slots=True)
+class Trajectory:
+    name: str
+    first_t: int
+    copy: int
+    hashes: bytes = b""
+    ended: bool = False
+    void: bool = False  # part of it was in a damaged record
+    suspect: bool = False  # a record was damaged since its last fragment
+    successor: Mapping[str, Array] | None = None
+    echo: list[Fragment] = field(default_factory=list)  # a repeat that has not caught up yet
+
+    @property
+    def next_t(self) -> int:
+        return self.first_t + len(self.hashes) // 4
+
+
+def fragments(batch: Batch) -> Iterator[tuple[Key, Fragment]]:
+    count = len(batch.terminated)
+    labels = [values for values in (batch.ids, batch.agents) if values is not None]
+    order = _grouped(labels, batch.t) if batch.ids is not None else None
+
+    def ordered(values: Array) -> Array:
+        return values if order is None else values[order]
+
+    fields, successors = (
+        {n: ordered(v) for n, v in p.items()} for p in (batch.fields, batch.successors)
+    )
+    terminated, truncated = ordered(batch.terminated), ordered(batch.truncated)
+    ids, agents, t = (v if v is None else ordered(v) for v in (batch.ids, batch.agents, batch.t))
+    last = (terminated | truncated)[:-1]
+    for values in (ids, agents):
+        if values is not None:
+            last |= values[1:] != values[:-1]
+    if t is not None:
+        last |= t[1:] != t[:-1] + 1
+    stops, hashes = [*(np.flatnonzero(last) + 1).tolist(), count], _row_hashes(fields)
+    for start, stop in zip([0, *stops], stops, strict=False):
+        rows = slice(start, stop)
+        episode, agent, first_t = (v if v is None else v[start].item() for v in (ids, agents, t))
+        parts = cut(fields, rows), cut(successors, rows), hashes[4 * start : 4 * stop]
+        ending = bool(terminated[stop - 1]), bool(truncated[stop - 1])
+        yield Key(episode, agent, batch.policy), Fragment(first_t, *parts, *ending)
+
+
+def _grouped(labels: list[Array], t: Array | None) -> Array | None:
+    """An order that brings each trajectory's rows together and in time, if they are not yet."""
+    changes = np.logical_or.reduce([values[1:] != values[:-1] for values in labels])
+    starts = np.flatnonzero(changes) + 1
+    runs = list(zip(*(values[np.r_[0, starts]].tolist() for values in labels), strict=True))
+    if len(set(runs)) == len(runs) and (t is None or (changes | (t[1:] > t[:-1])).all()):
+        return None
+    numbers: dict[Any, int] = {}
+    groups = np.repeat(
+        [numbers.setdefault(run, len(numbers)) for run in runs],
+        np.diff(np.r_[0, starts, len(changes) + 1]),
+    )
+    # Where a step number recurs, rows repeat or an id is reused, and only the file's order helps.
+    if t is None or len(set(zip(groups.tolist(), t.tolist(), strict=True))) < len(t):
+        return np.argsort(groups, kind="stable")
+    return np.lexsort((t, groups))
+
+
+def _row_hashes(fields: Mapping[str, Array]) -> bytes:
+    """Enough of each row to tell a repeat from another episode under the same id."""
+    total = np.zeros(len(fields["reward"]), np.uint32)
+    for name, values in fields.items():
+        if not name.startswith("info/"):
+            data = np.ascontiguousarray(values).reshape(len(values), -1).view(np.uint8)
+            sample = data[:, :: -(-data.shape[1] // _HASHED_BYTES) | 1]
+            total = total * np.uint32(31) + sample @ _MULTIPLIERS[: sample.shape[1]]
+    return total.tobytes()
+
+
+class Assembler:
+    """Turns one worker's batches into events. Rows stream through; four bytes of each stay."""
+
+    def __init__(self, prefix: str) -> None:
+        self._prefix = prefix
+        self._trajectories: dict[Key, Trajectory] = {}
+        self._waiting: dict[Key, dict[int, Fragment]] = {}
+        self._waiting_bytes = 0
+        self._damage: str | None = None
+        self._any_ending = False
+
+    def add(self, batch: Batch) -> Iterator[Event]:
+        for key, fragment in fragments(batch):
+            known = self._trajectories.get(key)
+            expected = known.next_t if known else 0
+            t = fragment.t
+            if t is not None and t > expected and t not in self._waiting.get(key, ()):
+                # Early, or after a gap: the steps before it may yet come.
+                self._waiting.setdefault(key, {})[t] = fragment
+                self._waiting_bytes += _nbytes(fragment)
+                continue
+            yield from self._place(key, fragment)
+            waiting = self._waiting.get(key, {})
+            while waiting and min(waiting) <= self._trajectories[key].next_t:
+                self._waiting_bytes -= _nbytes(waiting[min(waiting)])
+                yield from self._place(key, waiting.pop(min(waiting)))
+        if self._waiting_bytes > _MAX_WAITING_BYTES:
+            yield from self._give_up_waiting()
+
+    def note_damage(self, reason: str) -> None:
+        self._damage = reason
+        for trajectory in self._trajectories.values():
+            trajectory.suspect = not trajectory.ended
+
+    def finish(self) -> Iterator[Event]:
+        yield from self._give_up_waiting()
+        for key, trajectory in self._trajectories.items():
+            if trajectory.echo:
+                yield Note(_DUPLICATES, sum(fragment.length for fragment in trajectory.echo))
+            yield from self._abandon(key, trajectory, lost=trajectory.suspect and self._any_ending)
+
+    def _give_up_waiting(self) -> Iterator[Event]:
+        waiting, self._waiting, self._waiting_bytes = self._waiting, {}, 0
+        for key, by_time in waiting.items():
+            for t in sorted(by_time):
+                yield from self._place(key, by_time[t])
+
+    def _place(self, key: Key, fragment: Fragment) -> Iterator[Event]:
+        known = self._trajectories.get(key)
+        if known is None:
+            yield from self._begin(key, [fragment], None)
+            return
+        t = self._time_of(key, fragment, known)
+        seen = (
+            known.hashes[4 * (t - known.first_t) :][: len(fragment.hashes)]
+            if t >= known.first_t
+            else b""
+        )
+        if seen and key.episode is not None and fragment.hashes.startswith(seen):
+            repeated = len(seen) // 4
+            if t + fragment.length < known.next_t:
+                known.echo.append(fragment._replace(t=t))
+                return
+            yield Note(_DUPLICATES, repeated + sum(earlier.length for earlier in known.echo))
+            known.echo.clear()
+            if repeated == fragment.length:
+                return
+            fragment, t = fragment.after(repeated), known.next_t
+        if t == known.next_t and not known.ended and not self._is_cut(known, fragment):
+            yield from self._extend(key, known, fragment)
+            return
+        # Another episode under the same id, or the same one after steps that are missing.
+        echo = known.echo if known.echo and known.echo[-1].t == t - known.echo[-1].length else []
+        yield from self._abandon(key, known, lost=known.suspect)
+        yield from self._begin(key, [*echo, fragment], known)
+
+    def _time_of(self, key: Key, fragment: Fragment, known: Trajectory) -> int:
+        """Tables have no step numbers, but with unique ids a repeat shows by its first row."""
+        if fragment.t is not None:
+            return fragment.t
+        if known.echo:
+            return (known.echo[-1].t or 0) + known.echo[-1].length
+        restarts = isinstance(key.episode, str) and fragment.hashes[:4] == known.hashes[:4]
+        return (
+            known.first_t if restarts and (known.ended or _jumps(known, fragment)) else known.next_t
+        )
+
+    def _is_cut(self, known: Trajectory, fragment: Fragment) -> bool:
+        """Without step numbers, only the observations can show that steps are missing."""
+        if fragment.t is not None:
+            return False
+        return _jumps(known, fragment) if known.successor else known.suspect
+
+    def _begin(
+        self, key: Key, pieces: list[Fragment], before: Trajectory | None
+    ) -> Iterator[Event]:
+        copy = before.copy + 1 if before else 0
+        name = (
+            f"episode_{copy}"
+            if key.episode is None
+            else f"{key.episode}" + f"~{copy + 1}" * bool(copy)
+        )
+        if key.agent or key.policy != DEFAULT_POLICY:
+            name += f"/{key.policy}/agent_{key.agent}"
+        first_t = pieces[0].t or 0
+        trajectory = self._trajectories[key] = Trajectory(f"{self._prefix}/{name}", first_t, copy)
+        cut_off = first_t > 0 or (pieces[0].t is None and before is not None and before.suspect)
+        if cut_off and self._damage:
+            trajectory.void = True
+            yield Bad(f"{trajectory.name}: lost its start to the damage in {self._damage}")
+        elif first_t > 0:
+            yield Note("Episodes that start midway, after steps RLlib did not write", 1, True)
+        for fragment in pieces:
+            yield from self._extend(key, trajectory, fragment)
+
+    def _extend(self, key: Key, trajectory: Trajectory, fragment: Fragment) -> Iterator[Event]:
+        trajectory.hashes += fragment.hashes
+        trajectory.suspect = False
+        trajectory.successor = {n: values[-1:].copy() for n, values in fragment.successors.items()}
+        if not trajectory.void:
+            yield Steps(trajectory.name, fragment.fields)
+        if fragment.terminated or fragment.truncated:
+            self._any_ending = True
+            yield from self._end(key, trajectory, fragment.terminated, fragment.truncated)
+
+    def _abandon(self, key: Key, trajectory: Trajectory, lost: bool) -> Iterator[Event]:
+        if trajectory.ended:
+            return
+        if lost and not trajectory.void:
+            trajectory.void = True
+            reason = f"{trajectory.name}: lost steps to the damage in {self._damage}"
+            yield Bad(reason, [trajectory.name])
+        yield from self._end(key, trajectory, False, False)
+
+    def _end(
+        self, key: Key, trajectory: Trajectory, terminated: bool, truncated: bool
+    ) -> Iterator[Event]:
+        final, trajectory.successor, trajectory.ended = trajectory.successor, None, True
+        metadata = {"eps_id": key.episode, "agent": key.agent or 0, "policy": key.policy}
+        if not trajectory.void:
+            yield End(trajectory.name, terminated, truncated, final or None, metadata)
+
+
+def _jumps(known: Trajectory, fragment: Fragment) -> bool:
+    return bool(known.successor and differs(known.successor, cut(fragment.fields, slice(1)))[0])
+
+
+def _nbytes(fragment: Fragment) -> int:
+    return 2000 + 2 * sum(values.nbytes for values in fragment.fields.values())

@@ -1,0 +1,90 @@
+"""Streaming episodes out of arrays that are read a slice at a time."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, Protocol
+
+import numpy as np
+
+from replaytool.fields import Array, is_observation
+from replaytool.sources.base import BLOCK_BYTES, MAX_EXPANDED_BYTES, Steps
+
+_MAX_BLOCK_ROWS = 1 << 16
+
+
+class Rows(Protocol):
+    """A NumPy array, an HDF5 data set, or anything else that slices along its first axis."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+    def __getitem__(self, rows: slice, /) -> Array: ...
+
+
+def row_bytes(rows: Rows) -> int:
+    size = math.prod(rows.shape[1:]) * rows.dtype.itemsize
+    if size > MAX_EXPANDED_BYTES:
+        raise ValueError(f"one step of shape {rows.shape[1:]} is past the limit of 2 GiB")
+    return size
+
+
+def rows_per_block(step_bytes: int) -> int:
+    return min(max(1, BLOCK_BYTES // max(1, step_bytes)), _MAX_BLOCK_ROWS)
+
+
+def blocks(columns: Mapping[str, Rows], start: int, stop: int) -> Iterator[slice]:
+    step = rows_per_block(sum(map(row_bytes, columns.values())))
+    return (slice(first, min(first + step, stop)) for first in range(start, stop, step))
+
+
+def steps(
+    episode: str,
+    columns: Mapping[str, Rows],
+    start: int,
+    stop: int,
+    shifts: Mapping[str, int] | None = None,
+) -> Iterator[Steps]:
+    """Rows `start` to `stop` as an episode's steps. A field in `shifts` is read that much later."""
+    offsets = [(shifts or {}).get(name, 0) for name in columns]
+    for rows in blocks(columns, start, stop):
+        yield Steps(
+            episode,
+            {
+                name: column[rows.start + offset : rows.stop + offset]
+                for (name, column), offset in zip(columns.items(), offsets, strict=True)
+            },
+        )
+
+
+def observation_at(columns: Mapping[str, Rows], row: int) -> dict[str, Array] | None:
+    return {
+        name: rows[row : row + 1] for name, rows in columns.items() if is_observation(name)
+    } or None
+
+
+def flags(rows: Rows) -> Array:
+    """A column of flags, which files hold as bools, ints or floats, and as (N,) or (N, 1)."""
+    if math.prod(rows.shape[1:]) != 1 or rows.dtype.kind not in "biuf":
+        raise ValueError(f"flags of dtype {rows.dtype} and shape {rows.shape} are not one a step")
+    pieces = [rows[block].reshape(-1) != 0 for block in blocks({"": rows}, 0, rows.shape[0])]
+    return np.concatenate([np.zeros(0, bool), *pieces])
+
+
+class Squeezed:
+    """Rows of shape (N, 1) seen as (N,)."""
+
+    def __init__(self, rows: Rows) -> None:
+        self._rows = rows
+        self.shape, self.dtype = rows.shape[:1], rows.dtype
+
+    def __getitem__(self, rows: slice) -> Array:
+        return self._rows[rows].reshape(-1)
+
+
+def squeezed(rows: Rows) -> Rows:
+    return Squeezed(rows) if rows.shape[1:] == (1,) else rows
+
+
+def lengths_text(columns: Mapping[str, Rows]) -> str:
+    return ", ".join(f"{name!r} has {(*rows.shape, 0)[0]}" for name, rows in columns.items())

@@ -1,0 +1,125 @@
+"""Cutting a flat stream of transitions into episodes."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from replaytool.fields import Array
+from replaytool.sources.base import End, Event, Note, Options, Steps
+from replaytool.sources.rows import Rows, blocks
+
+
+class Borders(NamedTuple):
+    """For each row: whether an episode ends there, and if so, how."""
+
+    last: Array
+    terminated: Array
+    truncated: Array
+
+    def cut(self, rows: slice) -> "Borders":
+        return Borders(*(flags[rows] for flags in self))
+
+
+class Transitions(NamedTuple):
+    """A block of steps. `successors` are the next observations, under the observations' names."""
+
+    fields: Mapping[str, Array]
+    successors: Mapping[str, Array]
+    borders: Borders
+
+
+def differs(first: Mapping[str, Array], second: Mapping[str, Array]) -> Array:
+    """Which rows of `first` are not those of `second`. NaN equals NaN."""
+    unequal = []
+    for name, a in first.items():
+        b = second[name]
+        mismatch = a != b
+        if a.dtype.kind == "f" and mismatch.any():
+            mismatch &= ~(np.isnan(a) & np.isnan(b))
+        unequal.append(mismatch.any(axis=tuple(range(1, mismatch.ndim))))
+    result: Array = np.logical_or.reduce(unequal)
+    return result
+
+
+def cut(block: Mapping[str, Array], rows: slice) -> dict[str, Array]:
+    return {name: values[rows] for name, values in block.items()}
+
+
+def from_columns(
+    columns: Mapping[str, Rows], successors: Mapping[str, Rows], borders: Borders
+) -> Iterator[Transitions]:
+    for rows in blocks(columns, 0, len(borders.last)):
+        yield Transitions(
+            {name: column[rows] for name, column in columns.items()},
+            {name: column[rows] for name, column in successors.items()},
+            borders.cut(rows),
+        )
+
+
+def episodes(
+    prefix: str, stream: Iterable[Transitions], metadata: Mapping[str, Any] | None = None
+) -> Iterator[Event]:
+    """Episodes named `<prefix>/episode_<n>`.
+
+    One also ends, unfinished, where a next observation is not the following observation: the
+    environment was reset there, and no flag says so.
+    """
+    number = breaks = 0
+    ended = True
+    pending: dict[str, Array] = {}  # the last next observation of an episode that is still open
+    for fields, successors, borders in stream:
+        if not ended and pending and differs(pending, cut(fields, slice(1)))[0]:
+            yield End(f"{prefix}/episode_{number}", final=pending, metadata=metadata)
+            number, breaks = number + 1, breaks + 1
+        last = borders.last.copy()
+        if successors:
+            last[:-1] |= differs(cut(successors, slice(-1)), cut(fields, slice(1, None)))
+            breaks += int(last.sum() - borders.last.sum())
+        start = 0
+        for row in np.flatnonzero(last).tolist():
+            episode = f"{prefix}/episode_{number}"
+            yield Steps(episode, cut(fields, slice(start, row + 1)))
+            final = cut(successors, slice(row, row + 1)) or None
+            yield End(episode, borders.terminated[row], borders.truncated[row], final, metadata)
+            number, start = number + 1, row + 1
+        ended, pending = bool(last[-1]), cut(successors, slice(-1, None))
+        if not ended:
+            yield Steps(f"{prefix}/episode_{number}", cut(fields, slice(start, None)))
+    if not ended:
+        yield End(f"{prefix}/episode_{number}", final=pending or None, metadata=metadata)
+    if breaks:
+        yield Note("Episodes ended at an unflagged break in the observations", breaks)
+
+
+def choose_borders(
+    terminals: Array, timeouts: Array | None, options: Options
+) -> tuple[Borders, Note, bool]:
+    """Where flat flags end episodes, a note on the rule, and whether it passes over terminals."""
+    rule, reason = options.split_on, "as asked"
+    adjacent = int((terminals[1:] & terminals[:-1]).sum())
+    if rule == "auto":
+        # Terminals in runs mark the time spent at a goal, while the trajectory carries on.
+        in_runs = timeouts is not None and 2 * adjacent >= max(1, int(terminals.sum()))
+        rule = "timeouts" if in_runs else "both"
+        reason = "since the terminal flags come in runs" if in_runs else "as is usual"
+    nothing = np.zeros_like(terminals)
+    timeouts = nothing if timeouts is None else timeouts
+    last = {"both": terminals | timeouts, "terminals": terminals, "timeouts": timeouts}.get(
+        rule, nothing
+    )
+    if limit := options.max_episode_steps:
+        rows = np.arange(len(last))
+        starts = np.maximum.accumulate(np.where(np.r_[True, last[:-1]], rows, 0))
+        due = (rows - starts + 1) % limit == 0
+        last, timeouts = last | due, timeouts | due
+    if len(last):
+        last = np.r_[last[:-1], last[-1] | terminals[-1] | timeouts[-1]]
+    words = {"both": "terminals and timeouts", "none": "no flag"}.get(rule, f"{rule} only")
+    other = "timeouts" if rule == "both" else "both"
+    text = f"Episodes were split on {words}, {reason}. For another rule, pass --split-on {other}"
+    one_step_runs = adjacent > 0 and rule in ("both", "terminals")
+    if one_step_runs:
+        text += " or none. Terminal flags on neighbouring rows gave one-step episodes"
+    borders = Borders(last, terminals & last, timeouts & last)
+    return borders, Note(text, warning=one_step_runs), bool((terminals & ~last).any())

@@ -1,0 +1,73 @@
+"""Small replays in MineRL's format, for the demo: an agent that turns and walks to a beacon."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+
+from replaytool.fields import Array
+from replaytool.pictures.clip import write_clip
+
+ENVIRONMENT = "MineRLNavigateDense-v0"
+_BUTTONS = ("attack", "back", "jump", "left", "right", "sneak", "sprint")
+_SIZE, _FPS, _LEAD_IN = 64, 20, 7
+
+
+def write_replays(root: Path, count: int = 6) -> None:
+    (root / "VERSION").write_text("3\n")
+    for number in range(count):
+        arrays, frames = _play(np.random.default_rng(number))
+        length = len(arrays["reward"])
+        folder = root / ENVIRONMENT / f"v3_demo_player-{number}_0-{length}"
+        folder.mkdir(parents=True, exist_ok=True)
+        np.savez_compressed(folder / "rendered.npz", allow_pickle=False, **arrays)
+        write_clip(
+            folder / "recording.mp4", np.concatenate([frames[:1]] * _LEAD_IN + [frames]), _FPS
+        )
+        metadata = {
+            "success": "True",
+            "duration_ms": 1000 // _FPS * length,
+            "duration_steps": length,
+            "total_reward": float(arrays["reward"].sum()),
+            "stream_name": folder.name,
+            "true_video_frame_count": _LEAD_IN + len(frames),
+        }
+        (folder / "metadata.json").write_text(json.dumps(metadata))
+
+
+def _play(random: np.random.Generator) -> tuple[dict[str, Array], Array]:
+    angles, distances = [random.uniform(-150, 150)], [random.uniform(15, 40)]
+    turns, walks = [], []
+    while distances[-1] > 2:
+        turns.append(float(np.clip(0.1 * angles[-1], -4, 4) + random.normal(0, 1)))
+        walks.append(abs(angles[-1]) < 30 and random.random() < 0.9)
+        angles.append(angles[-1] - turns[-1])
+        distances.append(distances[-1] - 0.25 * walks[-1])
+    length = len(turns)
+    arrays: dict[str, Array] = {
+        "reward": -np.diff(distances).astype(np.float32),
+        "observation$compassAngle": np.array(angles),
+        "observation$inventory$dirt": np.zeros(length + 1, np.int64),
+        "action$camera": np.stack([np.zeros(length), turns], 1).astype(np.float32),
+        "action$forward": np.array(walks, np.int64),
+        "action$place": np.full(length, "none"),
+        **{f"action${button}": np.zeros(length, np.int64) for button in _BUTTONS},
+    }
+    return arrays, np.stack([_view(*state) for state in zip(angles, distances, strict=True)])
+
+
+def _view(angle: float, distance: float) -> Array:
+    y, x = np.mgrid[:_SIZE, :_SIZE] - _SIZE / 2
+    bearing = x - angle
+    hills = -4 - 3 * np.sin(np.radians(bearing) * 5) - 2 * np.sin(np.radians(bearing) * 11)
+    frame = np.empty((_SIZE, _SIZE, 3), np.uint8)
+    frame[:] = 135, 190, 245
+    frame[y > hills] = 95, 125, 110
+    frame[y > 0] = 90, 155, 60
+    frame[(y > 0) & ((40 / np.maximum(y, 1) - distance) % 4 < 2)] = 80, 140, 55
+    frame[(abs(bearing) < 24 / distance) & (-70 / distance < y) & (y < 40 / distance)] = (
+        70,
+        230,
+        225,
+    )
+    return frame
