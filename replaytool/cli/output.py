@@ -68,7 +68,7 @@ def bars(heights: Iterable[float | None]) -> str:
 def number(value: float | None) -> str:
     if value is None:
         return "-"
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value + 0:.4g}"
 
 
 def shape_text(shape: Sequence[int]) -> str:

@@ -121,6 +121,7 @@ def extent(values: Array) -> tuple[float, float]:
 
 def extent_labels(curve: Curve, values: Array) -> tuple[str, str]:
     low, high = (
-        curve.categories[int(v)][:14] if curve.categories else f"{v:.3g}" for v in extent(values)
+        curve.categories[int(v)][:14] if curve.categories else f"{v + 0:.3g}"
+        for v in extent(values)
     )
     return low, high

@@ -8,8 +8,10 @@ import numpy as np
 
 from replaytool.fields import Array
 
-_ALIGNMENT = 64  # copies into a buffer that is off a cache line run several times slower
-_SMALL_BYTES = 32 << 10
+# Copies run at half speed into a buffer that is off a cache line, and somewhat slower into one
+# whose place in its page is just past that of the source rows, which often start a page.
+_PAGE_BYTES, _PLACE_IN_PAGE = 4096, 128
+_SMALL_BYTES = 64 << 10
 _KEPT = 3
 
 
@@ -48,6 +50,6 @@ class Buffers:
             if loan() is None and len(block) >= size:
                 return block
             self._blocks.insert(0, entry)
-        raw = np.empty(size + _ALIGNMENT, np.uint8)
-        skip = -raw.ctypes.data % _ALIGNMENT
+        raw = np.empty(size + _PAGE_BYTES, np.uint8)
+        skip = (_PLACE_IN_PAGE - raw.ctypes.data) % _PAGE_BYTES
         return raw[skip : skip + size].data

@@ -14,6 +14,8 @@ from replaytool.layout.arrays import ArraySpec
 from replaytool.layout.shards import Shard, as_bytes
 from replaytool.reader.mapping import Residency, map_shards, will_need
 
+_READ_AHEAD_BYTES = 128 << 10
+
 # Open shards of all columns, oldest first. Forgetting one closes it once no read is using it.
 _open_shards: dict[tuple[int, int], Shard] = {}
 
@@ -88,6 +90,8 @@ class Column:
         return out
 
     def prefetch(self, rows: Array) -> None:
+        if self.array.nbytes <= _READ_AHEAD_BYTES * len(rows):
+            return  # the kernel's own read-ahead brings in all of it within a batch or two
         for start, stop in _runs(rows):
             for shard, first, last in self._by_shard(start, stop):
                 will_need(shard.fd, *shard.span(first, last))

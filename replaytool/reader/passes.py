@@ -11,7 +11,7 @@ from replaytool.errors import ArgumentError, ArgumentTypeError, integer
 from replaytool.fields import Sample
 
 _READ_AHEAD = 2
-_COLD_FOR = 8
+_COLD_FOR = 3
 _THIS_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
 
 Choice = TypeVar("Choice")
@@ -95,15 +95,15 @@ class Passes(ABC, Generic[Choice]):
     def _run(self, start: Position) -> Iterator[Sample]:
         choices = self._choose(start)
         ahead: deque[tuple[Choice, Position]] = deque()
-        blocks_read, cold = _blocks_read(), 0
+        cold = 0
         while following := (ahead.popleft() if ahead else next(choices, None)):
+            blocks_read = _blocks_read()
             # Hints cost time when the data is cached, so give them only while the disk is busy.
             while cold and len(ahead) < _READ_AHEAD and (coming := next(choices, None)):
                 self._prefetch(coming[0])
                 ahead.append(coming)
             batch = self._load(following[0])
-            before, blocks_read = blocks_read, _blocks_read()
-            cold = _COLD_FOR if blocks_read > before else max(cold - 1, 0)
+            cold = _COLD_FOR if _blocks_read() > blocks_read else cold and cold - 1
             self._position = following[1]
             yield batch
             del batch  # so that its memory is free for the next one, if the caller is done too

@@ -1,6 +1,7 @@
 """The arithmetic of sequences: how many there are, where each lies, and which rows it covers."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,9 @@ from replaytool.errors import ArgumentError
 from replaytool.fields import Array, Sample, expand, is_under
 from replaytool.reader.gather import Gather, Picks, available_fields, usable_lengths
 from replaytool.reader.index import EpisodeIndex
+
+_MANY = 2048
+_MAX_GUESSES = 1 << 17
 
 
 class Group(NamedTuple):
@@ -60,9 +64,21 @@ class Windows:
 
     def locate(self, numbers: Array) -> tuple[Array, Array]:
         """The episode and the first row of these sequences, as columns."""
-        episodes = self.stops.searchsorted(numbers, "right")
+        if len(numbers) < _MANY:
+            episodes = self.stops.searchsorted(numbers, "right")
+        else:
+            shift, guesses = self._guesses
+            episodes = guesses.take(numbers >> shift)
+            wrong = np.flatnonzero(self.stops.take(episodes) <= numbers)
+            episodes[wrong] = self.stops.searchsorted(numbers[wrong], "right")
         rows = numbers * self.stride + self.shifts[episodes]
         return episodes[:, None], rows[:, None]
+
+    @cached_property
+    def _guesses(self) -> tuple[int, Array]:
+        """The episode of every 2**shift-th sequence, since random binary searches are slow."""
+        shift = (self.count // min(_MAX_GUESSES, 64 * len(self.stops))).bit_length()
+        return shift, self.stops.searchsorted(np.arange(0, self.count, 1 << shift), "right")
 
     def load(self, episodes: Array, starts: Array) -> Sample:
         batch: Sample = {}

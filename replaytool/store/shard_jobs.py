@@ -1,5 +1,6 @@
 """Writing one shard from spool files. Jobs are independent, so they can run on any machine."""
 
+import math
 import os
 from collections.abc import Iterator
 from contextlib import closing
@@ -17,7 +18,8 @@ from replaytool.store import disk
 from replaytool.store.parts import ZEROS
 from replaytool.store.schema import CODE_DTYPE
 
-_BUFFER_BYTES = 512 << 10
+# Linux caches a file in pages as large as its writes. Huge ones are faster to map and to copy from.
+_HUGE_PAGE_BYTES = 2 << 20
 
 
 class Range(NamedTuple):
@@ -99,8 +101,10 @@ class _Encoder:
         self.file = disk.NewFile(path)
         self.range = Range()
         self._array = array
-        chunks = max(1, _BUFFER_BYTES // array.chunk_bytes)
-        self._buffer = np.empty(chunks * array.chunk_bytes, np.uint8)
+        size = math.lcm(array.chunk_bytes, _HUGE_PAGE_BYTES)
+        if size > 4 * _HUGE_PAGE_BYTES:
+            size = -(-4 * _HUGE_PAGE_BYTES // array.chunk_bytes) * array.chunk_bytes
+        self._buffer = np.empty(size, np.uint8)
         self._filled = self._total = self._checksum = 0
         self._measured_from: int | None = None
         self._sizes: list[int] = []
