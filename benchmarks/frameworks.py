@@ -41,7 +41,7 @@ def write_demo(path: Path, size: int) -> None:
 
 
 def write_rllib(path: Path, size: int) -> None:
-    """A real run's 200-step lines, over and over under new ids, in files of 64 MB."""
+    """A real run's 600-step lines, over and over under new ids, in files of 64 MB."""
     lines = [
         json.loads(line)
         for line in (CORPUS / "frameworks/samples/rllib/pendulum/large.json").open()
@@ -50,7 +50,7 @@ def write_rllib(path: Path, size: int) -> None:
     path.mkdir()
     for number in range(size // len(templates[0])):
         name = f"output-2024-01-01_00-00-00_worker-1_{number * len(templates[0]) >> 26}.json"
-        ids = json.dumps([10**9 + number] * 200)
+        ids = json.dumps([10**9 + 3 * number + step // 200 for step in range(600)])
         with open(path / name, "a") as file:
             file.write(templates[number % len(templates)].replace('"IDS"', ids))
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import statistics
 import subprocess
 import sys
@@ -106,6 +107,19 @@ def warm(folder: Path) -> None:
             with open(path, "rb", buffering=0) as file:
                 while file.readinto(buffer):
                     pass
+
+
+def seconds_when_warm(
+    folder: Path, contenders: Mapping[str, Callable[[], Any]]
+) -> dict[str, float]:
+    """`seconds_per_call`, repeated if the kernel dropped some of the folder's pages meanwhile."""
+    for _ in range(6):
+        warm(folder)
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+        times = seconds_per_call(contenders)
+        if resource.getrusage(resource.RUSAGE_SELF).ru_inblock == before:
+            break
+    return times
 
 
 def evict(folder: Path) -> None:

@@ -17,6 +17,7 @@ from benchmarks.harness import (
     random_numbers,
     report,
     seconds_per_call,
+    seconds_when_warm,
     stepper,
     warm,
 )
@@ -47,8 +48,7 @@ def eight_gigabytes(path: Path) -> None:
     writing = time.perf_counter() - began
     ours = stepper(open_store(path).sequences(64).batches(32, epochs=None))
     copy = MemoryCopy().of(nbytes(ours()))
-    warm(path)
-    times = seconds_per_call({"copy": copy, "ours": ours})
+    times = seconds_when_warm(path, {"copy": copy, "ours": ours})
     report(
         "8 GB store, pixels 32 x 64, share of a memory copy", times["copy"] / times["ours"], 0.65
     )

@@ -30,11 +30,13 @@ def write_arrays(stream: Path, frames: int) -> None:
 
 
 def decode(path: Path) -> int:
-    """Bare PyAV at its fastest: one decoder thread for each file, and one reformatter."""
+    """Bare PyAV at its fastest: one thread for each file, and one reformatter."""
     with av.open(str(path)) as container:
         container.streams.video[0].codec_context.thread_count = 1
         reformatter = VideoReformatter()
-        frames = (reformatter.reformat(f, format="rgb24") for f in container.decode(video=0))
+        frames = (
+            reformatter.reformat(f, format="rgb24", threads=1) for f in container.decode(video=0)
+        )
         return sum(frame.to_ndarray().ndim == 3 for frame in frames)
 
 

@@ -123,11 +123,10 @@ class Conversion:
         batch: list[Done] = []
         staged: list[SpoolJob] = []
         batch_bytes = 0
-        saved = {job.folder for job in jobs if (job.folder / OUTCOME).exists()}
         for group, job, outcome in zip(groups, jobs, workers.read(jobs, meter.tick), strict=True):
             lengths = [table.records["length"] for table in outcome.part.tables]
             meter.advance(sum(int(each.sum()) for each in lengths))
-            self._resumed_episodes += sum(map(len, lengths)) * (job.folder in saved)
+            self._resumed_episodes += sum(map(len, lengths)) * outcome.reused
             self.spooled_bytes += outcome.part.nbytes
             if not sized and not request.compress and self.spooled_bytes >= ROUND_BYTES // 8:
                 check_room(transaction.path, self.spooled_bytes * meter.remaining_per_done)

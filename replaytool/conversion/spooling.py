@@ -31,6 +31,7 @@ class Outcome:
     part: Part
     notes: list[Note]
     skipped: list[tuple[int, str]]  # the task's place in its group, and the reason
+    reused: bool = False
 
 
 @dataclass
@@ -120,7 +121,9 @@ class SpoolJob:
                         checksum = crc32c(data, checksum)
         except (OSError, ValueError, KeyError, TypeError):
             return None
-        outcome = Outcome(part, [Note(*note) for note in notes], [(n, why) for n, why in skipped])
+        outcome = Outcome(
+            part, [Note(*note) for note in notes], [(n, why) for n, why in skipped], True
+        )
         return outcome if checksum == expected else None
 
 

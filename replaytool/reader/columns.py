@@ -15,6 +15,7 @@ from replaytool.layout.shards import Shard, as_bytes
 from replaytool.reader.mapping import Residency, map_shards, will_need
 
 _READ_AHEAD_BYTES = 128 << 10
+_LARGE_BYTES = 16 << 20
 
 # Open shards of all columns, oldest first. Forgetting one closes it once no read is using it.
 _open_shards: dict[tuple[int, int], Shard] = {}
@@ -52,6 +53,7 @@ class Column:
         self._store_id = store_id
         self._mapped = mapped
         self._residency = residency
+        self._untouched = array.nbytes > _LARGE_BYTES
         self._last_chunk: tuple[int, memoryview] | None = None
 
     @cached_property
@@ -77,7 +79,9 @@ class Column:
 
     def gather(self, rows: Array, out: Array | None = None) -> Array:
         """Copy the numbered rows, into `out` if it is given."""
-        if self.resident is not None:
+        # One batch is not worth mapping a large array for, nor bringing its huge pages in.
+        direct, self._untouched = self._untouched, False
+        if not direct and self.resident is not None:
             # With mode="raise", NumPy would copy through a temporary buffer.
             return self.resident.take(rows, 0, out, "clip")
         if out is None:

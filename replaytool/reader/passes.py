@@ -99,6 +99,8 @@ class Passes(ABC, Generic[Choice]):
         while following := (ahead.popleft() if ahead else next(choices, None)):
             blocks_read = _blocks_read()
             # Hints cost time when the data is cached, so give them only while the disk is busy.
+            if cold and not ahead:
+                self._prefetch(following[0])
             while cold and len(ahead) < _READ_AHEAD and (coming := next(choices, None)):
                 self._prefetch(coming[0])
                 ahead.append(coming)

@@ -64,11 +64,17 @@ def split(file: File, found: Understood, options: Options) -> Iterator[Event]:
         return
     if found.successors.keys() != observed.keys():
         raise bad(file, "its next observations have other keys than its observations", "Save both")
-    stream = transitions.from_columns(columns, found.successors, borders)
-    for event in transitions.episodes(file.stem, stream, found.metadata):
-        if len(stops) == 1 and isinstance(event, Steps | End):
-            event = event._replace(episode=event.episode.removesuffix("/episode_0"))
-        yield event
+
+    def read_all() -> Iterator[Event]:
+        stream = transitions.from_columns(columns, found.successors, borders)
+        return transitions.episodes(file.stem, stream, found.metadata)
+
+    # Breaks that no flag marks only show on reading, and the ids depend on them.
+    alone = len(stops) == 1 and sum(isinstance(event, End) for event in read_all()) == 1
+    for event in read_all():
+        yield (
+            event._replace(episode=file.stem) if alone and isinstance(event, Steps | End) else event
+        )
 
 
 def _by_rows(

@@ -61,7 +61,8 @@ class Video:
     def read(self, count: int) -> Array:
         frames = np.empty((count, *self.shape), np.uint8)
         for index in range(count):
-            frame = self._reformatter.reformat(self._next(), format="rgb24")
+            # Handing a small frame to the converter's threads takes longer than converting it.
+            frame = self._reformatter.reformat(self._next(), format="rgb24", threads=1)
             frames[index] = frame.to_ndarray()
         return frames
 

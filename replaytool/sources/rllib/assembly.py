@@ -79,6 +79,8 @@ def fragments(batch: Batch) -> Iterator[tuple[Key, Fragment]]:
             last |= values[1:] != values[:-1]
     if t is not None:
         last |= t[1:] != t[:-1] + 1
+    if successors:
+        last |= differs(cut(successors, slice(-1)), cut(fields, slice(1, None)))
     stops, hashes = [*(np.flatnonzero(last) + 1).tolist(), count], _row_hashes(fields)
     for start, stop in zip([0, *stops], stops, strict=False):
         rows = slice(start, stop)
@@ -167,7 +169,7 @@ class Assembler:
     def _place(self, key: Key, fragment: Fragment) -> Iterator[Event]:
         known = self._trajectories.get(key)
         if known is None:
-            yield from self._begin(key, [fragment], None)
+            yield from self._begin(key, [fragment], 0, gap=bool(fragment.t and fragment.t > 0))
             return
         t = self._time_of(key, fragment, known)
         seen = (
@@ -185,13 +187,19 @@ class Assembler:
             if repeated == fragment.length:
                 return
             fragment, t = fragment.after(repeated), known.next_t
-        if t == known.next_t and not known.ended and not self._is_cut(known, fragment):
+        follows = t == known.next_t and not known.ended
+        # With neither step numbers nor next observations, nothing shows what damage has taken.
+        blind = fragment.t is None and not known.successor and known.suspect
+        if follows and not blind and not _jumps(known, fragment):
             yield from self._extend(key, known, fragment)
             return
+        if follows and not known.suspect:
+            yield Note("Episodes ended where 'new_obs' is not the next 'obs'", 1, True)
         # Another episode under the same id, or the same one after steps that are missing.
         echo = known.echo if known.echo and known.echo[-1].t == t - known.echo[-1].length else []
         yield from self._abandon(key, known, lost=known.suspect)
-        yield from self._begin(key, [*echo, fragment], known)
+        gap = t > known.next_t or (follows and known.suspect)
+        yield from self._begin(key, [*echo, fragment], known.copy + 1, gap)
 
     def _time_of(self, key: Key, fragment: Fragment, known: Trajectory) -> int:
         """Tables have no step numbers, but with unique ids a repeat shows by its first row."""
@@ -204,16 +212,8 @@ class Assembler:
             known.first_t if restarts and (known.ended or _jumps(known, fragment)) else known.next_t
         )
 
-    def _is_cut(self, known: Trajectory, fragment: Fragment) -> bool:
-        """Without step numbers, only the observations can show that steps are missing."""
-        if fragment.t is not None:
-            return False
-        return _jumps(known, fragment) if known.successor else known.suspect
-
-    def _begin(
-        self, key: Key, pieces: list[Fragment], before: Trajectory | None
-    ) -> Iterator[Event]:
-        copy = before.copy + 1 if before else 0
+    def _begin(self, key: Key, pieces: list[Fragment], copy: int, gap: bool) -> Iterator[Event]:
+        """`copy` counts the episodes that had this key before. `gap` says that steps are missing."""
         name = (
             f"episode_{copy}"
             if key.episode is None
@@ -223,11 +223,10 @@ class Assembler:
             name += f"/{key.policy}/agent_{key.agent}"
         first_t = pieces[0].t or 0
         trajectory = self._trajectories[key] = Trajectory(f"{self._prefix}/{name}", first_t, copy)
-        cut_off = first_t > 0 or (pieces[0].t is None and before is not None and before.suspect)
-        if cut_off and self._damage:
+        if gap and self._damage:
             trajectory.void = True
             yield Bad(f"{trajectory.name}: lost its start to the damage in {self._damage}")
-        elif first_t > 0:
+        elif gap:
             yield Note("Episodes that start midway, after steps RLlib did not write", 1, True)
         for fragment in pieces:
             yield from self._extend(key, trajectory, fragment)

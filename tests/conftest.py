@@ -1,0 +1,51 @@
+import itertools
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from replaytool import convert, open_store, verify
+from replaytool.layout import arrays
+
+settings.register_profile(
+    "quick", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+CORPUS = Path(os.environ.get("REPLAYTOOL_CORPUS", Path(__file__).parents[2] / "shared" / "corpus"))
+
+
+@pytest.fixture(scope="session")
+def corpus():
+    """Real files, read in place. They are other people's, so they are not in the repository."""
+    if not CORPUS.is_dir():
+        stop = pytest.fail if os.environ.get("CI") else pytest.skip
+        stop(f"the corpus of real files is not at {CORPUS}; set REPLAYTOOL_CORPUS")
+    return CORPUS
+
+
+@pytest.fixture
+def small_shards(monkeypatch):
+    """Shards of 64 KiB, so that a few hundred steps cross many chunk and shard borders."""
+    monkeypatch.setattr(arrays, "CHUNK_BYTES", 4096)
+    monkeypatch.setattr(arrays, "SHARD_BYTES", 65536)
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out.zarr"
+
+
+@pytest.fixture
+def converted(tmp_path):
+    """Convert a source, prove the store equal to it, and open the store."""
+    numbers = itertools.count()
+
+    def run(source, **options):
+        path = tmp_path / f"converted{next(numbers)}.zarr"
+        convert(source, path, **options)
+        assert verify(path, source).damage == []
+        return open_store(path)
+
+    return run

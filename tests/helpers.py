@@ -1,0 +1,124 @@
+"""Small inputs that the tests build for themselves, and ways to compare stores."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+from click.testing import CliRunner
+
+from replaytool import Store, create_store, open_store
+from replaytool.cli import main
+from replaytool.pictures.clip import write_clip
+
+ROOT = Path(__file__).parents[1]
+WORDS = ["left", "right", "a much longer word", "é"]
+
+
+def episode(number, length, final=True):
+    """Steps whose values reveal their episode and position. A frame has 1 KiB."""
+    marks = 1000 * number + np.arange(length + final)
+    frames = (marks[:, None] * 7 + np.arange(1024)) % 251
+    return {
+        "observation/frame": frames.astype(np.uint8).reshape(-1, 32, 32),
+        "observation/mark": marks,
+        "action": np.array(WORDS)[marks[:length] % 4],
+        "reward": (marks[:length] / 4).astype(np.float32),
+    }
+
+
+def write_store(path, lengths, first=0, **options):
+    with create_store(path, **options) as writer:
+        for number, length in enumerate(lengths, first):
+            writer.add_episode(
+                episode(number, length), id=f"run/{number}", terminated=number % 2 == 0
+            )
+    return open_store(path)
+
+
+def write_npz(folder, lengths, first=0):
+    folder.mkdir(parents=True, exist_ok=True)
+    for number, length in enumerate(lengths, first):
+        np.savez(folder / f"ep{number}.npz", **episode(number, length))
+    return folder
+
+
+def write_stream(folder, length=20, lead_in=3, arrays=None, **metadata):
+    """A MineRL stream whose frame n is flat grey 5n, so that a shift shows."""
+    folder.mkdir(parents=True)
+    count = lead_in + length + 1
+    write_clip(
+        folder / "recording.mp4",
+        [np.full((64, 64, 3), 5 * n % 256, np.uint8) for n in range(count)],
+        20,
+    )
+    plain = {"reward": np.arange(length, dtype=np.float32), "action$forward": np.arange(length) % 2}
+    np.savez_compressed(folder / "rendered.npz", **plain | (arrays or {}))
+    stated = {"success": "False", "duration_steps": length, "true_video_frame_count": count}
+    (folder / "metadata.json").write_text(json.dumps(stated | metadata))
+    return folder
+
+
+def values(store, name):
+    """A field over all episodes, with text as its words."""
+    rows = np.concatenate([episode[name] for episode in store.episodes])
+    field = store.fields.get(name.removeprefix("next_"))
+    return np.array(field.categories)[rows] if field and field.categories else rows
+
+
+def total(store, parent):
+    names = [name for name in store.fields if name == parent or name.startswith(f"{parent}/")]
+    return sum(values(store, name).sum(dtype=np.float64) for name in names)
+
+
+def lengths(store):
+    return [len(episode) for episode in store.episodes]
+
+
+def contents(store, ids=True):
+    """Everything a store holds, in a form that compares with ==."""
+    store = store if isinstance(store, Store) else open_store(store)
+
+    def frozen(name, rows):
+        categories = store.fields[name].categories
+        if categories:
+            return np.array(categories)[rows].tolist()
+        return rows.dtype.name, rows.shape, hashlib.sha256(rows.tobytes()).hexdigest()
+
+    return [
+        (
+            episode.id if ids else None,
+            episode.terminated,
+            episode.truncated,
+            {name: frozen(name, episode[name]) for name in store.fields},
+            {name: frozen(name, row) for name, row in (episode.final_observation or {}).items()},
+        )
+        for episode in store.episodes
+    ]
+
+
+def files_of(folder):
+    return {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+
+def notes(store):
+    return "\n".join(
+        line for account in store.conversions for line in account["notes"] + account["warnings"]
+    )
+
+
+def cli(*arguments):
+    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+
+
+def python(code, *arguments, **options):
+    """Run code in a fresh interpreter, with warnings as errors, and return what it prints."""
+    command = [sys.executable, "-W", "error", "-c", textwrap.dedent(code), *map(str, arguments)]
+    environment = {**os.environ, "PYTHONPATH": str(ROOT / "tests")}
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout

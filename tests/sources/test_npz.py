@@ -1,0 +1,289 @@
+"""Plain npz files, the conventions that resemble them, and Dreamer."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from helpers import cli, contents, lengths, notes, total, values
+from numpy.testing import assert_array_equal
+
+from replaytool import ReplayError, convert, open_store
+from replaytool.sources import npy, rows
+
+SEEN, ACTS, REWARDS = (
+    np.arange(14.0).reshape(7, 2),
+    np.arange(6),
+    np.arange(6, dtype=np.float32) / 2,
+)
+LAST, THIRD = np.arange(6) == 5, np.arange(6) == 2
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(name="run", **arrays):
+        np.savez_compressed(tmp_path / f"{name}.npz", **arrays)
+        return tmp_path / f"{name}.npz"
+
+    return save
+
+
+@pytest.fixture(params=["whole", "in blocks"])
+def any_block_size(request, monkeypatch):
+    if request.param == "in blocks":
+        monkeypatch.setattr(rows, "_MAX_BLOCK_ROWS", 2)
+        monkeypatch.setattr(npy, "BLOCK_BYTES", 8)
+
+
+@pytest.mark.usefixtures("any_block_size")
+@pytest.mark.parametrize(
+    "arrays",
+    [
+        {"obs": SEEN, "actions": ACTS, "rewards": REWARDS, "dones": LAST},
+        {
+            "Observations": np.asfortranarray(SEEN),
+            "acts": ACTS,
+            "rews": REWARDS[:, None],
+            "terminals": LAST[:, None] * 1.0,
+        },
+        {
+            "state": SEEN[:-1],
+            "next_state": SEEN[1:],
+            "action": ACTS,
+            "reward": REWARDS,
+            "terminated": True,
+        },
+        {
+            "obs": SEEN[:-1],
+            "obs2": SEEN[1:],
+            "act": ACTS,
+            "rew": REWARDS,
+            "done": LAST,
+            "timeouts": LAST & False,
+        },
+    ],
+)
+def test_usual_spellings_agree(saved, converted, arrays):
+    store = converted(saved(**arrays))
+    [episode] = store.episodes
+    assert (episode.id, episode.terminated, list(store.fields)) == (
+        "run",
+        True,
+        ["observation", "action", "reward"],
+    )
+    for name, expected in (
+        ("observation", SEEN[:-1]),
+        ("next_observation", SEEN[1:]),
+        ("action", ACTS),
+        ("reward", REWARDS),
+    ):
+        assert_array_equal(episode[name], expected, strict=True)
+
+
+def test_nesting_extras_and_the_printed_account(saved, out):
+    arrays = {
+        "obs/a/b": SEEN[:-1],
+        "obs/c": SEEN[:-1, 0],
+        "actions": ACTS,
+        "logp": REWARDS,
+        "seed": 7,
+    }
+    printed = cli(
+        "convert", saved(**arrays, infos=np.array([{}] * 6), dones=LAST, truncated=LAST), out
+    ).stdout
+    for meaning in (
+        "obs/a/b -> observation/a/b",
+        "logp -> info/logp",
+        "seed -> metadata",
+        "infos -> left out (pickled",
+    ):
+        assert meaning in printed
+    [episode] = open_store(out).episodes
+    assert (episode.metadata, episode.final_observation, episode.truncated) == (
+        {"seed": 7},
+        None,
+        True,
+    )
+
+
+@pytest.mark.usefixtures("any_block_size")
+@pytest.mark.parametrize(
+    ("arrays", "finals"),
+    [
+        ({"obs": np.arange(6), "dones": THIRD}, [None, None]),
+        ({"obs": np.arange(7), "dones": THIRD}, [None, 6]),
+        ({"obs": [0, 1, 2, 30, 3, 4, 5, 60], "dones": THIRD | LAST}, [30, 60]),
+        ({"obs": np.arange(6), "next_obs": [1, 2, 30, 4, 5, 60], "timeouts": THIRD}, [30, 60]),
+        ({"obs": np.arange(6), "next_obs": [1, 2, 30, 4, 5, 60]}, [30, 60]),
+        ({"obs": np.arange(6), "episode_starts": np.arange(6) % 3 == 0}, [None, None]),
+    ],
+)
+def test_a_flat_file_splits_into_episodes(saved, converted, arrays, finals):
+    store = converted(saved(actions=ACTS, rewards=REWARDS, **arrays))
+    assert [each.id for each in store.episodes] == ["run/episode_0", "run/episode_1"]
+    assert [each["observation"].tolist() for each in store.episodes] == [[0, 1, 2], [3, 4, 5]]
+    assert [(each.final_observation or {}).get("observation") for each in store.episodes] == finals
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"obs": SEEN[:4], "actions": ACTS}, "6 steps need 6 or 7 observations"),
+        (
+            {"obs": SEEN, "actions": ACTS, "rewards": REWARDS[:5]},
+            "one action and reward for each step",
+        ),
+        ({"obs": np.array([{}] * 6), "actions": ACTS}, "'obs' holds pickled Python objects"),
+        ({"obs": SEEN, "observations": SEEN, "actions": ACTS}, "repeats the meaning"),
+        ({"timesteps": ACTS, "results": REWARDS}, "no key for observations or actions"),
+        ({"obs": SEEN, "actions": ACTS, "dones": LAST[:4]}, "'dones' has 4 rows for 6 steps"),
+        ({"obs": SEEN, "actions": ACTS.astype("M8[s]")}, "holds datetime64"),
+        ({"obs": SEEN[:0], "actions": ACTS[:0]}, "one action and reward for each step"),
+    ],
+)
+def test_bad_files(saved, out, arrays, message):
+    with pytest.raises(ReplayError, match=f"run.npz.*{message}"):
+        convert(saved(**arrays), out)
+
+
+@pytest.mark.usefixtures("any_block_size")
+def test_a_flipped_bit_fails_the_zips_checksum_even_with_skip_bad(tmp_path, converted):
+    (data := tmp_path / "data").mkdir()
+    for name in "ab":
+        np.savez(
+            data / name,
+            obs=np.full((3000, 2), 7.0),
+            actions=np.arange(3000),
+            logp=np.full(3001, 9.0),
+        )
+    damaged = (
+        (data / "a.npz").read_bytes().replace(np.float64(9).tobytes(), np.float64(8).tobytes(), 1)
+    )
+    (data / "a.npz").write_bytes(damaged)
+    assert [each.id for each in converted(data, skip_bad=True).episodes] == ["b"]
+
+
+def test_ogbench_terminals_mark_final_observations(saved, converted):
+    path = saved("maze-val", observations=np.arange(6), actions=ACTS, terminals=THIRD | LAST)
+    store = converted(path)
+    assert [each["next_observation"].tolist() for each in store.episodes] == [[1, 2], [4, 5]]
+    assert store.episodes[0].metadata == {"split": "validation"} and "--format npz" in notes(store)
+    assert lengths(converted(path, format="npz")) == [3, 3]
+
+
+def test_a_stable_baselines_expert_file(saved, converted):
+    starts = np.arange(6) % 4 == 0
+    store = converted(
+        saved(
+            obs=SEEN[:-1],
+            actions=ACTS[:, None],
+            rewards=REWARDS,
+            episode_starts=starts,
+            episode_returns=[3, 4.5],
+        )
+    )
+    assert [each.total_reward for each in store.episodes] == [3, 4.5]
+    assert store.conversions[0]["sources"][0]["format"] == "stable-baselines"
+    assert not store.conversions[0]["warnings"]
+
+
+def test_a_stable_baselines_ring_buffer(saved, converted, out):
+    time = np.array([4, 5, 2, 3])[:, None] + [0, 100]
+    ring = {
+        "observations": time[..., None],
+        "next_observations": time[..., None] + 1,
+        "actions": time[..., None],
+    }
+    ring |= {"rewards": time * 1.0, "dones": np.isin(time, [3, 104]), "timeouts": time == 104}
+    with pytest.raises(ReplayError, match="pos=buffer.pos"):
+        convert(saved(**ring), out)
+    store = converted(saved(**ring, pos=2, full=True))
+    assert [each["reward"].tolist() for each in store.episodes] == [
+        [2, 3],
+        [4, 5],
+        [102, 103, 104],
+        [105],
+    ]
+    assert (store.episodes[0].terminated, store.episodes[2].truncated) == (True, True)
+
+
+def test_an_imitation_file(saved, converted):
+    store = converted(
+        saved(obs=[0, 1, 20, 2, 3, 4, 5, 60], acts=ACTS, indices=[2], terminal=[True, False])
+    )
+    assert values(store, "observation").tolist() == ACTS.tolist()
+    assert values(store, "next_observation").tolist() == [1, 20, 3, 4, 5, 60]
+
+
+@pytest.mark.usefixtures("any_block_size")
+@pytest.mark.parametrize("folder", ["v2_episodes", "v3_chunks"])
+def test_dreamer_agrees_with_the_environments_own_log(corpus, converted, folder):
+    dreamer = corpus / "datasets/generated/dreamer"
+    log = json.loads((dreamer / "env_side_log.json").read_text())[folder]
+    expected = json.loads((corpus / "datasets/expected.json").read_text())[
+        f"generated/dreamer/{folder}"
+    ]
+    store = converted(dreamer / folder)
+    assert lengths(store) == expected["lengths_first20"]
+    assert total(store, "action") == expected["action_sum_taken_only"]
+    assert sum(each.terminated for each in store.episodes) == expected["terminated_episodes"]
+    assert set(store.fields) == {"observation/vector", "observation/image", "action", "reward"}
+    for episode in store.episodes:
+        seen = np.vstack(
+            [episode["observation/vector"], episode.final_observation["observation/vector"]]
+        )
+        [truth] = [each for each in log if np.allclose(each["obs"][0], seen[0])]
+        assert_array_equal(seen, np.float32(truth["obs"]))
+        assert episode["action"].argmax(1).tolist() == truth["actions"]
+        assert episode["reward"].tolist() == truth["rewards"]
+        assert episode.terminated == bool(truth.get("terminated"))
+        assert episode.truncated == bool(truth.get("truncated") and not truth.get("terminated"))
+
+
+def test_dreamer_chunks_are_cut_to_their_stated_length_and_may_be_damaged(
+    corpus, tmp_path, converted
+):
+    original = corpus / "datasets/generated/dreamer/v3_chunks"
+    (padded := tmp_path / "padded").mkdir()
+    for path in original.iterdir():
+        with np.load(path) as chunk:
+            np.savez(
+                padded / path.name,
+                **{k: np.concatenate([v, np.ones_like(v)]) for k, v in chunk.items()},
+            )
+    whole = converted(original)
+    assert contents(converted(padded)) == contents(whole)
+    sorted(padded.iterdir())[-1].write_bytes(b"PK")
+    rest = contents(converted(padded, skip_bad=True))
+    assert 0 < len(rest) < 12 and all(each in contents(whole) for each in rest)
+
+
+def test_dreamer_files_are_never_taken_for_plain_ones(corpus, tmp_path, saved, converted, out):
+    dreamer = corpus / "datasets/generated/dreamer"
+    shutil.copy(sorted((dreamer / "v2_episodes").iterdir())[0], tmp_path / "renamed.npz")
+    assert lengths(converted(tmp_path / "renamed.npz")) == [12]
+    shutil.copy(next((dreamer / "v3_chunks").iterdir()), tmp_path / "chunk.npz")
+    with pytest.raises(ReplayError, match="Restore the name"):
+        convert(tmp_path / "chunk.npz", out)
+    arrays = {"observation": SEEN[:-1], "action": ACTS, "reward": REWARDS, "discount": 1.0 - LAST}
+    with pytest.raises(ReplayError, match="Pass --format dreamer-v2"):
+        convert(saved(**arrays), out)
+    for store in (
+        converted(saved(**arrays), format="dreamer-v2"),
+        converted(saved("episode_0_5", **arrays)),
+    ):
+        assert values(store, "action").tolist() == [1, 2, 3, 4, 5] and store.episodes[0].terminated
+    crafter = saved(
+        "20220101T000000-ach1-len5",
+        image=SEEN[:-1],
+        action=ACTS,
+        reward=REWARDS,
+        done=LAST,
+        achievement_x=ACTS,
+    )
+    assert list(converted(crafter).fields) == [
+        "observation/image",
+        "action",
+        "reward",
+        "info/achievement_x",
+    ]

@@ -1,0 +1,271 @@
+import base64
+import json
+import pickle
+import random
+import shutil
+
+import lz4.frame
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from helpers import contents, lengths, notes, total, values
+
+from replaytool import ReplayError, convert
+from replaytool.sources.rllib import packing
+
+NAME = "output-2024-01-01_00-00-00_worker-1_0.json"
+
+
+def fragment(eps_id, start, stop, done=False, scale=1):
+    steps = range(start, stop)
+    return {
+        "type": "SampleBatch",
+        "eps_id": [eps_id] * len(steps),
+        "t": list(steps),
+        "obs": [[scale * t] for t in steps],
+        "new_obs": [[scale * (t + 1)] for t in steps],
+        "actions": list(steps),
+        "rewards": [1] * len(steps),
+        "dones": [done and t == stop - 1 for t in steps],
+    }
+
+
+def as_rows(batch, drop=("type",)):
+    columns = {key: column for key, column in batch.items() if key not in drop}
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def packed(value):
+    return base64.b64encode(lz4.frame.compress(pickle.dumps(value))).decode()
+
+
+@pytest.fixture
+def run(tmp_path):
+    def write(lines, name=NAME):
+        (tmp_path / "run").mkdir(exist_ok=True)
+        text = "".join(f"{line if isinstance(line, str) else json.dumps(line)}\n" for line in lines)
+        (tmp_path / "run" / name).write_text(text)
+        return tmp_path / "run"
+
+    return write
+
+
+def actions(store):
+    return [each["action"].tolist() for each in store.episodes]
+
+
+def test_every_data_set_agrees_with_rllibs_reader_less_its_duplicates(corpus, converted):
+    files = json.loads((corpus / "frameworks/samples/rllib/expected.json").read_text())["files"]
+    assert len(files) == 22
+    for path, expected in files.items():
+        store = converted(corpus / "frameworks" / path)
+        distinct = expected.get("distinct_id_t", expected["transitions"])
+        assert (store.num_episodes, store.num_steps) == (expected["episodes"], distinct), path
+        assert (
+            sum(not (e.terminated or e.truncated) for e in store.episodes)
+            == expected["unfinished_episodes"]
+        ), path
+        for each in store.episodes:
+            assert each.final_observation is not None
+        if duplicates := expected["transitions"] - distinct:
+            assert f"wrote them twice: {duplicates}." in notes(store)
+            continue
+        assert lengths(store)[:20] == expected["episode_lengths"], path
+        assert sum(each.truncated for each in store.episodes) == expected["truncated_rows"], path
+        for key, field in expected["fields"].items():
+            head, slash, rest = key.partition("/")
+            name = (
+                {"obs": "observation", "new_obs": "next_observation"}.get(head, head[:-1])
+                + slash
+                + rest
+            )
+            rows = values(store, name)
+            assert list(rows.shape) == field["shape"], (path, key)
+            assert rows.sum(dtype=np.float64) == pytest.approx(field["sum"]), (path, key)
+
+
+def test_agents_and_policies(corpus, converted, out):
+    source = corpus / "frameworks/generated/rllib/json_multiagent"
+    store = converted(source)
+    policies = sorted({each.metadata["policy"] for each in store.episodes})
+    assert len(policies) == 2 and len({each.metadata["agent"] for each in store.episodes}) > 1
+    assert all(isinstance(each.metadata["eps_id"], int) for each in store.episodes)
+    wanted = store.select(lambda each: each.metadata["policy"] == policies[0])
+    assert contents(converted(source, policy=policies[0])) == contents(wanted)
+    with pytest.raises(ReplayError, match=f"Policies found: {', '.join(policies)}"):
+        convert(source, out, policy="nobody")
+
+
+@pytest.mark.parametrize(
+    "rewrite",
+    [
+        lambda lines: [{"value": line} for line in lines],
+        lambda lines: [{"value": json.dumps(line)} for line in lines],
+        lambda lines: [
+            {"type": "MultiAgentBatch", "policy_batches": {"default_policy": line}}
+            for line in lines
+        ],
+        lambda lines: [line | {"obs": packed(np.array(line["obs"]))} for line in lines],
+        lambda lines: [
+            line | {"obs": [packed(np.array(row)) for row in line["obs"]]} for line in lines
+        ],
+        lambda lines: [
+            line | {"obs": packed(np.array([packed(np.array(r)) for r in line["obs"]]))}
+            for line in lines
+        ],
+        lambda lines: [row for line in lines for row in as_rows(line)],
+        lambda lines: [row for line in lines for row in as_rows(line, ("type", "t"))],
+        lambda lines: [
+            lines[0],
+            lines[0],
+            lines[1],
+            lines[2],
+            lines[1],
+            fragment(7, 1, 6, done=True),
+            lines[3],
+        ],
+        lambda lines: [lines[0], lines[1], lines[3], lines[2]],
+        lambda lines: ["\ufeff" + json.dumps(lines[0]) + "\r", "", " \r", *lines[1:]],
+    ],
+)
+def test_every_encoding_and_repetition_gives_the_same_episodes(run, converted, rewrite):
+    lines = [
+        fragment(7, 0, 2),
+        fragment(2**62 + 1, 0, 3),
+        fragment(7, 2, 4),
+        fragment(7, 4, 6, done=True),
+    ]
+    expected = converted(run(lines))
+    assert actions(expected) == [[0, 1, 2, 3, 4, 5], [0, 1, 2]]
+    assert expected.episodes[1].metadata["eps_id"] == 2**62 + 1
+    assert contents(converted(run(rewrite(lines)))) == contents(expected)
+
+
+def test_shuffled_rows_are_put_in_order(run, converted):
+    rows = as_rows(fragment(1, 0, 9, done=True)) + as_rows(fragment(2, 0, 9, done=True))
+    random.Random(0).shuffle(rows)
+    assert actions(converted(run(rows))) == [list(range(9))] * 2
+
+
+def test_a_reused_id_is_a_new_episode_even_if_it_starts_alike(run, converted):
+    again = [fragment(0, 0, 1), fragment(0, 1, 3, done=True, scale=5)]
+    store = converted(run([fragment(0, 0, 3, done=True), *again, fragment(0, 0, 2, scale=9)]))
+    assert actions(store) == [[0, 1, 2], [0, 1, 2], [0, 1]] and "twice" not in notes(store)
+
+
+def test_two_runs_in_one_folder_stay_apart(run, converted):
+    run([fragment(0, 0, 3)])
+    run([fragment(0, 3, 4, done=True)], NAME.replace("1_0.", "1_1."))
+    assert actions(converted(run([fragment(0, 0, 3)], NAME.replace("2024", "2025")))) == [
+        [0, 1, 2, 3],
+        [0, 1, 2],
+    ]
+
+
+def test_a_gap_is_never_joined(run, converted):
+    for drop in (("type",), ("type", "t")):
+        store = converted(
+            run(as_rows(fragment(1, 0, 2), drop) + as_rows(fragment(1, 5, 7, done=True), drop))
+        )
+        assert [each["next_observation"].ravel().tolist() for each in store.episodes] == [
+            [1, 2],
+            [6, 7],
+        ]
+
+
+def test_without_ids_the_flags_split(run, converted):
+    rows = [
+        row
+        for _ in range(2)
+        for row in as_rows(fragment(0, 0, 3, done=True), ("type", "t", "eps_id"))
+    ]
+    assert lengths(converted(run(rows))) == [3, 3]
+
+
+def test_tuple_and_dict_columns(run, converted):
+    line = fragment(0, 0, 3, done=True)
+    line |= {
+        "obs": [packed(np.zeros((3, 2))), [1, 2, 3]],
+        "new_obs": [packed(np.zeros((3, 2))), [2, 3, 4]],
+    }
+    store = converted(run([line | {"actions": [{"a": n, "b": [0.5]} for n in range(3)]}]))
+    assert list(store.fields) == [
+        "observation/0",
+        "observation/1",
+        "action/a",
+        "action/b",
+        "reward",
+    ]
+
+
+def test_repeated_writes_of_a_table_are_dropped(tmp_path, converted):
+    rows = as_rows(fragment("aa", 0, 4, done=True), ("type", "t")) + as_rows(
+        fragment("bb", 0, 4), ("type", "t")
+    )
+    for write, count in enumerate((2, 6, 8), 1):
+        (folder := tmp_path / f"env/run-000001-{write:05}").mkdir(parents=True)
+        for number in range(count):
+            pq.write_table(
+                pa.Table.from_pylist([rows[number]]), folder / f"1_{number:06}_000000.parquet"
+            )
+    store = converted(tmp_path / "env")
+    assert actions(store) == [[0, 1, 2, 3]] * 2 and "twice: 8." in notes(store)
+
+
+def test_parquet_with_a_batch_in_each_row(tmp_path, converted):
+    lines = [
+        line | {"obs": packed(np.array(line["obs"]))}
+        for line in (fragment(1, 0, 2), fragment(1, 2, 3, done=True))
+    ]
+    pq.write_table(pa.Table.from_pylist(lines), tmp_path / "a.parquet")
+    assert total(converted(tmp_path / "a.parquet"), "observation") == 3
+
+
+@pytest.mark.parametrize("with_t", [True, False])
+def test_a_bad_line_is_named_and_only_its_episodes_are_lost(run, converted, out, with_t):
+    lines = [fragment(1, 0, 2, done=True), fragment(2, 0, 2), fragment(3, 0, 1), fragment(2, 2, 4)]
+    lines += [
+        fragment(3, 1, 3, done=True),
+        fragment(2, 4, 6, done=True),
+        fragment(4, 0, 4, done=True),
+    ]
+    lines = [
+        {key: column for key, column in line.items() if with_t or key != "t"} for line in lines
+    ]
+    lines[3] = json.dumps(lines[3])[:50]
+    with pytest.raises(ReplayError, match=f"{NAME}, line 4: cut off"):
+        convert(run(lines), out)
+    assert actions(converted(run(lines), skip_bad=True)) == [[0, 1], [0, 1, 2], [0, 1, 2, 3]]
+
+
+def test_a_bad_row_of_a_table_is_named(run, out):
+    rows = as_rows(fragment(1, 0, 9, done=True))
+    rows[6]["obs"] = [[1], "x"]
+    with pytest.raises(ReplayError, match="line 7"):
+        convert(run(rows), out)
+
+
+def test_the_other_files_of_a_run_change_nothing_and_other_formats_are_listed(
+    corpus, run, converted, out
+):
+    folder = run([fragment(1, 0, 2, done=True)])
+    expected = contents(converted(folder))
+    (folder / "params.json").write_text('{\n  "obs": [1], "output": "logdir"\n}')
+    (folder / "result.json").write_text('{"episode_reward_mean": 1.0}\n')
+    (folder / "params.pkl").write_bytes(pickle.dumps({"space": np.zeros(2)}))
+    assert contents(converted(folder)) == expected
+    shutil.copy(corpus / "frameworks/samples/mlagents/genC_test4.demo", folder)
+    with pytest.raises(
+        ReplayError, match=r"several formats: mlagents \(genC_test4.demo\); rllib .* --format"
+    ):
+        convert(folder, out)
+    assert contents(converted(folder, format="rllib")) == expected
+
+
+def test_a_column_that_expands_past_the_limit_is_refused(run, out, monkeypatch):
+    monkeypatch.setattr(packing, "MAX_EXPANDED_BYTES", 1000)
+    for store_size in (True, False):
+        bomb = base64.b64encode(lz4.frame.compress(bytes(40 << 20), store_size=store_size)).decode()
+        with pytest.raises(ReplayError, match="line 1: .*expands past the limit"):
+            convert(run([fragment(1, 0, 2) | {"obs": bomb}]), out)

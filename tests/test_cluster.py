@@ -1,0 +1,85 @@
+"""A real Dask scheduler with two worker processes, all on loopback."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+from helpers import cli, contents, write_npz
+
+from replaytool import convert, verify
+
+LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    def start(*arguments):
+        command = [sys.executable, "-m", "dask", *map(str, arguments), *LOOPBACK]
+        return subprocess.Popen(command, stderr=subprocess.DEVNULL, cwd=tmp_path)
+
+    file = tmp_path / "scheduler.json"
+    processes = [start("scheduler", "--port", 0, "--scheduler-file", file)]
+    try:
+        address = None
+        while not address:
+            assert processes[0].poll() is None
+            time.sleep(0.1)
+            words = file.read_text().split('"') if file.exists() else []
+            address = next((word for word in words if word.startswith("tcp://")), None)
+        options = "--nthreads", 1, "--no-nanny", "--local-directory", tmp_path
+        processes += [start("worker", address, *options) for _ in range(2)]
+        yield address, processes[1:]
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
+
+
+def written_bytes(pid):
+    with open(f"/proc/{pid}/io") as file:
+        return next(int(line.split()[1]) for line in file if line.startswith("wchar"))
+
+
+def test_a_conversion_survives_losing_a_worker(cluster, tmp_path, out):
+    address, workers = cluster
+    data = write_npz(tmp_path / "data", [600] * 120)
+    command = [sys.executable, "-m", "replaytool", "convert", data, out, "--scheduler", address]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as client:
+        victim = None
+        while not victim:
+            assert client.poll() is None, client.stderr.read()
+            victim = next((w for w in workers if written_bytes(w.pid) > 5_000_000), None)
+        victim.send_signal(signal.SIGKILL)
+        assert not out.exists()
+        os.waitid(os.P_PID, client.pid, os.WEXITED | os.WNOWAIT)
+        by_client = written_bytes(client.pid)
+        assert client.wait() == 0, client.stderr.read()
+    assert by_client < 5_000_000  # of 75 MB, so the workers wrote the data
+    convert(data, tmp_path / "local.zarr")
+    assert contents(out) == contents(tmp_path / "local.zarr")
+    assert verify(out).ok
+
+
+def test_a_bad_replay_on_a_cluster_is_reported_as_anywhere(cluster, tmp_path, out):
+    data = write_npz(tmp_path / "data", [300] * 4)
+    (data / "ep1.npz").write_bytes(b"PK")
+    command = [sys.executable, "-m", "replaytool", "convert", data, out, "--scheduler", cluster[0]]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (
+        done.returncode == 1
+        and "ep1.npz: cut off" in done.stderr
+        and "Traceback" not in done.stderr
+    )
+    assert not list(tmp_path.glob("*out.zarr*"))
+
+
+def test_a_malformed_address(tmp_path, out):
+    result = cli(
+        "convert", write_npz(tmp_path / "data", [3]), out, "--scheduler", "nonsense://127.0.0.1:1"
+    )
+    assert result.exit_code == 1 and "no Dask scheduler answers there" in result.stderr

@@ -1,0 +1,296 @@
+"""What a conversion does whatever the format."""
+
+import io
+import os
+import shutil
+import tarfile
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+
+import cv2
+import numpy as np
+import probes
+import pytest
+from helpers import cli, contents, episode, files_of, lengths, notes, values, write_npz, write_store
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+
+from replaytool import ReplayError, convert, open_store, verify
+from replaytool.conversion import plan, rounds
+from replaytool.images import resize
+
+
+@pytest.fixture
+def data(tmp_path):
+    return write_npz(tmp_path / "data", [30, 5, 12])
+
+
+def ids(store):
+    return [each.id for each in store.episodes]
+
+
+def test_any_number_of_workers_gives_the_same_arrays(tmp_path, small_shards, monkeypatch):
+    monkeypatch.setattr(rounds, "ROUND_BYTES", 500_000)
+    data = write_npz(tmp_path / "data", [300, 7, 260, 1, 280, 90, 400, 3, 270, 255, 11])
+    before = probes.children()
+    with ThreadPoolExecutor(3) as threads:
+        for name, options in {
+            "one": {},
+            "three": {"jobs": 3},
+            "threads": {"executor": threads},
+        }.items():
+            convert(data, tmp_path / f"{name}.zarr", **options)
+    assert probes.children() == before
+    stores = [open_store(tmp_path / f"{name}.zarr") for name in ("one", "three", "threads")]
+    assert ids(stores[0]) == [f"ep{number}" for number in range(11)]
+    assert contents(stores[0]) == contents(stores[1]) == contents(stores[2])
+    assert stores[0].fields == stores[1].fields == stores[2].fields
+    assert verify(stores[1].path, data, jobs=2).compared_episodes == 11
+
+
+def test_a_failing_worker_is_reported_and_none_is_left(tmp_path, out):
+    data = write_npz(tmp_path / "data", [300] * 5)
+    (data / "ep2.npz").write_bytes(b"PK")
+    before = probes.children()
+    with pytest.raises(ReplayError, match="ep2.npz: cut off or damaged"):
+        convert(data, out, jobs=2)
+    assert (probes.children(), os.listdir(tmp_path)) == (before, ["data"])
+
+
+def test_include_exclude_and_fields(data, converted):
+    assert ids(converted(data, include=["ep0", "*2"])) == ["ep0", "ep2"]
+    assert ids(converted(data, include="ep*", exclude="ep[01]")) == ["ep2"]
+    store = converted(data, fields=["action", "observation/mark"])
+    assert list(store.fields) == ["observation/mark", "action"]
+    assert store.episodes[0].final_observation == {"observation/mark": 30}
+    assert converted(data, fields="reward").episodes[0].final_observation is None
+
+
+@settings(max_examples=150)
+@given(
+    *[st.integers(4, 70)] * 2, *[st.integers(1, 150)] * 2, st.sampled_from([(), (1,), (3,), (4,)])
+)
+def test_resize_is_opencvs_linear_filter(height, width, new_height, new_width, channels):
+    frame = np.random.default_rng(height).integers(
+        256, size=(height, width, *channels), dtype=np.uint8
+    )
+    for image, check in (
+        (frame, assert_array_equal),
+        (frame.astype(np.float32), lambda a, b: assert_allclose(a, b, atol=0.01)),
+    ):
+        expected = cv2.resize(image, (new_width, new_height), interpolation=cv2.INTER_LINEAR)
+        check(
+            resize(image[None], (0, 1), (new_height, new_width))[0].reshape(expected.shape),
+            expected,
+        )
+
+
+def test_resize_finds_the_channels_and_the_final_observation(tmp_path, converted):
+    frames = np.random.default_rng(0).integers(256, size=(3, 20, 30, 3), dtype=np.uint8)
+    np.savez(
+        tmp_path / "a.npz",
+        **{"obs/hwc": frames, "obs/chw": frames.transpose(0, 3, 1, 2)},
+        act=[1, 2],
+    )
+    [only] = converted(tmp_path / "a.npz", resize="10x12").episodes
+    assert_array_equal(only["observation/chw"].transpose(0, 2, 3, 1), only["observation/hwc"])
+    assert_array_equal(only.final_observation["observation/hwc"], cv2.resize(frames[2], (12, 10)))
+
+
+def test_the_odd_episode_is_blamed_even_if_it_comes_first(data, out):
+    np.savez(data / "ep0.npz", **episode(0, 4) | {"reward": np.zeros((4, 2), np.float32)})
+    with pytest.raises(
+        ReplayError, match=r"ep0.npz: .*'reward' as float32 \(2,\), not float32 \(\)"
+    ):
+        convert(data, out)
+    result = cli("convert", data, out, "--skip-bad")
+    assert ids(open_store(out)) == ["ep1", "ep2"]
+    assert "ep0.npz" in result.stdout and "ep0.npz" in cli("stats", out).stdout
+    assert verify(out, data).ok
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("missing new.zarr", "missing: no such file or folder"),
+        ("empty new.zarr", "empty: is empty"),
+        ("other new.zarr", "known formats: replaytool, lerobot"),
+        ("data out.zarr", "a store is already there. Pass --overwrite"),
+        ("data other --overwrite", "not a replaytool store, so it is left alone"),
+        ("data other/notes.txt --overwrite", "not a replaytool store"),
+        ("data data --overwrite", "is, or holds, the input"),
+        ("data . --overwrite", "is, or holds, the input"),
+        ("out.zarr out.zarr --append", "is, or holds, the input"),
+        ("data other/notes.txt/new.zarr", "cannot be written"),
+        ("data new.zarr --include nothing", "gives no episode"),
+        ("data new.zarr --fields rewrd", "Did you mean 'reward'"),
+        ("data new.zarr --fields reward --resize 8x8", "no image field"),
+        ("data new.zarr --compress-field obs", "no field 'obs'"),
+        ("data new.zarr --format minerl", "holds no minerl replays"),
+        ("data out.zarr --append --fields reward", "lacks 'observation/frame'"),
+        ("data out.zarr --append --compress", "an append cannot change that"),
+        ("broken out.zarr --overwrite", "ep0.npz: cut off or damaged"),
+        ("broken new.zarr --skip-bad", "no replay is sound"),
+    ],
+)
+def test_a_refusal_is_one_clear_message_and_changes_nothing(
+    data, out, monkeypatch, arguments, message
+):
+    monkeypatch.chdir(out.parent)
+    write_store(out, [3])
+    for folder in ("empty", "other", "broken"):
+        os.mkdir(folder)
+    (out.parent / "other/notes.txt").write_text("precious")
+    (out.parent / "broken/ep0.npz").write_bytes((data / "ep0.npz").read_bytes()[:-40])
+    before, names = files_of(out.parent), sorted(os.listdir())
+    result = cli("convert", *arguments.split())
+    assert (result.exit_code, result.stdout) == (1, "")
+    assert result.stderr.startswith("Error: ") and result.stderr.count("\n") == 1
+    assert message in result.stderr
+    assert (files_of(out.parent), sorted(os.listdir())) == (before, names)
+
+
+@pytest.mark.parametrize(
+    "suffix", ["npz", "hdf5", "demo", "parquet", "msh", "pkl", "tar", "zip", "json"]
+)
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (
+            b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n",
+            "a Git LFS pointer",
+        ),
+        (b"\n<!DOCTYPE html><title>404</title>", "an error page"),
+        (b'<?xml version="1.0"?><Error><Code>BlobNotFound</Code></Error>', "an error page"),
+        (b"", "an empty file"),
+    ],
+)
+def test_a_failed_download_is_called_that(tmp_path, out, suffix, content, message):
+    (tmp_path / f"replay.{suffix}").write_bytes(content)
+    with pytest.raises(ReplayError, match=f"replay.{suffix}: {message}"):
+        convert(tmp_path / f"replay.{suffix}", out)
+
+
+def test_litter_and_odd_names_change_nothing(data, tmp_path, converted):
+    odd = tmp_path / "mes données [1] (copy)" / "mes données [1] (copy)"
+    shutil.copytree(data, odd)
+    (odd / "ep1.npz").rename(odd / "ep1.NPZ")
+    (odd / "__MACOSX").mkdir()
+    for name in (
+        ".DS_Store",
+        "._ep0.npz",
+        "ep3.npz.part",
+        "__MACOSX/ep0.npz",
+        "README.md",
+        "Thumbs.db",
+    ):
+        (odd / name).write_bytes(b"\0\5\x16\7")
+    (odd / "loop").symlink_to(odd)
+    os.mkfifo(odd / "pipe")
+    assert contents(converted(odd.parent)) == contents(converted(data))
+
+
+@pytest.mark.parametrize("kind", ["zip", "tar"])
+def test_an_archive_beside_its_unpacked_copy_counts_once(data, converted, kind):
+    expected = contents(converted(data))
+    archive = shutil.make_archive(str(data), kind, data)
+    assert contents(converted(archive)) == expected
+    shutil.move(archive, data)
+    assert contents(converted(data)) == expected
+
+
+def test_archive_members_never_become_paths(data, tmp_path, converted):
+    payload = (data / "ep1.npz").read_bytes()
+    with (
+        tarfile.open(tmp_path / "a.tar", "w") as tar,
+        zipfile.ZipFile(tmp_path / "b.zip", "w") as packed,
+    ):
+        for name in ("../../up.npz", "/tmp/absolute.npz", "[red].npz"):
+            packed.writestr(name, payload)
+            member = tarfile.TarInfo(name)
+            member.size = len(payload)
+            tar.addfile(member, io.BytesIO(payload))
+    for archive in ("a.tar", "b.zip"):
+        assert ids(converted(tmp_path / archive)) == ["[red]", "tmp/absolute", "up"]
+    assert not list(tmp_path.parent.glob("up*"))
+
+
+def test_the_output_may_lie_inside_the_source(data):
+    for name in ("a.zarr", "b.zarr", "b.zarr"):
+        assert convert(data, data / name, overwrite=True).num_episodes == 3
+
+
+def test_a_dry_run_predicts_the_size_both_ways_and_writes_nothing(tmp_path, out):
+    data = write_npz(tmp_path / "data", [2000, 3000])
+    result = cli("convert", data, out, "--dry-run")
+    assert "Would write 2 episodes and 5,000 steps" in result.stdout and "32x32" in result.stdout
+    size = convert(data, out, dry_run=True).estimate
+    assert os.listdir(tmp_path) == ["data"]
+    for expected, compress in ((size.raw_bytes, False), (size.compressed_bytes, True)):
+        convert(data, out, compress=compress, overwrite=True)
+        stored = sum(map(len, files_of(out / "steps").values()))
+        assert (
+            abs(stored - expected) < 250_000
+        )  # the padding of four last chunks, and their indexes
+
+
+@pytest.mark.parametrize("stated", [True, False])
+def test_a_small_disk_is_refused_early(tmp_path, out, monkeypatch, stated):
+    source = (
+        write_store(tmp_path / "a.zarr", [300] * 9).path
+        if stated
+        else write_npz(tmp_path / "a", [300] * 9)
+    )
+    usage = shutil.disk_usage(tmp_path)._replace(free=10**6)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+    monkeypatch.setattr(rounds, "ROUND_BYTES", 10**6)
+    seen = [0]
+    with pytest.raises(ReplayError, match=r"needs about .* MB, and its disk has 1 MB free"):
+        convert(source, out, on_progress=lambda progress: seen.append(progress.steps))
+    assert max(seen) <= 300 and os.listdir(tmp_path) == [source.name]
+
+
+def test_append_reads_only_new_files(data, out, converted):
+    convert(data, out)
+    before, read = files_of(out), []
+    assert convert(data, out, append=True).num_episodes == 0
+    assert files_of(out) == before
+    report = convert(write_npz(data, [8], first=3), out, append=True, on_progress=read.append)
+    assert (report.num_episodes, report.already_present, read[-1].steps) == (1, 0, 8)
+    assert contents(out) == contents(converted(data))
+    assert verify(out, data).compared_episodes == 4
+
+
+def test_append_tells_a_copy_from_a_change_from_another_source(data, tmp_path, out):
+    convert(data, out)
+    assert convert(shutil.copytree(data, tmp_path / "copy"), out, append=True).already_present == 3
+    other = write_npz(tmp_path / "other", [9])
+    for _ in range(2):
+        os.utime(other / "ep0.npz")
+        convert(other, out, append=True)
+    assert ids(open_store(out)) == ["ep0", "ep1", "ep2", "other/ep0"]
+    assert verify(out, [data, other]).ok and verify(out, other).ok
+    with pytest.raises(ReplayError, match="'ep1' has changed since it was converted"):
+        convert(write_npz(data, [6], first=1), out, append=True)
+
+
+def test_stores_merge_subset_and_recompress(tmp_path, converted):
+    first = write_store(tmp_path / "a.zarr", [5, 6])
+    second = write_store(tmp_path / "b.zarr", [9, 7], first=1, compress=True)
+    merged = converted([first.path, second.path, first.path], compress=True)
+    assert ids(merged) == ["run/0", "run/1", "b/run/1", "run/2"]
+    assert contents(merged, ids=False) == contents(first, ids=False) + contents(second, ids=False)
+    assert "Ids prefixed" in notes(merged)
+    plain = converted(merged.path, include="b/*", resize=(8, 8))
+    assert (lengths(plain), values(plain, "observation/frame").shape) == ([9], (9, 8, 8))
+    assert (
+        "zstd" in cli("stats", merged.path).stdout and "zstd" not in cli("stats", plain.path).stdout
+    )
+
+
+def test_progress_rises_to_the_end(data, out, monkeypatch):
+    monkeypatch.setattr(plan, "_GROUP_BYTES", 1)
+    seen = []
+    convert(data, out, on_progress=seen.append)
+    assert seen == sorted(seen) and seen[-1] == (47, 1.0) and len(seen) > 3

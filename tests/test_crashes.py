@@ -1,0 +1,160 @@
+"""Kills, interrupts and full disks: the old store or the new one, and a rerun that carries on."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import probes
+import pytest
+from helpers import ROOT, cli, contents, write_npz
+
+from replaytool import ReplayError, convert, open_store
+from replaytool.conversion import plan, rounds
+from replaytool.store import disk
+
+
+@pytest.mark.parametrize("fault", ["full", "exit"])
+@pytest.mark.parametrize(
+    "scenario", ["convert", "overwrite", "overwrite by two renames", "append", "record"]
+)
+def test_failing_each_write_sync_and_rename(tmp_path, scenario, fault):
+    command = [sys.executable, ROOT / "tests/faults.py", tmp_path, scenario, fault]
+    done = subprocess.run(
+        command, capture_output=True, text=True, env=os.environ | {"OPENBLAS_NUM_THREADS": "1"}
+    )
+    assert done.returncode == 0, done.stderr
+    assert int(done.stdout) > 50
+
+
+@pytest.mark.parametrize("mode", ["convert", "overwrite", "append"])
+def test_data_is_synced_before_the_commit_that_names_it(tmp_path, out, monkeypatch, mode):
+    """A kill spares the page cache and a power cut does not, so the order itself is checked."""
+    if mode != "convert":
+        convert(write_npz(tmp_path / "old", [5]), out)
+    synced, unsynced_folders, commits = set(), set(), []
+    fsync, replace, exchange = os.fsync, os.replace, disk.exchange
+
+    def watched_fsync(fd):
+        fsync(fd)
+        synced.add(os.fstat(fd).st_ino)
+        unsynced_folders.discard(os.fstat(fd).st_ino)
+
+    def watched(move):
+        def call(source, target):
+            if target in (out, out / "zarr.json"):
+                commits.append(set(unsynced_folders))
+                if source.is_dir():
+                    assert {path.stat().st_ino for path in [source, *source.rglob("*")]} <= synced
+            if "scratch" not in target.parts:
+                assert source.stat().st_ino in synced, target
+                unsynced_folders.add(target.parent.stat().st_ino)
+            return move(source, target)
+
+        return call
+
+    monkeypatch.setattr(os, "fsync", watched_fsync)
+    monkeypatch.setattr(os, "replace", watched(replace))
+    monkeypatch.setattr(disk, "exchange", watched(exchange))
+    convert(
+        write_npz(tmp_path / "new", [9], first=1), out, **{mode: True} if mode != "convert" else {}
+    )
+    assert commits == [set()] and not unsynced_folders
+
+
+@pytest.fixture
+def interrupted(tmp_path, out, monkeypatch):
+    """A conversion of six files that Ctrl-C stopped after four, three of them in shards."""
+    monkeypatch.setattr(plan, "_GROUP_BYTES", 1)
+    monkeypatch.setattr(rounds, "ROUND_BYTES", 25_000)
+    monkeypatch.setattr(rounds, "_NEW_PER_REWRITTEN", 0)
+    data = write_npz(tmp_path / "data", [10] * 6)
+
+    def stop(progress):
+        if progress.steps >= 40:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        convert(data, out, on_progress=stop)
+    assert not out.exists()
+    return data
+
+
+def test_a_rerun_carries_on(interrupted, tmp_path, out):
+    assert convert(interrupted, out).resumed_episodes == 4
+    convert(interrupted, tmp_path / "unbroken.zarr")
+    assert contents(out) == contents(tmp_path / "unbroken.zarr")
+    assert sorted(os.listdir(tmp_path)) == ["data", "out.zarr", "unbroken.zarr"]
+
+
+def spoil_spools(work):
+    for path in work.glob("scratch/*/*"):
+        if len(path.name) == 16:
+            path.write_bytes(bytes(path.stat().st_size))
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "resumed"),
+    [
+        (lambda data, work: write_npz(data, [11], first=1), {}, 1),
+        (lambda data, work: write_npz(data, [11], first=3), {}, 3),
+        (lambda data, work: write_npz(data, [11], first=6), {}, 4),
+        (lambda data, work: (data / "ep0.npz").unlink(), {}, 1),
+        (lambda data, work: None, {"resize": "8x8"}, 0),
+        (lambda data, work: None, {"compress": True}, 1),
+        (lambda data, work: spoil_spools(work), {}, 3),
+        (lambda data, work: shutil.rmtree(work / "store/steps/reward"), {}, 1),
+    ],
+)
+def test_changed_sources_options_or_work_files_are_never_mixed_in(
+    interrupted, tmp_path, out, change, options, resumed
+):
+    change(interrupted, tmp_path / ".out.zarr.partial")
+    assert convert(interrupted, out, **options).resumed_episodes == resumed
+    convert(interrupted, tmp_path / "unbroken.zarr", **options)
+    assert contents(out) == contents(tmp_path / "unbroken.zarr")
+
+
+def test_a_bad_file_does_not_cost_the_work_already_done(interrupted, out):
+    (interrupted / "ep5.npz").write_bytes(b"PK broken")
+    with pytest.raises(ReplayError, match="ep5.npz"):
+        convert(interrupted, out)
+    report = convert(interrupted, out, skip_bad=True)
+    assert (report.num_episodes, report.resumed_episodes) == (5, 5)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize(
+    ("victim", "number", "status"),
+    [
+        ("parent", signal.SIGINT, 130),
+        ("parent", signal.SIGTERM, 130),
+        ("parent", signal.SIGKILL, -9),
+        ("worker", signal.SIGKILL, 1),
+    ],
+)
+def test_signals_leave_no_worker_and_no_store(corpus, tmp_path, out, victim, number, status):
+    stream = next((corpus / "minerl/composed/v3/MineRLTreechopVectorObf-v0").iterdir())
+    for copy in range(24):
+        (folder := tmp_path / "MineRLTreechopVectorObf-v0" / f"v3_copy_{copy}-0").mkdir(
+            parents=True
+        )
+        for file in stream.iterdir():
+            (folder / file.name).symlink_to(file)
+    arguments = ["convert", str(folder.parent), str(out), "--jobs", "2"]
+    command = [sys.executable, "-m", "replaytool", *arguments]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        while not list(Path(tmp_path).glob(".out.zarr.partial/scratch/*/outcome.json")):
+            assert process.poll() is None
+            time.sleep(0.01)
+        workers = probes.children(process.pid)
+        os.kill(process.pid if victim == "parent" else workers[0], number)
+        assert "Traceback" not in process.stderr.read()  # which ends when the workers have, too
+    while any(map(probes.is_alive, workers)):
+        assert number == signal.SIGKILL and victim == "parent"
+    assert (process.returncode, len(workers), out.exists()) == (status, 2, False)
+    assert "Resumed: an earlier run had done" in cli(*arguments).stdout
+    assert open_store(out).num_episodes == 24

@@ -1,0 +1,171 @@
+"""Every file of a store, harmed in every way."""
+
+import random
+import shutil
+from contextlib import suppress
+
+import numpy as np
+import pytest
+from helpers import cli, contents, write_npz, write_store
+
+from replaytool import ReplayError, convert, create_store, open_store, verify
+
+pytestmark = pytest.mark.usefixtures("small_shards")
+
+
+def flipped(data, position, bit=0):
+    return data[:position] + bytes([data[position] ^ 1 << bit]) + data[position + 1 :]
+
+
+HARMS = {
+    "deleted": lambda data, _: None,
+    "emptied": lambda data, _: b"",
+    "one byte short": lambda data, _: data[:-1],
+    "halved": lambda data, _: data[: len(data) // 2],
+    "one byte long": lambda data, _: data + b" ",
+    "zeroed": lambda data, _: bytes(len(data)),
+    "flipped first": lambda data, _: flipped(data, 0),
+    "flipped last": lambda data, _: flipped(data, len(data) - 1),
+    "flipped anywhere": lambda data, r: flipped(data, r.randrange(len(data)), r.randrange(8)),
+}
+
+
+def read_everything(path, mmap):
+    store = open_store(path, mmap=mmap)
+    return contents(store), [each.metadata for each in store.episodes], store.conversions
+
+
+@pytest.mark.parametrize("compress", [False, True])
+@pytest.mark.parametrize("harm", HARMS)
+def test_verify_names_each_harmed_file_and_reading_never_invents_values(
+    tmp_path, out, harm, compress
+):
+    convert(write_npz(tmp_path / "data", [70, 80]), out, compress=compress)
+    truth, seeded = read_everything(out, True), random.Random(0)
+    for path in sorted(path for path in out.rglob("*") if path.is_file()):
+        original = path.read_bytes()
+        path.unlink()
+        if (harmed := HARMS[harm](original, seeded)) is not None:
+            path.write_bytes(harmed)
+        findings = verify(out).damage
+        assert [finding.file for finding in findings] == [str(path)]
+        assert str(path) in str(findings[0])
+        for mmap in (True, False):
+            if harm.startswith("flipped"):
+                with suppress(ReplayError):  # raw bits are only checked by verify
+                    read_everything(out, mmap)
+                continue
+            try:
+                assert read_everything(out, mmap) == truth
+            except ReplayError as error:
+                assert str(path) in str(error)
+        path.write_bytes(original)
+    assert verify(out).ok
+
+
+def test_no_byte_of_a_shard_or_of_the_root_goes_unchecked(out):
+    write_store(out, [3], compress=True)
+    for path, stride in ((out / "steps/observation/frame/c.0.0.0", 3), (out / "zarr.json", 13)):
+        original = path.read_bytes()
+        for position in range(0, len(original), stride):
+            path.write_bytes(flipped(original, position, position % 8))
+            try:
+                assert not verify(out).ok, position
+            except ReplayError as error:
+                assert "format version" in str(error)
+        path.write_bytes(original)
+
+
+@pytest.mark.parametrize(
+    ("file", "offset", "field", "episode"),
+    [
+        ("steps/observation/frame/c.1.0.0", 7 * 1024, "observation/frame", "run/1"),
+        ("steps/reward/c.0", 4 * 73, "reward", "run/2"),
+        ("steps/action/c.0", 8 * 69, "action", "run/0"),
+        ("episodes/final/observation/mark/c.0", 8, "observation/mark", "run/1"),
+    ],
+)
+def test_verify_names_the_field_and_the_very_episode(out, file, offset, field, episode):
+    write_store(out, [70, 3, 50])
+    (out / file).write_bytes(flipped((out / file).read_bytes(), offset))
+    result = cli("verify", out)
+    assert result.exit_code == 1
+    assert f"{out / file}: " in result.stdout
+    assert result.stdout.endswith(f"Field {field!r}, episode {episode!r}.\n")
+    with pytest.raises(ReplayError, match=f"{episode!r} does not match its checksum"):
+        convert(out, out.with_name("copy.zarr"))
+
+
+def test_a_damaged_compressed_chunk_is_an_error_naming_the_file(out):
+    write_store(out, [70], compress=True)
+    path = out / "steps/observation/frame/c.0.0.0"
+    path.write_bytes(flipped(path.read_bytes(), 100))
+    with pytest.raises(ReplayError, match=f"{path}: chunk 0 is damaged"):
+        list(open_store(out).sequences(20).batches(4))
+
+
+@pytest.mark.parametrize(
+    "origin",
+    ["twin.zarr/steps/observation/frame/c.0.0.0", "out.zarr/steps/observation/frame/c.1.0.0"],
+)
+def test_a_foreign_file_of_the_right_size_is_noticed(tmp_path, out, origin):
+    write_store(out, [200]), write_store(tmp_path / "twin.zarr", [200], first=1)
+    shutil.copy(tmp_path / origin, out / "steps/observation/frame/c.0.0.0")
+    with pytest.raises(ReplayError, match="frame/c.0.0.0: belongs to another store or field"):
+        open_store(out).sequences(5)[0]
+
+
+def test_a_file_cut_short_under_a_positional_reader_is_an_error(out):
+    write_store(out, [50])
+    episode = open_store(out, mmap=False).episodes[0]
+    episode["reward"]
+    (out / "steps/reward/c.0").write_bytes(b"1234")
+    with pytest.raises(ReplayError, match="cut short while it was being read"):
+        episode["reward"]
+
+
+def test_nan_infinity_and_stray_files_are_reported_but_are_not_damage(out):
+    with create_store(out) as writer:
+        for rewards in ([1.0], [np.nan, np.inf, np.nan], [2.0]):
+            writer.add_episode({"reward": rewards})
+    (out / "notes.txt").touch()
+    result = cli("verify", out)
+    assert result.exit_code == 0
+    assert (
+        "2 NaN values and 1 infinite value. Field 'reward', episode 'episode_1'." in result.stdout
+    )
+    assert "notes.txt" in result.stdout
+    assert "1 to 2, 3 not finite" in cli("stats", out).stdout
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda a: a["reward"].put(4, 9), "step 4 differs"),
+        (lambda a: a["action"].put(2, "é"), "step 2 differs"),
+        (lambda a: a["observation/mark"].put(-1, 0), "final observation differs"),
+        (lambda a: a.update(terminated=np.array(True)), "ending differs"),
+        (lambda a: a.update(seed=np.array(1)), "metadata differs"),
+        (lambda a: a.update({k: v[:-1] for k, v in a.items()}), "has 6 steps, not the 5"),
+        (lambda a: a.update(reward=a["reward"].astype(float)), "'reward' as float64"),
+    ],
+)
+def test_verify_against_finds_a_changed_replay(tmp_path, out, change, message):
+    data = write_npz(tmp_path / "data", [5, 6])
+    convert(data, out)
+    assert "Equal to the replays: 2 episodes" in cli("verify", out, "--against", data).stdout
+    with np.load(data / "ep1.npz") as saved:
+        arrays = dict(saved)
+    change(arrays)
+    np.savez(data / "ep1.npz", **arrays)
+    result = cli("verify", out, "--against", data)
+    assert result.exit_code == 1
+    assert message in result.stdout and "ep1.npz" in result.stdout
+
+
+def test_verify_against_finds_missing_and_extra_episodes_even_after_a_move(tmp_path, out):
+    convert(write_npz(tmp_path / "data", [5, 6]), out, resize="8x8", exclude="ep9")
+    moved = (tmp_path / "data").rename(tmp_path / "moved")
+    assert verify(out, write_npz(moved, [4], first=9)).ok
+    (write_npz(moved, [4], first=2) / "ep0.npz").unlink()
+    assert [finding.episodes for finding in verify(out, moved).damage] == [["ep2"], ["ep0"]]

@@ -1,0 +1,146 @@
+"""The store as other tools, and later releases, see it."""
+
+import json
+import re
+import shutil
+
+import numpy as np
+import pytest
+import tensorstore
+import xarray
+import zarr
+from helpers import ROOT, cli, contents, episode, write_store
+from numpy.testing import assert_array_equal
+
+from replaytool import ReplayError, create_store, open_store, verify
+from replaytool.layout.arrays import DTYPES, ArraySpec
+from replaytool.layout.manifest import FORMAT_VERSION, read_manifest
+
+
+def read_everywhere(root, path):
+    group, _, name = path.rpartition("/")
+    spec = {"driver": "zarr3", "kvstore": {"driver": "file", "path": f"{root}/{path}/"}}
+    return [
+        zarr.open_group(root, mode="r")[path][:],
+        tensorstore.open(spec, read=True).result().read().result(),
+        xarray.open_zarr(root, group=group, consolidated=False, chunks=None)[name].to_numpy(),
+    ]
+
+
+@pytest.mark.parametrize("compress", [False, ["observation", "zeros", "info"]])
+def test_zarr_tensorstore_and_xarray_read_the_same_values(out, small_shards, compress):
+    for number, length in enumerate([150, 1, 70]):
+        typed = {
+            f"info/{dtype}": np.arange(2 * length).reshape(-1, 2).astype(dtype) for dtype in DTYPES
+        }
+        with create_store(out, append=True, compress=compress) as writer:
+            writer.add_episode(episode(number, length) | typed | {"zeros/log#0": np.zeros(length)})
+    store = open_store(out)
+    expected = {
+        f"steps/{name}": np.concatenate([e[name] for e in store.episodes]) for name in store.fields
+    }
+    expected["episodes/ends"] = np.array([150, 151, 221])
+    expected["episodes/final/observation/mark"] = np.array([150, 1001, 2070])
+    for path, rows in expected.items():
+        for found in read_everywhere(out, path):
+            assert_array_equal(found, rows, strict=True, err_msg=path)
+    tree = xarray.open_datatree(out, engine="zarr", consolidated=False)
+    assert tree["steps/observation/frame"].dims[0] == "step"
+
+
+def test_the_reader_in_the_docs_reads_a_store(out, small_shards):
+    store = write_store(out, [150, 9])
+    [code] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/format.md").read_text(), re.DOTALL)
+    namespace = {}
+    exec(code, namespace)
+    found = namespace["read_episode"](out, 1)
+    assert found.keys() == store.fields.keys()
+    for name, rows in found.items():
+        assert_array_equal(rows, store.episodes[1][name], strict=True)
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_a_store_of_every_released_format_opens_whole_and_grows(tmp_path, version):
+    path = shutil.copytree(ROOT / f"tests/stores/v{version}.zarr", tmp_path / "old.zarr")
+    assert verify(path).ok
+    store = open_store(path)
+    assert store.episodes["run/1"].metadata == {"note": "é"}
+    assert store.conversions[0]["sources"][0]["format"] == "replaytool"
+    assert contents(write_store(path, [2], first=2, append=True)) == contents(
+        write_store(tmp_path / "new.zarr", [5, 3, 2])
+    )
+
+
+def test_a_newer_format_is_refused(out):
+    write_store(out, [2])
+    root = json.loads((out / "zarr.json").read_text())
+    root["attributes"]["replaytool"]["format_version"] += 1
+    (out / "zarr.json").write_text(json.dumps(root))
+    with pytest.raises(ReplayError, match="Upgrade replaytool"):
+        open_store(out)
+
+
+def test_metadata_does_not_grow_with_episodes_or_words(out):
+    sizes = []
+    for count in (1, 2000):
+        with create_store(out, overwrite=True) as writer:
+            for number in range(count):
+                writer.add_episode({"action": [f"word {number}"]}, metadata={"number": number})
+        sizes.append(sum(path.stat().st_size for path in out.rglob("zarr.json")))
+    assert sizes[1] - sizes[0] < 100
+
+
+HOSTILE = [
+    "../x",
+    "/etc/x",
+    "..",
+    "zarr.json",
+    "a/ZARR.JSON",
+    "[red]",
+    "Key",
+    "key",
+    "é",
+    "e\u0301",
+    "a\\b",
+]
+HOSTILE += [
+    "__x",
+    "nul\0",
+    "\x1b[2J",
+    "x" * 300,
+    "x" * 301,
+    "b//c",
+    "c.0",
+    "%2E",
+    "{0}",
+    "w",
+    "w.jsonl/y",
+    "\udcff",
+]
+
+
+def test_hostile_names_stay_text(tmp_path):
+    out = tmp_path / "deep" / "er" / "out.zarr"
+    names = [name for name in HOSTILE if name != ".."]
+    with create_store(out) as writer:
+        for number, name in enumerate(HOSTILE):
+            steps = {field: [f"{name}{index}"] for index, field in enumerate(names)}
+            writer.add_episode(steps, id=name, metadata={name: number})
+    store = open_store(out)
+    assert [each.id for each in store.episodes] == HOSTILE
+    for index, name in enumerate(names):
+        assert store.fields[name].categories[store.episodes["[red]"][name][0]] == f"[red]{index}"
+    paths = [str(path) for path in tmp_path.rglob("*") if path.is_file()]
+    assert all(path.startswith(f"{out}/") for path in paths)
+    assert len({path.casefold() for path in paths}) == len(paths)
+    assert {*read_manifest(out).arrays} <= dict(zarr.open_group(out, mode="r").members(None)).keys()
+    printed = cli("stats", out, "--episodes").stdout + cli("show", out, "--episode", "[red]").stdout
+    assert printed.count("[red]") >= 3 and "\x1b" not in printed
+
+
+@pytest.mark.parametrize(
+    "shape", [(), (3,), (64, 64, 3), (84, 84, 3), (360, 640, 3), (227, 227, 3)]
+)
+def test_shards_are_whole_pages(shape):
+    array = ArraySpec.plan("steps/x", "uint8", shape, compressed=False, max_chunk=4096)
+    assert array.shard_rows * array.row_bytes % 4096 == 0 == array.shard_rows % array.chunk_rows

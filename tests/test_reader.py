@@ -1,0 +1,211 @@
+"""Stores, episodes, subsets, views and pickles."""
+
+import gc
+import pickle
+import shutil
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from helpers import WORDS, contents, episode, write_store
+from numpy.testing import assert_array_equal
+
+from replaytool import ReplayError, create_store, open_store
+from replaytool.reader import mapping
+
+pytestmark = pytest.mark.usefixtures("small_shards")
+
+
+@pytest.fixture
+def store(out):
+    return write_store(out, [70, 3, 150, 40])
+
+
+def test_a_store_describes_itself(store):
+    assert (store.num_episodes, store.num_steps) == (4, 263)
+    frame = store.fields["observation/frame"]
+    assert (frame.shape, frame.dtype, frame.categories) == ((32, 32), np.uint8, None)
+    assert store.fields["action"].categories == WORDS
+    third = store.episodes["run/2"]
+    assert (third.index, len(third), third.terminated, third.truncated) == (2, 150, True, False)
+    assert third.total_reward == episode(2, 150)["reward"].sum()
+    assert third.final_observation["observation/mark"] == 2150
+    assert [each.id for each in store.episodes[-2:]] == ["run/2", "run/3"]
+    assert third["is_last"].tolist() == [False] * 149 + [True]
+    assert third["next_observation/mark"].tolist() == list(range(2001, 2151))
+
+
+def test_every_sequence_is_a_read_only_view_across_shards(store):
+    whole = [each["observation/frame"] for each in store.episodes]
+    assert len(list((store.path / "steps/observation/frame").glob("c.*"))) == 5
+    for sample in store.sequences(40):
+        number, start = divmod(int(sample["observation/mark"][0]), 1000)
+        frames = sample["observation/frame"]
+        assert np.shares_memory(frames, whole[number])
+        assert_array_equal(
+            frames, episode(number, len(whole[number]))["observation/frame"][start : start + 40]
+        )
+        assert not any(rows.flags.writeable for rows in sample.values())
+
+
+def test_sequences_stay_views_in_a_store_larger_than_the_budget(store):
+    sequences = open_store(store.path, max_resident_bytes=0).sequences(40)
+    assert np.shares_memory(sequences[0]["observation/frame"], sequences[1]["observation/frame"])
+
+
+def test_a_view_outlives_its_store_and_its_files(out):
+    view = write_store(out, [200]).sequences(100)[50]["observation/frame"]
+    gc.collect()
+    write_store(out, [5], first=9, overwrite=True)
+    shutil.rmtree(out)
+    assert_array_equal(view, episode(0, 200)["observation/frame"][50:150])
+
+
+def test_a_batch_is_never_overwritten_while_any_part_of_it_is_held(store):
+    kept = []
+    for number, batch in enumerate(store.sequences(30).batches(8)):
+        assert all(rows.flags.writeable and rows.flags.c_contiguous for rows in batch.values())
+        if number % 3 == 0:
+            corner = batch["observation/frame"][2:4].T[:5]
+            kept.append((corner if number % 2 else memoryview(corner), corner.copy()))
+    assert len(kept) > 5
+    for held, original in kept:
+        assert_array_equal(held, original)
+
+
+def test_threads_can_share_sequences(out):
+    sequences = write_store(out, [300], compress=True).sequences(40)
+    frames = episode(0, 300)["observation/frame"]
+
+    def is_right(start):
+        return (
+            sequences.__getitems__([start] * 3)[2]["observation/frame"]
+            == frames[start : start + 40]
+        ).all()
+
+    with ThreadPoolExecutor(4) as threads:
+        assert all(threads.map(is_right, list(range(len(sequences))) * 3))
+
+
+def test_a_store_is_freed_without_the_cycle_collector(store):
+    opened = open_store(store.path)
+    next(iter(opened.sequences(5).batches(2)))
+    snapshot = weakref.ref(opened._index.snapshot)
+    del opened
+    assert snapshot() is None
+
+
+def test_where_mapping_fails_reads_are_positional(store, monkeypatch):
+    monkeypatch.setattr(mapping, "_libc_mmap", lambda: lambda *arguments: -1)
+    unmapped = open_store(store.path)
+    assert contents(unmapped) == contents(open_store(store.path, mmap=False))
+    assert unmapped.episodes[0]["reward"].base is None
+
+
+@pytest.mark.parametrize(
+    ("selection", "expected"),
+    [
+        ([2, "run/0", -1], [2, 0, 3]),
+        ("run/[13]", [1, 3]),
+        ("run/2", [2]),
+        (slice(None, None, -2), [3, 1]),
+        (lambda each: len(each) > 50, [0, 2]),
+        (np.array([False, True, False, True]), [1, 3]),
+        (np.array([3]), [3]),
+    ],
+)
+def test_select(store, selection, expected):
+    subset = store.select(selection)
+    assert contents(subset) == [contents(store)[number] for number in expected]
+    assert contents(pickle.loads(pickle.dumps(subset))) == contents(subset)
+    assert np.shares_memory(subset.episodes[0]["reward"], store.episodes[expected[0]]["reward"])
+
+
+def test_splits_are_disjoint_and_compose(out):
+    store = write_store(out, [2] * 40)
+    first, second = store.select(slice(10, None)).split(0.9, seed=1)
+    ids = [[each.id for each in part.episodes] for part in (first, second, first.split(0.5)[0])]
+    assert (len(ids[0]), len(ids[1])) == (27, 3)
+    assert sorted(ids[0] + ids[1]) == [f"run/{number}" for number in range(10, 40)]
+    assert set(ids[2]) < set(ids[0])
+    assert contents(store.split(0.9, seed=1)[1]) != contents(store.split(0.9, seed=2)[1])
+    assert store.split(0.001)[0].num_episodes == 1
+
+
+def test_pickles_are_small_whatever_the_store(out):
+    with create_store(out) as writer:
+        for _ in range(3000):
+            writer.add_episode({"action": np.arange(3)})
+    sequences = open_store(out).split(0.8)[0].select("episode_1*").sequences(2, pad=(1, 0))
+    pickled = pickle.dumps(sequences)
+    assert len(pickled) < 350 + len(str(out))
+    assert len(pickle.loads(pickled)) == len(sequences)
+
+
+def test_a_pickle_keeps_its_view_through_an_append_and_fails_after_an_overwrite(store):
+    pickled = pickle.dumps(store.select(slice(-2, None)))
+    write_store(store.path, [9], first=4, append=True)
+    assert [each.id for each in pickle.loads(pickled).episodes] == ["run/2", "run/3"]
+    write_store(store.path, [70, 3, 150, 40], overwrite=True)
+    with pytest.raises(ReplayError, match="no longer the store that was opened"):
+        pickle.loads(pickled)
+
+
+@pytest.mark.parametrize("mmap", [True, False])
+def test_an_open_reader_never_mixes_two_stores(store, mmap):
+    before = contents(store)
+    untouched, doomed = open_store(store.path, mmap=mmap), open_store(store.path, mmap=mmap)
+    write_store(store.path, [100], first=4, append=True)
+    assert contents(untouched) == before
+    write_store(store.path, [70, 3, 150, 40], first=5, overwrite=True)
+    assert contents(untouched) == before
+    with pytest.raises(ReplayError, match="belongs to another store"):
+        doomed.episodes[0]["reward"]
+
+
+def test_reprs_show_shapes(store):
+    assert "observation/frame uint8[32, 32]" in repr(store)
+    assert "observation/frame (50, 32, 32)" in repr(store.sequences(50))
+    assert repr(store.episodes[0]) == "<Episode 'run/0': 70 steps, terminated>"
+
+
+@pytest.mark.parametrize(
+    ("call", "builtin", "message"),
+    [
+        (lambda s: s.sequences(0), ValueError, "least it can be is 1"),
+        (lambda s: s.sequences(2.5), TypeError, "whole number"),
+        (lambda s: s.sequences(151), ValueError, "at most 150"),
+        (lambda s: s.sequences(5, stride=0), ValueError, "stride=0"),
+        (lambda s: s.sequences(5, fields=["rewards"]), KeyError, "Did you mean 'reward'"),
+        (lambda s: s.sequences(5, fields=[]), ValueError, "at least one field"),
+        (lambda s: s.sequences(5, pad=(5, 0)), ValueError, "most it can be is 4"),
+        (lambda s: s.sequences(5, pad=3), TypeError, "two numbers"),
+        (lambda s: s.sequences(5, offsets={"acton": [0]}), KeyError, "Did you mean 'action'"),
+        (lambda s: s.sequences(5, offsets={"action": []}), ValueError, "is empty"),
+        (lambda s: s.sequences(5)[10**6], IndexError, "run from 0 to 247"),
+        (
+            lambda s: s.sequences(5).batches(4, rank=2, world_size=2),
+            ValueError,
+            "most it can be is 1",
+        ),
+        (lambda s: s.sequences(5).batches(999, drop_last=True), ValueError, "at most 248"),
+        (lambda s: s.sequences(5).batches(4, epochs=0), ValueError, "None for no end"),
+        (lambda s: len(s.sequences(5).batches(4, epochs=None)), TypeError, "no length"),
+        (lambda s: s.lanes(0, 5), ValueError, "batch_size=0"),
+        (lambda s: s.lanes(1, 5, world_size=5), ValueError, "4 episodes"),
+        (lambda s: s.episodes[4], IndexError, "run from 0 to 3"),
+        (lambda s: s.episodes["rum/2"], KeyError, "Did you mean 'run/2'"),
+        (lambda s: s.episodes[0]["rewrd"], KeyError, "Did you mean 'reward'"),
+        (lambda s: s.fields["actions"], KeyError, "Did you mean 'action'"),
+        (lambda s: s.select([]), ValueError, "selection is empty"),
+        (lambda s: s.select("walk*"), KeyError, "No episode id fits"),
+        (lambda s: s.split(1), ValueError, "between 0 and 1"),
+        (lambda s: s.statistics("is_first"), KeyError, "no field"),
+        (lambda s: open_store(s.path / "nothing"), FileNotFoundError, "no such store"),
+    ],
+)
+def test_bad_arguments_fail_at_the_call_and_name_a_valid_choice(store, call, builtin, message):
+    with pytest.raises(ReplayError, match=message) as caught:
+        call(store)
+    assert isinstance(caught.value, builtin)

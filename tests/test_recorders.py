@@ -1,0 +1,152 @@
+"""The recorders, on the real Gymnasium and MushroomRL."""
+
+import importlib.util
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium import spaces
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from helpers import contents, lengths, python, values
+from numpy.testing import assert_array_equal
+
+from replaytool import ReplayError, open_store
+from replaytool.compat.gymnasium import RecordEpisodes, RecordVectorEpisodes
+from replaytool.store import recording, spool
+
+
+class Counting(gymnasium.Env):
+    """Counts to `length` in an array that each episode reuses, and pays the action it was given."""
+
+    observation_space = spaces.Dict(
+        t=spaces.Box(0, 99, (1,), np.int16),
+        pair=spaces.Tuple([spaces.Discrete(9), spaces.MultiBinary(2)]),
+    )
+    action_space = spaces.Tuple([spaces.Discrete(100), spaces.Box(-1, 1, (2,))])
+
+    def __init__(self, length):
+        self.length, self.t = length, np.zeros(1, np.int16)
+
+    def observe(self):
+        return {"t": self.t, "pair": (self.length, np.ones(2, np.int8))}
+
+    def reset(self, *, seed=None, options=None):
+        self.t = np.zeros(1, np.int16)
+        return self.observe(), {}
+
+    def step(self, action):
+        self.t += 1
+        over = bool(self.t[0] == self.length)
+        return (
+            self.observe(),
+            int(action[0]),
+            over and self.length % 2 == 1,
+            over and self.length % 2 == 0,
+            {},
+        )
+
+
+def assert_aligned(store):
+    for episode in store.episodes:
+        length = int(episode["observation/pair/0"][0])
+        assert episode["observation/t"].ravel().tolist() == list(range(len(episode)))
+        assert episode.final_observation["observation/t"] == len(episode)
+        assert_array_equal(episode["reward"], episode["action/0"])
+        whole = len(episode) == length
+        assert (episode.terminated, episode.truncated) == (
+            whole and length % 2 == 1,
+            whole and length % 2 == 0,
+        )
+
+
+def test_cartpole_is_recorded_as_it_was_played(out):
+    played = []
+    with RecordEpisodes(gymnasium.make("CartPole-v1"), out) as env:
+        for seed in range(3):
+            observation, over = env.reset(seed=seed)[0], False
+            while not over:
+                played.append(observation)
+                observation, _, over, _, _ = env.step(len(played) % 3 % 2)
+    store = open_store(out)
+    assert_array_equal(values(store, "observation"), np.array(played), strict=True)
+    assert_array_equal(store.episodes[2].final_observation["observation"], observation)
+    assert store.episodes[2].metadata == {"environment": "CartPole-v1", "seed": 2}
+
+
+def test_an_early_reset_or_close_keeps_an_unfinished_episode(out):
+    with gymnasium.wrappers.Autoreset(RecordEpisodes(Counting(3), out)) as env:
+        for steps in (2, 0, 5):
+            env.reset()
+            for _ in range(steps):
+                env.step(env.action_space.sample())
+    assert lengths(open_store(out)) == [2, 3, 1]
+    assert_aligned(open_store(out))
+
+
+@pytest.mark.filterwarnings("ignore:.*multi-threaded")
+@pytest.mark.parametrize("vector", [SyncVectorEnv, AsyncVectorEnv])
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_vector_environments_in_each_autoreset_mode(out, monkeypatch, vector, mode):
+    monkeypatch.setattr(spool, "MAX_BUFFERED_BYTES", 0)  # so that open episodes span commits
+    monkeypatch.setattr(recording, "COMMIT_BYTES", 200)
+    makers = [lambda length=length: Counting(length) for length in (1, 4, 7)]
+    envs = RecordVectorEpisodes(vector(makers, autoreset_mode=mode), out)
+    envs.reset()
+    for _ in range(30):
+        _, _, terminated, truncated, _ = envs.step(envs.action_space.sample())
+        if mode == AutoresetMode.DISABLED and (terminated | truncated).any():
+            envs.reset(options={"reset_mask": terminated | truncated})
+    envs.close()
+    store = open_store(out)
+    assert store.num_steps == (15 + 24 + 27 if mode == AutoresetMode.NEXT_STEP else 90)
+    assert_aligned(store)
+
+
+def test_what_cannot_be_recorded_is_refused(out):
+    with pytest.raises(ReplayError, match="Autoreset hides the resets"):
+        RecordEpisodes(gymnasium.wrappers.Autoreset(Counting(3)), out)
+    env = Counting(3)
+    env.observation_space = spaces.Sequence(spaces.Discrete(2))
+    with pytest.raises(ReplayError, match="Sequence space"):
+        RecordEpisodes(env, out)
+    with RecordEpisodes(Counting(3), out) as env:
+        env.reset()
+        with pytest.raises(ReplayError, match="'action/0' has float64 values"):
+            env.step((0.5, np.zeros(2)))
+
+
+@pytest.mark.skipif(
+    not importlib.util.find_spec("mushroom_rl"), reason="mushroom-rl is not installed"
+)
+def test_the_mushroom_callback_stores_what_collect_dataset_holds(tmp_path, converted):
+    python(
+        """
+        import pickle, warnings
+        warnings.simplefilter("ignore")
+        import numpy as np
+        from mushroom_rl.algorithms.value import QLearning
+        from mushroom_rl.core import Core
+        from mushroom_rl.environments import GridWorld
+        from mushroom_rl.policy import EpsGreedy
+        from mushroom_rl.utils.callbacks import CollectDataset
+        from mushroom_rl.utils.parameters import Parameter
+        from replaytool.compat.mushroom import RecordDataset
+
+        np.random.seed(1)
+        world, collected = GridWorld(4, 4, (3, 3)), CollectDataset()
+        agent = QLearning(world.info, EpsGreedy(Parameter(1.0)), Parameter(0.1))
+        with RecordDataset("recorded.zarr") as recorder:
+            core = Core(agent, world, callbacks_fit=[collected], callback_step=recorder)
+            for _ in range(3):
+                core.learn(n_steps=170, n_steps_per_fit=1, quiet=True)
+        with open("collected.pkl", "wb") as file:
+            pickle.dump(collected.get(), file)
+        """,
+        cwd=tmp_path,
+    )
+    recorded = open_store(tmp_path / "recorded.zarr")
+    assert recorded.num_steps == 510
+    assert sum(not (each.terminated or each.truncated) for each in recorded.episodes) > 1
+    assert contents(recorded, ids=False) == contents(
+        converted(tmp_path / "collected.pkl"), ids=False
+    )

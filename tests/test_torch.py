@@ -1,0 +1,105 @@
+"""PyTorch, each test in a fresh process with warnings as errors."""
+
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from helpers import ROOT, cli, python, write_store
+
+pytestmark = pytest.mark.skipif(
+    not importlib.util.find_spec("torch"), reason="torch is not installed"
+)
+
+
+@pytest.mark.parametrize(("workers", "method"), [(0, None), (2, "fork"), (2, "spawn")])
+def test_a_data_loader_over_sequences(out, workers, method):
+    write_store(out, [40, 30])
+    python(
+        f"""
+        import sys, warnings
+        from torch.utils.data import DataLoader
+        from replaytool import open_store
+
+        warnings.filterwarnings("ignore", ".*(multi-threaded|worker processes in total).*")
+        sequences = open_store(sys.argv[1]).sequences(8, fields=["observation", "reward", "is_last"])
+        loader = DataLoader(sequences, 5, True, num_workers={workers}, multiprocessing_context={method!r})
+        for epoch in range(2):
+            starts = []
+            for batch in loader:
+                starts += batch["observation/mark"][:, 0].tolist()
+                batch["observation/mark"].zero_()
+                batch["observation/frame"].add_(1)
+            assert sorted(starts) == [*range(33), *range(1000, 1023)]
+        """,
+        out,
+    )
+
+
+def test_tensors_share_a_batchs_memory_and_keep_it(out):
+    write_store(out, [200])
+    python(
+        """
+        import sys, torch
+        from replaytool import open_store
+
+        kept = []
+        for batch in open_store(sys.argv[1]).sequences(30).batches(8):
+            tensor = torch.from_numpy(batch["observation/frame"]).add_(1)
+            assert tensor.data_ptr() == batch["observation/frame"].ctypes.data
+            kept.append((tensor[1:], tensor[1:].clone()))
+        assert len(kept) > 9 and all(torch.equal(*pair) for pair in kept)
+        """,
+        out,
+    )
+
+
+DDP = """
+import json, sys, torch
+from replaytool import open_store
+
+path, rendezvous, rank = sys.argv[1], sys.argv[2], int(sys.argv[3])
+torch.distributed.init_process_group("gloo", f"file://{rendezvous}", world_size=2, rank=rank)
+store, shared = open_store(path), {"rank": rank, "world_size": 2}
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
+optimiser, seen = torch.optim.SGD(model.parameters(), 1e-7), []
+for sampler in (store.sequences(4).batches(7, **shared), store.lanes(2, 4, **shared)):
+    seen.append([])
+    for batch in sampler:
+        model(torch.from_numpy(batch["reward"])).mean().backward()
+        optimiser.step()
+        marks = batch["observation/mark"]
+        seen[-1] += (marks[batch["mask"]] if "mask" in batch else marks[:, 0]).tolist()
+print(json.dumps([*seen, model.module.weight.tolist()]))
+torch.distributed.destroy_process_group()
+"""
+
+
+def test_two_ddp_processes_finish_together_on_disjoint_data(out):
+    store = write_store(out, [61, 5, 30, 9, 18])
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    command = [sys.executable, "-c", DDP, out, out.with_name("rendezvous")]
+    ranks = [
+        subprocess.Popen([*command, rank], stdout=subprocess.PIPE, env=environment) for rank in "01"
+    ]
+    first, second = (json.loads(rank.communicate()[0].splitlines()[-1]) for rank in ranks)
+    assert len({*first[0], *second[0]}) == len(first[0] + second[0]) == len(store.sequences(4))
+    assert len({*first[1], *second[1]}) == len(first[1] + second[1]) == store.num_steps
+    assert first[2] == second[2]
+
+
+def test_the_behaviour_cloning_example_learns(tmp_path):
+    cli("demo", tmp_path)
+    command = [
+        sys.executable,
+        "-W",
+        "error",
+        ROOT / "examples/behaviour_cloning.py",
+        tmp_path / "demo.zarr",
+    ]
+    losses = [
+        float(line.split()[-1]) for line in subprocess.check_output(command, text=True).splitlines()
+    ]
+    assert losses[-1] < 0.6 * losses[0]

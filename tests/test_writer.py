@@ -1,0 +1,239 @@
+import gc
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from helpers import contents, episode, files_of, lengths, python, values, write_store
+from numpy.testing import assert_array_equal
+
+from replaytool import ReplayError, create_store, open_store, verify
+from replaytool.layout.arrays import DTYPES
+from replaytool.store import recording, spool
+
+
+@pytest.mark.parametrize("compress", [False, "action"])
+@pytest.mark.parametrize("dtype", sorted(DTYPES))
+def test_values_keep_their_dtype_and_bits(out, dtype, compress):
+    data = np.random.default_rng(0).integers(0, 2 if dtype == "bool" else 256, 9600, np.uint8)
+    rows = data.view(dtype).reshape(-1, 3, 2)  # NaNs with payloads among them
+    with create_store(out, compress=compress) as writer:
+        writer.add_episode({"action": rows[::2]})
+        writer.add_episode({"action": rows.astype(rows.dtype.newbyteorder())})
+    first, second = (each["action"] for each in open_store(out).episodes)
+    assert first.dtype == second.dtype == dtype
+    assert (first.tobytes(), second.tobytes()) == (rows[::2].tobytes(), rows.tobytes())
+
+
+def test_steps_and_episodes_give_the_same_store(tmp_path, monkeypatch):
+    monkeypatch.setattr(spool, "MAX_BUFFERED_BYTES", 5000)
+    with create_store(tmp_path / "steps.zarr") as writer:
+        for number, length in enumerate([30, 1]):
+            data = episode(number, length)
+            frame = np.empty((32, 32), np.uint8)  # reused, as environments do
+            for t in range(length):
+                frame[:] = data["observation/frame"][t]
+                seen = {"frame": frame, "mark": data["observation/mark"][t]}
+                writer.add_step(
+                    {
+                        "observation": seen,
+                        "action": str(data["action"][t]),
+                        "reward": data["reward"][t],
+                    }
+                )
+            final = {"frame": data["observation/frame"][-1], "mark": 1000 * number + length}
+            writer.end_episode(id=f"run/{number}", terminated=number == 0, final_observation=final)
+    assert contents(tmp_path / "steps.zarr") == contents(
+        write_store(tmp_path / "whole.zarr", [30, 1])
+    )
+
+
+@pytest.mark.parametrize("final", [{"x": 5}, {"observation/x": 5}, {"observation": {"x": 5}}])
+def test_a_final_observation_may_be_bare_or_named(out, final):
+    with create_store(out) as writer:
+        writer.add_episode({"observation": {"x": np.zeros(2, np.int8)}}, final_observation=final)
+    assert open_store(out).episodes[0].final_observation == {"observation/x": 5}
+
+
+def test_python_numbers_take_their_fields_dtype_only_if_nothing_is_lost(out):
+    with create_store(out) as writer:
+        writer.add_step({"action": np.int8(1), "reward": 0})
+        writer.add_step({"action": 100, "reward": 0.1})
+        for action in (300, 0.5, np.int64(1)):
+            with pytest.raises(ReplayError, match="'action' as .*64 .*, not int8"):
+                writer.add_step({"action": action, "reward": 0})
+    store = open_store(out)
+    assert_array_equal(values(store, "action"), np.array([1, 100], np.int8), strict=True)
+    assert values(store, "reward").tolist() == [0, 0.1]
+    assert not store.episodes[0].terminated  # closing kept the open episode, as unfinished
+
+
+def test_metadata_and_no_reward(out):
+    with create_store(out, fps=30) as writer:
+        metadata = {"seed": np.uint64(2**63), "note": "two\nlines", "score": np.float32(0.5)}
+        writer.add_episode({"action": [1]}, metadata=metadata, terminated=True, truncated=True)
+    store = open_store(out)
+    [only] = store.episodes
+    assert only.metadata == {"seed": 2**63, "note": "two\nlines", "score": 0.5}
+    assert (only.total_reward, only.final_observation, store.fps) == (None, None, 30)
+    assert (only.terminated, only.truncated) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "message"),
+    [
+        ({"reward": np.zeros(5)}, {}, "'reward' as float64 .*, not float32"),
+        ({"extra": np.zeros(5)}, {}, "adds 'extra'"),
+        ({"reward": np.zeros(3, np.float32)}, {}, "'reward' has 3"),
+        ({"reward": 1.0}, {}, "single value"),
+        ({"reward": [[1], [1, 2]]}, {}, "cannot be made into an array"),
+        ({"reward": np.array([None] * 5)}, {}, "holds object values"),
+        ({}, {"final_observation": {"mark": 1}}, "given twice"),
+        ({}, {"metadata": {"f": print}}, "JSON values"),
+        ({}, {"id": "run/0"}, "already has a different episode 'run/0'"),
+        ({}, {"id": 3}, "must be a string"),
+    ],
+)
+def test_a_refused_episode_leaves_the_store_untouched(out, change, options, message):
+    write_store(out, [4])
+    before = files_of(out)
+    with create_store(out, append=True) as writer, pytest.raises(ReplayError, match=message):
+        writer.add_episode(episode(1, 5) | change, **options)
+    assert files_of(out) == before
+
+
+@pytest.mark.parametrize(
+    ("steps", "message"),
+    [
+        ({"terminated": [True]}, "info/terminated"),
+        ({"a": [1], "a/b": [1]}, "also holds 'a/b'"),
+        ({"a": {"b": [1]}, "a/b": [1]}, "given twice"),
+        ({"a": np.zeros((1, 0))}, "empty shape"),
+        ({"a": []}, "no steps"),
+    ],
+)
+def test_fields_that_no_store_can_hold(out, steps, message):
+    with pytest.raises(ReplayError, match=message), create_store(out) as writer:
+        writer.add_episode(steps)
+    assert list(out.parent.iterdir()) == []
+
+
+def test_closing_with_no_episode_says_so(out):
+    with pytest.warns(UserWarning, match="no store was written"):
+        create_store(out).close()
+
+
+def test_append_adds_only_what_the_store_lacks_and_rewrites_only_last_shards(out, small_shards):
+    write_store(out, [200, 100])
+    inodes = {path: path.stat().st_ino for path in (out / "steps/observation/frame").glob("c.*")}
+    store = write_store(out, [100, 7], first=1, append=True)
+    assert lengths(store) == [200, 100, 7]
+    assert [path.name for path, inode in inodes.items() if path.stat().st_ino != inode] == [
+        "c.4.0.0"
+    ]
+
+
+def test_codes_never_change(out):
+    for words in (["b", "a"], ["c", "a", "b"]):
+        with create_store(out, append=True) as writer:
+            writer.add_episode({"action": words})
+    store = open_store(out)
+    assert store.fields["action"].categories == ["b", "a", "c"]
+    assert [each["action"].tolist() for each in store.episodes] == [[0, 1], [2, 1, 0]]
+
+
+def test_an_append_does_not_vouch_for_damage(out):
+    write_store(out, [4])
+    with open(out / "steps/reward/c.0", "r+b") as file:
+        file.write(b"\1")
+    with pytest.raises(ReplayError, match="steps/reward/c.0: its bytes do not match"):
+        write_store(out, [4], first=1, append=True)
+    assert open_store(out).num_episodes == 1
+
+
+def test_finished_episodes_survive_an_exception(out):
+    with pytest.raises(ZeroDivisionError), create_store(out) as writer:
+        writer.add_episode({"action": [1, 2]})
+        writer.add_step({"action": 3})
+        raise ZeroDivisionError
+    assert lengths(open_store(out)) == [2]
+    assert [path.name for path in out.parent.iterdir()] == ["out.zarr"]
+
+
+def test_finished_episodes_survive_a_writer_that_is_never_closed(out):
+    create_store(out).add_episode({"action": [1]})
+    gc.collect()
+    code = "import sys, replaytool as r; w = r.create_store(sys.argv[1], append=True); w.add_episode({'action': [2]}); 1/0"
+    assert subprocess.run([sys.executable, "-c", code, out], capture_output=True).returncode == 1
+    assert values(open_store(out), "action").tolist() == [1, 2]
+
+
+def test_commits_come_by_themselves(out, monkeypatch):
+    monkeypatch.setattr(recording, "COMMIT_BYTES", 20_000)
+    with create_store(out) as writer:
+        for number in range(3):
+            writer.add_episode(episode(number, 10))
+        assert open_store(out).num_episodes == 2
+    monkeypatch.setattr(recording, "COMMIT_SECONDS", 0)
+    with create_store(out, append=True) as writer:
+        writer.add_episode(episode(3, 1))
+        assert open_store(out).num_episodes == 4
+
+
+def test_one_writer_at_a_time_and_a_dead_one_does_not_block(out):
+    code = """if True:
+        import sys, replaytool
+        writer = replaytool.create_store(sys.argv[1])
+        writer.add_episode({"action": [1]})
+        writer.commit()
+        writer.add_episode({"action": [2]})
+        print(flush=True)
+        input()
+    """
+    with subprocess.Popen(
+        [sys.executable, "-c", code, out], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as other:
+        other.stdout.readline()
+        with pytest.raises(ReplayError, match="another writer has it open"):
+            create_store(out, append=True)
+        other.send_signal(signal.SIGKILL)
+    with create_store(out, append=True) as writer:
+        with pytest.raises(ReplayError, match="another writer has it open"):
+            create_store(out, overwrite=True)
+        writer.add_episode({"action": [3]})
+    assert values(open_store(out), "action").tolist() == [1, 3]
+    assert [path.name for path in out.parent.iterdir()] == ["out.zarr"]
+
+
+def test_a_forked_child_leaves_the_writer_alone(out):
+    python(
+        """
+        import os, sys, warnings, replaytool
+        warnings.filterwarnings("ignore", ".*multi-threaded.*")
+        with replaytool.create_store(sys.argv[1]) as writer:
+            writer.add_episode({"action": [1]})
+            if not os.fork():
+                sys.exit()
+            os.wait()
+            writer.add_episode({"action": [2]})
+        """,
+        out,
+    )
+    assert values(open_store(out), "action").tolist() == [1, 2]
+    assert verify(out).ok
+
+
+def test_memory_does_not_grow_with_an_episode(out):
+    python(
+        """
+        import sys, numpy as np, probes, replaytool
+        frame = np.ones((84, 84), np.uint8)
+        with replaytool.create_store(sys.argv[1]) as writer:
+            before = probes.kilobytes("VmRSS")
+            for step in range(20_000):  # 141 MB
+                writer.add_step({"observation": frame, "action": step})
+        assert probes.kilobytes("VmHWM") - before < 50_000
+        """,
+        out,
+    )
