@@ -98,7 +98,7 @@ def main(folder, scenario, fault):
             os._exit(FINISHED)
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         if status == FINISHED:
-            return step
+            break
         assert status == (DIED if fault == "exit" else FAILED), (step, status)
         assert state() in legal, step
         assert not out.exists() or verify(out).ok, (step, verify(out))
@@ -106,6 +106,7 @@ def main(folder, scenario, fault):
         assert state() == new, step
         assert verify(out).ok and not verify(out).remarks, step
         assert os.listdir(out.parent) == ["out.zarr"], step
+    return step
 
 
 if __name__ == "__main__":

@@ -125,6 +125,7 @@ def test_the_odd_episode_is_blamed_even_if_it_comes_first(data, out):
         ("data other/notes.txt/new.zarr", "cannot be written"),
         ("data new.zarr --include nothing", "gives no episode"),
         ("data new.zarr --fields rewrd", "Did you mean 'reward'"),
+        ("out.zarr new.zarr --fields rewrd", "Did you mean 'reward'"),
         ("data new.zarr --fields reward --resize 8x8", "no image field"),
         ("data new.zarr --compress-field obs", "no field 'obs'"),
         ("data new.zarr --format minerl", "holds no minerl replays"),

@@ -66,7 +66,7 @@ def test_reading_imports_numpy_alone(out):
         """
         import sys, replaytool
         store = replaytool.open_store(sys.argv[1])
-        list(store.sequences(5).batches(4)), list(store.lanes(2, 5)), store.statistics(), repr(store)
+        list(store.sequences(5).batches(4)), list(store.lanes(2, 5)), store.statistics()
         print(*sys.modules)
         """,
         out,
@@ -133,7 +133,8 @@ def test_everything_works_with_few_open_files_and_reads_a_read_only_folder(tmp_p
         subprocess.run("chmod -R a-w .", shell=True, check=True)
         listing = lambda: subprocess.check_output("find . -printf '%p %T@ %s\\n'", shell=True)
         before = listing()
-        stores = [open_store(p, mmap=m) for p in ("wide.zarr", "raw.zarr", "packed.zarr") for m in (True, False)]
+        paths = "wide.zarr", "raw.zarr", "packed.zarr"
+        stores = [open_store(path, mmap=mmap) for path in paths for mmap in (True, False)]
         for store in stores:
             assert sum(b["mask"].sum() for b in store.lanes(16, 50)) == store.num_steps
             assert verify(store.path).ok

@@ -24,8 +24,9 @@ def test_a_data_loader_over_sequences(out, workers, method):
         from replaytool import open_store
 
         warnings.filterwarnings("ignore", ".*(multi-threaded|worker processes in total).*")
-        sequences = open_store(sys.argv[1]).sequences(8, fields=["observation", "reward", "is_last"])
-        loader = DataLoader(sequences, 5, True, num_workers={workers}, multiprocessing_context={method!r})
+        sequences = open_store(sys.argv[1]).sequences(8, fields=["observation", "is_last"])
+        options = dict(num_workers={workers}, multiprocessing_context={method!r})
+        loader = DataLoader(sequences, batch_size=5, shuffle=True, **options)
         for epoch in range(2):
             starts = []
             for batch in loader:

@@ -164,7 +164,12 @@ def test_finished_episodes_survive_an_exception(out):
 def test_finished_episodes_survive_a_writer_that_is_never_closed(out):
     create_store(out).add_episode({"action": [1]})
     gc.collect()
-    code = "import sys, replaytool as r; w = r.create_store(sys.argv[1], append=True); w.add_episode({'action': [2]}); 1/0"
+    code = """if True:
+        import sys, replaytool
+        writer = replaytool.create_store(sys.argv[1], append=True)
+        writer.add_episode({"action": [2]})
+        1 / 0
+    """
     assert subprocess.run([sys.executable, "-c", code, out], capture_output=True).returncode == 1
     assert values(open_store(out), "action").tolist() == [1, 2]
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from replaytool.errors import ArgumentError, UnknownNameError
-from replaytool.fields import Coded, expand
+from replaytool.fields import Coded
 from replaytool.images import image_axes, resize
 from replaytool.sources.base import Bad, End, Event, Options, Steps, Task, bad, explained
 from replaytool.store.schema import Values
@@ -37,9 +37,9 @@ def _guarded(task: Task, open_episodes: Mapping[str, bool]) -> Iterator[Event]:
         yield Bad(task.problem)
         return
     try:
-        # Damaged numbers overflow and divide by zero. They are data, not a cause for warnings.
         stream = task.read()
         while True:
+            # Odd numbers in a replay overflow and divide by zero, which is no cause for warnings.
             with np.errstate(all="ignore"):
                 event = next(stream, None)
             if event is None:
@@ -51,7 +51,7 @@ def _guarded(task: Task, open_episodes: Mapping[str, bool]) -> Iterator[Event]:
 
 def _check_fields(task: Task, fields: Mapping[str, Values], options: Options) -> None:
     try:
-        expand(options.fields, fields)
+        options.choose(fields)
     except UnknownNameError as error:
         raise UnknownNameError(f"{task.files[0]}: {error}") from None
 
@@ -75,7 +75,7 @@ def _shaped(
 
 def unstorable(task: Task, episode: str, error: ArgumentError) -> Bad:
     """The store's refusal of an episode, put in terms of the replay."""
-    cause, _, remedy = str(error).rstrip(".").rpartition(". ")
+    cause, _, remedy = str(error).rstrip(".").rpartition(". ")  # the writer's remedy does not apply
     return Bad(
         str(
             bad(

@@ -92,7 +92,7 @@ class Tally:
 
     def report(self, output: Path, formats: Iterable[str]) -> Report:
         unfinished = Note(
-            "Episodes that are unfinished, or whose source does not say", self.unfinished
+            "Episodes left unfinished (cut off, or the source gives no ending)", self.unfinished
         )
         notes = Notes([*self.notes, unfinished])
         return Report(

@@ -25,6 +25,11 @@ ROUND_BYTES = 128 << 20
 _NEW_PER_REWRITTEN = 4  # each round copies the last shards, which must stay a small share
 
 
+def round_bytes(workers: Workers) -> int:
+    """Enough for a shard for each worker."""
+    return ROUND_BYTES * max(2, workers.size) // 2
+
+
 @dataclass(frozen=True)
 class Request:
     """Everything the user asked for, checked."""
@@ -134,7 +139,7 @@ class Conversion:
             batch.append((group, outcome))
             staged.append(job)
             batch_bytes += outcome.part.nbytes
-            if batch_bytes >= self._round_bytes() and job is not jobs[-1]:
+            if batch_bytes >= self._round_bytes(workers) and job is not jobs[-1]:
                 self._round(batch, admission, workers, last=False)
                 for done in staged:
                     disk.remove(done.folder)
@@ -159,11 +164,15 @@ class Conversion:
                 disk.remove(scratch / name)
         return jobs
 
-    def _round_bytes(self) -> int:
+    def _round_bytes(self, workers: Workers) -> int:
         manifest = self._transaction.manifest
-        arrays = manifest.arrays.values() if manifest else ()
+        if manifest is None:
+            return (
+                ROUND_BYTES  # this round chooses the fields, so it must not depend on the workers
+            )
+        arrays = manifest.arrays.values()
         rewritten = sum(array.rows % array.shard_rows * array.row_bytes for array in arrays)
-        return max(ROUND_BYTES, _NEW_PER_REWRITTEN * rewritten)
+        return max(round_bytes(workers), _NEW_PER_REWRITTEN * rewritten)
 
     def _round(
         self, batch: Sequence[Done], admission: Admission, workers: Workers, last: bool

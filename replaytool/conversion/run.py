@@ -18,7 +18,7 @@ from replaytool.conversion.plan import (
     source_paths,
 )
 from replaytool.conversion.report import Estimate, Notes, Progress, Report, Tally
-from replaytool.conversion.rounds import ROUND_BYTES, Conversion, Request, nothing_to_store
+from replaytool.conversion.rounds import Conversion, Request, nothing_to_store, round_bytes
 from replaytool.conversion.spooling import STOP
 from replaytool.conversion.workers import WorkerDiedError, start_workers
 from replaytool.errors import ArgumentError, BadReplayError, DiskError, ReplayError, integer
@@ -26,6 +26,7 @@ from replaytool.fields import Names, as_names
 from replaytool.layout.manifest import FINGERPRINTS
 from replaytool.reader.store import as_path, open_store
 from replaytool.sources.base import SPLIT_RULES, Note, Options
+from replaytool.sources.files import closing_archives
 from replaytool.store.blueprint import Compress
 from replaytool.store.transaction import Transaction, check_output, work_folder
 
@@ -33,6 +34,7 @@ from replaytool.store.transaction import Transaction, check_output, work_folder
 _WORTH_KEEPING_BYTES = 256 << 20
 
 
+@closing_archives()
 def convert(
     source: Sources,
     output: str | os.PathLike[str],
@@ -141,7 +143,7 @@ def _convert(
         remaining = conversion.remaining
         with start_workers(jobs, len(list(grouped(remaining))), executor, scheduler) as workers:
             try:
-                size = _check_size(remaining, request, output)
+                size = _check_size(remaining, request, output, round_bytes(workers))
                 if size:
                     on_estimate(size)
                 report = conversion.run(workers, on_progress, sized=size is not None)
@@ -159,7 +161,9 @@ def _convert(
         transaction.close(keep_work and transaction.has_work)
 
 
-def _check_size(work: Sequence[Work], request: Request, output: Path) -> Estimate | None:
+def _check_size(
+    work: Sequence[Work], request: Request, output: Path, spooled: int
+) -> Estimate | None:
     """If every task states its steps, refuse a disk that is too small before starting."""
     steps = [item.task.steps for item in work if item.task.steps is not None]
     if len(steps) < len(work) or not any(steps):
@@ -169,7 +173,7 @@ def _check_size(work: Sequence[Work], request: Request, output: Path) -> Estimat
     size = estimate(work, request.options, request.compress, sum(steps), episodes)
     if size:
         # Beside the store lie the spools of one round, and a task is spooled whole.
-        spools = min(size.raw_bytes, ROUND_BYTES + size.raw_bytes * max(steps) // sum(steps))
+        spools = min(size.raw_bytes, spooled + size.raw_bytes * max(steps) // sum(steps))
         check_room(output, (size.compressed_bytes or size.raw_bytes) + spools)
     return size
 

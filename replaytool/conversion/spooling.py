@@ -97,7 +97,7 @@ class SpoolJob:
 
     def _heartbeat(self, steps: int) -> None:
         """Files carry progress one way and cancellation the other, whatever the executor."""
-        if (self.folder.parent / STOP).exists():
+        if (self.folder.parent / STOP).exists() or not self.folder.exists():
             raise Stopped
         with suppress(OSError):
             (self.folder / STEPS_READ).write_text(str(steps))

@@ -14,6 +14,7 @@ from replaytool.errors import DamagedStoreError, integer
 from replaytool.layout.manifest import METADATA, read_manifest
 from replaytool.reader.store import Store, as_path, open_store
 from replaytool.sources.base import Options
+from replaytool.sources.files import closing_archives
 from replaytool.store.damage import Finding, Inspection
 from replaytool.units import counted
 
@@ -36,6 +37,7 @@ class Verdict:
         return self.ok
 
 
+@closing_archives()
 def verify(
     store: str | os.PathLike[str],
     against: Sources | None = None,

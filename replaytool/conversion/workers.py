@@ -26,8 +26,8 @@ class Workers:
     """`readers` decode replays and `writers` write shards. None means: here, one at a time."""
 
     def __init__(self, readers: Executor | None, writers: Executor | None, size: int) -> None:
+        self.size = size
         self._readers, self._writers = readers, writers
-        self._ahead = _AHEAD_PER_WORKER * size
         self._futures: set[Future[Any]] = set()
 
     def read(self, jobs: Iterable[Callable[..., T]], tick: Callable[[], None]) -> Iterator[T]:
@@ -37,7 +37,7 @@ class Workers:
             return
         coming, pending = iter(jobs), deque[Future[T]]()
         while True:
-            for job in itertools.islice(coming, self._ahead - len(pending)):
+            for job in itertools.islice(coming, _AHEAD_PER_WORKER * self.size - len(pending)):
                 pending.append(self._submit(self._readers, job))
             if not pending:
                 return

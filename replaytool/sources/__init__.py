@@ -1,5 +1,6 @@
 """The replay formats, and telling which one a source is in. See `base` for what a format is."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -46,7 +47,10 @@ FORMATS: dict[str, Callable[[Sequence[File], Options], Found]] = {
     "rllib": rllib.find,
     "mushroom": mushroom.find,
 }
-_DATA_SUFFIXES = (".npz", ".npy", ".hdf5", ".h5", ".parquet", ".mp4", ".demo", ".msh", ".tgz")
+# Files that might be replays, so that passing over one deserves a warning.
+_DATA_FILE = re.compile(
+    r"(?!params\.pkl).*\.(np[yz]|hdf5|h5|parquet|arrow|mp4|demo|msh|pkl|pickle|jsonl|t?gz)", re.I
+)
 
 
 @dataclass
@@ -80,7 +84,7 @@ def detect(source: Path, options: Options, output: Path | None = None) -> Detect
     chosen = next(iter(sound or found), Detected(options.format or "unknown"))
     chosen.tasks += [task for each in found if each is not chosen for task in each.tasks]
     chosen.tasks += broken_archives
-    if unread := [file.name for file in rest if file.suffix in _DATA_SUFFIXES]:
+    if unread := [file.name for file in rest if _DATA_FILE.fullmatch(file.location.name)]:
         text = f"Ignored files that are not {chosen.format} replays: {some_of(unread)}"
         chosen.notes.append(Note(text, warning=True))
     return chosen
@@ -110,7 +114,8 @@ def _sort_by_format(files: list[File], options: Options) -> tuple[list[Detected]
     own = {id(file) for each in found for file in each.files}
     offered = [file for file in files if id(file) in own] if found else files
     detected, _ = _run(options.format, offered, options)
-    return [detected] if detected.files else [], []
+    taken = set(map(id, detected.files))
+    return [detected] if taken else [], [file for file in files if id(file) not in taken]
 
 
 def _run(name: str, files: list[File], options: Options) -> tuple[Detected, list[File]]:

@@ -4,12 +4,12 @@ A format is a function `find(files, options)`. It picks out the files that are i
 the work as tasks. Reading a task gives a stream of events, in which episodes may interleave.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 from replaytool.errors import BadReplayError, ReplayError
-from replaytool.fields import Array, Coded, is_under
+from replaytool.fields import Array, Coded, expand, is_under
 from replaytool.ids import matches
 from replaytool.sources.files import File
 
@@ -38,6 +38,10 @@ class Options:
         if any(matches(episode_id, pattern) for pattern in self.exclude):
             return False
         return not self.include or any(matches(episode_id, pattern) for pattern in self.include)
+
+    def choose(self, names: Collection[str]) -> list[str]:
+        """The wanted ones among all of a replay's fields. It is an error to want any other."""
+        return expand(self.fields, names) if self.fields else list(names)
 
     def needs(self, name: str) -> bool:
         return not self.fields or any(is_under(name, wanted) for wanted in self.fields)

@@ -4,7 +4,6 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -22,7 +21,7 @@ from replaytool.sources.base import (
     explained,
 )
 from replaytool.sources.files import File
-from replaytool.sources.rows import lengths_text, squeezed, steps
+from replaytool.sources.rows import Rows, lengths_text, squeezed, steps
 
 # Codecs come from the file, and some of those that numcodecs knows would run a pickle.
 _CODECS = ("blosc", "zstd", "lz4", "zlib", "gzip", "bz2", "lzma", "shuffle", "delta")
@@ -126,29 +125,11 @@ def read(
     files: Mapping[str, File], episodes: Sequence[str], ends: list[int], options: Options
 ) -> Iterator[Event]:
     index = files[f"{_INDEX}/.zarray"]
-    keys = {
-        path.split("/")[1] for path in files if path.startswith("data/") and path.count("/") > 1
-    }
-    arrays = [
-        path[5:-8] for path in files if path.startswith("data/") and path.endswith("/.zarray")
-    ]
-    if undescribed := sorted(keys - {key.split("/")[0] for key in arrays}):
-        raise bad(
-            index.path.parents[2] if not index.member else index.path,
-            f"data/{undescribed[0]}/.zarray is missing",
-            "Finish the download",
-        )
-    columns: dict[str, Any] = {}
-    for key in arrays:
-        name = _NAMES.get(key, "observation" if key == "obs" else f"observation/{key}")
-        name = (
-            "observation/obs"
-            if name == "observation" and len(set(arrays) - set(_NAMES)) > 1
-            else name
-        )
-        if options.needs(name):
-            rows = _ZarrRows(files, f"data/{key}")
-            columns[name] = squeezed(rows) if name == "reward" else rows
+    columns: dict[str, Rows] = {}
+    keys = _keys_by_field(index, files)
+    for name in options.choose(keys):
+        rows = _ZarrRows(files, f"data/{keys[name]}")
+        columns[name] = squeezed(rows) if name == "reward" else rows
     if not columns or any(rows.shape[:1] < (ends[-1],) for rows in columns.values()):
         raise bad(
             index, f"counts {ends[-1]} steps, but {lengths_text(columns) or 'no array is there'}"
@@ -162,3 +143,14 @@ def read(
                 yield End(episode)
             except Exception as error:
                 yield Bad(str(explained(index, error)), [episode])
+
+
+def _keys_by_field(index: File, files: Mapping[str, File]) -> dict[str, str]:
+    paths = [path.removeprefix("data/") for path in files if path.startswith("data/")]
+    keys = [path.removesuffix("/.zarray") for path in paths if path.endswith("/.zarray")]
+    folders = {path.split("/")[0] for path in paths if "/" in path}
+    if undescribed := sorted(folders - {key.split("/")[0] for key in keys}):
+        root = str(index).removesuffix(f"{_INDEX}/.zarray")
+        raise bad(f"{root}data/{undescribed[0]}/.zarray", "missing", "Finish the download")
+    names = _NAMES | ({"obs": "observation"} if set(keys) - set(_NAMES) == {"obs"} else {})
+    return {names.get(key, f"observation/{key}"): key for key in keys}

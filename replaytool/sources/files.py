@@ -8,8 +8,10 @@ import shutil
 import tempfile
 import unicodedata
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
@@ -55,8 +57,7 @@ class File:
             return open(self.path, "rb")
         if self.tar_offset is not None:
             return io.BufferedReader(_Window(self.path, self.tar_offset, self.size))
-        with zipfile.ZipFile(self.path) as archive:
-            return archive.open(self.member)
+        return _zip_archive(self.path, self.stamp).open(self.member)
 
     def open_seekable(self) -> IO[bytes]:
         """The content, for jumping about in. A zip member is slow at that, so it is copied."""
@@ -116,6 +117,20 @@ class File:
     def __reduce__(self) -> tuple[Any, ...]:
         fields = self.path, self.name, self.location, self.size, self.stamp
         return File, (*fields, self.member, self.tar_offset)
+
+
+@lru_cache(maxsize=2)
+def _zip_archive(path: Path, stamp: tuple[int, ...]) -> zipfile.ZipFile:
+    """Opening a zip file reads its whole directory, which is too slow to do for each member."""
+    return zipfile.ZipFile(path)
+
+
+@contextmanager
+def closing_archives() -> Iterator[None]:
+    try:
+        yield
+    finally:
+        _zip_archive.cache_clear()
 
 
 class _Window(io.RawIOBase):

@@ -1,5 +1,6 @@
 """Opening HDF5 files, and reading nothing from outside them."""
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache
@@ -96,7 +97,7 @@ def _rows(node: Any, path: str, h5py: Any) -> Rows:
         return np.zeros(0)
     if (
         dtype.kind not in "biuf"
-        or not 0 < np.prod(shape, dtype=float) * dtype.itemsize < _SMALL_BYTES
+        or not 0 < math.prod(shape) * dtype.itemsize < _SMALL_BYTES
     ):
         lazy: Rows = h5py.Dataset(node)
         return lazy

@@ -9,6 +9,7 @@ from replaytool.sources.base import MAX_RECORD_BYTES, bad
 from replaytool.sources.files import File
 
 _UTF_16_MARKS = (b"\xff\xfe", b"\xfe\xff")
+_SNIFFED_BYTES = 1 << 20
 
 
 def numbered_lines(file: File) -> Iterator[tuple[int, bytes]]:
@@ -23,9 +24,9 @@ def numbered_lines(file: File) -> Iterator[tuple[int, bytes]]:
                 yield number, line
 
 
-def text_head(file: File, size: int) -> bytes:
+def text_head(file: File) -> bytes:
     """The start of a text file as UTF-8, for telling formats apart."""
-    head = file.read(size) if file.head else b""
+    head = file.read(_SNIFFED_BYTES) if file.head else b""
     if head.startswith(_UTF_16_MARKS):
         head = head.decode("utf-16", "ignore").encode()
     return head.removeprefix(b"\xef\xbb\xbf").lstrip()
@@ -33,7 +34,8 @@ def text_head(file: File, size: int) -> bytes:
 
 def _lines(file: File, stream: IO[bytes]) -> Iterator[bytes]:
     limit = itertools.repeat(MAX_RECORD_BYTES + 1)
-    lone_returns = b"\r" in file.head.rstrip(b"\r") and b"\n" not in file.head
+    head = file.read(_SNIFFED_BYTES)
+    lone_returns = b"\r" in head.rstrip(b"\r") and b"\n" not in head
     if file.head.startswith(_UTF_16_MARKS) or lone_returns:
         encoding = "utf-16" if file.head.startswith(_UTF_16_MARKS) else "utf-8"
         with io.TextIOWrapper(stream, encoding, "replace") as text:

@@ -39,7 +39,7 @@ def find(files: Sequence[File], options: Options) -> Found:
 
 def read(store: Store, options: Options) -> Iterator[Event]:
     snapshot = store._index.snapshot
-    names = list(filter(options.needs, store.fields))
+    names = options.choose(store.fields)
     words = {name: tuple(f.categories) for name, f in store.fields.items() if f.categories}
     step = rows_per_block(sum(snapshot.steps[name].array.row_bytes for name in names))
 

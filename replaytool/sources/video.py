@@ -59,12 +59,15 @@ class Video:
             raise bad(self._file, f"has no frame {number}, where an episode should start")
 
     def read(self, count: int) -> Array:
-        frames = np.empty((count, *self.shape), np.uint8)
+        height, width, _ = self.shape
+        frames = np.empty((count, height, 3 * width), np.uint8)
         for index in range(count):
             # Handing a small frame to the converter's threads takes longer than converting it.
             frame = self._reformatter.reformat(self._next(), format="rgb24", threads=1)
-            frames[index] = frame.to_ndarray()
-        return frames
+            plane = frame.planes[0]
+            lines = np.frombuffer(plane, np.uint8).reshape(-1, plane.line_size)  # type: ignore[call-overload, unused-ignore]
+            frames[index] = lines[:height, : 3 * width]
+        return frames.reshape(count, *self.shape)
 
     def expect_end(self) -> None:
         with _reported(self._file):

@@ -71,7 +71,7 @@ def find(files: Sequence[File], options: Options) -> Found:
 
 
 def _holds_inputs(file: File) -> bool:
-    head = text_head(file, 1 << 16)
+    head = text_head(file)
     return b'"mouse"' in head and b'"keyboard"' in head
 
 

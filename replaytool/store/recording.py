@@ -70,7 +70,7 @@ class Recording:
 
     def discard(self, draft: Draft) -> None:
         self._spool.discard(draft)
-        if not self._catalog:
+        if not self._catalog and not self._spool.has_open_episodes:
             self.schema = {}
 
     def end(
@@ -110,6 +110,7 @@ class Recording:
     def commit(self) -> None:
         self._check_open()
         began, transaction = time.monotonic(), self._transaction
+        transaction.commit()  # one that failed halfway is finished before anything is added
         part = self._spool.seal()
         self._unstaged += [Chosen(part, t, list(range(len(t.ids))), t.ids) for t in part.tables]
         if self._unstaged:

@@ -82,6 +82,10 @@ class Spool:
         self._tables: dict[tuple[Any, ...], Table] = {}
         self._vocabularies: dict[str, Vocabulary] = defaultdict(Vocabulary)
 
+    @property
+    def has_open_episodes(self) -> bool:
+        return bool(self._drafts)
+
     def add(self, draft: Draft | None, block: Mapping[str, Values]) -> Draft:
         """Add steps to an episode, or to a new one if `draft` is None."""
         kinds = {name: kind_of(name, values) for name, values in block.items()}

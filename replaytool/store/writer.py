@@ -70,14 +70,12 @@ class Writer:
         """
         arrays = self._arrays(steps)
         length = _episode_length(arrays)
-        final = self._final(final_observation)
-        if extra := {name: rows[length:] for name, rows in arrays.items() if len(rows) > length}:
-            if final is not None:
-                raise ArgumentError(
-                    "The final observation is given twice: as an extra row and as an argument. "
-                    "Drop one of them."
-                )
-            final = extra
+        extra = {name: rows[length:] for name, rows in arrays.items() if len(rows) > length}
+        if extra and final_observation is not None:
+            raise ArgumentError(
+                "The final observation is given twice: as an extra row and as an argument. "
+                "Drop one of them."
+            )
         step = max(1, _BLOCK_BYTES // max(1, sum(rows[:1].nbytes for rows in arrays.values())))
         draft = None
         try:
@@ -85,8 +83,7 @@ class Writer:
                 rows = slice(start, min(start + step, length))
                 draft = self._recording.add(draft, {k: v[rows] for k, v in arrays.items()})
             assert draft is not None
-            if final_observation is not None:
-                final = self._final(final_observation)  # again, now that the dtypes are known
+            final = extra or self._final(final_observation)
             added = self._recording.end(draft, terminated, truncated, final, id, metadata)
         except BaseException:
             if draft is not None:
@@ -171,14 +168,10 @@ class Writer:
         """A final observation as a block of one row, given bare or under its full names."""
         if observation is None:
             return None
-        flat = flatten(observation)
-        if (
-            not all(map(is_observation, flat))
-            or "observation/observation" in self._recording.schema
-        ):
-            named = flatten(observation, "observation")
-            flat = flat if flat.keys() <= self._recording.schema.keys() else named
-        return {name: self._array(name, value)[None] for name, value in flat.items()}
+        given, bare = flatten(observation), flatten(observation, "observation")
+        is_known = bare.keys() <= self._recording.schema.keys()
+        leaves = given if all(map(is_observation, given)) and not is_known else bare
+        return {name: self._array(name, value)[None] for name, value in leaves.items()}
 
     def _array(self, name: str, value: Any) -> Array:
         if isinstance(value, np.ndarray | np.generic):

@@ -126,6 +126,10 @@ def test_agents_and_policies(corpus, converted, out):
             lines[3],
         ],
         lambda lines: [lines[0], lines[1], lines[3], lines[2]],
+        lambda lines: [line | {"t": [float(t) for t in line["t"]]} for line in lines],
+        lambda lines: [
+            "\r".join(" " * 600 + json.dumps(line) for line in lines) + "\r" * (1 << 20)
+        ],
         lambda lines: ["\ufeff" + json.dumps(lines[0]) + "\r", "", " \r", *lines[1:]],
     ],
 )
@@ -172,6 +176,11 @@ def test_a_gap_is_never_joined(run, converted):
             [1, 2],
             [6, 7],
         ]
+
+
+def test_bare_nan_is_read(run, converted):
+    store = converted(run([fragment(1, 0, 2) | {"rewards": [float("nan"), float("inf")]}]))
+    assert str(values(store, "reward").tolist()) == "[nan, inf]"
 
 
 def test_without_ids_the_flags_split(run, converted):
@@ -239,6 +248,12 @@ def test_a_bad_line_is_named_and_only_its_episodes_are_lost(run, converted, out,
     assert actions(converted(run(lines), skip_bad=True)) == [[0, 1], [0, 1, 2], [0, 1, 2, 3]]
 
 
+def test_a_file_with_a_damaged_first_line_is_not_taken_for_a_stray(run, out):
+    run([fragment(1, 0, 2)])
+    with pytest.raises(ReplayError, match="mine.json, line 1"):
+        convert(run(["garbage", fragment(2, 0, 2)], "mine.json"), out)
+
+
 def test_a_bad_row_of_a_table_is_named(run, out):
     rows = as_rows(fragment(1, 0, 9, done=True))
     rows[6]["obs"] = [[1], "x"]
@@ -260,7 +275,9 @@ def test_the_other_files_of_a_run_change_nothing_and_other_formats_are_listed(
         ReplayError, match=r"several formats: mlagents \(genC_test4.demo\); rllib .* --format"
     ):
         convert(folder, out)
-    assert contents(converted(folder, format="rllib")) == expected
+    store = converted(folder, format="rllib")
+    assert contents(store) == expected
+    assert "not rllib replays: genC_test4.demo." in notes(store)
 
 
 def test_a_column_that_expands_past_the_limit_is_refused(run, out, monkeypatch):

@@ -83,7 +83,7 @@ class DataPipeline:
         self.data_dir = str(store.path)
         self.number_of_workers, self.worker_batch_size = num_workers, worker_batch_size
         metadata = store.episodes[0].metadata
-        if environment is not None and "environment" in metadata:
+        if environment is not None and str(metadata.get("environment")).startswith("MineRL"):
             own = [name for name in store._index.ids if name.split("/")[-2:-1] == [environment]]
             if not own:
                 held = {name.split("/")[-2] for name in store._index.ids if "/" in name}

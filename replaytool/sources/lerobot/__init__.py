@@ -41,7 +41,9 @@ def _tasks(file: File, own: Mapping[str, File], options: Options) -> Found:
         cause = f"is LeRobot {version} stored as {storage!r}; only v2 and v3 with Parquet are read"
         raise bad(file, cause, "Export it with LeRobot as v3")
     features = info["features"]
-    names = {key: name for key, name in field_names(features).items() if options.needs(name)}
+    named = field_names(features)
+    chosen = options.choose(named.values())
+    names = {key: name for key, name in named.items() if name in chosen}
     for key in [key for key in names if _is_unsupported(features[key])]:
         del names[key]
         yield Note(f"Left out {key!r}: depth video and annotations are not read", warning=True)

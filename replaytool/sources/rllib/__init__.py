@@ -17,7 +17,6 @@ _OUTPUT = re.compile(r"output-(.*)_worker-(\d+)_(\d+)\.json", re.IGNORECASE)
 _RUN = re.compile(r"run-(\d+)-\d+")
 _COLUMNS = re.compile(rb'"(obs|new_obs)"\s*:\s*["\[{\d-]|"type"\s*:\s*"(Sample|MultiAgent)Batch"')
 _RUN_LOGS = ("params.json", "result.json")
-_SNIFFED_BYTES = 1 << 20
 
 
 def find(files: Sequence[File], options: Options) -> Found:
@@ -61,11 +60,11 @@ def _is_json(file: File) -> bool:
         "",
     ):
         return False
-    head = text_head(file, _SNIFFED_BYTES)
-    first = head.split(b"\n")[0].replace(b'\\"', b'"')
     if file.impostor():
         return bool(re.search(r"_\d{6}_\d{6}", file.name))
-    return first.startswith(b"{") and bool(_COLUMNS.search(first))
+    # More than one line, so that a damaged first one is reported and not taken for a stray file.
+    lines = text_head(file).replace(b'\\"', b'"').split(b"\n", 5)[:5]
+    return any(line.startswith(b"{") and _COLUMNS.search(line) for line in lines)
 
 
 def _is_parquet(file: File) -> bool:

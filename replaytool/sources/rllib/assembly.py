@@ -213,7 +213,7 @@ class Assembler:
         )
 
     def _begin(self, key: Key, pieces: list[Fragment], copy: int, gap: bool) -> Iterator[Event]:
-        """`copy` counts the episodes that had this key before. `gap` says that steps are missing."""
+        """`copy` counts the earlier episodes with this key. `gap` says that steps are missing."""
         name = (
             f"episode_{copy}"
             if key.episode is None

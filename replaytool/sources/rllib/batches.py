@@ -59,6 +59,8 @@ def _batch(columns: Mapping[str, Any], policy: str, by_row: bool = False) -> Ite
         if columns.get(key) is None:
             return None
         values = leaves(key, key)[key].reshape(count)
+        if values.dtype.kind == "f" and "f" not in kinds and (values % 1 == 0).all():
+            values = values.astype(int)  # as pandas leaves whole numbers
         if values.dtype.kind not in kinds:
             raise ValueError(f"{key!r} holds {values.dtype} values")
         return values
@@ -99,6 +101,13 @@ def _line_batches(line: Mapping[str, Any]) -> Iterator[Batch]:
             yield from _batch(columns, policy)
 
 
+def _parse(fast_json: Any, text: bytes) -> Any:
+    try:
+        return fast_json.loads(text)
+    except ValueError:
+        return json.loads(text)  # which accepts the bare NaN and Infinity that RLlib may write
+
+
 def _unwrapped(record: Any) -> Any:
     if set(record) != {"value"}:
         return record
@@ -112,10 +121,10 @@ def _is_transition(record: Mapping[str, Any]) -> bool:
 def read_json(file: File) -> Iterator[Item]:
     """Lines are whole batches, or single transitions that are gathered into batches here."""
     table: list[tuple[int, dict[str, Any]]] = []
-    size = 0
+    size, fast_json = 0, require("orjson", "rllib")
     for number, text in numbered_lines(file):
         try:
-            record = _unwrapped(json.loads(text))
+            record = _unwrapped(_parse(fast_json, text))
             items: list[Item] = [] if _is_transition(record) else list(_line_batches(record))
         except Exception as error:
             record, items = {}, [Bad(str(explained(file, error, f", line {number}")))]

@@ -1,0 +1,19 @@
+# Sourced by the other scripts: makes the virtual environment and puts it first on PATH.
+# PYTHON chooses the interpreter, and VENV the folder.
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+venv=${VENV:-$root/.venv}
+
+if [ ! -x "$venv/bin/pip" ]; then
+    python=${PYTHON:-python3}
+    if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
+        echo "replaytool needs Python 3.11 or later. Name one: PYTHON=python3.11 $0" >&2
+        exit 1
+    fi
+    "$python" -m venv "$venv"
+fi
+export PATH="$venv/bin:$PATH"
+
+pip_install() {
+    echo "Installing into $venv: $*" >&2
+    (cd "$root" && python -m pip install --quiet --disable-pip-version-check "$@")
+}
