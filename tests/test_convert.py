@@ -247,9 +247,23 @@ def test_a_small_disk_is_refused_early(tmp_path, out, monkeypatch, stated):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
     monkeypatch.setattr(rounds, "ROUND_BYTES", 10**6)
     seen = [0]
-    with pytest.raises(ReplayError, match=r"needs about .* MB, and its disk has 1 MB free"):
+    with pytest.raises(ReplayError, match=r"needs about .* MB .* disk has 1 MB free"):
         convert(source, out, on_progress=lambda progress: seen.append(progress.steps))
     assert max(seen) <= 300 and os.listdir(tmp_path) == [source.name]
+
+
+def test_the_spools_of_an_interrupted_run_do_not_count_against_the_disk(tmp_path, out, monkeypatch):
+    source = write_store(tmp_path / "a.zarr", [1000]).path  # 1 MB, and as much again to spool it
+
+    def stop(progress):
+        if progress.steps == 1000:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        convert(source, out, on_progress=stop)
+    usage = shutil.disk_usage(tmp_path)._replace(free=1_500_000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+    assert convert(source, out).num_steps == 1000
 
 
 def test_append_reads_only_new_files(data, out, converted):

@@ -118,6 +118,15 @@ def test_changed_sources_options_or_work_files_are_never_mixed_in(
     assert contents(out) == contents(tmp_path / "unbroken.zarr")
 
 
+def test_an_append_ignores_what_an_interrupted_overwrite_staged(interrupted, tmp_path, out):
+    convert(write_npz(tmp_path / "old", [3], first=9), tmp_path / "old.zarr")
+    (tmp_path / "old.zarr").rename(out)
+    convert(interrupted, out, append=True)
+    assert [each.id for each in open_store(out).episodes] == [
+        f"ep{n}" for n in (9, 0, 1, 2, 3, 4, 5)
+    ]
+
+
 def test_a_bad_file_does_not_cost_the_work_already_done(interrupted, out):
     (interrupted / "ep5.npz").write_bytes(b"PK broken")
     with pytest.raises(ReplayError, match="ep5.npz"):

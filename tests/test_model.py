@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 from helpers import episode
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -129,4 +129,6 @@ class Machine(RuleBasedStateMachine):
 @pytest.mark.usefixtures("small_shards")
 def test_the_store_follows_the_model(monkeypatch):
     monkeypatch.setattr(recording, "COMMIT_SECONDS", 1e9)
-    run_state_machine_as_test(Machine, settings=settings(max_examples=30, stateful_step_count=20))
+    # Shrinking a failure takes many minutes of real commits, so it is left to whoever needs it.
+    quick = settings(max_examples=30, stateful_step_count=20, phases=[Phase.generate])
+    run_state_machine_as_test(Machine, settings=quick)

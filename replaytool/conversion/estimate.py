@@ -99,19 +99,20 @@ def count(work: Sequence[Work], options: Options, skip_bad: bool, tally: Tally) 
                 tally.skipped.append(event.reason)
 
 
-def room_problem(output: Path, needed: float) -> str | None:
+def room_problem(output: Path, needed: float, reusable: int = 0) -> str | None:
     folder = next(parent for parent in output.parents if parent.exists())
-    free = shutil.disk_usage(folder).free
+    free = shutil.disk_usage(folder).free + reusable
     if needed <= free:
         return None
     return (
-        f"{output}: needs about {size_text(needed)}, and its disk has {size_text(free)} free. "
-        "Free some space, choose another disk, or shrink it with --compress, --resize or --fields"
+        f"{output}: needs about {size_text(needed)} with its work files, and its disk has "
+        f"{size_text(free)} free. Free some space, choose another disk, or shrink it with "
+        "--compress, --resize or --fields"
     )
 
 
-def check_room(output: Path, needed: float) -> None:
-    if problem := room_problem(output, needed):
+def check_room(output: Path, needed: float, reusable: int = 0) -> None:
+    if problem := room_problem(output, needed, reusable):
         raise NoRoomError(f"{problem}.")
 
 

@@ -143,7 +143,7 @@ def _convert(
         remaining = conversion.remaining
         with start_workers(jobs, len(list(grouped(remaining))), executor, scheduler) as workers:
             try:
-                size = _check_size(remaining, request, output, round_bytes(workers))
+                size = _check_size(remaining, request, transaction, round_bytes(workers))
                 if size:
                     on_estimate(size)
                 report = conversion.run(workers, on_progress, sized=size is not None)
@@ -162,7 +162,7 @@ def _convert(
 
 
 def _check_size(
-    work: Sequence[Work], request: Request, output: Path, spooled: int
+    work: Sequence[Work], request: Request, transaction: Transaction, spooled: int
 ) -> Estimate | None:
     """If every task states its steps, refuse a disk that is too small before starting."""
     steps = [item.task.steps for item in work if item.task.steps is not None]
@@ -174,7 +174,9 @@ def _check_size(
     if size:
         # Beside the store lie the spools of one round, and a task is spooled whole.
         spools = min(size.raw_bytes, spooled + size.raw_bytes * max(steps) // sum(steps))
-        check_room(output, (size.compressed_bytes or size.raw_bytes) + spools)
+        # An earlier run's spools are either used or deleted, so their room is as good as free.
+        reusable = sum(path.stat().st_size for path in transaction.scratch.rglob("*"))
+        check_room(transaction.path, (size.compressed_bytes or size.raw_bytes) + spools, reusable)
     return size
 
 

@@ -95,10 +95,7 @@ def _rows(node: Any, path: str, h5py: Any) -> Rows:
     shape, dtype = node.shape, node.dtype
     if shape is None:
         return np.zeros(0)
-    if (
-        dtype.kind not in "biuf"
-        or not 0 < math.prod(shape) * dtype.itemsize < _SMALL_BYTES
-    ):
+    if dtype.kind not in "biuf" or not 0 < math.prod(shape) * dtype.itemsize < _SMALL_BYTES:
         lazy: Rows = h5py.Dataset(node)
         return lazy
     values: Array = np.empty(shape, dtype)

@@ -141,7 +141,9 @@ class Transaction:
         assert self.manifest is not None
         array, data = self.manifest.arrays[path], bytearray()
         for number in range(array.num_shards):
-            shard = Shard(self._root_of(array, number), array, self.manifest.store_id, number)
+            # Until something is staged or resumed, the work folder may hold another run's files.
+            root = self.path if self.manifest is self.base else self._root_of(array, number)
+            shard = Shard(root, array, self.manifest.store_id, number)
             shard.check()
             for piece in shard.pieces(array.rows_in_shard(number)):
                 data += piece.data

@@ -236,7 +236,7 @@ def test_padded_windows_match_diffusion_policys_sampler(datasets, expected, conv
             == truth["action_sum_all_windows"]
         )
         assert sequences[0]["action"][:16, 0].tolist() == truth["first_window_action_x"]
-        assert sequences[-1]["action"][:16, 0].tolist() == truth["last_window_action_x"]
+        assert sequences[-1]["action"][-16:, 0].tolist() == truth["last_window_action_x"]
 
 
 def test_offsets_match_lerobots_windows(expected, out):

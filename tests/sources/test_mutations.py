@@ -28,6 +28,9 @@ SOURCES = [
     "datasets/generated/dreamer/v3_chunks",
     "datasets/generated/minari/dictimage/arrow-v0",
     "datasets/generated/lerobot/v30",
+    "datasets/generated/minari/stillimage/hdf5-v0",
+    "datasets/samples/d4rl/hopper_medium_replay-v1.hdf5",
+    "datasets/samples/robomimic/robomimic_test.hdf5",
     "minerl/composed/v1/MineRLObtainDiamond-v0/v1_made_up_player-2_100-301",
 ]
 
