@@ -261,21 +261,21 @@ class Transaction:
 
     def _publish_additions(self, manifest: Manifest, base: Manifest) -> None:
         """Until the root is replaced, the new rows lie past the counts, where no reader looks."""
-        files = manifest.metadata_files()
+        files, committed = manifest.metadata_files(), base.metadata_files()
         changed = []
         for path, array in manifest.arrays.items():
-            old = base.arrays[path].rows
+            metadata, old = f"{path}/{METADATA}", base.arrays[path].rows
+            # An append that died may have left a length that the shards below will not have.
+            if (self.path / metadata).read_bytes() != committed[metadata]:
+                disk.put(self.path / metadata, committed[metadata], self.scratch)
             for number in range(old // array.shard_rows, array.num_shards):
                 name = f"{path}/{array.shard_name(number)}"
                 if (self._staged / name).exists():
                     disk.rename(self._staged / name, self.path / name)
-            name = f"{path}/{METADATA}"
-            # Compare with the disk: an append that died may have left another length there.
-            if (self.path / name).read_bytes() != files[name]:
-                disk.put(self.path / name, files[name], self.scratch)
             _remove_surplus(self.path, array)
             if array.rows != old:
-                changed.append(name)
+                disk.put(self.path / metadata, files[metadata], self.scratch)
+                changed.append(metadata)
         disk.sync_folders(self.path, changed)
         disk.put(self.path / METADATA, files[METADATA], self.scratch)
         disk.sync_folders(self.path)
