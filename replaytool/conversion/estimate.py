@@ -10,7 +10,7 @@ import numpy as np
 from replaytool.conversion.plan import Work
 from replaytool.conversion.reading import events, unstorable
 from replaytool.conversion.report import Estimate, Tally
-from replaytool.errors import ArgumentError, BadReplayError, DiskError
+from replaytool.errors import ArgumentError, BadReplayError, ReplayError
 from replaytool.fields import Coded
 from replaytool.layout.shards import zstd
 from replaytool.sources.base import Bad, End, Note, Options, Steps, Task
@@ -113,8 +113,4 @@ def room_problem(output: Path, needed: float, reusable: int = 0) -> str | None:
 
 def check_room(output: Path, needed: float, reusable: int = 0) -> None:
     if problem := room_problem(output, needed, reusable):
-        raise NoRoomError(f"{problem}.")
-
-
-class NoRoomError(DiskError):
-    """The disk is too small, which was known before it filled."""
+        raise ReplayError(f"{problem}.")

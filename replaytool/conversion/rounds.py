@@ -19,7 +19,7 @@ from replaytool.sources.base import Note, Options
 from replaytool.store import disk
 from replaytool.store.blueprint import Compress, check_compression, compressed_fields, empty_store
 from replaytool.store.schema import stored_schema
-from replaytool.store.transaction import Transaction
+from replaytool.store.transaction import Journal, Transaction
 
 ROUND_BYTES = 128 << 20
 _NEW_PER_REWRITTEN = 4  # each round copies the last shards, which must stay a small share
@@ -57,11 +57,7 @@ class Conversion:
 
     def begin(self) -> None:
         transaction, journal = self._transaction, self._transaction.journal()
-        published = (
-            journal and not self._request.append and transaction.is_published(journal.manifest)
-        )
-        if journal and published and (tally := self._continuable(journal.progress)):
-            # The last run died after publishing, with only its tidying left to do.
+        if journal and (tally := self._finished_by(journal)):
             self._tally, self._resumed_episodes = tally, tally.num_episodes
             transaction.manifest = journal.manifest
             return
@@ -80,6 +76,12 @@ class Conversion:
                 self._tally.notes.add(
                     Note("Started afresh: an unfinished run had other sources or options")
                 )
+
+    def _finished_by(self, journal: Journal) -> Tally | None:
+        """The tally of a run that died after publishing, with only its tidying left to do."""
+        if self._request.append or not self._transaction.is_published(journal.manifest):
+            return None
+        return self._continuable(journal.progress)
 
     def _leave_out(self, converted: set[str]) -> None:
         """Sources that are unchanged since they entered the store are not even read."""
@@ -104,9 +106,8 @@ class Conversion:
             return None
         same = progress.get("identity") == self._identity(tally.tasks_done)
         grown = tally.complete and tally.tasks_done != len(self._work)
-        return (
-            tally if same and not grown and (self._request.skip_bad or not tally.skipped) else None
-        )
+        stricter = tally.skipped and not self._request.skip_bad
+        return tally if same and not grown and not stricter else None
 
     def run(self, workers: Workers, on_progress: Callable[[Progress], None], sized: bool) -> Report:
         """`sized` says that the disk is known to have room."""
@@ -167,9 +168,8 @@ class Conversion:
     def _round_bytes(self, workers: Workers) -> int:
         manifest = self._transaction.manifest
         if manifest is None:
-            return (
-                ROUND_BYTES  # this round chooses the fields, so it must not depend on the workers
-            )
+            # The first round chooses the fields, so it must not depend on the workers.
+            return ROUND_BYTES
         arrays = manifest.arrays.values()
         rewritten = sum(array.rows % array.shard_rows * array.row_bytes for array in arrays)
         return max(round_bytes(workers), _NEW_PER_REWRITTEN * rewritten)
@@ -184,13 +184,11 @@ class Conversion:
                 raise nothing_to_store(self._plan, self._request.options, tally)
             return
         if transaction.manifest is None:
-            transaction.manifest = empty_store(
-                admission.schema, self._request.compress, self._plan.fps
-            )
-            if self._request.compress and not compressed_fields(
-                admission.schema, self._request.compress
-            ):
-                tally.notes.add(Note("No field has 1 kB a step, so none is compressed", None, True))
+            schema, compress = admission.schema, self._request.compress
+            transaction.manifest = empty_store(schema, compress, self._plan.fps)
+            if compress and not compressed_fields(schema, compress):
+                text = "No field has 1 KiB a step, so none is compressed"
+                tally.notes.add(Note(text, warning=True))
         tally.complete = last
         transaction.add(chosen, self._history() if last else {}, workers.write)
         if last:
@@ -224,12 +222,9 @@ def nothing_to_store(plan: Plan, options: Options, tally: Tally) -> ReplayError:
     where = ", ".join(str(source.path) for source in plan.sources)
     if tally.skipped:
         return ReplayError(f"{where}: no replay is sound. The first: {tally.skipped[0]}")
-    told = " ".join(
-        [
-            *tally.notes.lines(warnings=True),
-            *tally.notes.lines(warnings=False)[-1:] * bool(options.policy),
-        ]
-    )
+    told = tally.notes.lines(warnings=True)
+    if options.policy:
+        told += tally.notes.lines(warnings=False)  # one of them lists the policies
     filtered = options.include or options.exclude or options.policy
     remedy = "Loosen --include, --exclude or --policy" if filtered else "Give other replays"
-    return ReplayError(" ".join(filter(None, [f"{where}: gives no episode.", told, f"{remedy}."])))
+    return ReplayError(" ".join([f"{where}: gives no episode.", *told, f"{remedy}."]))

@@ -7,7 +7,7 @@ from concurrent.futures import Executor
 from dataclasses import replace
 from pathlib import Path
 
-from replaytool.conversion.estimate import NoRoomError, check_room, count, estimate, room_problem
+from replaytool.conversion.estimate import check_room, count, estimate, room_problem
 from replaytool.conversion.plan import (
     Plan,
     Sources,
@@ -69,6 +69,8 @@ def convert(
         raise ArgumentError(f"split_on is {split_on!r}. Choose one of: {', '.join(SPLIT_RULES)}.")
     if executor is not None and scheduler is not None:
         raise ArgumentError("An executor and a scheduler exclude each other. Pass one.")
+    if max_episode_steps is not None:
+        max_episode_steps = integer("max_episode_steps", max_episode_steps, 1)
     options = Options(
         format=format,
         include=tuple(as_names("include", include or ())),
@@ -77,9 +79,7 @@ def convert(
         resize=None if resize is None else parse_size(resize),
         policy=policy,
         split_on=split_on,
-        max_episode_steps=None
-        if max_episode_steps is None
-        else integer("max_episode_steps", max_episode_steps, 1),
+        max_episode_steps=max_episode_steps,
         cursor=None if cursor is None else str(as_path(cursor).resolve()),
     )
     if compress and compress is not True:
@@ -152,10 +152,8 @@ def _convert(
         keep_work = False
         return report
     except ReplayError as error:
-        passing = isinstance(error, DiskError | WorkerDiedError) and not isinstance(
-            error, NoRoomError
-        )
-        keep_work = passing or had_work or conversion.spooled_bytes >= _WORTH_KEEPING_BYTES
+        transient = isinstance(error, DiskError | WorkerDiedError)
+        keep_work = transient or had_work or conversion.spooled_bytes >= _WORTH_KEEPING_BYTES
         raise
     finally:
         transaction.close(keep_work and transaction.has_work)
@@ -191,10 +189,8 @@ def _dry_run(plan: Plan, request: Request, output: Path) -> Report:
     size = estimate(
         work, request.options, request.compress or True, tally.num_steps, tally.num_episodes
     )
-    if size and (
-        problem := room_problem(
-            output, size.compressed_bytes or 0 if request.compress else size.raw_bytes
-        )
-    ):
-        tally.notes.add(Note(problem, warning=True))
+    if size:
+        needed = size.compressed_bytes if request.compress else size.raw_bytes
+        if problem := room_problem(output, needed or 0):
+            tally.notes.add(Note(problem, warning=True))
     return replace(tally.report(output, (source.format for source in plan.sources)), estimate=size)

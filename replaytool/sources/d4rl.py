@@ -55,7 +55,9 @@ def read(file: File, options: Options) -> Iterator[Event]:
                 "has no 'timeouts', so nothing shows where episodes hit their time limit",
                 "Pass --max-episode-steps (1000 for locomotion), or --split-on terminals",
             )
-        borders, rule, keep_terminals = transitions.choose_borders(terminals, timeouts, options)
+        borders, rule, keep_terminals = transitions.choose_borders(
+            terminals, timeouts, options, goal_flags=True
+        )
         if keep_terminals:
             columns["info/terminal"] = terminals
         yield rule

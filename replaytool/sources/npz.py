@@ -42,7 +42,7 @@ def split(file: File, found: Understood, options: Options) -> Iterator[Event]:
     truncated = found.flags.get("truncated")
     done = found.flags.get("done", nothing)
     terminated = found.flags.get("terminated", done if truncated is None else done & ~truncated)
-    borders, rule, keep_terminals = choose_borders(terminated, truncated, options)
+    borders, rule, keep_terminals = choose_borders(terminated, truncated, options, goal_flags=False)
     if options.split_on in ("auto", "both"):
         first = np.r_[found.flags.get("first", nothing)[1:], False]
         ended = found.flags.get("last", nothing) | (done & ~terminated)

@@ -93,14 +93,18 @@ def episodes(
 
 
 def choose_borders(
-    terminals: Array, timeouts: Array | None, options: Options
+    terminals: Array, timeouts: Array | None, options: Options, goal_flags: bool
 ) -> tuple[Borders, Note, bool]:
-    """Where flat flags end episodes, a note on the rule, and whether it passes over terminals."""
+    """Where flat flags end episodes, a note on the rule, and whether it passes over terminals.
+
+    `goal_flags` says that files of this format may set terminals for all the time spent at a
+    goal, while the trajectory carries on.
+    """
     rule, reason = options.split_on, "as asked"
     adjacent = int((terminals[1:] & terminals[:-1]).sum())
     if rule == "auto":
-        # Terminals in runs mark the time spent at a goal, while the trajectory carries on.
-        in_runs = timeouts is not None and 2 * adjacent >= max(1, int(terminals.sum()))
+        mostly_adjacent = 2 * adjacent >= max(1, int(terminals.sum()))
+        in_runs = goal_flags and timeouts is not None and mostly_adjacent
         rule = "timeouts" if in_runs else "both"
         reason = "since the terminal flags come in runs" if in_runs else "as is usual"
     nothing = np.zeros_like(terminals)

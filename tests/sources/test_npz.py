@@ -125,6 +125,15 @@ def test_a_flat_file_splits_into_episodes(saved, converted, arrays, finals):
     assert [(each.final_observation or {}).get("observation") for each in store.episodes] == finals
 
 
+def test_one_step_episodes_are_believed_with_a_warning(saved, out):
+    file = saved(obs=SEEN[:-1], actions=ACTS, terminals=ACTS < 4, timeouts=LAST)
+    [warning] = convert(file, out).warnings
+    assert "one-step episodes" in warning and "--split-on timeouts" in warning
+    assert lengths(open_store(out)) == [1, 1, 1, 1, 2]
+    convert(file, out, overwrite=True, split_on="timeouts")
+    assert lengths(open_store(out)) == [6]
+
+
 @pytest.mark.parametrize(
     ("arrays", "message"),
     [
