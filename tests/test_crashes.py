@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import probes
@@ -155,7 +156,9 @@ def test_signals_leave_no_worker_and_no_store(corpus, tmp_path, out, victim, num
             (folder / file.name).symlink_to(file)
     arguments = ["convert", str(folder.parent), str(out), "--jobs", "2"]
     command = [sys.executable, "-m", "replaytool", *arguments]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    # A shell's background jobs ignore SIGINT, and pass that on.
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=heed) as process:
         while not list(Path(tmp_path).glob(".out.zarr.partial/scratch/*/outcome.json")):
             assert process.poll() is None
             time.sleep(0.01)
