@@ -41,11 +41,12 @@ def write_clip(path: Path, frames: Iterable[Array], fps: float | None, gif: bool
             stream = container.add_stream("gif", min(rate, _MAX_GIF_FPS))
         else:
             stream = container.add_stream("h264", rate, {"crf": "16"})
-        stream.pix_fmt = "rgb8" if gif else "yuv420p"
+        codec = stream.codec_context
+        codec.pix_fmt = "rgb8" if gif else "yuv420p"
         for number, frame in enumerate(frames):
             # H.264 in the form that every player takes needs even sides.
             even = np.pad(frame, [(0, frame.shape[0] % 2), (0, frame.shape[1] % 2), (0, 0)], "edge")
             if not number:
-                stream.height, stream.width = even.shape[:2]
+                codec.height, codec.width = even.shape[:2]
             container.mux(stream.encode(av.VideoFrame.from_ndarray(even, "rgb24")))
         container.mux(stream.encode())

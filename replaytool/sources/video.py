@@ -3,7 +3,7 @@
 import struct
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import IO
+from typing import IO, Any
 
 import av
 import numpy as np
@@ -12,6 +12,9 @@ from av.video.reformatter import VideoReformatter
 from replaytool.fields import Array
 from replaytool.sources.base import bad, explained
 from replaytool.sources.files import File
+
+# PyAV 18, the last for Python 3.11, refuses a video whose tags are not UTF-8 unless told not to.
+_ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__[:3] == "18." else {}
 
 
 class Video:
@@ -102,7 +105,7 @@ def open_video(file: File) -> Iterator[Video]:
             stream = stack.enter_context(file.open_seekable())
             _check_boxes(stream, file.size)
             # A fixed format, or FFmpeg would follow a playlist that poses as a video.
-            container = av.open(stream, "r", format="mp4", metadata_errors="replace")
+            container = av.open(stream, "r", format="mp4", **_ANY_TAGS)
             video = Video(file, stack.enter_context(container))
         yield video
 

@@ -119,6 +119,15 @@ def test_a_messy_copy_changes_nothing(root, tmp_path, converted):
     assert contents(converted(messy.parents[1])) == contents(converted(root))
 
 
+def test_video_tags_need_not_be_utf8(root, converted):
+    expected = contents(converted(root))
+    for video in root.rglob("recording.mp4"):
+        before, _, after = video.read_bytes().rpartition(b"Lavf")
+        assert before
+        video.write_bytes(before + "Lévf".encode("latin-1") + after)
+    assert contents(converted(root)) == expected
+
+
 def test_basalt_enums_have_their_whole_vocabulary(tmp_path, converted):
     arrays = {
         "action$use": np.zeros(3, int),
