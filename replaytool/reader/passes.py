@@ -1,5 +1,6 @@
 """What `batches` and `lanes` share: passes over epochs, saved positions, and reading ahead."""
 
+import itertools
 import resource
 from abc import ABC, abstractmethod
 from collections import deque
@@ -98,14 +99,13 @@ class Passes(ABC, Generic[Choice]):
         cold = 0
         while following := (ahead.popleft() if ahead else next(choices, None)):
             blocks_read = _blocks_read()
-            # Hints cost time when the data is cached, so give them only while the disk is busy.
-            if cold and not ahead:
-                self._prefetch(following[0])
-            while cold and len(ahead) < _READ_AHEAD and (coming := next(choices, None)):
-                self._prefetch(coming[0])
-                ahead.append(coming)
             batch = self._load(following[0])
-            cold = _COLD_FOR if _blocks_read() > blocks_read else cold and cold - 1
+            # Hints cost time when the data is cached, so give them only while the disk is busy.
+            if cold or _blocks_read() > blocks_read:
+                for coming in itertools.islice(choices, _READ_AHEAD - len(ahead)):
+                    self._prefetch(coming[0])
+                    ahead.append(coming)
+                cold = _COLD_FOR if _blocks_read() > blocks_read else cold - 1
             self._position = following[1]
             yield batch
             del batch  # so that its memory is free for the next one, if the caller is done too
