@@ -117,17 +117,25 @@ def baseline_memory() -> int:
     return memory("VmHWM")
 
 
+def peak_of_pickle_load(path: str) -> int:
+    before = memory("VmHWM")
+    with open(path, "rb") as file:
+        pickle.load(file)
+    return memory("VmHWM") - before
+
+
 def pickles(folder: Path) -> None:
     states = np.random.default_rng(0).random((200_001, 4))
     rows = [
         (states[n].copy(), np.array([n % 2]), 1.0, states[n + 1].copy(), False, n % 200 == 199)
         for n in range(200_000)
     ]
-    (folder / "dataset.pkl").write_bytes(pickle.dumps(rows))
-    seconds, peak, steps = fresh(timed_convert, folder / "dataset.pkl", folder / "out.zarr", {})
-    cost = (peak - fresh(baseline_memory)) / (folder / "dataset.pkl").stat().st_size
+    path = folder / "dataset.pkl"
+    size = path.write_bytes(pickle.dumps(rows))
+    seconds, peak, steps = fresh(timed_convert, path, folder / "out.zarr", {})
+    plain = fresh(peak_of_pickle_load, path) / size
     report(
         "MushroomRL pickle of small states, memory in file sizes",
-        cost,
-        detail=f"{steps / seconds:,.0f} steps/s",
+        (peak - fresh(baseline_memory)) / size,
+        detail=f"{steps / seconds:,.0f} steps/s; `pickle.load` alone takes {plain:.1f}",
     )

@@ -1,6 +1,7 @@
 """Lanes, padding, the MineRL drop-in, a cold cache and compression."""
 
 import itertools
+import shutil
 import statistics
 import time
 from collections.abc import Iterator
@@ -25,7 +26,9 @@ def run(folder: Path) -> None:
     write_store(folder / "store.zarr", 64)
     samplers(folder / "store.zarr", copy)
     drop_in(folder / "minerl.zarr", copy)
-    cold_cache(folder / "cold")
+    for episodes in (64, 256):
+        cold_cache(folder / "cold", episodes)
+        shutil.rmtree(folder / "cold")
     compression(folder)
 
 
@@ -70,18 +73,21 @@ def drop_in(path: Path, copy: MemoryCopy) -> None:
     report(what, times["copy"] / times["ours"], 0.25, detail=f"{300 / times['ours']:,.0f} steps/s")
 
 
-def cold_cache(folder: Path) -> None:
-    """The first 16 batches from a 0.8 GB store that the page cache does not hold."""
+def cold_cache(folder: Path, episodes: int) -> None:
+    """The first 16 batches from a store that the page cache does not hold.
+
+    They add up to 0.4 GB, so a small store is largely cached by the end of them.
+    """
     folder.mkdir()
-    write_store(folder / "store.zarr", 64)
-    paths = write_memmaps(folder / "npy", 64)
+    write_store(folder / "store.zarr", episodes)
+    paths = write_memmaps(folder / "npy", episodes)
 
     def ours() -> Iterator[Any]:
         return iter(open_store(folder / "store.zarr").sequences(64).batches(32))
 
     def memmap() -> Iterator[Any]:
         arrays = [np.load(path, mmap_mode="r") for path in paths.values()]
-        for starts in random_starts(64, 32, 64):
+        for starts in random_starts(episodes, 32, 64):
             yield [np.stack([array[s : s + 64] for s in starts]) for array in arrays]
 
     waits: dict[Any, list[float]] = {ours: [], memmap: []}
@@ -98,7 +104,7 @@ def cold_cache(folder: Path) -> None:
     mine, theirs = map(statistics.median, waits.values())
     detail = f"{mine:.1f} ms a batch against {theirs:.1f} ms"
     report(
-        "cold cache, 50 ms step, wait as a share of `np.memmap`'s",
+        f"cold {episodes / 80:.1f} GB store, 50 ms step, wait as a share of `np.memmap`'s",
         mine / theirs,
         most=0.5,
         detail=detail,

@@ -66,17 +66,9 @@ def real_footage(folder: Path, footage: list[Path]) -> None:
         stream.mkdir(parents=True)
         videos.append(Path(shutil.copy(footage[number % len(footage)], stream / "recording.mp4")))
         write_arrays(stream, counts[number % len(footage)])
-    command = [
-        sys.executable,
-        "-m",
-        "replaytool",
-        "convert",
-        folder / "data",
-        folder / "out.zarr",
-        "--overwrite",
-    ]
+    command = [sys.executable, "-m", "replaytool", "convert", folder / "data", folder / "out.zarr"]
     bare, ours = [], []
-    for _ in range(3):
+    for _ in range(5):
         began = time.perf_counter()
         with ThreadPoolExecutor(usable_cores()) as pool:
             frames = sum(pool.map(decode, videos))
@@ -84,6 +76,7 @@ def real_footage(folder: Path, footage: list[Path]) -> None:
         began = time.perf_counter()
         subprocess.run(command, check=True, capture_output=True)
         ours.append(time.perf_counter() - began)
+        shutil.rmtree(folder / "out.zarr")
     detail = f"{frames / statistics.median(ours):,.0f} frames/s, from start-up to last sync"
     report(
         "`convert` of real footage, share of bare PyAV",
