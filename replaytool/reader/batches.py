@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from replaytool.reader.sequences import Sequences
 
 # Shuffling and locating this many sequences at once spreads NumPy's cost per call.
-_BLOCK = 8192
+_BLOCK = 16384
 
 Places: TypeAlias = tuple[Array, Array]
 

@@ -10,7 +10,7 @@ from replaytool.fields import Array
 
 # Copies run at half speed into a buffer that is off a cache line, and somewhat slower into one
 # whose place in its page is just past that of the source rows, which often start a page.
-_PAGE_BYTES, _PLACE_IN_PAGE = 4096, 128
+_PAGE_BYTES, _PLACE_IN_PAGE = 4096, 1024
 _SMALL_BYTES = 64 << 10
 _KEPT = 3
 

@@ -96,16 +96,16 @@ class Passes(ABC, Generic[Choice]):
     def _run(self, start: Position) -> Iterator[Sample]:
         choices = self._choose(start)
         ahead: deque[tuple[Choice, Position]] = deque()
-        cold = 0
+        cold, blocks_read = 0, _blocks_read()
         while following := (ahead.popleft() if ahead else next(choices, None)):
-            blocks_read = _blocks_read()
             batch = self._load(following[0])
             # Hints cost time when the data is cached, so give them only while the disk is busy.
-            if cold or _blocks_read() > blocks_read:
+            before, blocks_read = blocks_read, _blocks_read()
+            cold = _COLD_FOR if blocks_read > before else cold and cold - 1
+            if cold:
                 for coming in itertools.islice(choices, _READ_AHEAD - len(ahead)):
                     self._prefetch(coming[0])
                     ahead.append(coming)
-                cold = _COLD_FOR if _blocks_read() > blocks_read else cold - 1
             self._position = following[1]
             yield batch
             del batch  # so that its memory is free for the next one, if the caller is done too

@@ -39,6 +39,7 @@ class Windows:
         self.stride = stride
         self.groups = _group(index, names, seq_len, pad is not None, offsets)
         self.names = [name for group in self.groups for name in group.gather.names]
+        self._is_plain = pad is None and not offsets
         self.lengths = usable_lengths(index, self.names)
         before, after = pad or (0, 0)
         counts = self.lengths + (before + after - seq_len + stride)
@@ -81,6 +82,9 @@ class Windows:
         return shift, self.stops.searchsorted(np.arange(0, self.count, 1 << shift), "right")
 
     def load(self, episodes: Array, starts: Array) -> Sample:
+        if self._is_plain:  # the general way takes as long as copying a small batch
+            offsets, gather, _ = self.groups[0]
+            return gather(Picks(starts + offsets if len(offsets) > 1 else starts, episodes))
         batch: Sample = {}
         for group, picks, mask in self._picks(episodes, starts):
             batch |= group.gather(picks)
@@ -109,9 +113,8 @@ def _group(
     members: dict[str | None, list[str]] = {key: [] for key in (None, *offsets)}
     for name in dict.fromkeys([*names, *named]):
         # A field under two keys follows the more specific one.
-        members[max((key for key in offsets if is_under(name, key)), key=len, default=None)] += [
-            name
-        ]
+        owners = [key for key in offsets if is_under(name, key)]
+        members[max(owners, key=len, default=None)].append(name)
     groups = [Group(np.arange(seq_len), Gather(index, members[None]), "mask" if padded else None)]
     for key, rows in offsets.items():
         groups.append(Group(np.array(rows), Gather(index, members[key]), f"mask/{key}"))
