@@ -3,12 +3,14 @@
 import hashlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
 from pathlib import Path
 
 import numpy as np
+import pytest
 from click.testing import CliRunner
 
 from replaytool import Store, create_store, open_store
@@ -115,9 +117,20 @@ def cli(*arguments):
     return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
 
 
-def python(code, *arguments, **options):
+def bound_by_permissions():
+    """The start of a command that file permissions apply to, even if the tests run as root."""
+    if os.getuid():
+        return []
+    prefix = ["setpriv", "--inh-caps=-all", "--bounding-set=-dac_override,-dac_read_search"]
+    if not shutil.which("setpriv") or subprocess.call([*prefix, "test", "-r", __file__]):
+        pytest.skip("root ignores file permissions, and setpriv cannot change that here")
+    return prefix
+
+
+def python(code, *arguments, prefix=(), **options):
     """Run code in a fresh interpreter, with warnings as errors, and return what it prints."""
-    command = [sys.executable, "-W", "error", "-c", textwrap.dedent(code), *map(str, arguments)]
+    code = textwrap.dedent(code)
+    command = [*prefix, sys.executable, "-W", "error", "-c", code, *map(str, arguments)]
     environment = {**os.environ, "PYTHONPATH": str(ROOT / "tests")}
     done = subprocess.run(command, capture_output=True, text=True, env=environment, **options)
     assert done.returncode == 0, done.stderr

@@ -1,5 +1,6 @@
 """What a conversion does whatever the format."""
 
+import errno
 import io
 import os
 import shutil
@@ -11,14 +12,29 @@ import cv2
 import numpy as np
 import probes
 import pytest
-from helpers import cli, contents, episode, files_of, lengths, notes, values, write_npz, write_store
+from helpers import (
+    bound_by_permissions,
+    cli,
+    contents,
+    episode,
+    files_of,
+    lengths,
+    notes,
+    python,
+    values,
+    write_npz,
+    write_store,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from replaytool import ReplayError, convert, open_store, verify
 from replaytool.conversion import plan, rounds
+from replaytool.errors import BadReplayError
 from replaytool.images import resize
+from replaytool.sources.base import explained
+from replaytool.sources.scan import scan
 
 
 @pytest.fixture
@@ -171,6 +187,21 @@ def test_a_failed_download_is_called_that(tmp_path, out, suffix, content, messag
     (tmp_path / f"replay.{suffix}").write_bytes(content)
     with pytest.raises(ReplayError, match=f"replay.{suffix}: {message}"):
         convert(tmp_path / f"replay.{suffix}", out)
+
+
+def test_a_file_that_may_not_be_read_is_not_called_damaged(data, out):
+    (data / "ep1.npz").chmod(0)
+    code = "import sys, helpers; print(helpers.cli('convert', *sys.argv[1:]).stderr)"
+    printed = python(code, data, out, prefix=bound_by_permissions())
+    assert "ep1.npz: you may not read it. Check its permissions." in printed
+    assert not out.exists()
+
+
+def test_running_out_of_files_is_not_blamed_on_a_replay(data):
+    [file, *_], _ = scan(data, None)
+    with pytest.raises(ReplayError, match="ulimit -n") as caught:
+        explained(file, OSError(errno.EMFILE, "Too many open files"))
+    assert not isinstance(caught.value, BadReplayError)
 
 
 def test_litter_and_odd_names_change_nothing(data, tmp_path, converted):

@@ -4,7 +4,7 @@ import sys
 
 import numpy as np
 import pytest
-from helpers import python, write_npz, write_store
+from helpers import bound_by_permissions, python, write_npz, write_store
 
 from replaytool import create_store
 
@@ -142,6 +142,7 @@ def test_everything_works_with_few_open_files_and_reads_a_read_only_folder(tmp_p
         assert listing() == before
         subprocess.run("chmod -R u+w .", shell=True, check=True)
         """,
+        prefix=bound_by_permissions(),
         cwd=tmp_path,
     )
 

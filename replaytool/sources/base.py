@@ -4,11 +4,12 @@ A format is a function `find(files, options)`. It picks out the files that are i
 the work as tasks. Reading a task gives a stream of events, in which episodes may interleave.
 """
 
+import errno
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
-from replaytool.errors import BadReplayError, ReplayError
+from replaytool.errors import BadReplayError, DiskError, ReplayError
 from replaytool.fields import Array, Coded, expand, is_under
 from replaytool.ids import matches
 from replaytool.sources.files import File
@@ -116,6 +117,13 @@ class RefusedError(ValueError):
     """The file may be whole, but it asks for something that is never done, like running code."""
 
 
+# These say nothing about the replay.
+_MACHINE_LIMITS = {
+    errno.ENOSPC: "Free some space in the temporary folder, or unpack the archive",
+    errno.EMFILE: "Allow more open files with `ulimit -n`",
+}
+
+
 def bad(where: object, cause: str, remedy: str = REFETCH) -> BadReplayError:
     return BadReplayError(f"{where}: {cause}. {remedy}.")
 
@@ -129,6 +137,11 @@ def explained(file: File, error: Exception, where: str = "") -> BadReplayError:
         return error
     if isinstance(error, ReplayError):
         raise error
+    if isinstance(error, OSError) and (remedy := _MACHINE_LIMITS.get(error.errno or 0)):
+        raise DiskError(f"{file}: cannot be read ({error.strerror}). {remedy}.") from error
+    if isinstance(error, MemoryError):
+        remedy = "If the file is sound, use fewer --jobs or a larger machine"
+        return bad(f"{file}{where}", "needs more memory than there is", remedy)
     if impostor := file.impostor():
         return bad(file, *impostor)
     if isinstance(error, RefusedError):

@@ -8,7 +8,7 @@ import shutil
 import tempfile
 import unicodedata
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -17,6 +17,7 @@ from typing import IO, Any
 
 _HEAD_BYTES = 512
 _IN_MEMORY_BYTES = 32 << 20
+_ERROR_PAGE = re.compile(rb'<(!doctype|html|head|\?xml|error)|\{\s*"error"|[45]0\d:? \w|entry not')
 
 
 @dataclass(frozen=True)
@@ -100,17 +101,17 @@ class File:
             return frozenset()
 
     def impostor(self) -> tuple[str, str] | None:
-        """The cause and remedy, if this is what a failed download leaves under a file's name."""
+        """The cause and remedy, if this is unreadable, or what a failed download leaves."""
         head = self.head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
         if not os.path.exists(self.path):
             return "missing, or a link to nothing", "Restore it"
+        if not os.access(self.path, os.R_OK):
+            return "you may not read it", "Check its permissions"
         if not self.size:
             return "an empty file", "Download or copy it again"
         if head.startswith(b"version https://git-lfs"):
             return "a Git LFS pointer, not the data", "Run `git lfs pull` in its repository"
-        if re.match(
-            rb'<(!doctype|html|head|\?xml|error)|\{\s*"error"|(40\d|50\d):? \w|entry not', head
-        ):
+        if _ERROR_PAGE.match(head):
             return "an error page from a web server, not the data", "Download it again"
         return None
 
@@ -160,6 +161,12 @@ class _Window(io.RawIOBase):
         if hasattr(self, "_file"):
             self._file.close()
         super().close()
+
+
+def files_under(root: PurePosixPath, files: Iterable[File]) -> dict[str, File]:
+    """The files whose location is below `root`, by their path from there."""
+    inside = (file for file in files if file.location.is_relative_to(root))
+    return {str(file.location.relative_to(root)): file for file in inside}
 
 
 def natural_key(name: str) -> tuple[list[str | int], str]:
