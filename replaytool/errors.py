@@ -89,6 +89,16 @@ def position(what: str, index: Any, count: int) -> int:
     return number % count
 
 
+def span(what: str, chosen: slice, count: int) -> range:
+    """The positions that a slice picks among `count` things."""
+    try:
+        return range(count)[chosen]
+    except (TypeError, ValueError):
+        raise ArgumentError(
+            f"{chosen} picks no {what} numbers. Use whole numbers, and a step other than 0."
+        ) from None
+
+
 def require(module: str, extra: str) -> Any:
     """Import an optional dependency, or say which extra brings it."""
     try:

@@ -199,6 +199,8 @@ def test_reprs_show_shapes(store):
         (lambda s: s.episodes[0]["rewrd"], KeyError, "Did you mean 'reward'"),
         (lambda s: s.fields["actions"], KeyError, "Did you mean 'action'"),
         (lambda s: s.select([]), ValueError, "selection is empty"),
+        (lambda s: s.select(slice("run/1", None)), ValueError, "Use whole numbers"),
+        (lambda s: s.episodes[::0], ValueError, "a step other than 0"),
         (lambda s: s.select("walk*"), KeyError, "No episode id fits"),
         (lambda s: s.split(1), ValueError, "between 0 and 1"),
         (lambda s: s.statistics("is_first"), KeyError, "no field"),

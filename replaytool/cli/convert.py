@@ -33,9 +33,8 @@ def _size(
 def _format(context: click.Context, option: click.Parameter, name: str | None) -> str | None:
     from replaytool.sources import FORMATS
 
-    return (
-        None if name is None else click.Choice(list(FORMATS), False).convert(name, option, context)
-    )
+    known = click.Choice(list(FORMATS), case_sensitive=False)
+    return None if name is None else known.convert(name, option, context)
 
 
 def _names(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> list[str]:

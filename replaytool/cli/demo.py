@@ -15,6 +15,7 @@ from replaytool.reader.store import open_store
 from replaytool.reader.summary import summary
 
 _MARKER = ".replaytool-demo"
+_SHOWN = ("observation/pov", "action/camera", "reward")
 
 
 @click.command()
@@ -29,9 +30,8 @@ def demo(folder: Path | None) -> None:
     from replaytool.toy import write_replays
 
     with ExitStack() as stack:
-        folder = folder or Path(
-            stack.enter_context(tempfile.TemporaryDirectory(prefix="replaytool-"))
-        )
+        if folder is None:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="replaytool-")))
         data, output = folder / "data", folder / "demo.zarr"
         if (data.exists() or output.exists()) and not (data / _MARKER).exists():
             raise ExistsError(
@@ -47,10 +47,5 @@ def demo(folder: Path | None) -> None:
         print_summary(output, summary(store))
         say(f"\n>>> for batch in open_store({str(output)!r}).sequences(50).batches(8):", "cyan")
         for batch in itertools.islice(store.sequences(50).batches(8), 3):
-            say(
-                "  ".join(
-                    f"{name} {batch[name].shape}"
-                    for name in ("observation/pov", "action/camera", "reward")
-                )
-            )
+            say("  ".join(f"{name} {batch[name].shape}" for name in _SHOWN))
         say("No thread or process was started to read them, so there is nothing to clean up.")

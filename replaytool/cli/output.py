@@ -51,9 +51,8 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]], right: Sequence[
 
     def line(row: Sequence[str]) -> str:
         gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
-        return "  ".join(
-            gaps[i] + c if i in right else c + gaps[i] for i, c in enumerate(row)
-        ).rstrip()
+        padded = [gaps[i] + cell if i in right else cell + gaps[i] for i, cell in enumerate(row)]
+        return "  ".join(padded).rstrip()
 
     if any(header):
         say(line(header), "bold")

@@ -42,19 +42,15 @@ def show(
         raise click.BadParameter(f"{output} must end in {', '.join(_SUFFIXES)}.", param_hint="-o")
     opened = open_store(chosen_store(store))
     is_number = episode.removeprefix("-").isdecimal() and episode not in opened._index.positions
-    content = Content(
-        opened, opened.episodes[int(episode) if is_number else episode], fields or None
-    )
+    chosen = opened.episodes[int(episode) if is_number else episode]
+    content = Content(opened, chosen, fields or None)
     if output is None:
         _print(content, content.steps(steps))
     else:
         _write(content, content.steps(steps), output)
         say(f"Wrote {output}. {content.title}")
-    if content.hidden_curves:
-        say(
-            f"Not shown: {content.hidden_curves:,} constant or further curves. See --fields.",
-            "dim",
-        )
+    if hidden := content.hidden_curves:
+        say(f"Not shown: {hidden:,} constant or further curves. See --fields.", "dim")
 
 
 def _write(content: Content, steps: range, output: Path) -> None:
@@ -91,13 +87,8 @@ def _print(content: Content, steps: range) -> None:
         rows = []
         for curve in content.curves:
             values = curve.values[steps.start : steps.stop]
-            rows.append(
-                (
-                    curve.label,
-                    _sparkline(values, columns),
-                    " to ".join(extent_labels(curve, values)),
-                )
-            )
+            limits = " to ".join(extent_labels(curve, values))
+            rows.append((curve.label, _sparkline(values, columns), limits))
         say()
         table(("", f"steps {steps.start:,} to {steps.stop - 1:,}", ""), rows)
 
@@ -111,17 +102,15 @@ def _shrunk(frame: Array, width: int) -> Array:
 def _print_strip(frames: list[Array]) -> None:
     """Two pixels to a character: in colour by half blocks, and else as shades."""
     terminal = console()
-    in_colour = (
-        terminal.color_system and not terminal.no_color and terminal.encoding.startswith("utf")
-    )
+    has_blocks = terminal.encoding.startswith("utf")
+    in_colour = has_blocks and terminal.color_system and not terminal.no_color
     for row in range(0, _STRIP_PIXELS, 2):
         line = Text()
         for frame in frames:
             for upper, lower in zip(frame[row].tolist(), frame[row + 1].tolist(), strict=True):
                 if in_colour:
-                    line.append(
-                        "▀", Style(color=Color.from_rgb(*upper), bgcolor=Color.from_rgb(*lower))
-                    )
+                    style = Style(color=Color.from_rgb(*upper), bgcolor=Color.from_rgb(*lower))
+                    line.append("▀", style)
                 else:
                     line.append(_SHADES[sum(upper + lower) * len(_SHADES) // (6 * 256)])
             line.append(" ")
@@ -133,7 +122,6 @@ def _sparkline(values: Array, columns: int) -> str:
     low, high = extent(values)
     heights = ((values - low) / ((high - low) or 1)).clip(0, 1)
     usual = np.median(np.nan_to_num(heights))
-    pieces = [
-        piece[~np.isnan(piece)] for piece in np.array_split(heights, min(columns, len(values)))
-    ]
+    count = min(columns, len(values))
+    pieces = [piece[~np.isnan(piece)] for piece in np.array_split(heights, count)]
     return bars(piece[np.abs(piece - usual).argmax()] if len(piece) else None for piece in pieces)

@@ -19,11 +19,8 @@ def chosen_store(store: Path | None) -> Path:
     """The store that was named, or else the only one in this folder."""
     if store is not None:
         return store
-    found = sorted(
-        p
-        for p in Path().iterdir()
-        if p.suffix.lower() == ".zarr" and p.is_dir() and p.name[0] != "."
-    )
+    folders = [path for path in Path().iterdir() if path.is_dir() and path.name[0] != "."]
+    found = sorted(path for path in folders if path.suffix.lower() == ".zarr")
     if not found:
         raise NotFoundError(
             f"{Path.cwd()}: no *.zarr store here. Name one, or run `replaytool convert`."
@@ -58,9 +55,8 @@ def print_summary(path: Path, figures: dict[str, Any]) -> None:
             f"duration {minutes // 60}:{minutes % 60:02}:{seconds:02} at {figures['fps']:g} fps"
         )
     say(f"{path}: {', '.join(totals)}, {size_text(figures['disk_bytes'])} on disk", "bold")
-    say(
-        f"Endings: {', '.join(f'{count:,} {name}' for name, count in figures['endings'].items())}\n"
-    )
+    endings = ", ".join(f"{count:,} {name}" for name, count in figures["endings"].items())
+    say(f"Endings: {endings}\n")
     keys = "min", "median", "mean", "max"
     rows = [
         (label, *(number(spread[key]) for key in keys), _histogram(spread["histogram"]))
@@ -80,14 +76,8 @@ def print_summary(path: Path, figures: dict[str, Any]) -> None:
     if "episodes" in figures:
         say()
         listing = [
-            (
-                str(index),
-                row["id"],
-                f"{row['num_steps']:,}",
-                number(row["total_reward"]),
-                row["ending"],
-            )
-            for index, row in enumerate(figures["episodes"])
+            (str(n), row["id"], f"{row['num_steps']:,}", number(row["total_reward"]), row["ending"])
+            for n, row in enumerate(figures["episodes"])
         ]
         table(("#", "Episode", "Steps", "Return", "Ending"), listing, right=[0, 2, 3])
 

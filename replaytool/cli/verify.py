@@ -38,10 +38,8 @@ def verify(store: Path | None, against: tuple[Path, ...], jobs: int | None) -> N
     for finding in verdict.remarks:
         say(str(finding), "yellow")
     if not verdict.ok:
-        tell(
-            f"Error: {path} failed verification, with {counted(len(verdict.damage), 'finding')}.",
-            "red",
-        )
+        findings = counted(len(verdict.damage), "finding")
+        tell(f"Error: {path} failed verification, with {findings}.", "red")
         raise click.exceptions.Exit(1)
     say(f"{path}: every checksum matches.", "green")
     if against:

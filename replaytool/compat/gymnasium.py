@@ -30,10 +30,8 @@ class _Layout:
         self, space: spaces.Space[Any], name: str, keys: tuple[Any, ...]
     ) -> Iterator[tuple[str, tuple[Any, ...], Any, tuple[int, ...]]]:
         if isinstance(space, spaces.Dict | spaces.Tuple):
-            members = (
-                space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
-            )
-            for key, member in members:
+            members = space.spaces
+            for key, member in members.items() if isinstance(members, dict) else enumerate(members):
                 yield from self._walk(member, f"{name}/{key}", (*keys, key))
         elif isinstance(space, _ARRAY_SPACES):
             yield name, keys, space.dtype, space.shape or ()
@@ -53,9 +51,8 @@ class _Layout:
             given = np.asarray(leaf)
             stored = given.astype(str if dtype.kind == "U" else dtype)
             fits = given.size == count * np.prod(shape, dtype=int)
-            if not fits or (
-                dtype.kind in "biu" and given.dtype != dtype and (stored != given).any()
-            ):
+            changed = dtype.kind in "biu" and given.dtype != dtype and (stored != given).any()
+            if changed or not fits:
                 raise ArgumentError(
                     f"{name!r} has {given.dtype} values of shape {given.shape}, which do not fit "
                     f"its space of {dtype} {shape}. Correct the space, or the values."
@@ -98,9 +95,8 @@ class RecordEpisodes(gymnasium.Wrapper[Any, Any, Any, Any]):
     def step(self, action: Any) -> Any:
         taken = self._actions.rows(action)
         observation, reward, terminated, truncated, _ = result = self.env.step(action)
-        self._recorder.step(
-            0, taken, reward, self._observations.rows(observation), terminated, truncated
-        )
+        seen = self._observations.rows(observation)
+        self._recorder.step(0, taken, reward, seen, terminated, truncated)
         return result
 
     def commit(self) -> None:

@@ -20,18 +20,15 @@ class RecordDataset:
 
     def __call__(self, samples: Any) -> None:
         """MushroomRL 1.x passes a list of samples, and 2.x a single one."""
-        for state, action, reward, following, absorbing, last, *_ in (
-            [samples] if isinstance(samples, tuple) else samples
-        ):
+        if isinstance(samples, tuple):
+            samples = [samples]
+        for state, action, reward, following, absorbing, last, *_ in samples:
             seen, expected = _row(state, "observation"), self._recorder.observation(0)
             # A run that is limited by steps stops without a flag, and the next one resets.
-            if expected is None or not all(
-                np.array_equal(seen[k], expected[k], True) for k in seen
-            ):
+            if expected is None or not _equal(seen, expected):
                 self._recorder.reset(0, seen)
-            self._recorder.step(
-                0, _row(action, "action"), reward, _row(following, "observation"), absorbing, last
-            )
+            taken, successor = _row(action, "action"), _row(following, "observation")
+            self._recorder.step(0, taken, reward, successor, absorbing, last)
 
     def commit(self) -> None:
         """Make the finished episodes durable now."""
@@ -45,6 +42,10 @@ class RecordDataset:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _equal(first: Sample, second: Sample) -> bool:
+    return all(np.array_equal(first[name], second[name], equal_nan=True) for name in first)
 
 
 def _row(value: Any, name: str) -> Sample:

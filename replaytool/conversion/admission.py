@@ -38,6 +38,8 @@ def episodes_from(
 
 
 class Admission:
+    """Knows the store's fields and every id in it, as staged so far."""
+
     def __init__(
         self, transaction: Transaction, sources: Sequence[Source], tally: Tally, skip_bad: bool
     ) -> None:
@@ -48,9 +50,8 @@ class Admission:
         self._earlier: dict[str, set[str]] = {}  # the ids that each source gave in the past
         if transaction.base:
             ids = list(self._catalog)
-            for _, source, numbers in episodes_from(
-                layout.parse_lines(transaction.read(layout.ACCOUNTS))
-            ):
+            accounts = layout.parse_lines(transaction.read(layout.ACCOUNTS))
+            for _, source, numbers in episodes_from(accounts):
                 if source["format"] != "replaytool":
                     self._earlier.setdefault(source["path"], set()).update(ids[n] for n in numbers)
 
@@ -69,11 +70,8 @@ class Admission:
             for task, reason in outcome.skipped:
                 self._skip(task, reason)
             for table in outcome.part.tables:
-                pairs = list(self._admit_table(group, table))
-                if pairs:
-                    chosen.append(
-                        Chosen(outcome.part, table, [n for n, _ in pairs], [i for _, i in pairs])
-                    )
+                if ids := dict(self._admit_table(group, table)):
+                    chosen.append(Chosen(outcome.part, table, list(ids), list(ids.values())))
             self._tally.tasks_done += len(group)
         return chosen
 

@@ -76,6 +76,8 @@ class CompareJob:
 
 
 class _Candidate:
+    """An episode of the store that a replay's may be. `fault` is a difference, and its field."""
+
     def __init__(self, episode: Episode) -> None:
         self.episode = episode
         self.fault: tuple[str, str | None] | None = None
@@ -83,12 +85,10 @@ class _Candidate:
 
     def follow(self, event: Steps | End, witness: "_Witness") -> None:
         if self.fault is None:
-            faults = (
-                self._in_steps(event, witness)
-                if isinstance(event, Steps)
-                else self._in_end(event, witness)
-            )
-            self.fault = next(faults, None)
+            if isinstance(event, Steps):
+                self.fault = next(self._in_steps(event, witness), None)
+            else:
+                self.fault = next(self._in_end(event, witness), None)
 
     def _in_steps(self, event: Steps, witness: "_Witness") -> Iterator[tuple[str, str | None]]:
         kinds = {name: kind_of(name, values) for name, values in event.fields.items()}
@@ -107,9 +107,8 @@ class _Candidate:
         episode = self.episode
         if self._steps != len(episode):
             yield f"has {len(episode)} steps, not the {self._steps}", None
-        if ending_of(event.terminated, event.truncated) != ending_of(
-            episode.terminated, episode.truncated
-        ):
+        ending = ending_of(event.terminated, event.truncated)
+        if ending != ending_of(episode.terminated, episode.truncated):
             yield "the ending differs from that", None
         if (event.final is not None) != witness.has_final[episode.index]:
             yield "the final observation differs from that", None
@@ -121,6 +120,8 @@ class _Candidate:
 
 
 class _Witness:
+    """The store's values, as zarr-python reads them."""
+
     def __init__(self, store: Store) -> None:
         snapshot = store._index.snapshot
         self.schema = stored_schema(snapshot.manifest)
@@ -134,12 +135,10 @@ class _Witness:
 
     def first_difference(self, name: str, which: str, start: int, values: Values) -> int | None:
         stored = self._rows(getattr(self._stored[name], which), start, start + len(values))
-        if isinstance(values, Coded) or name in self._words:
-            words = (
-                values.words()
-                if isinstance(values, Coded)
-                else np.frompyfunc(as_text, 1, 1)(values.astype(object))
-            )
+        if isinstance(values, Coded):
+            unequal = np.asarray(values.words() != self._words[name][stored])
+        elif name in self._words:
+            words = np.frompyfunc(as_text, 1, 1)(values.astype(object))
             unequal = np.asarray(words != self._words[name][stored])
         else:
             unequal = as_bytes(np.ascontiguousarray(values, stored.dtype)) != as_bytes(stored)
@@ -151,13 +150,8 @@ class _Witness:
         import zarr
 
         if path not in self._held:
-            self._held[path] = (
-                zarr.open_array(
-                    zarr.storage.LocalStore(self._root / path, read_only=True), mode="r"
-                ),
-                0,
-                np.zeros(0),
-            )
+            folder = zarr.storage.LocalStore(self._root / path, read_only=True)
+            self._held[path] = zarr.open_array(folder, mode="r"), 0, np.zeros(0)
         array, first, block = self._held[path]
         if start < first or stop > first + len(block):
             ahead = min(BLOCK_BYTES * array.shape[0] // array.nbytes, 1 << 16)

@@ -92,16 +92,8 @@ def check_environments(plan: Plan) -> None:
     if len({counts.most_common(1)[0][0] for counts in votes.values()}) < 2:
         return
     commands = [
-        shlex.join(
-            [
-                "replaytool",
-                "convert",
-                str(plan.sources[source].path),
-                f"{name}.zarr",
-                "--include",
-                f"{name}/*",
-            ]
-        )
+        "replaytool convert "
+        + shlex.join([str(plan.sources[source].path), f"{name}.zarr", "--include", f"{name}/*"])
         for source, name in votes
     ]
     raise ReplayError(

@@ -76,13 +76,6 @@ def _shaped(
 def unstorable(task: Task, episode: str, error: ArgumentError) -> Bad:
     """The store's refusal of an episode, put in terms of the replay."""
     cause, _, remedy = str(error).rstrip(".").rpartition(". ")  # the writer's remedy does not apply
-    return Bad(
-        str(
-            bad(
-                f"{task.files[0]}, episode {episode!r}",
-                cause or remedy,
-                "Fix the file, or choose other --fields",
-            )
-        ),
-        [episode],
-    )
+    where = f"{task.files[0]}, episode {episode!r}"
+    reason = bad(where, cause or remedy, "Fix the file, or choose other --fields")
+    return Bad(str(reason), [episode])

@@ -64,13 +64,8 @@ class SpoolJob:
                     raise BadReplayError(event.reason)
             outcome = Outcome(spool.seal(), list(notes), skipped)
         # Nothing is synced: after a power cut the checksum fails, and the work is done again.
-        header = json.dumps([spool.checksum, outcome.notes, skipped])
-        disk.put(
-            self.folder / OUTCOME,
-            f"{header}\n{outcome.part.to_json()}".encode(),
-            self.folder,
-            sync=False,
-        )
+        text = f"{json.dumps([spool.checksum, outcome.notes, skipped])}\n{outcome.part.to_json()}"
+        disk.put(self.folder / OUTCOME, text.encode(), self.folder, sync=False)
         return outcome
 
     def _spool(self, spool: Spool, tick: Callable[[], None]) -> Iterator[tuple[int, Note | Bad]]:
@@ -121,10 +116,9 @@ class SpoolJob:
                         checksum = crc32c(data, checksum)
         except (OSError, ValueError, KeyError, TypeError):
             return None
-        outcome = Outcome(
-            part, [Note(*note) for note in notes], [(n, why) for n, why in skipped], True
-        )
-        return outcome if checksum == expected else None
+        if checksum != expected:
+            return None
+        return Outcome(part, [Note(*n) for n in notes], list(map(tuple, skipped)), reused=True)
 
 
 def _store(spool: Spool, drafts: dict[str, Draft | None], event: Steps | End, task: int) -> int:
@@ -137,10 +131,8 @@ def _store(spool: Spool, drafts: dict[str, Draft | None], event: Steps | End, ta
         drafts[event.episode] = draft = spool.add(draft, event.fields)
         return draft.length - before
     if draft is not None:
-        metadata, ending = (
-            metadata_text(event.metadata),
-            ending_of(event.terminated, event.truncated),
-        )
+        metadata = metadata_text(event.metadata)
+        ending = ending_of(event.terminated, event.truncated)
         spool.finish(spool.settle(draft, event.final), event.episode, ending, metadata, task)
         del drafts[event.episode]
     return 0

@@ -78,7 +78,7 @@ def _compare(
     on_progress: Callable[[str, float], None],
 ) -> None:
     history = list(episodes_from(store.conversions))
-    work: list[tuple[CompareJob, bool]] = []
+    work: list[tuple[CompareJob, str]] = []
     expected: set[int] = set()
     for path in paths:
         # A source that has moved is taken for any of those that no other path stands for.
@@ -86,31 +86,21 @@ def _compare(
         own = own or [entry for entry in history if Path(entry[1]["path"]).stem == path.stem]
         own = own or [entry for entry in history if Path(entry[1]["path"]) not in paths]
         expected.update(*([numbers for _, _, numbers in own] or [range(store.num_episodes)]))
-        skipping = any(account["skipped"] for account, _, _ in own)
+        skipped = "\n".join(reason for account, _, _ in own for reason in account["skipped"])
         for options in dict.fromkeys([_options(account) for account, _, _ in own] or [Options()]):
-            work += [(job, skipping) for job in _jobs(store, path, options)]
+            work += [(job, skipped) for job in _jobs(store, path, options)]
     matched: set[int] = set()
     with start_workers(jobs, len(work), None, None) as workers:
         results = workers.read([job for job, _ in work], lambda: None)
-        for number, ((job, skipping), result) in enumerate(zip(work, results, strict=True), 1):
+        for number, ((job, skipped), result) in enumerate(zip(work, results, strict=True), 1):
             matched.update(result.matched)
             verdict.damage += result.differences
-            reasons = (
-                [reason for account in store.conversions for reason in account["skipped"]]
-                if skipping
-                else []
-            )
-            absent = [
-                name for name in result.absent if not any(repr(name) in why for why in reasons)
-            ]
-            if absent:
-                message = (
-                    f"{store.path}: lacks {counted(len(absent), 'episode')} of {job.source.path}."
-                )
-                verdict.damage.append(Finding(message, episodes=absent))
-            (verdict.remarks if skipping else verdict.damage).extend(
-                map(Finding, result.unreadable)
-            )
+            # What the conversion said it had skipped is not damage.
+            if absent := [name for name in result.absent if repr(name) not in skipped]:
+                lacks = f"lacks {counted(len(absent), 'episode')} of {job.source.path}"
+                verdict.damage.append(Finding(f"{store.path}: {lacks}.", episodes=absent))
+            findings = verdict.remarks if skipped else verdict.damage
+            findings += map(Finding, result.unreadable)
             on_progress("Replays", number / len(work))
     verdict.compared_episodes = len(matched)
     others = set(range(store.num_episodes)) - expected

@@ -48,9 +48,8 @@ class Workers:
     def write(self, jobs: Sequence[Callable[[], T]]) -> list[T]:
         if self._writers is None:
             return [job() for job in jobs]
-        return [
-            self._result(future) for future in [self._submit(self._writers, job) for job in jobs]
-        ]
+        futures = [self._submit(self._writers, job) for job in jobs]
+        return list(map(self._result, futures))
 
     def stop(self, signal: Path | None = None) -> None:
         """Cancel what has not started and wait for what has, which `signal` asks to give up."""
@@ -75,10 +74,8 @@ class Workers:
             return future.result()
         except Exception as error:
             # Dask's errors are recognised by name, since it may not be installed.
-            lost = (
-                type(error).__module__.startswith("distributed")
-                or "Cancelled" in type(error).__name__
-            )
+            kind = type(error)
+            lost = kind.__module__.startswith("distributed") or "Cancelled" in kind.__name__
             if isinstance(error, BrokenExecutor) or lost:
                 raise _died(error) from error
             raise

@@ -56,14 +56,8 @@ def footer(
     index = np.full((array.chunks_per_shard, 2), _ABSENT, "<u8")
     index[: len(sizes), 0] = np.cumsum(sizes) - sizes
     index[: len(sizes), 1] = sizes
-    return b"".join(
-        [
-            stamp,
-            _CHECKSUM.pack(crc32c(stamp, payload_crc)),
-            index.data,
-            _CHECKSUM.pack(crc32c(index)),
-        ]
-    )
+    stamp += _CHECKSUM.pack(crc32c(stamp, payload_crc))
+    return stamp + index.tobytes() + _CHECKSUM.pack(crc32c(index))
 
 
 def _identity(array: ArraySpec, store_id: str, number: int) -> tuple[bytes, int, int]:

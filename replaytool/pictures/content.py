@@ -41,13 +41,8 @@ class Content:
     @property
     def title(self) -> str:
         episode = self.episode
-        ending = (
-            "terminated"
-            if episode.terminated
-            else "truncated"
-            if episode.truncated
-            else "unfinished"
-        )
+        ending = "truncated" if episode.truncated else "unfinished"
+        ending = "terminated" if episode.terminated else ending
         earned = "" if episode.total_reward is None else f", return {episode.total_reward:.6g}"
         return f"{episode.id}: {len(episode):,} steps{earned}, {ending}"
 
@@ -100,9 +95,8 @@ class Content:
         if image.dtype.kind == "f":
             stored = self.episode._snapshot.manifest.fields[camera]
             low, high = min(stored.min or 0, 0), max(stored.max or 0, 1)
-            image = (
-                np.nan_to_num((image.astype(float) - low) / (high - low)).clip(0, 1) * 255
-            ).astype(np.uint8)
+            shares = np.nan_to_num((image.astype(float) - low) / (high - low)).clip(0, 1)
+            image = (shares * 255).astype(np.uint8)
         image = image[..., -3:] if image.shape[2] % 3 == 0 else image[..., -1:].repeat(3, 2)
         if (zoom := height // len(image)) > 1:  # keep the pixels of small images square
             image = image.repeat(zoom, 0).repeat(zoom, 1)

@@ -68,11 +68,8 @@ def _plot(draw: Any, font: Any, curve: Curve, values: Array, top: int, marks: li
     draw.text((_LEFT - 6, top - 1), _one_line(high_label), _FAINT, font, "ra")
     draw.text((_LEFT - 6, bottom + 2), _one_line(low_label), _FAINT, font, "rd")
     low, high = extent(values)
-    heights = (
-        bottom
-        - 3
-        - np.nan_to_num((values - low) / ((high - low) or 1)).clip(0, 1) * (_ROW_HEIGHT - 6)
-    )
+    shares = np.nan_to_num((values - low) / ((high - low) or 1)).clip(0, 1)
+    heights = bottom - 3 - shares * (_ROW_HEIGHT - 6)
     edges = _LEFT + np.linspace(0, _PLOT_WIDTH, len(values) + 1)
     points = np.stack([edges.repeat(2)[1:-1], heights.repeat(2)], 1).ravel().tolist()
     draw.line(points, _REWARD if curve.label == "reward" else _OTHER, 2 if len(values) < 300 else 1)

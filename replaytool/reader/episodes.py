@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
-from replaytool.errors import ArgumentTypeError, UnknownNameError, nearest, position
+from replaytool.errors import ArgumentTypeError, UnknownNameError, nearest, position, span
 from replaytool.fields import Array, Sample
 from replaytool.layout.manifest import TERMINATED, TRUNCATED
 from replaytool.reader.gather import Gather, Picks, available_fields, usable_lengths
@@ -105,7 +105,7 @@ class Episodes(Sequence[Episode]):
     def __getitem__(self, key: slice) -> list[Episode]: ...
     def __getitem__(self, key: int | str | slice) -> Episode | list[Episode]:
         if isinstance(key, slice):
-            return [Episode(self._store, index) for index in range(len(self))[key]]
+            return [Episode(self._store, index) for index in span("episode", key, len(self))]
         return Episode(self._store, self._position(key))
 
     def __contains__(self, key: object) -> bool:

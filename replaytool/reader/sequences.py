@@ -167,9 +167,8 @@ def _checked_pad(pad: Sequence[int] | None, seq_len: int) -> tuple[int, int] | N
 def _checked_offsets(offsets: Mapping[str, Iterable[int]] | None) -> dict[str, list[int]]:
     if offsets is None:
         return {}
-    if not isinstance(offsets, Mapping) or not all(
-        isinstance(v, Iterable) for v in offsets.values()
-    ):
+    lists = offsets.values() if isinstance(offsets, Mapping) else [None]
+    if not all(isinstance(rows, Iterable) for rows in lists):
         raise ArgumentTypeError(f'offsets takes a dict like {{"action": [0, 1]}}, not {offsets!r}.')
     checked = {
         name: [integer(f"An offset of {name!r}", row, -(2**40), 2**40) for row in rows]

@@ -27,12 +27,8 @@ def field_statistics(index: EpisodeIndex, name: str) -> dict[str, Any]:
     shape = tuple(size for axis, size in enumerate(row_shape) if axis not in pooled)
     width = math.prod(shape)
     count = int(index.lengths.sum()) * math.prod(row_shape) // width
-    tables = (
-        np.moveaxis(block, [axis + 1 for axis in pooled], range(1, len(pooled) + 1)).reshape(
-            -1, width
-        )
-        for block in _blocks(index, column)
-    )
+    to_front = [axis + 1 for axis in pooled], range(1, len(pooled) + 1)
+    tables = (np.moveaxis(block, *to_front).reshape(-1, width) for block in _blocks(index, column))
     with np.errstate(invalid="ignore"):
         if column.dtype.itemsize == 1 and width <= 1024:
             figures, estimated = _from_histograms(tables, column.dtype, width), False

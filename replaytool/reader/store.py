@@ -16,6 +16,7 @@ from replaytool.errors import (
     UnknownNameError,
     integer,
     nearest,
+    span,
 )
 from replaytool.fields import Array, Field, Names, expand
 from replaytool.ids import matches
@@ -165,18 +166,15 @@ class Store:
         return Lanes(self, seq_len, fields, schedule)
 
     def _names(self, fields: Names | None) -> list[str]:
-        index = self._index
-        return (
-            expand(fields, available_fields(index))
-            if fields is not None
-            else [*index.snapshot.steps]
-        )
+        if fields is None:
+            return list(self._index.snapshot.steps)
+        return expand(fields, available_fields(self._index))
 
     def _subset(self, step: _Step) -> "Store":
         index = self._index
         positions: Array
         if isinstance(step, slice):
-            positions = np.arange(len(index))[step]
+            positions = np.array(span("episode", step, len(index)), int)
         elif isinstance(step, str):
             positions = np.flatnonzero([matches(episode_id, step) for episode_id in index.ids])
             if not len(positions):

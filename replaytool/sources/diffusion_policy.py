@@ -20,7 +20,7 @@ from replaytool.sources.base import (
     bad,
     explained,
 )
-from replaytool.sources.files import File
+from replaytool.sources.files import File, files_under
 from replaytool.sources.rows import Rows, lengths_text, squeezed, steps
 
 # Codecs come from the file, and some of those that numcodecs knows would run a pickle.
@@ -44,10 +44,8 @@ class _ZarrRows:
             self._separator = meta.get("dimension_separator") or "."
             self._codecs = [c for c in (meta["compressor"], *(meta["filters"] or [])[::-1]) if c]
             unknown = [codec["id"] for codec in self._codecs if codec["id"] not in _CODECS]
-            if (
-                self.dtype.hasobject
-                or not 0 < math.prod(self._chunks) * self.dtype.itemsize <= MAX_EXPANDED_BYTES
-            ):
+            chunk_bytes = math.prod(self._chunks) * self.dtype.itemsize
+            if self.dtype.hasobject or not 0 < chunk_bytes <= MAX_EXPANDED_BYTES:
                 raise ValueError(f"chunks of {self._chunks} {self.dtype} cannot be read")
         except Exception as error:
             raise explained(self._meta, error) from error
@@ -105,9 +103,7 @@ def find(files: Sequence[File], options: Options) -> Found:
         if not str(index.location).endswith(f"/{_INDEX}/.zarray"):
             continue
         root = index.location.parents[2]
-        own = {
-            str(f.location.relative_to(root)): f for f in files if f.location.is_relative_to(root)
-        }
+        own = files_under(root, files)
         prefix = root.name.removesuffix(".zarr")
         try:
             ends = _ZarrRows(own, _INDEX)[:].tolist()
@@ -135,7 +131,9 @@ def read(
             index, f"counts {ends[-1]} steps, but {lengths_text(columns) or 'no array is there'}"
         )
     if surplus := max(rows.shape[0] for rows in columns.values()) - ends[-1]:
-        yield Note("Rows dropped past the last episode, as a crash leaves them", surplus, True)
+        yield Note(
+            "Rows dropped past the last episode, as a crash leaves them", surplus, warning=True
+        )
     for episode, start, stop in zip(episodes, [0, *ends], ends, strict=False):
         if stop > start and options.wants(episode):
             try:

@@ -29,6 +29,7 @@ from replaytool.sources.transitions import cut
 _CHUNK_NAME = re.compile(r"\d{8}T\d{6}(?:F\d+)?-([0-9A-Za-z]{22})-([0-9A-Za-z]{22})-(\d+)")
 _NOT_DATA = re.compile(r"is_first|is_last|is_terminal|done|stepid|id|(enc|dyn|dec)/.*")
 _INFO = re.compile(r"log[_/].*|discount|logprob|reset|physics|achievement_.*|ainventory_.*")
+_MARKS = ("is_first", "is_last", "is_terminal")
 _CHOOSE = "Pass --format dreamer-v2, dreamer-v3 or npz to say how its rows align"
 
 
@@ -76,17 +77,12 @@ def read_episode(file: File, told: bool) -> Iterator[Event]:
         length = arrays["action"].shape[0] - 1
         filler = not any(arrays[key][:1].any() for key in ("action", "reward") if key in arrays)
         named = re.search(rf"(-|_|len)({length}|{length + 1})$", file.stem)
-        if not told and not (
-            filler and (named or "discount" not in arrays or "is_first" in arrays)
-        ):
+        plain = filler and (named or "discount" not in arrays or "is_first" in arrays)
+        if not told and not plain:
             raise bad(file, "has Dreamer's keys, but not plainly Dreamer's alignment", _CHOOSE)
         if length < 1:
             raise bad(file, "holds an observation and no step", "Remove it")
-        marks = {
-            k: flags(arrays[k])
-            for k in ("is_first", "is_last", "is_terminal", "done")
-            if k in arrays
-        }
+        marks = {key: flags(arrays[key]) for key in (*_MARKS, "done") if key in arrays}
         if marks.get("is_first", np.zeros(1))[1:].any():
             raise bad(file, "holds several episodes, as a DreamerV3 chunk does", _CHOOSE)
         shifts = {name: 1 for name in columns if not is_observation(name)}
@@ -126,9 +122,8 @@ def find_chunks(files: Sequence[File], options: Options) -> Found:
             chain.append(chunks.pop(key))
             key = key[0], chain[-1].successor
         if chain:
-            yield Task(
-                chain[0].file.name, [chunk.file for chunk in chain], partial(read_chain, chain)
-            )
+            own = [chunk.file for chunk in chain]
+            yield Task(own[0].name, own, partial(read_chain, chain))
 
 
 def read_chain(chain: Sequence[Chunk]) -> Iterator[Event]:
@@ -138,14 +133,11 @@ def read_chain(chain: Sequence[Chunk]) -> Iterator[Event]:
     carried: dict[str, Array] = {}  # the last row so far, whose outcome is in the next block
     for chunk in chain:
         try:
-            for block in _chunk_blocks(chunk):
-                rows = (
-                    {k: np.concatenate([carried[k], v]) for k, v in block.items()}
-                    if carried
-                    else block
-                )
+            for rows in _chunk_blocks(chunk):
+                if carried:
+                    rows = {key: np.concatenate([carried[key], rows[key]]) for key in rows}
                 carried = cut(rows, slice(-1, None))
-                marks = {key: rows.pop(key) for key in ("is_first", "is_last", "is_terminal")}
+                marks = {key: rows.pop(key) for key in _MARKS}
                 count = len(marks["is_first"])
                 finals = np.flatnonzero(marks["is_last"][:-1] | marks["is_first"][1:]).tolist()
                 for before, final in zip([-1, *finals], [*finals, count - 1], strict=True):
@@ -172,7 +164,7 @@ def read_chain(chain: Sequence[Chunk]) -> Iterator[Event]:
 def _chunk_blocks(chunk: Chunk) -> Iterator[dict[str, Array]]:
     with open_npz(chunk.file) as arrays:
         columns = _columns(chunk.file, arrays, chunk.length)
-        columns |= {key: flags(arrays[key]) for key in ("is_first", "is_last", "is_terminal")}
+        columns |= {key: flags(arrays[key]) for key in _MARKS}
         # Early releases saved the whole buffer, with uninitialised memory past the length.
         for rows in blocks(columns, 0, chunk.length):
             yield {name: column[rows] for name, column in columns.items()}

@@ -39,8 +39,6 @@ def _lines(file: File, stream: IO[bytes]) -> Iterator[bytes]:
     if file.head.startswith(_UTF_16_MARKS) or lone_returns:
         encoding = "utf-16" if file.head.startswith(_UTF_16_MARKS) else "utf-8"
         with io.TextIOWrapper(stream, encoding, "replace") as text:
-            yield from (
-                line.encode() for line in itertools.takewhile(bool, map(text.readline, limit))
-            )
+            yield from map(str.encode, itertools.takewhile(bool, map(text.readline, limit)))
     else:
         yield from itertools.takewhile(bool, map(stream.readline, limit))

@@ -60,10 +60,8 @@ class NpyRows:
             raise ValueError("it holds pickled Python objects, which are never loaded")
         if self._start + offset < self._stream.tell():
             self._stream.seek(0)
-        while (gap := self._start + offset - self._stream.tell()) and self._stream.read(
-            min(gap, BLOCK_BYTES)
-        ):
-            pass
+        for position in range(self._stream.tell(), self._start + offset, BLOCK_BYTES):
+            self._stream.read(min(self._start + offset - position, BLOCK_BYTES))
         return np.frombuffer(self._stream.read(size), self.dtype)
 
 
@@ -71,10 +69,7 @@ class NpyRows:
 def open_npz(file: File) -> Iterator[dict[str, NpyRows]]:
     """The arrays by key. Whatever goes wrong inside the block is reported against the file."""
     try:
-        with ExitStack() as stack:
-            archive = stack.enter_context(
-                zipfile.ZipFile(stack.enter_context(file.open_seekable()))
-            )
+        with file.open_seekable() as raw, zipfile.ZipFile(raw) as archive, ExitStack() as stack:
             arrays = {
                 info.filename[:-4]: NpyRows(stack.enter_context(archive.open(info)), info.file_size)
                 for info in archive.infolist()

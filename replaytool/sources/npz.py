@@ -72,9 +72,9 @@ def split(file: File, found: Understood, options: Options) -> Iterator[Event]:
     # Breaks that no flag marks only show on reading, and the ids depend on them.
     alone = len(stops) == 1 and sum(isinstance(event, End) for event in read_all()) == 1
     for event in read_all():
-        yield (
-            event._replace(episode=file.stem) if alone and isinstance(event, Steps | End) else event
-        )
+        if alone and isinstance(event, Steps | End):
+            event = event._replace(episode=file.stem)
+        yield event
 
 
 def _by_rows(

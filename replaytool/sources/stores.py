@@ -29,9 +29,8 @@ def find(files: Sequence[File], options: Options) -> Found:
         wanted = [n for n, episode_id in enumerate(store._index.ids) if options.wants(episode_id)]
         tasks = store._index.lengths[wanted].cumsum() * step_bytes // _TASK_BYTES
         for task in sorted(set(tasks.tolist())):
-            some = store.select(
-                wanted[tasks.searchsorted(task) : tasks.searchsorted(task, "right")]
-            )
+            start, stop = tasks.searchsorted([task, task + 1])
+            some = store.select(wanted[start:stop])
             ids = some._index.ids
             name = f"{root.folder.name}/{ids[0]}"
             yield Task(name, [root], partial(read, some, options), ids, some.num_steps, store.fps)
@@ -58,7 +57,5 @@ def read(store: Store, options: Options) -> Iterator[Event]:
             stop = min(start + step, len(episode))
             yield Steps(episode.id, {n: coded(n, episode._rows(n, start, stop)) for n in names})
         last = episode.final_observation or {}
-        final = {name: coded(name, row[None]) for name, row in last.items()}
-        yield End(
-            episode.id, episode.terminated, episode.truncated, final or None, episode.metadata
-        )
+        final = {name: coded(name, row[None]) for name, row in last.items()} or None
+        yield End(episode.id, episode.terminated, episode.truncated, final, episode.metadata)

@@ -89,9 +89,8 @@ def _task(episode: str, pair: dict[str, File], options: Options) -> Task:
             length = max(video.stated_frames - 1, 1)
             if round(video.fps) != FPS:
                 raise bad(pair[".mp4"], f"runs at {video.fps:g} frames a second, not 20")
-    read_pair = partial(
-        read, episode, pair[".jsonl"], pair.get(".mp4") if length else None, options
-    )
+    film = pair[".mp4"] if length else None
+    read_pair = partial(read, episode, pair[".jsonl"], film, options)
     return Task(episode, list(pair.values()), read_pair, [episode], length, FPS)
 
 
@@ -149,9 +148,7 @@ def read_inputs(file: File) -> tuple[dict[str, Array], int]:
             columns["buttons"].append([button in down for button in _BUTTONS])
             columns["action/camera"].append(motion)
             columns["info/gui_open"].append(bool(tick.get("isGuiOpen")))
-            columns["info/mouse_position"].append(
-                (float(mouse.get("x", 0)), float(mouse.get("y", 0)))
-            )
+            columns["info/mouse_position"].append([float(mouse.get(axis, 0)) for axis in "xy"])
             for key in _STATE.keys() & tick.keys():
                 columns[key].append(tick[key])
         buttons = np.array(columns.pop("buttons"), np.int64)

@@ -97,9 +97,8 @@ def exchange(first: Path, second: Path) -> bool:
 
 def sync_folders(root: Path, files: Iterable[str] = ()) -> None:
     """Make the names of these files under `root` durable, with those of their folders."""
-    for folder in sorted(
-        {root, *(root / parent for file in files for parent in Path(file).parents)}
-    ):
+    folders = {root / parent for file in files for parent in Path(file).parents}
+    for folder in sorted({root, *folders}):
         with writing(folder):
             fd = os.open(folder, os.O_RDONLY)
             try:

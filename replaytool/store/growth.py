@@ -43,10 +43,8 @@ class Growth:
         stops = array.nbytes + np.cumsum(extents["size"])
         shard_bytes, end = array.shard_rows * array.row_bytes, int(stops[-1])
         for number in range(array.nbytes // shard_bytes, -(-end // shard_bytes)):
-            low, high = (
-                max(number * shard_bytes, array.nbytes),
-                min((number + 1) * shard_bytes, end),
-            )
+            low = max(number * shard_bytes, array.nbytes)
+            high = min((number + 1) * shard_bytes, end)
             first, last = stops.searchsorted(low, "right"), stops.searchsorted(high, "left")
             cut = extents[first : last + 1].copy()
             skipped = low - (stops[first] - cut["size"][0])
@@ -70,9 +68,9 @@ def step_growth(
         borders = extents["stream"].searchsorted(np.arange(1, 2 * len(manifest.fields)))
         streams = iter(np.split(extents, borders))
         for name, stored in manifest.fields.items():
-            lookup = (
-                vocabularies[name].lookup(chosen.part.words[name]) if stored.categories else None
-            )
+            lookup = None
+            if stored.categories:
+                lookup = vocabularies[name].lookup(chosen.part.words[name])
             for path, stream in ((stored.steps, next(streams)), (stored.final, next(streams))):
                 if path:
                     growth.setdefault(path, Growth()).add(stream, chosen.part.files, lookup)

@@ -40,9 +40,8 @@ class Range(NamedTuple):
         if np.isfinite(least) and np.isfinite(most):
             return cls(least.item(), most.item())
         finite = values[np.isfinite(values)]
-        return cls(non_finite=len(values) - len(finite)).join(
-            cls.of(finite) if len(finite) else cls()
-        )
+        extremes = cls.of(finite) if len(finite) else cls()
+        return extremes._replace(non_finite=len(values) - len(finite))
 
     def join(self, other: "Range") -> "Range":
         known = [value for value in (*self[:2], *other[:2]) if value is not None]

@@ -133,15 +133,13 @@ class DataPipeline:
         groups = ("observation", ""), ("action", ""), ("observation", "next_")
         for _, block in self._pieces(store, [0], _STEPS_AT_ONCE):
             trees = [self._spelling.leaves(block, *group) for group in groups]
-            for row, (reward, done) in enumerate(
-                zip(block["reward"], block["is_last"], strict=True)
-            ):
+            for row, reward in enumerate(block["reward"]):
                 # Copies, so that one step kept in a buffer does not keep its whole block alive.
                 seen, action, successor = (
                     nest(((keys, rows[row].copy()) for keys, rows in leaves), OrderedDict)
                     for leaves in trees
                 )
-                yield [seen, action, reward, successor, done, *metadata]
+                yield [seen, action, reward, successor, block["is_last"][row], *metadata]
 
     def batch_iter(
         self,
@@ -184,11 +182,8 @@ class DataPipeline:
     ) -> Iterator[list[Any]]:
         """Consecutive windows of each stream, with no batch axis. A length of -1 gives it whole."""
         store, spelling, key = self._chosen(replays), self._spelling, _seed(seed)
-        length = (
-            store.num_steps
-            if max_sequence_len == -1
-            else integer("max_sequence_len", max_sequence_len, 1)
-        )
+        whole = max_sequence_len == -1
+        length = store.num_steps if whole else integer("max_sequence_len", max_sequence_len, 1)
         epochs = itertools.islice(itertools.count(), _epochs(num_epochs))
         order = (n for epoch in epochs for n in shuffled(store.num_episodes, key, epoch).tolist())
         return (
@@ -217,10 +212,8 @@ class DataPipeline:
         index = store._index
         gather = Gather(index, store._names(self._spelling.fields))
         for number in order:
-            episode, rows = (
-                store.episodes[number],
-                index.starts[number] + np.arange(index.lengths[number]),
-            )
+            episode = store.episodes[number]
+            rows = index.starts[number] + np.arange(len(episode))
             for start in range(0, len(rows), length):
                 yield episode, gather(Picks(rows[start : start + length], np.array([number])))
 

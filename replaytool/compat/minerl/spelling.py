@@ -36,15 +36,10 @@ class Spelling:
 
     def __init__(self, store: Store, version: int) -> None:
         self.version = version
+        keyed = [(keys_of(name, version), field) for name, field in store.fields.items()]
+        keyed.sort(key=lambda pair: pair[0])
         self.groups = {
-            group: sorted(
-                (
-                    (keys_of(name, version), field)
-                    for name, field in store.fields.items()
-                    if is_under(name, group)
-                ),
-                key=lambda pair: pair[0],
-            )
+            group: [(keys, field) for keys, field in keyed if is_under(field.name, group)]
             for group in ("observation", "action")
         }
         self.fields = ["observation", "action", "reward", "next_observation", "is_last"]
@@ -60,21 +55,16 @@ class Spelling:
     def leaves(
         self, batch: Sample, group: str, prefix: str = ""
     ) -> list[tuple[tuple[str, ...], Array]]:
-        enums = self._enums
-        return [
-            (
-                keys,
-                enums[f.name].take(batch[prefix + f.name])
-                if f.categories
-                else batch[prefix + f.name],
-            )
-            for keys, f in self.groups[group]
-        ]
+        leaves = []
+        for keys, field in self.groups[group]:
+            values = batch[prefix + field.name]
+            spelled = self._enums[field.name].take(values) if field.categories else values
+            leaves.append((keys, spelled))
+        return leaves
 
     def transition(self, batch: Sample) -> tuple[Any, ...]:
-        observation, action = (
-            nest(self.leaves(batch, group)) for group in ("observation", "action")
-        )
+        observation = nest(self.leaves(batch, "observation"))
+        action = nest(self.leaves(batch, "action"))
         successor = nest(self.leaves(batch, "observation", "next_"))
         return observation, action, batch["reward"], successor, batch["is_last"]
 

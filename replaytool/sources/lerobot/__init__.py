@@ -10,7 +10,7 @@ from typing import Any
 from replaytool.layout.names import is_inside
 from replaytool.sources.arrow import open_parquet
 from replaytool.sources.base import Found, Note, Options, Task, bad, explained
-from replaytool.sources.files import File
+from replaytool.sources.files import File, files_under
 from replaytool.sources.lerobot.episodes import DataSet, Entry, field_names, read
 from replaytool.sources.lines import numbered_lines
 from replaytool.units import some_of
@@ -23,10 +23,7 @@ def find(files: Sequence[File], options: Options) -> Found:
     for info in files:
         if info.location.parts[-2:] != ("meta", "info.json"):
             continue
-        root = info.location.parents[1]
-        own = {
-            str(f.location.relative_to(root)): f for f in files if f.location.is_relative_to(root)
-        }
+        own = files_under(info.location.parents[1], files)
         yield from own.values()
         try:
             yield from _tasks(info, own, options)

@@ -51,9 +51,8 @@ def field_names(features: Mapping[str, Any]) -> dict[str, str]:
             seen = features[key]["dtype"] in ("image", "video")
             name = f"observation/{name}" if seen else f"info/{name.removeprefix('next/')}"
         # A field cannot hold others, as `action` beside `action.gripper` would need.
-        names[key] = (
-            f"info/{key}" if any(is_under(name, taken) for taken in names.values()) else name
-        )
+        clashes = any(is_under(name, taken) for taken in names.values())
+        names[key] = f"info/{key}" if clashes else name
     return names
 
 
@@ -74,9 +73,8 @@ def read(dataset: DataSet, entries: Sequence[Entry]) -> Iterator[Event]:
                 yield from _episode(dataset, entry, cursor.batches(int(rows[0]), int(rows[-1]) + 1))
             except Exception as error:
                 cursor = _Cursor(table, [len(group) for group in numbers])
-                yield Bad(
-                    str(explained(entry.table, error, f", episode {entry.number}")), [entry.id]
-                )
+                reason = explained(entry.table, error, f", episode {entry.number}")
+                yield Bad(str(reason), [entry.id])
 
 
 class _Cursor:
@@ -92,9 +90,8 @@ class _Cursor:
     def batches(self, start: int, stop: int) -> Iterator[Any]:
         group = int(self._borders.searchsorted(start, "right")) - 1
         if self._batch is None or start < self._start or self._borders[group] > self._stop:
-            self._coming = arrow.record_batches(
-                self._table, list(range(group, len(self._borders) - 1))
-            )
+            groups = list(range(group, len(self._borders) - 1))
+            self._coming = arrow.record_batches(self._table, groups)
             self._start = self._stop = int(self._borders[group])
         while start < stop:
             while start >= self._stop:

@@ -17,6 +17,7 @@ from replaytool.sources.rows import Rows, flags, lengths_text, observation_at, s
 Shapes: TypeAlias = dict[str, tuple[int, ...]]
 
 _NAMES = {"observations": "observation", "actions": "action", "rewards": "reward", "infos": "info"}
+_FLAGS = ("terminations", "truncations")
 _MAX_FINAL_INFO_VALUES = 16
 
 
@@ -47,9 +48,8 @@ class _Jpegs:
         self.shape = (rows.shape[0], *(shape or self._decode(rows[:1][0]).shape))
 
     def __getitem__(self, rows: slice) -> Array:
-        return np.stack([self._decode(row) for row in self._rows[rows]]).reshape(
-            -1, *self.shape[1:]
-        )
+        images = np.stack([self._decode(row) for row in self._rows[rows]])
+        return images.reshape(-1, *self.shape[1:])
 
     @staticmethod
     def _decode(row: Any) -> Array:
@@ -80,7 +80,9 @@ def _end(
     """`row` of `columns` holds the final observation and info, if there are any."""
     terminations, truncations = ends
     if (terminations[:-1] | truncations[:-1]).any():
-        yield Note("Episodes with an ending flag before their last step, kept whole", 1, True)
+        yield Note(
+            "Episodes with an ending flag before their last step, kept whole", 1, warning=True
+        )
     final = None
     if row is not None:
         final = observation_at(columns, row)
@@ -107,15 +109,14 @@ def read_hdf5(file: File, episodes: Sequence[str], shapes: Shapes) -> Iterator[E
 
 def _hdf5_episode(where: str, episode: str, group: Any, shapes: Shapes) -> Iterator[Event]:
     arrays = leaves(group)
-    ends = [flags(arrays.pop(key)) for key in ("terminations", "truncations")]
+    ends = [flags(arrays.pop(key)) for key in _FLAGS]
     length, columns = len(ends[0]), {}
     for key, rows in arrays.items():
         name = _field_name(key)
         if name.split("/")[0] not in _NAMES.values():
             name = f"info/{name}"
-        if name.startswith("info/") and (
-            rows.shape[:1] not in ((length,), (length + 1,)) or 0 in rows.shape
-        ):
+        per_step = rows.shape[:1] in ((length,), (length + 1,)) and 0 not in rows.shape
+        if name.startswith("info/") and not per_step:
             yield Note(f"Left out {key!r}, which has no row for each step")
         else:
             columns[name] = _decoded(name, rows, shapes)
@@ -141,9 +142,7 @@ def read_tables(
                 for rows in (held, batch.slice(0, len(batch) - 1)):
                     if rows is not None and len(rows):
                         columns = _table_columns(rows, rows.schema.names, shapes)
-                        for flags_so_far, key in zip(
-                            ends, ("terminations", "truncations"), strict=True
-                        ):
+                        for flags_so_far, key in zip(ends, _FLAGS, strict=True):
                             flags_so_far.append(flags(columns.pop(key)))
                         yield from steps(episode, columns, 0, len(rows))
                 held = batch.slice(len(batch) - 1)

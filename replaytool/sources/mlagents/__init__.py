@@ -149,9 +149,8 @@ def read(file: File, prefix: str) -> Iterator[Event]:
             yield End(episode, final=block.observation(previous), metadata=metadata)
         if demo.crashed:
             lost = ", and its last record is cut off" * demo.cut_short
-            yield Note(
-                f"{file}: the recording crashed{lost}. Its whole records were read", None, True
-            )
+            text = f"{file}: the recording crashed{lost}. Its whole records were read"
+            yield Note(text, warning=True)
     if converted:
         yield Note("Files that Unity converted, whose actions were in the right rows already", 1)
     else:

@@ -23,14 +23,11 @@ class Reading(NamedTuple):
 
 def readings(info: Any, cameras: Sequence[Any]) -> list[Reading]:
     """A record's sensors in a fixed order, without those that hold nothing."""
-    found = (
-        [
-            Reading((camera.height, camera.width, 1 if camera.gray_scale else 3), png, True)
-            for camera, png in zip(cameras, info.pngs, strict=True)
-        ]
-        if info.pngs
-        else []
-    )
+    found = []
+    if info.pngs:
+        for camera, png in zip(cameras, info.pngs, strict=True):
+            channels = 1 if camera.gray_scale else 3
+            found.append(Reading((camera.height, camera.width, channels), png, True))
     has_vector = False
     for sensor in info.observations:
         shape = tuple(sensor.shape)
@@ -99,15 +96,10 @@ def decode(reading: Reading) -> Image:
         raise ValueError(f"the channel mapping {tuple(mapping)} does not fit {reading.shape}")
     sources = [[i for i, target in enumerate(mapping) if target == k] for k in range(count)]
     if counts.max() == 1:
-        sums = (
-            decoded
-            if list(mapping) == list(range(decoded.shape[2]))
-            else decoded[..., np.ravel(sources)]
-        )
+        in_order = list(mapping) == list(range(decoded.shape[2]))
+        sums = decoded if in_order else decoded[..., np.ravel(sources)]
     else:
         sums = np.stack([decoded[..., group].sum(axis=2, dtype=np.int32) for group in sources], 2)
-    return (
-        Image(sums, counts)
-        if channels_last
-        else Image(sums.transpose(2, 0, 1), counts[:, None, None])
-    )
+    if channels_last:
+        return Image(sums, counts)
+    return Image(sums.transpose(2, 0, 1), counts[:, None, None])

@@ -23,9 +23,8 @@ _PICKLE_SUFFIXES = (".pkl", ".pickle")
 def find(files: Sequence[File], options: Options) -> Found:
     for file in files:
         # Any pickle is tried if the user named it, or the format. Others must look the part.
-        named = file.suffix in _PICKLE_SUFFIXES and (
-            len(files) == 1 or options.format or file.impostor()
-        )
+        is_pickle = file.suffix in _PICKLE_SUFFIXES
+        named = is_pickle and (len(files) == 1 or options.format or file.impostor())
         saved = file.suffix == ".msh" or "config" in file.zip_names
         objects = file.head.startswith(b"\x93NUMPY") and b"'|O'" in file.head
         if named or saved or objects or _starts_like_a_data_set(file):
@@ -64,14 +63,12 @@ def _blocks(samples: Samples) -> Iterator[Transitions]:
     step = rows_per_block(sum(values.nbytes for values in first.values()))
     for start in range(0, len(samples.order), step):
         rows = samples.order[start : start + step]
-        fields = _stack(samples.states, rows, "observation") | _stack(
-            samples.actions, rows, "action"
-        )
+        fields = _stack(samples.states, rows, "observation")
+        fields |= _stack(samples.actions, rows, "action")
         # A list holds whichever of int, float and NumPy scalar the environment gave at each step.
         reward = _stack(samples.rewards, rows, "reward")["reward"].reshape(len(rows))
-        fields["reward"] = (
-            reward if isinstance(samples.rewards, np.ndarray) else reward.astype(float)
-        )
+        is_typed = isinstance(samples.rewards, np.ndarray)
+        fields["reward"] = reward if is_typed else reward.astype(float)
         fields |= {f"info/{key}": values[rows] for key, values in samples.infos.items()}
         absorbing, last = (
             _stack(column, rows, "flag")["flag"].reshape(len(rows)) != 0

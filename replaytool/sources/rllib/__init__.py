@@ -16,6 +16,8 @@ from replaytool.sources.rllib.batches import read_json, read_parquet
 _OUTPUT = re.compile(r"output-(.*)_worker-(\d+)_(\d+)\.json", re.IGNORECASE)
 _RUN = re.compile(r"run-(\d+)-\d+")
 _COLUMNS = re.compile(rb'"(obs|new_obs)"\s*:\s*["\[{\d-]|"type"\s*:\s*"(Sample|MultiAgent)Batch"')
+_START_TIME = re.compile(r"[^/]*_(?=worker-)")
+_TEXT_SUFFIXES = (".json", ".jsonl", ".ndjson", ".txt", "")
 _RUN_LOGS = ("params.json", "result.json")
 
 
@@ -44,21 +46,13 @@ def find(files: Sequence[File], options: Options) -> Found:
         group = max(earlier)[1] if earlier else f"{folder}/{time}_worker-{worker}"
         known[:] = [*(run for run in known if run[1] != group), (number, group)]
         groups[group].append(file)
-    for group in sorted(
-        groups, key=lambda name: natural_key(re.sub(r"[^/]*_(?=worker-)", "", name))
-    ):
+    for group in sorted(groups, key=lambda name: natural_key(_START_TIME.sub("", name))):
         prefix = group.lstrip("/")
         yield Task(prefix, groups[group], partial(read, prefix, groups[group], options))
 
 
 def _is_json(file: File) -> bool:
-    if file.location.name.lower() in _RUN_LOGS or file.suffix not in (
-        ".json",
-        ".jsonl",
-        ".ndjson",
-        ".txt",
-        "",
-    ):
+    if file.location.name.lower() in _RUN_LOGS or file.suffix not in _TEXT_SUFFIXES:
         return False
     if file.impostor():
         return bool(re.search(r"_\d{6}_\d{6}", file.name))
@@ -73,9 +67,8 @@ def _is_parquet(file: File) -> bool:
             names = set(table.schema_arrow.names)
     except BadReplayError:
         return True  # so that the damage is reported
-    return (
-        names in ({"item"}, {"value"}) or "policy_batches" in names or names >= {"obs", "actions"}
-    )
+    is_wrapped = names in ({"item"}, {"value"})
+    return is_wrapped or "policy_batches" in names or names >= {"obs", "actions"}
 
 
 def read(prefix: str, files: Sequence[File], options: Options) -> Iterator[Event]:

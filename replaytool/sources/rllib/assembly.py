@@ -68,9 +68,8 @@ def fragments(batch: Batch) -> Iterator[tuple[Key, Fragment]]:
     def ordered(values: Array) -> Array:
         return values if order is None else values[order]
 
-    fields, successors = (
-        {n: ordered(v) for n, v in p.items()} for p in (batch.fields, batch.successors)
-    )
+    fields = {name: ordered(values) for name, values in batch.fields.items()}
+    successors = {name: ordered(values) for name, values in batch.successors.items()}
     terminated, truncated = ordered(batch.terminated), ordered(batch.truncated)
     ids, agents, t = (v if v is None else ordered(v) for v in (batch.ids, batch.agents, batch.t))
     last = (terminated | truncated)[:-1]
@@ -172,11 +171,8 @@ class Assembler:
             yield from self._begin(key, [fragment], 0, gap=bool(fragment.t and fragment.t > 0))
             return
         t = self._time_of(key, fragment, known)
-        seen = (
-            known.hashes[4 * (t - known.first_t) :][: len(fragment.hashes)]
-            if t >= known.first_t
-            else b""
-        )
+        offset = 4 * (t - known.first_t)
+        seen = known.hashes[offset : offset + len(fragment.hashes)] if offset >= 0 else b""
         if seen and key.episode is not None and fragment.hashes.startswith(seen):
             repeated = len(seen) // 4
             if t + fragment.length < known.next_t:
@@ -194,7 +190,7 @@ class Assembler:
             yield from self._extend(key, known, fragment)
             return
         if follows and not known.suspect:
-            yield Note("Episodes ended where 'new_obs' is not the next 'obs'", 1, True)
+            yield Note("Episodes ended where 'new_obs' is not the next 'obs'", 1, warning=True)
         # Another episode under the same id, or the same one after steps that are missing.
         echo = known.echo if known.echo and known.echo[-1].t == t - known.echo[-1].length else []
         yield from self._abandon(key, known, lost=known.suspect)
@@ -208,17 +204,16 @@ class Assembler:
         if known.echo:
             return (known.echo[-1].t or 0) + known.echo[-1].length
         restarts = isinstance(key.episode, str) and fragment.hashes[:4] == known.hashes[:4]
-        return (
-            known.first_t if restarts and (known.ended or _jumps(known, fragment)) else known.next_t
-        )
+        if restarts and (known.ended or _jumps(known, fragment)):
+            return known.first_t
+        return known.next_t
 
     def _begin(self, key: Key, pieces: list[Fragment], copy: int, gap: bool) -> Iterator[Event]:
         """`copy` counts the earlier episodes with this key. `gap` says that steps are missing."""
-        name = (
-            f"episode_{copy}"
-            if key.episode is None
-            else f"{key.episode}" + f"~{copy + 1}" * bool(copy)
-        )
+        if key.episode is None:
+            name = f"episode_{copy}"
+        else:
+            name = f"{key.episode}~{copy + 1}" if copy else str(key.episode)
         if key.agent or key.policy != DEFAULT_POLICY:
             name += f"/{key.policy}/agent_{key.agent}"
         first_t = pieces[0].t or 0
@@ -227,7 +222,9 @@ class Assembler:
             trajectory.void = True
             yield Bad(f"{trajectory.name}: lost its start to the damage in {self._damage}")
         elif gap:
-            yield Note("Episodes that start midway, after steps RLlib did not write", 1, True)
+            yield Note(
+                "Episodes that start midway, after steps RLlib did not write", 1, warning=True
+            )
         for fragment in pieces:
             yield from self._extend(key, trajectory, fragment)
 

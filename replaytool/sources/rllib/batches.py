@@ -51,9 +51,9 @@ def _batch(columns: Mapping[str, Any], policy: str, by_row: bool = False) -> Ite
 
     def leaves(key: str, name: str) -> dict[str, Array]:
         value = columns[key]
-        return (
-            stack(value, name) if by_row and isinstance(value, list) else column(value, name, count)
-        )
+        if by_row and isinstance(value, list):
+            return stack(value, name)
+        return column(value, name, count)
 
     def scalars(key: str, kinds: str) -> Array | None:
         if columns.get(key) is None:
@@ -71,9 +71,8 @@ def _batch(columns: Mapping[str, Any], policy: str, by_row: bool = False) -> Ite
 
     fields = leaves("obs", "observation") | leaves("actions", "action")
     # JSON has no dtypes, and one line's rewards may all be whole numbers.
-    fields["reward"] = np.asarray(
-        rewards, None if isinstance(rewards, np.ndarray) else float
-    ).reshape(count)
+    dtype = None if isinstance(rewards, np.ndarray) else float
+    fields["reward"] = np.asarray(rewards, dtype).reshape(count)
     successors = leaves("new_obs", "observation") if "new_obs" in columns else {}
     if successors and successors.keys() != set(filter(is_observation, fields)):
         raise ValueError("'new_obs' has other keys than 'obs'")

@@ -1,7 +1,7 @@
 """RLlib's packed columns: base64 of an LZ4 frame of a pickle, or of a legacy Arrow tensor."""
 
 import binascii
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,13 +26,12 @@ def unpack(text: str | bytes) -> Any:
     frames = require("lz4.frame", "rllib")
     data = binascii.a2b_base64(text)
     stated = frames.get_frame_info(data)["content_size"]
+    piece_bytes = min(stated + 1, _PIECE_BYTES) if stated else _PIECE_BYTES
     decoder, pieces, size = frames.LZ4FrameDecompressor(), [], 0
     while not decoder.eof:
         if max(stated, size) > MAX_EXPANDED_BYTES:
             raise ValueError("a packed column expands past the limit of 2 GiB")
-        pieces.append(
-            decoder.decompress(data, min(stated + 1 if stated else _PIECE_BYTES, _PIECE_BYTES))
-        )
+        pieces.append(decoder.decompress(data, piece_bytes))
         data, size = b"", size + len(pieces[-1])
         if not pieces[-1] and not decoder.eof:
             raise ValueError("a packed column is cut off")
@@ -56,11 +55,7 @@ def column(value: Any, name: str, count: int) -> dict[str, Array]:
     if is_packed(value):
         value = unpack(value)
     if isinstance(value, Mapping):
-        return {
-            k: v
-            for key, part in value.items()
-            for k, v in column(part, f"{name}/{key}", count).items()
-        }
+        return _merged(column(part, f"{name}/{key}", count) for key, part in value.items())
     if isinstance(value, tuple) or (isinstance(value, list) and len(value) != count):
         if not all(is_packed(part) or isinstance(part, list | dict | np.ndarray) for part in value):
             raise ValueError(f"{name!r} has {len(value)} rows where the rewards have {count}")
@@ -83,19 +78,18 @@ def stack(rows: Sequence[Any], name: str) -> dict[str, Array]:
     first = rows[0]
     if isinstance(first, Mapping | tuple):
         keys = first if isinstance(first, Mapping) else range(len(first))
-        return {
-            k: v
-            for key in keys
-            for k, v in stack([row[key] for row in rows], f"{name}/{key}").items()
-        }
+        return _merged(stack([row[key] for row in rows], f"{name}/{key}") for key in keys)
     try:
         values = np.array(rows)
     except ValueError:
-        if not isinstance(first, list) or not any(
-            isinstance(x, list | dict | np.ndarray) for x in first
-        ):
+        parts = first if isinstance(first, list) else []
+        if not any(isinstance(part, list | dict | np.ndarray) for part in parts):
             raise ValueError(f"the rows of {name!r} differ in shape") from None
         return stack([tuple(row) for row in rows], name)  # a Tuple space, which JSON makes a list
     if values.dtype.kind not in "biufU":
         raise ValueError(f"{name!r} holds something other than numbers")
     return {name: values}
+
+
+def _merged(parts: Iterable[dict[str, Array]]) -> dict[str, Array]:
+    return {name: values for part in parts for name, values in part.items()}
