@@ -3,6 +3,7 @@
 import errno
 import io
 import os
+import pickle
 import shutil
 import tarfile
 import zipfile
@@ -221,6 +222,40 @@ def test_litter_and_odd_names_change_nothing(data, tmp_path, converted):
     (odd / "loop").symlink_to(odd)
     os.mkfifo(odd / "pipe")
     assert contents(converted(odd.parent)) == contents(converted(data))
+
+
+STRAYS = {
+    "evaluations.npz": lambda path: np.savez(path, timesteps=np.arange(3), results=np.ones(3)),
+    "arguments.npy": lambda path: np.save(path, np.array({"seed": 1})),
+    "config.pkl": lambda path: path.write_bytes(pickle.dumps({"seed": 1})),
+    "losses.pkl": lambda path: path.write_bytes(pickle.dumps([np.float32(1), np.float32(2)])),
+    "means.json": lambda path: path.write_text('{"obs": [0, 1], "actions": [0], "rewards": 1}'),
+    "recording.mp4": lambda path: path.write_bytes(b"\0\0\0\x08ftyp"),
+}
+
+
+@pytest.mark.parametrize("name", STRAYS)
+def test_what_else_a_run_saves_is_passed_over(data, converted, name):
+    expected = contents(converted(data))
+    STRAYS[name](data / name)
+    store = converted(data)
+    assert contents(store) == expected
+    assert (f"not npz replays: {name}" in notes(store)) == (name != "means.json")
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("evaluations.npz", "no key for observations or actions"),
+        ("config.pkl", "holds a dict, not MushroomRL's transitions"),
+        ("recording.mp4", "rendered.npz: missing"),
+        ("means.json", "holds no known replays"),
+    ],
+)
+def test_given_alone_such_a_file_is_explained(tmp_path, out, name, message):
+    STRAYS[name](tmp_path / name)
+    with pytest.raises(ReplayError, match=message):
+        convert(tmp_path / name, out)
 
 
 @pytest.mark.parametrize("kind", ["zip", "tar"])

@@ -70,6 +70,8 @@ def detect(source: Path, options: Options, output: Path | None = None) -> Detect
         )
     files, broken_archives = scan(source, output)
     found, rest = _sort_by_format(files, options)
+    if not found and not options.format and (meant := _likely_meant(files)):
+        found, rest = _sort_by_format(files, replace(options, format=meant))
     if len(found) > 1 and found[0].format == "replaytool" and not (source / "zarr.json").exists():
         del found[0]  # stores that were converted here before, and are not more replays
     # A file too damaged to recognise does not make the folder a mixture.
@@ -88,6 +90,15 @@ def detect(source: Path, options: Options, output: Path | None = None) -> Detect
         text = f"Ignored files that are not {chosen.format} replays: {some_of(unread)}"
         chosen.notes.append(Note(text, warning=True))
     return chosen
+
+
+def _likely_meant(files: Sequence[File]) -> str | None:
+    """The format to try where none recognises a file. It can at least say what is wrong."""
+    if any(file.suffix == ".npz" for file in files):
+        return "npz"
+    if any(file.location.name == "recording.mp4" for file in files):
+        return "minerl"
+    return "mushroom" if len(files) == 1 and files[0].suffix in mushroom.PICKLE_SUFFIXES else None
 
 
 def _sort_by_format(files: list[File], options: Options) -> tuple[list[Detected], list[File]]:

@@ -10,7 +10,7 @@ from replaytool.sources import transitions
 from replaytool.sources.base import End, Event, Found, Options, Steps, Task, bad
 from replaytool.sources.files import File
 from replaytool.sources.npy import is_npz, npz_keys, open_npz
-from replaytool.sources.npz_keys import Understood, understand
+from replaytool.sources.npz_keys import Understood, is_step_data, understand
 from replaytool.sources.rows import lengths_text, observation_at, steps
 from replaytool.sources.transitions import Borders, choose_borders
 
@@ -93,4 +93,5 @@ def _by_rows(
         yield End(episode, *ending, final, found.metadata)
 
 
-find = finder(lambda file, keys: True, read)
+# A file whose keys cannot be read is taken too, so that its damage is reported.
+find = finder(lambda file, keys: not keys or any(map(is_step_data, keys)), read)

@@ -54,6 +54,10 @@ def _role(key: str) -> str | None:
     return next((role for role, words in _ROLES.items() if re.fullmatch(words, head)), None)
 
 
+def is_step_data(key: str) -> bool:
+    return _role(key) in ("observation", "view", "next", "action", "reward")
+
+
 def understand(file: File, arrays: Mapping[str, NpyRows]) -> Understood:
     roles = {key: _role(key) for key in arrays}
     views = {key.split("/")[0] for key, role in roles.items() if role == "view"}

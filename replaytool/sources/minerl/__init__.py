@@ -40,10 +40,18 @@ def find(files: Sequence[File], options: Options) -> Found:
     for file in files:
         if (name := file.location.name.lower()) in _NAMES:
             folders[file.folder][name] = file
+    # Other things have these names too, so one such file makes a stream only in the right place.
+    certain = {
+        folder
+        for folder, found in folders.items()
+        if len(found) > 1 or "rendered.npz" in found or _STREAM.fullmatch(folder.name)
+    }
+    parents = {folder.parent for folder in certain}
     streams = {
         folder: found
         for folder, found in folders.items()
-        if set(found) != {"metadata.json"} or _STREAM.fullmatch(folder.name)
+        if folder in certain
+        or ("recording.mp4" in found and (options.format or folder.parent in parents))
     }
     # MineRL's downloader leaves its archives beside what it unpacked from them.
     unpacked = any(not file.member for found in streams.values() for file in found.values())

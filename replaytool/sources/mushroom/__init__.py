@@ -2,6 +2,7 @@
 
 import io
 import pickletools
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -17,31 +18,33 @@ from replaytool.sources.mushroom.saves import Samples, load_samples
 from replaytool.sources.rows import rows_per_block
 from replaytool.sources.transitions import Borders, Transitions
 
-_PICKLE_SUFFIXES = (".pkl", ".pickle")
+PICKLE_SUFFIXES = (".pkl", ".pickle")
+_ARRAY_OF_OBJECTS = re.compile(rb"\x93NUMPY.*'\|O'.*'shape': \(\d", re.DOTALL)
+_OPENERS = ("EMPTY_LIST", "LIST", "MARK")
+_BOOKKEEPING = ("PROTO", "FRAME", "MEMOIZE", "PUT", "BINPUT")
 
 
 def find(files: Sequence[File], options: Options) -> Found:
     for file in files:
-        # Any pickle is tried if the user named it, or the format. Others must look the part.
-        is_pickle = file.suffix in _PICKLE_SUFFIXES
-        named = is_pickle and (len(files) == 1 or options.format or file.impostor())
+        # Any pickle is tried if the user named the format. Otherwise it must look the part.
+        named = file.suffix in PICKLE_SUFFIXES and (options.format or file.impostor())
         saved = file.suffix == ".msh" or "config" in file.zip_names
-        objects = file.head.startswith(b"\x93NUMPY") and b"'|O'" in file.head
+        objects = _ARRAY_OF_OBJECTS.match(file.head)
         if named or saved or objects or _starts_like_a_data_set(file):
             yield Task(file.name, [file], partial(read, file))
 
 
 def _starts_like_a_data_set(file: File) -> bool:
-    """Whether this is a pickle of a MushroomRL object, or of a list that opens with an array."""
-    if not file.head.startswith(b"\x80") and file.suffix not in _PICKLE_SUFFIXES:
+    """Whether this is a pickle of a MushroomRL object, or of a list of rows that hold arrays."""
+    if not file.head.startswith(b"\x80") and file.suffix not in PICKLE_SUFFIXES:
         return False
     names = []
     with suppress(Exception):
         for opcode, _, _ in pickletools.genops(io.BytesIO(file.head)):
             names.append(opcode.name)
-    kinds = [name for name in names if name not in ("PROTO", "FRAME", "MARK")]
-    is_list = kinds[:1] in (["EMPTY_LIST"], ["LIST"])
-    return b"mushroom" in file.head or (is_list and b"numpy" in file.head)
+    # It takes three opcodes to open a list and the first of its rows.
+    opening = [name in _OPENERS for name in names if name not in _BOOKKEEPING][:3]
+    return b"mushroom" in file.head or (opening == [True] * 3 and b"numpy" in file.head)
 
 
 def read(file: File) -> Iterator[Event]:

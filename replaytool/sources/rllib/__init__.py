@@ -16,6 +16,7 @@ from replaytool.sources.rllib.batches import read_json, read_parquet
 _OUTPUT = re.compile(r"output-(.*)_worker-(\d+)_(\d+)\.json", re.IGNORECASE)
 _RUN = re.compile(r"run-(\d+)-\d+")
 _COLUMNS = re.compile(rb'"(obs|new_obs)"\s*:\s*["\[{\d-]|"type"\s*:\s*"(Sample|MultiAgent)Batch"')
+_EPISODIC = re.compile(rb'"(\w+Batch|eps_id|new_obs|dones|terminateds)"')
 _START_TIME = re.compile(r"[^/]*_(?=worker-)")
 _TEXT_SUFFIXES = (".json", ".jsonl", ".ndjson", ".txt", "")
 _RUN_LOGS = ("params.json", "result.json")
@@ -58,7 +59,14 @@ def _is_json(file: File) -> bool:
         return bool(re.search(r"_\d{6}_\d{6}", file.name))
     # More than one line, so that a damaged first one is reported and not taken for a stray file.
     lines = text_head(file).replace(b'\\"', b'"').split(b"\n", 5)[:5]
-    return any(line.startswith(b"{") and _COLUMNS.search(line) for line in lines)
+    return any(map(_is_record, lines))
+
+
+def _is_record(line: bytes) -> bool:
+    """A whole line must speak of episodes too: normalisation statistics also have an "obs"."""
+    if not line.startswith(b"{") or not _COLUMNS.search(line):
+        return False
+    return not line.rstrip().endswith(b"}") or bool(_EPISODIC.search(line))
 
 
 def _is_parquet(file: File) -> bool:
