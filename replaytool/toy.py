@@ -20,7 +20,7 @@ def write_replays(root: Path, count: int = 6) -> None:
         length = len(arrays["reward"])
         folder = root / ENVIRONMENT / f"v3_demo_player-{number}_0-{length}"
         folder.mkdir(parents=True, exist_ok=True)
-        np.savez_compressed(folder / "rendered.npz", allow_pickle=False, **arrays)
+        np.savez_compressed(folder / "rendered.npz", **arrays)  # type: ignore[arg-type]
         write_clip(
             folder / "recording.mp4", np.concatenate([frames[:1]] * _LEAD_IN + [frames]), _FPS
         )

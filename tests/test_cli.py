@@ -18,12 +18,8 @@ from replaytool.pictures.sheet import position
 def on_a_terminal(*arguments):
     ours, theirs = pty.openpty()
     command = [sys.executable, "-m", "replaytool", *map(str, arguments)]
-    environment = os.environ | {
-        "TERM": "xterm-256color",
-        "COLUMNS": "100",
-        "NO_COLOR": "",
-        "PYTHONUTF8": "1",
-    }
+    environment = os.environ | {"TERM": "xterm-256color", "COLUMNS": "100", "PYTHONUTF8": "1"}
+    environment.pop("NO_COLOR", None)
     with (
         subprocess.Popen(command, stdout=theirs, stderr=theirs, env=environment),
         open(ours, "rb", 0) as screen,
