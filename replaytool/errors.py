@@ -2,7 +2,8 @@
 
 import difflib
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
@@ -59,6 +60,18 @@ def damaged(path: object, cause: str) -> DamagedStoreError:
     return DamagedStoreError(
         f"{path}: {cause}. Restore the store from a copy, or convert the replays again."
     )
+
+
+@contextmanager
+def explaining_paths() -> Iterator[None]:
+    """Report the system's refusal of a path, where nothing closer to it has."""
+    try:
+        yield
+    except OSError as error:
+        if isinstance(error, ReplayError) or error.filename is None:
+            raise
+        remedy = "Check the path and its permissions"
+        raise DiskError(f"{error.filename}: {error.strerror}. {remedy}.") from error
 
 
 def nearest(name: str, choices: Iterable[str]) -> str:

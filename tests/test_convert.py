@@ -190,6 +190,21 @@ def test_a_failed_download_is_called_that(tmp_path, out, suffix, content, messag
         convert(tmp_path / f"replay.{suffix}", out)
 
 
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"source": "x" * 300}, "name too long"),
+        ({"output": "x" * 300}, "name too long"),
+        ({"output": "a\0"}, "not a local path"),
+        ({"executor": 2}, "pass jobs"),
+        ({"format": 2}, "no format 2"),
+    ],
+)
+def test_impossible_arguments_are_replay_errors(data, out, arguments, message):
+    with pytest.raises(ReplayError, match=message):
+        convert(**{"source": data, "output": out} | arguments)
+
+
 def test_a_file_that_may_not_be_read_is_not_called_damaged(data, out):
     (data / "ep1.npz").chmod(0)
     code = "import sys, helpers; print(helpers.cli('convert', *sys.argv[1:]).stderr)"

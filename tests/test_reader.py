@@ -164,6 +164,28 @@ def test_an_open_reader_never_mixes_two_stores(store, mmap):
         doomed.episodes[0]["reward"]
 
 
+@pytest.mark.parametrize("stride", [2**62, 2**63 - 1, 10**30])
+def test_an_enormous_stride_gives_each_episodes_first_sequence(store, stride):
+    sequences = store.sequences(1, stride, ["episode_index", "step_index"])
+    expected = [[number, 0] for number in range(4)]
+    assert [np.concatenate(list(each.values())).tolist() for each in sequences] == expected
+    [batch] = sequences.batches(4, shuffle=False)
+    assert np.hstack(list(batch.values())).tolist() == expected
+
+
+def test_a_mask_that_comes_anyway_may_be_named(store):
+    fields = ["action", "mask"]
+    assert list(store.sequences(3, fields=fields, pad=(1, 1))[0]) == fields
+    assert list(next(iter(store.lanes(2, 3, fields)))) == ["action", "is_first", "mask"]
+
+
+@pytest.mark.parametrize("change", [{"loads": [1]}, {"epoch": 7}, {"first_epoch": 1}])
+def test_an_edited_state_is_refused(store, change):
+    lanes = store.lanes(2, 3)
+    with pytest.raises(ReplayError, match="state was changed"):
+        lanes.load_state_dict(lanes.state_dict() | change)
+
+
 def test_reprs_show_shapes(store):
     assert "observation/frame uint8[32, 32]" in repr(store)
     assert "observation/frame (50, 32, 32)" in repr(store.sequences(50))
@@ -176,6 +198,8 @@ def test_reprs_show_shapes(store):
         (lambda s: s.sequences(0), ValueError, "least it can be is 1"),
         (lambda s: s.sequences(2.5), TypeError, "whole number"),
         (lambda s: s.sequences(151), ValueError, "at most 150"),
+        (lambda s: s.sequences(10**12), ValueError, "at most 150"),
+        (lambda s: s.sequences(5, fields=["mask"]), KeyError, "no field 'mask'"),
         (lambda s: s.sequences(5, stride=0), ValueError, "stride=0"),
         (lambda s: s.sequences(5, fields=["rewards"]), KeyError, "Did you mean 'reward'"),
         (lambda s: s.sequences(5, fields=[]), ValueError, "at least one field"),
@@ -204,6 +228,7 @@ def test_reprs_show_shapes(store):
         (lambda s: s.select("walk*"), KeyError, "No episode id fits"),
         (lambda s: s.split(1), ValueError, "between 0 and 1"),
         (lambda s: s.statistics("is_first"), KeyError, "no field"),
+        (lambda s: open_store("s3://bucket/a.zarr"), ValueError, "not a local path"),
         (lambda s: open_store(s.path / "nothing"), FileNotFoundError, "no such store"),
     ],
 )

@@ -21,7 +21,15 @@ from replaytool.conversion.report import Estimate, Notes, Progress, Report, Tall
 from replaytool.conversion.rounds import Conversion, Request, nothing_to_store, round_bytes
 from replaytool.conversion.spooling import STOP
 from replaytool.conversion.workers import WorkerDiedError, start_workers
-from replaytool.errors import ArgumentError, BadReplayError, DiskError, ReplayError, integer
+from replaytool.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    BadReplayError,
+    DiskError,
+    ReplayError,
+    explaining_paths,
+    integer,
+)
 from replaytool.fields import Names, as_names
 from replaytool.layout.manifest import FINGERPRINTS
 from replaytool.reader.store import as_path, open_store
@@ -34,6 +42,7 @@ from replaytool.store.transaction import Transaction, check_output, work_folder
 _WORTH_KEEPING_BYTES = 256 << 20
 
 
+@explaining_paths()
 @closing_archives()
 def convert(
     source: Sources,
@@ -67,6 +76,8 @@ def convert(
     """
     if split_on not in SPLIT_RULES:
         raise ArgumentError(f"split_on is {split_on!r}. Choose one of: {', '.join(SPLIT_RULES)}.")
+    if executor is not None and not hasattr(executor, "submit"):
+        raise ArgumentTypeError(f"{executor!r} is not an executor. For a count, pass jobs.")
     if executor is not None and scheduler is not None:
         raise ArgumentError("An executor and a scheduler exclude each other. Pass one.")
     if max_episode_steps is not None:

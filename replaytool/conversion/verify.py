@@ -10,7 +10,7 @@ from replaytool.conversion.admission import episodes_from
 from replaytool.conversion.comparison import CompareJob
 from replaytool.conversion.plan import Sources, grouped, make_plan, source_paths
 from replaytool.conversion.workers import start_workers
-from replaytool.errors import DamagedStoreError, integer
+from replaytool.errors import DamagedStoreError, explaining_paths, integer
 from replaytool.layout.manifest import METADATA, read_manifest
 from replaytool.reader.store import Store, as_path, open_store
 from replaytool.sources.base import Options
@@ -37,6 +37,7 @@ class Verdict:
         return self.ok
 
 
+@explaining_paths()
 @closing_archives()
 def verify(
     store: str | os.PathLike[str],

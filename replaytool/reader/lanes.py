@@ -43,7 +43,7 @@ class Lanes(Passes[Choice]):
         self._store = store
         self._seq_len = integer("seq_len", seq_len, 1)
         self._fields = None if fields is None else as_names("fields", fields)
-        names = list(dict.fromkeys([*store._names(self._fields), "is_first"]))
+        names = list(dict.fromkeys([*store._names(self._fields, masked=True), "is_first"]))
         self._gather = Gather(store._index, names)
         self._lengths = usable_lengths(store._index, names)
         self._playable = np.flatnonzero(self._lengths)

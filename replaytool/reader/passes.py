@@ -1,6 +1,7 @@
 """What `batches` and `lanes` share: passes over epochs, saved positions, and reading ahead."""
 
 import itertools
+import math
 import resource
 from abc import ABC, abstractmethod
 from collections import deque
@@ -34,7 +35,9 @@ class Schedule:
         self.shuffle = bool(self.shuffle)
         self.seed = integer("seed", self.seed, None)
         if self.epochs is not None:
-            self.epochs = integer("epochs (None for no end)", self.epochs, 1)
+            self.epochs = integer("epochs", self.epochs, None)
+            if self.epochs < 1:
+                raise ArgumentError(f"epochs={self.epochs}. Pass at least 1, or None for no end.")
         self.world_size = integer("world_size", self.world_size, 1)
         self.rank = integer("rank", self.rank, 0, self.world_size - 1)
 
@@ -143,8 +146,11 @@ class Passes(ABC, Generic[Choice]):
                 f"The state was saved with {key}={theirs.get(key)!r}, not {ours!r}. "
                 "Use the same options, or start afresh with set_epoch()."
             )
-        self._position = Position(numbers[0], numbers[1], numbers[2], loads)
-        self._running = False
+        position, schedule = Position(numbers[0], numbers[1], numbers[2], loads), self._schedule
+        in_pass = 0 <= position.epoch - position.first_epoch < (schedule.epochs or math.inf)
+        if not in_pass or len(loads) not in (0, schedule.batch_size * schedule.world_size):
+            raise ArgumentError("This state was changed. Pass what state_dict() returned.")
+        self._position, self._running = position, False
 
     def _identity(self) -> dict[str, Any]:
         schedule = asdict(self._schedule)

@@ -36,7 +36,7 @@ class Sequences:
         self._fields = None if fields is None else as_names("fields", fields)
         self._pad = _checked_pad(pad, self._seq_len)
         self._offsets = _checked_offsets(offsets)
-        names = store._names(self._fields)
+        names = store._names(self._fields, masked=self._pad is not None)
         self._windows = windows = Windows(
             store._index, names, self._seq_len, self._stride, self._pad, self._offsets
         )
@@ -51,7 +51,7 @@ class Sequences:
         if type(index) is not int or not 0 <= index < self._count:
             index = position("sequence", index, self._count)
         episode = bisect_right(self._stops, index)
-        start = index * self._stride + self._shifts[episode]
+        start = index * self._windows.stride + self._shifts[episode]
         arrays = self._plain_arrays
         if arrays is None:
             return self._sample(episode, start)

@@ -1,6 +1,7 @@
 """An open store, and its subsets."""
 
 import os
+import re
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Real
@@ -37,14 +38,19 @@ Selection: TypeAlias = int | str | slice | Iterable[int | str | Episode] | Calla
 _Step: TypeAlias = slice | str | bytes | tuple[int, slice]
 
 
+_NOT_LOCAL = re.compile(r"^\w+://|\0")
+
+
 def open_store(
-    path: str | os.PathLike[str], max_resident_bytes: int = 2**30, mmap: bool = True
+    path: str | os.PathLike[str], max_resident_bytes: float = 2**30, mmap: bool = True
 ) -> "Store":
     """Open a store for reading. There is nothing to close.
 
     At most `max_resident_bytes` of the store's files count in this process's resident memory.
     With `mmap=False` nothing is mapped, and sequences are copies made by positional reads.
     """
+    if isinstance(max_resident_bytes, float) and max_resident_bytes.is_integer():
+        max_resident_bytes = int(max_resident_bytes)
     budget = integer("max_resident_bytes", max_resident_bytes)
     return Store(EpisodeIndex(Snapshot(as_path(path).resolve(), budget, bool(mmap))))
 
@@ -52,6 +58,8 @@ def open_store(
 def as_path(path: str | os.PathLike[str]) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise ArgumentTypeError(f"Expected a path, not {path!r}.")
+    if _NOT_LOCAL.search(os.fspath(path)):
+        raise ArgumentError(f"{path!r} is not a local path. Download or mount the data first.")
     return Path(os.path.expanduser(path))
 
 
@@ -165,9 +173,12 @@ class Store:
         schedule = Schedule(batch_size, shuffle, seed, epochs, rank, world_size)
         return Lanes(self, seq_len, fields, schedule)
 
-    def _names(self, fields: Names | None) -> list[str]:
+    def _names(self, fields: list[str] | None, masked: bool = False) -> list[str]:
+        """`masked` says that samples get a mask anyway, so that naming it is harmless."""
         if fields is None:
             return list(self._index.snapshot.steps)
+        if masked:
+            fields = [name for name in fields if name != "mask"]
         return expand(fields, available_fields(self._index))
 
     def _subset(self, step: _Step) -> "Store":

@@ -36,12 +36,20 @@ class Windows:
         offsets: dict[str, list[int]],
     ) -> None:
         self.index = index
-        self.stride = stride
-        self.groups = _group(index, names, seq_len, pad is not None, offsets)
-        self.names = [name for group in self.groups for name in group.gather.names]
-        self._is_plain = pad is None and not offsets
+        named = expand(offsets, available_fields(index)) if offsets else []
+        self.names = list(dict.fromkeys([*names, *named]))
         self.lengths = usable_lengths(index, self.names)
         before, after = pad or (0, 0)
+        longest = int(self.lengths.max())
+        if not longest or seq_len > longest + before + after:
+            raise ArgumentError(
+                f"No episode is long enough for sequences of {seq_len} steps: the longest gives "
+                f"{longest}. Use a length of at most {longest + before + after}, or more padding."
+            )
+        self.groups = _group(index, self.names, seq_len, pad is not None, offsets)
+        self._is_plain = pad is None and not offsets
+        # Any longer stride picks the same sequences, and could overflow.
+        self.stride = stride = min(stride, longest + before + after)
         counts = self.lengths + (before + after - seq_len + stride)
         if stride > 1:
             counts //= stride
@@ -50,12 +58,6 @@ class Windows:
             counts[self.lengths == 0] = 0
         self.stops = np.cumsum(counts)
         self.count = int(self.stops[-1])
-        if not self.count:
-            longest = int(self.lengths.max())
-            raise ArgumentError(
-                f"No episode is long enough for sequences of {seq_len} steps: the longest gives "
-                f"{longest}. Use a length of at most {longest + before + after}, or more padding."
-            )
         # Sequence n of the whole set starts at row `n * stride + shifts[its episode]`.
         counts -= self.stops
         counts *= stride
@@ -109,9 +111,8 @@ class Windows:
 def _group(
     index: EpisodeIndex, names: list[str], seq_len: int, padded: bool, offsets: dict[str, list[int]]
 ) -> list[Group]:
-    named = expand(offsets, available_fields(index)) if offsets else []
     members: dict[str | None, list[str]] = {key: [] for key in (None, *offsets)}
-    for name in dict.fromkeys([*names, *named]):
+    for name in names:
         # A field under two keys follows the more specific one.
         owners = [key for key in offsets if is_under(name, key)]
         members[max(owners, key=len, default=None)].append(name)

@@ -65,7 +65,7 @@ def detect(source: Path, options: Options, output: Path | None = None) -> Detect
     """The one format that a source is in, with its work."""
     if options.format is not None and options.format not in FORMATS:
         raise ArgumentError(
-            f"There is no format {options.format!r}. {nearest(options.format, FORMATS)} "
+            f"There is no format {options.format!r}. {nearest(str(options.format), FORMATS)} "
             f"The formats are: {', '.join(FORMATS)}."
         )
     files, broken_archives = scan(source, output)
