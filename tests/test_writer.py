@@ -93,6 +93,9 @@ def test_metadata_and_no_reward(out):
         ({}, {"metadata": {"f": print}}, "JSON values"),
         ({}, {"id": "run/0"}, "already has a different episode 'run/0'"),
         ({}, {"id": 3}, "must be a string"),
+        ({}, {"terminated": [False] * 5}, "one True or False"),
+        ({}, {"truncated": "False"}, "one True or False"),
+        ({"action": [2**63 + 1, -1, 0, 0, 0]}, {}, "NumPy would round"),
     ],
 )
 def test_a_refused_episode_leaves_the_store_untouched(out, change, options, message):

@@ -68,6 +68,7 @@ class Writer:
         Observations with one row more than the other fields supply the final observation.
         Returns False, adding nothing, if the store has this very episode under this `id`.
         """
+        ending = _flag("terminated", terminated), _flag("truncated", truncated)
         arrays = self._arrays(steps)
         length = _episode_length(arrays)
         extra = {name: rows[length:] for name, rows in arrays.items() if len(rows) > length}
@@ -84,7 +85,7 @@ class Writer:
                 draft = self._recording.add(draft, {k: v[rows] for k, v in arrays.items()})
             assert draft is not None
             final = extra or self._final(final_observation)
-            added = self._recording.end(draft, terminated, truncated, final, id, metadata)
+            added = self._recording.end(draft, *ending, final, id, metadata)
         except BaseException:
             if draft is not None:
                 self._recording.discard(draft)
@@ -110,9 +111,10 @@ class Writer:
         """Finish the episode that `add_step` built. Returns what `add_episode` would."""
         if self._draft is None:
             raise ArgumentError("No episode is open. Call add_step before end_episode.")
+        ending = _flag("terminated", terminated), _flag("truncated", truncated)
         final = self._final(final_observation)
         try:
-            added = self._recording.end(self._draft, terminated, truncated, final, id, metadata)
+            added = self._recording.end(self._draft, *ending, final, id, metadata)
             self._draft = None
         finally:
             self._drop_torn_episode()
@@ -182,6 +184,10 @@ class Writer:
             raise ArgumentError(f"{name!r} cannot be made into an array: {error}") from error
         if array.dtype.kind not in "bif" or not _is_plain(value):
             return array
+        if array.ndim and _was_rounded(value, array):
+            raise ArgumentError(
+                f"{name!r} has whole numbers that NumPy would round. Pass an array, with a dtype."
+            )
         kind = self._recording.schema.get(name)
         dtype = kind.dtype if kind else "float64" if name == "reward" else array.dtype
         if dtype == TEXT:
@@ -189,6 +195,22 @@ class Writer:
         with np.errstate(all="ignore"):
             cast = array.astype(dtype)
         return cast if np.array_equal(cast, array, equal_nan=True) else array
+
+
+def _flag(name: str, value: Any) -> bool:
+    """Python's own truth would make an ending of `[False, False]`, and of "False"."""
+    array = np.asarray(False if value is None else value)
+    if array.size != 1 or array.dtype.kind not in "biuf":
+        raise ArgumentTypeError(
+            f"{name} says how the whole episode ended, so it is one True or False. "
+            "If you have a flag for each step, pass the last."
+        )
+    return bool(array.item())
+
+
+def _was_rounded(numbers: Any, array: Array) -> bool:
+    large = array.dtype.kind == "f" and np.abs(array) >= 2**53
+    return bool(np.any(large) and (np.array(numbers, object) != array.astype(object))[large].any())
 
 
 def _is_plain(value: Any) -> bool:
