@@ -7,7 +7,7 @@ import numpy as np
 
 from replaytool.fields import is_observation
 from replaytool.sources import transitions
-from replaytool.sources.base import End, Event, Found, Options, Steps, Task, bad
+from replaytool.sources.base import End, Event, Found, Note, Options, Steps, Task, bad
 from replaytool.sources.files import File
 from replaytool.sources.npy import is_npz, npz_keys, open_npz
 from replaytool.sources.npz_keys import Understood, is_step_data, understand
@@ -32,6 +32,9 @@ def read(file: File, options: Options) -> Iterator[Event]:
     with open_npz(file) as arrays:
         found = understand(file, arrays)
         yield found.note()
+        if "reward" in found.columns and found.columns["reward"].shape[1:]:
+            text = "Files with several rewards a step, whose first axis was taken to be time"
+            yield Note(text, 1, warning=True)
         yield from split(file, found, options)
 
 

@@ -16,6 +16,7 @@ from replaytool.sources.rows import Rows, flags, lengths_text, squeezed
 
 _OBSERVATION = "obs|obses|observations?"
 _VIEW = "states?|images?|imgs?|frames?|pixels|rgb|pov|s|o"
+_EPISODE = "(eps?|episodes?|traj|trajectory)"
 _ROLES = {
     "observation": _OBSERVATION,
     "view": _VIEW,
@@ -23,13 +24,19 @@ _ROLES = {
     "action": "acts?|acs|actions?|a",
     "reward": "rews?|rewards?|r",
     "done": "dones?|d|is_done",
+    "not done": "not_?dones?",
     "terminated": "terminals?|terminateds?|terminations?|is_terminal|absorbing",
     "truncated": "truncateds?|truncations?|timeouts?|time_outs?",
     "last": "is_last|last",
     "first": "is_first|episode_starts?",
+    "stops": f"{_EPISODE}_ends",
+    "lengths": f"({_EPISODE}_)?(lens|lengths)",
+    "ids": f"episode|{_EPISODE}_(ids?|idx|index)",
+    "marks": "dones_float",  # set at every kind of ending
     "info": "infos?",
 }
-_FLAGS = ("done", "terminated", "truncated", "last", "first")
+_FLAGS = ("done", "not done", "terminated", "truncated", "last", "first")
+_INDEXES = ("stops", "lengths", "ids", "marks")
 _MAX_METADATA_VALUES = 256
 
 
@@ -90,7 +97,27 @@ def understand(file: File, arrays: Mapping[str, NpyRows]) -> Understood:
         raise bad(file, cause, "Save it again")
     for key, rows in arrays.items():
         result.meanings[key] = _place(file, result, key, roles[key], names.get(key), rows)
+    for key, rows in arrays.items():
+        if starts := _later_starts(roles[key], rows, result.length):
+            result.flags.setdefault("first", np.zeros(result.length, bool))[starts] = True
+            result.meanings[key] += " and episode borders"
     return result
+
+
+def _later_starts(role: str | None, rows: NpyRows, length: int) -> list[int]:
+    """The rows after the first where an episode starts, if this array is an index that fits."""
+    if role not in _INDEXES or len(rows.shape) != 1 or rows.dtype.hasobject:
+        return []
+    values = rows.load()
+    if role in ("ids", "marks"):
+        last = values[1:] != values[:-1] if role == "ids" else values[:-1]
+        stops = np.r_[np.flatnonzero(last) + 1, len(values)]
+    elif values.dtype.kind in "iuf":
+        stops = (np.cumsum(values) if role == "lengths" else values).astype(np.int64)
+    else:
+        return []
+    fits = stops[-1:].tolist() == [length] and (np.diff(stops, prepend=0) > 0).all()
+    return stops[:-1].tolist() if fits else []
 
 
 def _place(
@@ -101,14 +128,10 @@ def _place(
     if rows.dtype.hasobject:
         return "left out (pickled objects)"
     if role in _FLAGS:
-        if role in result.flags:
+        meaning = role.removeprefix("not ")
+        if meaning in result.flags:
             raise bad(file, f"{key!r} repeats the meaning of another key", "Keep one of them")
-        if math.prod(rows.shape) == 1 and length > 1:
-            result.flags[role] = (np.arange(length) == length - 1) & bool(rows.load().item())
-        elif rows.shape[:1] in ((length,), ()):
-            result.flags[role] = flags(rows.load().reshape(length, -1))
-        else:
-            raise bad(file, f"{key!r} has {rows.shape[0]} rows for {length} steps", "Save it again")
+        result.flags[meaning] = _flags(file, key, rows, length, negated=meaning != role)
         return {"first": "episode starts", "last": "episode ends"}.get(role, f"{role} flags")
     if name is None or role == "info":
         if rows.shape[:1] not in ((length,), (length + 1,)) or 0 in rows.shape:
@@ -124,3 +147,14 @@ def _place(
     if name.startswith("info/") and rows.shape[0] > length:
         return f"{name} (without its last row)"
     return f"next_{name}" if role == "next" else name
+
+
+def _flags(file: File, key: str, rows: NpyRows, length: int, negated: bool) -> Array:
+    """A flag for each step. A single value speaks for the last."""
+    size = math.prod(rows.shape)
+    if size != 1 and rows.shape[0] != length:
+        raise bad(file, f"{key!r} has {rows.shape[0]} rows for {length} steps", "Save it again")
+    if size not in (1, length) or rows.dtype.kind not in "biuf":
+        cause = f"{key!r} is {rows.dtype} of shape {rows.shape}, not one flag for each step"
+        raise bad(file, cause, "Save bools, in a file for each episode or environment")
+    return np.pad(flags(rows.load().reshape(size)) ^ negated, (length - size, 0))

@@ -67,8 +67,12 @@ def flags(rows: Rows) -> Array:
     """A column of flags, which files hold as bools, ints or floats, and as (N,) or (N, 1)."""
     if math.prod(rows.shape[1:]) != 1 or rows.dtype.kind not in "biuf":
         raise ValueError(f"flags of dtype {rows.dtype} and shape {rows.shape} are not one a step")
-    pieces = [rows[block].reshape(-1) != 0 for block in blocks({"": rows}, 0, rows.shape[0])]
-    return np.concatenate([np.zeros(0, bool), *pieces])
+    pieces = [np.zeros(0, bool)]
+    for block in blocks({"": rows}, 0, rows.shape[0]):
+        if np.isnan(values := rows[block].reshape(-1)).any():
+            raise ValueError("a flag is NaN")
+        pieces.append(values != 0)
+    return np.concatenate(pieces)
 
 
 class Squeezed:

@@ -116,6 +116,11 @@ def test_nesting_extras_and_the_printed_account(saved, out):
         ({"obs": np.arange(6), "next_obs": [1, 2, 30, 4, 5, 60], "timeouts": THIRD}, [30, 60]),
         ({"obs": np.arange(6), "next_obs": [1, 2, 30, 4, 5, 60]}, [30, 60]),
         ({"obs": np.arange(6), "episode_starts": np.arange(6) % 3 == 0}, [None, None]),
+        ({"obs": np.arange(6), "not_done": 1.0 - THIRD[:, None]}, [None, None]),
+        ({"obs": np.arange(6), "dones_float": 1.0 * THIRD}, [None, None]),
+        ({"obs": np.arange(6), "episode_ends": [3, 6]}, [None, None]),
+        ({"obs": [0, 1, 2, 30, 3, 4, 5, 60], "traj_lengths": [3, 3]}, [30, 60]),
+        ({"obs": np.arange(6), "episode_id": list("aaabbb")}, [None, None]),
     ],
 )
 def test_a_flat_file_splits_into_episodes(saved, converted, arrays, finals):
@@ -123,6 +128,22 @@ def test_a_flat_file_splits_into_episodes(saved, converted, arrays, finals):
     assert [each.id for each in store.episodes] == ["run/episode_0", "run/episode_1"]
     assert [each["observation"].tolist() for each in store.episodes] == [[0, 1, 2], [3, 4, 5]]
     assert [(each.final_observation or {}).get("observation") for each in store.episodes] == finals
+
+
+def test_a_decaying_epsilon_is_no_episode_id(saved, converted):
+    assert lengths(converted(saved(obs=SEEN, actions=ACTS, eps=REWARDS[::-1]))) == [6]
+
+
+@pytest.mark.parametrize("index", [{"episode_ends": [3, 7]}, {"lengths": [6]}, {"episode": 3}])
+def test_an_index_that_does_not_split_the_steps_is_metadata(saved, converted, index):
+    [episode] = converted(saved(obs=SEEN, actions=ACTS, **index)).episodes
+    assert (len(episode), episode.metadata) == (6, index)
+
+
+def test_a_stack_of_episodes_is_not_silently_taken_for_one(saved, out):
+    file = saved(obs=np.ones((3, 6, 2)), actions=np.ones((3, 5)), rewards=np.ones((3, 5)))
+    [warning] = convert(file, out).warnings
+    assert "first axis was taken to be time" in warning
 
 
 def test_one_step_episodes_are_believed_with_a_warning(saved, out):
@@ -146,6 +167,9 @@ def test_one_step_episodes_are_believed_with_a_warning(saved, out):
         ({"obs": SEEN, "observations": SEEN, "actions": ACTS}, "repeats the meaning"),
         ({"timesteps": ACTS, "results": REWARDS}, "no key for observations or actions"),
         ({"obs": SEEN, "actions": ACTS, "dones": LAST[:4]}, "'dones' has 4 rows for 6 steps"),
+        ({"obs": SEEN, "actions": ACTS, "dones": np.eye(6, 3)}, "not one flag for each step"),
+        ({"obs": SEEN, "actions": ACTS, "done": "False"}, "not one flag for each step"),
+        ({"obs": SEEN, "actions": ACTS, "dones": np.where(THIRD, np.nan, 0)}, "a flag is NaN"),
         ({"obs": SEEN, "actions": ACTS.astype("M8[s]")}, "holds datetime64"),
         ({"obs": SEEN[:0], "actions": ACTS[:0]}, "one action and reward for each step"),
     ],
