@@ -101,7 +101,7 @@ class Task:
     def broken(cls, files: Sequence[File], error: Exception, episode: str | None = None) -> "Task":
         """Work that is already known to fail, so that it can fail before any other is done."""
         name = episode or files[0].name
-        reason = str(explained(files[0], error) if files else error)
+        reason = str(explained(files[0], error))
         return cls(name, files, _nothing, [episode] if episode else None, 0, problem=reason)
 
 
