@@ -11,7 +11,7 @@ from rich.text import Text
 from replaytool.cli.output import bars, console, say, table
 from replaytool.cli.stats import STORE, chosen_store
 from replaytool.fields import Array
-from replaytool.pictures.content import Content, extent, extent_labels, spread
+from replaytool.pictures.content import Content, extent_labels, heights, spread
 from replaytool.reader.store import open_store
 
 _SUFFIXES = (".png", ".mp4", ".gif")
@@ -119,9 +119,8 @@ def _print_strip(frames: list[Array]) -> None:
 
 def _sparkline(values: Array, columns: int) -> str:
     """Each character shows its steps' value furthest from the usual, so a lone reward shows."""
-    low, high = extent(values)
-    heights = ((values - low) / ((high - low) or 1)).clip(0, 1)
-    usual = np.median(np.nan_to_num(heights))
+    levels = heights(values)
+    usual = np.median(np.nan_to_num(levels))
     count = min(columns, len(values))
-    pieces = [piece[~np.isnan(piece)] for piece in np.array_split(heights, count)]
+    pieces = [piece[~np.isnan(piece)] for piece in np.array_split(levels, count)]
     return bars(piece[np.abs(piece - usual).argmax()] if len(piece) else None for piece in pieces)

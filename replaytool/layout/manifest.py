@@ -27,6 +27,7 @@ ACCOUNTS = "history/accounts.jsonl"
 FINGERPRINTS = "history/fingerprints.jsonl"
 
 UNFINISHED, TERMINATED, TRUNCATED = 0, 1, 2
+ENDING_NAMES = {TERMINATED: "terminated", TRUNCATED: "truncated", UNFINISHED: "unfinished"}
 
 
 @dataclass(frozen=True)

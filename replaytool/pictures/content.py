@@ -41,10 +41,8 @@ class Content:
     @property
     def title(self) -> str:
         episode = self.episode
-        ending = "truncated" if episode.truncated else "unfinished"
-        ending = "terminated" if episode.terminated else ending
         earned = "" if episode.total_reward is None else f", return {episode.total_reward:.6g}"
-        return f"{episode.id}: {len(episode):,} steps{earned}, {ending}"
+        return f"{episode.id}: {len(episode):,} steps{earned}, {episode._ending}"
 
     def _curves(self, name: str) -> list[Curve]:
         field, length = self._fields[name], len(self.episode)
@@ -111,6 +109,12 @@ def spread(steps: range, count: int) -> list[int]:
 def extent(values: Array) -> tuple[float, float]:
     finite = values[np.isfinite(values)]
     return (float(finite.min()), float(finite.max())) if len(finite) else (0.0, 0.0)
+
+
+def heights(values: Array) -> Array:
+    """Where each value lies in the extent of all, from 0 to 1. NaN stays NaN."""
+    low, high = extent(values)
+    return ((values - low) / ((high - low) or 1)).clip(0, 1)
 
 
 def extent_labels(curve: Curve, values: Array) -> tuple[str, str]:

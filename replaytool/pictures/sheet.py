@@ -6,7 +6,7 @@ import numpy as np
 
 from replaytool.errors import require
 from replaytool.fields import Array
-from replaytool.pictures.content import Content, Curve, extent, extent_labels, spread
+from replaytool.pictures.content import Content, Curve, extent_labels, heights, spread
 
 _PLOT_WIDTH, _LEFT, _RIGHT = 1040, 230, 16
 _FRAME_HEIGHT, _ROW_HEIGHT, _GAP = 96, 40, 8
@@ -67,11 +67,9 @@ def _plot(draw: Any, font: Any, curve: Curve, values: Array, top: int, marks: li
     draw.text((12, (top + bottom) / 2), _one_line(curve.label, 30), _INK, font, "lm")
     draw.text((_LEFT - 6, top - 1), _one_line(high_label), _FAINT, font, "ra")
     draw.text((_LEFT - 6, bottom + 2), _one_line(low_label), _FAINT, font, "rd")
-    low, high = extent(values)
-    shares = np.nan_to_num((values - low) / ((high - low) or 1)).clip(0, 1)
-    heights = bottom - 3 - shares * (_ROW_HEIGHT - 6)
+    levels = bottom - 3 - np.nan_to_num(heights(values)) * (_ROW_HEIGHT - 6)
     edges = _LEFT + np.linspace(0, _PLOT_WIDTH, len(values) + 1)
-    points = np.stack([edges.repeat(2)[1:-1], heights.repeat(2)], 1).ravel().tolist()
+    points = np.stack([edges.repeat(2)[1:-1], levels.repeat(2)], 1).ravel().tolist()
     draw.line(points, _REWARD if curve.label == "reward" else _OTHER, 2 if len(values) < 300 else 1)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from replaytool.errors import ArgumentTypeError, UnknownNameError, nearest, position, span
 from replaytool.fields import Array, Sample
-from replaytool.layout.manifest import TERMINATED, TRUNCATED
+from replaytool.layout.manifest import ENDING_NAMES, TERMINATED, TRUNCATED
 from replaytool.reader.gather import Gather, Picks, available_fields, usable_lengths
 
 if TYPE_CHECKING:
@@ -40,6 +40,10 @@ class Episode:
     @property
     def truncated(self) -> bool:
         return bool(self._snapshot.endings[self._number] == TRUNCATED)
+
+    @property
+    def _ending(self) -> str:
+        return ENDING_NAMES.get(int(self._snapshot.endings[self._number]), "unfinished")
 
     @property
     def metadata(self) -> dict[str, Any]:
@@ -86,7 +90,7 @@ class Episode:
         return Episode, (self._store, self.index)
 
     def __repr__(self) -> str:
-        ending = ", terminated" if self.terminated else ", truncated" if self.truncated else ""
+        ending = f", {self._ending}" if self.terminated or self.truncated else ""
         return f"<Episode {self.id!r}: {len(self):,} steps{ending}>"
 
 

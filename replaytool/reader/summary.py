@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 
 from replaytool.fields import Array
-from replaytool.layout.manifest import FORMAT_VERSION, TERMINATED, TRUNCATED, UNFINISHED
+from replaytool.layout.manifest import ENDING_NAMES, FORMAT_VERSION
 from replaytool.reader.store import Store
 
-ENDING_NAMES = {TERMINATED: "terminated", TRUNCATED: "truncated", UNFINISHED: "unfinished"}
 _BINS = 16
 
 
