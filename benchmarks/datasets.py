@@ -10,7 +10,7 @@ import h5py
 import numpy as np
 
 from benchmarks.harness import MB, fresh, report, timed_convert
-from replaytool.conversion.pool import usable_cores
+from replaytool.system import usable_cores
 
 
 def write_d4rl(path: Path, steps: int) -> None:

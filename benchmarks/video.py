@@ -14,8 +14,8 @@ import numpy as np
 from av.video.reformatter import VideoReformatter
 
 from benchmarks.harness import CORPUS, MB, fresh, report, timed_convert
-from replaytool.conversion.pool import usable_cores
 from replaytool.pictures.clip import write_clip
+from replaytool.system import usable_cores
 
 
 def write_arrays(stream: Path, frames: int) -> None:

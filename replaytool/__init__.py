@@ -10,13 +10,14 @@ from replaytool.reader.episodes import Episode
 from replaytool.reader.lanes import Lanes
 from replaytool.reader.sequences import Sequences
 from replaytool.reader.store import Store, open_store
+from replaytool.version import VERSION
 
 if TYPE_CHECKING:
     from replaytool.conversion.run import convert
     from replaytool.conversion.verify import verify
     from replaytool.store.writer import Writer, create_store
 
-__version__ = "0.1.0"
+__version__ = VERSION
 __all__ = [
     "Batches",
     "Episode",

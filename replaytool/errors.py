@@ -1,15 +1,22 @@
-"""The errors a user can cause, and the checks that raise them."""
+"""The errors a user can meet."""
 
 import difflib
-import operator
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from importlib import import_module
 from typing import Any
+
+from replaytool.system import late_import
 
 
 class ReplayError(Exception):
-    """A failure with a cause outside replaytool. The message says where, what, and what to do."""
+    """A failure that says where, what, and what to do.
+
+    Where a caller may have better advice, the `remedy` is given apart from the `cause`.
+    """
+
+    def __init__(self, cause: object = "", *more: object, remedy: str = "") -> None:
+        super().__init__(f"{cause}. {remedy}." if remedy else cause, *more)
+        self.cause, self.remedy = str(cause), remedy
 
     def __str__(self) -> str:
         # KeyError would quote the message.
@@ -57,9 +64,12 @@ class BadReplayError(ReplayError):
 
 
 def damaged(path: object, cause: str) -> DamagedStoreError:
-    return DamagedStoreError(
-        f"{path}: {cause}. Restore the store from a copy, or convert the replays again."
-    )
+    remedy = "Restore the store from a copy, or convert the replays again"
+    return DamagedStoreError(f"{path}: {cause}", remedy=remedy)
+
+
+def unreadable(path: object, error: OSError) -> DiskError:
+    return DiskError(f"{path}: cannot be read ({error.strerror}). Check the disk and permissions.")
 
 
 @contextmanager
@@ -81,43 +91,20 @@ def nearest(name: str, choices: Iterable[str]) -> str:
     )
 
 
-def integer(name: str, value: Any, least: int | None = 0, most: int | None = None) -> int:
-    """`value` as an int, if it is a whole number within the inclusive limits."""
+def require(module: str, extra: str, having: str | None = None) -> Any:
+    """Import an optional dependency, or say which extra brings it.
+
+    `having` is an attribute that releases which are too old lack.
+    """
+    remedy = f"In replaytool's checkout, run: pip install '.[{extra}]'"
     try:
-        number = operator.index(None if isinstance(value, bool) else value)  # type: ignore[arg-type]
-    except TypeError:
-        raise ArgumentTypeError(f"{name} must be a whole number, not {value!r}.") from None
-    if least is not None and number < least:
-        raise ArgumentError(f"{name}={number} is too small. The least it can be is {least}.")
-    if most is not None and number > most:
-        raise ArgumentError(f"{name}={number} is too large. The most it can be is {most}.")
-    return number
-
-
-def position(what: str, index: Any, count: int) -> int:
-    """`index` into `count` things, with negative numbers counted from the end."""
-    number = integer(f"The {what} number", index, least=None)
-    if not -count <= number < count:
-        raise OutOfRangeError(f"There is no {what} {number}. They run from 0 to {count - 1}.")
-    return number % count
-
-
-def span(what: str, chosen: slice, count: int) -> range:
-    """The positions that a slice picks among `count` things."""
-    try:
-        return range(count)[chosen]
-    except (TypeError, ValueError):
-        raise ArgumentError(
-            f"{chosen} picks no {what} numbers. Use whole numbers, and a step other than 0."
-        ) from None
-
-
-def require(module: str, extra: str) -> Any:
-    """Import an optional dependency, or say which extra brings it."""
-    try:
-        return import_module(module)
+        found = late_import(module)
     except ImportError as error:
         raise MissingExtraError(
-            f"This needs {module}, which comes with the extra replaytool[{extra}]. "
-            f"In replaytool's checkout, run: pip install '.[{extra}]'"
+            f"This needs {module}, which comes with the extra replaytool[{extra}]. {remedy}"
         ) from error
+    if having and not hasattr(found, having):
+        raise MissingExtraError(
+            f"The installed {module} is too old for the extra replaytool[{extra}]. {remedy}"
+        )
+    return found

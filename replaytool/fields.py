@@ -1,4 +1,4 @@
-"""Field names: how they nest, which are reserved, and how one selects others."""
+"""Field names: how they nest, and how one selects others."""
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
@@ -7,14 +7,12 @@ from typing import Any, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from replaytool.errors import ArgumentError, ArgumentTypeError, UnknownNameError, nearest
+from replaytool.arguments import Names, as_names
+from replaytool.errors import ArgumentError, UnknownNameError, nearest
 
 Array: TypeAlias = npt.NDArray[Any]
 Sample: TypeAlias = dict[str, Array]
-Names: TypeAlias = str | Iterable[str]
 
-COMPUTED = ("terminated", "truncated", "is_first", "is_last", "episode_index", "step_index")
-RESERVED = frozenset({*COMPUTED, "next_observation", "mask"})
 _FIRST = {"observation": 0, "action": 1, "reward": 2}
 
 
@@ -60,13 +58,6 @@ def is_observation(name: str) -> bool:
 def in_order(names: Iterable[str]) -> list[str]:
     """Observations, actions, the reward, then the rest: the order of every listing."""
     return sorted(names, key=lambda name: (_FIRST.get(name.split("/")[0], len(_FIRST)), name))
-
-
-def as_names(argument: str, value: Names) -> list[str]:
-    names = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
-    if not all(isinstance(name, str) for name in names):
-        raise ArgumentTypeError(f"{argument} takes a string or a list of strings, not {value!r}.")
-    return names
 
 
 def expand(wanted: Names, available: Collection[str]) -> list[str]:

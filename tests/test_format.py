@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,11 +11,16 @@ import tensorstore
 import xarray
 import zarr
 from helpers import ROOT, cli, contents, episode, write_store
+from hypothesis import given
+from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 from replaytool import ReplayError, create_store, open_store, verify
-from replaytool.layout.arrays import DTYPES, ArraySpec
+from replaytool.layout import manifest
+from replaytool.layout.arrays import ArraySpec
+from replaytool.layout.codecs import Raw, Zstd
 from replaytool.layout.manifest import FORMAT_VERSION, read_manifest
+from replaytool.schema import DTYPES
 
 
 def read_everywhere(root, path):
@@ -138,9 +144,23 @@ def test_hostile_names_stay_text(tmp_path):
     assert printed.count("[red]") >= 3 and "\x1b" not in printed
 
 
-@pytest.mark.parametrize(
-    "shape", [(), (3,), (64, 64, 3), (84, 84, 3), (360, 640, 3), (227, 227, 3)]
-)
-def test_shards_are_whole_pages(shape):
-    array = ArraySpec.plan("steps/x", "uint8", shape, compressed=False, max_chunk=4096)
-    assert array.shard_rows * array.row_bytes % 4096 == 0 == array.shard_rows % array.chunk_rows
+@pytest.mark.parametrize("shape", [(), (3,), (64, 64, 3), (84, 84, 3), (360, 640, 3)])
+def test_shards_of_usual_rows_are_whole_pages(shape):
+    array = ArraySpec.plan("steps/x", "uint8", shape, Raw(), max_chunk=4096)
+    assert array.shard_bytes % 16384 == 0 == array.shard_rows % array.chunk_rows
+
+
+@given(st.integers(1, 2**27), st.sampled_from([Raw(), Zstd()]))
+def test_a_shard_is_within_its_stated_size_for_any_row(row_bytes, codec):
+    array = ArraySpec.plan("steps/x", "uint8", (row_bytes,), codec, max_chunk=4096)
+    assert array.shard_bytes <= max(64 << 20, row_bytes)
+    assert array.shard_rows % array.chunk_rows == 0
+
+
+def test_an_append_keeps_the_version_and_what_a_later_release_added(out, monkeypatch):
+    write_store(out, [2])
+    later = replace(read_manifest(out), extras={"robot": "arm"})
+    (out / "zarr.json").write_bytes(later.metadata_files()["zarr.json"])
+    monkeypatch.setattr(manifest, "FORMAT_VERSION", FORMAT_VERSION + 1)
+    assert write_store(out, [3], first=1, append=True).summary()["format_version"] == 1
+    assert read_manifest(out).extras == {"robot": "arm"} and verify(out).ok

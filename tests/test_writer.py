@@ -9,7 +9,7 @@ from helpers import contents, episode, files_of, lengths, python, values, write_
 from numpy.testing import assert_array_equal
 
 from replaytool import ReplayError, create_store, open_store, verify
-from replaytool.layout.arrays import DTYPES
+from replaytool.schema import DTYPES
 from replaytool.store import recording, spool
 
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import click
 
-from replaytool import __version__
 from replaytool.cli.convert import convert
 from replaytool.cli.demo import demo
 from replaytool.cli.output import tell
@@ -15,6 +14,7 @@ from replaytool.cli.show import show
 from replaytool.cli.stats import stats
 from replaytool.cli.verify import verify
 from replaytool.errors import ReplayError
+from replaytool.version import VERSION
 
 
 class _Group(click.Group):
@@ -42,6 +42,6 @@ class _Group(click.Group):
     commands=[convert, stats, verify, show, demo],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-@click.version_option(__version__, prog_name="replaytool")
+@click.version_option(VERSION, prog_name="replaytool")
 def main() -> None:
     """Convert reinforcement-learning replays to Zarr once, then read them at memory speed."""

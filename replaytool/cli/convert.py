@@ -108,8 +108,8 @@ def convert(
 def run_conversion(
     sources: tuple[Path, ...], output: Path, jobs: int | None, **options: Any
 ) -> None:
-    from replaytool.conversion.pool import usable_cores
     from replaytool.conversion.run import convert as convert_replays
+    from replaytool.system import usable_cores
 
     began = time.monotonic()
     first: list[int] = []  # steps that a resumed run starts from do not count towards its rate
@@ -162,7 +162,7 @@ def _print_plan(report: "Report", output: Path) -> None:
 
 def _print_result(report: "Report", output: Path, seconds: float) -> None:
     store = open_store(output)
-    size = size_text(sum(store._index.snapshot.disk_bytes.values()))
+    size = size_text(store.summary()["disk_bytes"])
     formats = ", ".join(report.formats)
     say(f"Wrote {_counts(report)} to {output} in {seconds:.1f} s. Format: {formats}.", "green")
     episodes, fields = counted(store.num_episodes, "episode"), counted(len(store.fields), "field")

@@ -12,7 +12,6 @@ from replaytool.cli.output import say
 from replaytool.cli.stats import print_summary
 from replaytool.errors import ExistsError
 from replaytool.reader.store import open_store
-from replaytool.reader.summary import summary
 
 _MARKER = ".replaytool-demo"
 _SHOWN = ("observation/pov", "action/camera", "reward")
@@ -44,7 +43,7 @@ def demo(folder: Path | None) -> None:
         run_conversion((data,), output, 1, overwrite=True)
         say(f"\n$ replaytool stats {output}", "cyan")
         store = open_store(output)
-        print_summary(output, summary(store))
+        print_summary(output, store.summary())
         say(f"\n>>> for batch in open_store({str(output)!r}).sequences(50).batches(8):", "cyan")
         for batch in itertools.islice(store.sequences(50).batches(8), 3):
             say("  ".join(f"{name} {batch[name].shape}" for name in _SHOWN))

@@ -12,6 +12,7 @@ from replaytool.cli.output import bars, console, say, table
 from replaytool.cli.stats import STORE, chosen_store
 from replaytool.fields import Array
 from replaytool.pictures.content import Content, extent_labels, heights, spread
+from replaytool.reader.index import index_of
 from replaytool.reader.store import open_store
 
 _SUFFIXES = (".png", ".mp4", ".gif")
@@ -41,7 +42,7 @@ def show(
     if output and output.suffix.lower() not in _SUFFIXES:
         raise click.BadParameter(f"{output} must end in {', '.join(_SUFFIXES)}.", param_hint="-o")
     opened = open_store(chosen_store(store))
-    is_number = episode.removeprefix("-").isdecimal() and episode not in opened._index.positions
+    is_number = episode.removeprefix("-").isdecimal() and episode not in index_of(opened).positions
     chosen = opened.episodes[int(episode) if is_number else episode]
     content = Content(opened, chosen, fields or None)
     if output is None:

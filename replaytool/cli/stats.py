@@ -9,7 +9,6 @@ import click
 from replaytool.cli.output import bars, number, print_account, say, shape_text, table
 from replaytool.errors import NotFoundError, ReplayError
 from replaytool.reader.store import open_store
-from replaytool.reader.summary import episode_rows, summary
 from replaytool.units import counted, size_text, some_of
 
 STORE = click.argument("store", required=False, type=click.Path(path_type=Path))
@@ -39,8 +38,7 @@ def chosen_store(store: Path | None) -> Path:
 def stats(store: Path | None, episodes: bool, as_json: bool) -> None:
     """Describe a store. STORE defaults to the only *.zarr in this folder."""
     path = chosen_store(store)
-    opened = open_store(path)
-    figures = summary(opened) | ({"episodes": episode_rows(opened)} if episodes else {})
+    figures = open_store(path).summary(episodes)
     if as_json:
         click.echo(json.dumps(figures, indent=2, allow_nan=False))
     else:

@@ -10,10 +10,10 @@ from replaytool.conversion.report import Tally
 from replaytool.conversion.spooling import Outcome
 from replaytool.errors import BadReplayError, ReplayError
 from replaytool.layout import manifest as layout
+from replaytool.schema import Schema, difference
 from replaytool.sources.base import Note
 from replaytool.store.catalog import digest, read_catalog
 from replaytool.store.parts import Chosen, Table
-from replaytool.store.schema import Schema, difference, stored_schema
 from replaytool.store.transaction import Transaction
 
 Done = tuple[Sequence[Work], Outcome]
@@ -43,14 +43,14 @@ class Admission:
     def __init__(
         self, transaction: Transaction, sources: Sequence[Source], tally: Tally, skip_bad: bool
     ) -> None:
-        self.schema: Schema = stored_schema(transaction.manifest) if transaction.manifest else {}
+        self.schema: Schema = transaction.manifest.schema if transaction.manifest else {}
         self._transaction, self._sources, self._tally = transaction, sources, tally
         self._skip_bad = skip_bad
         self._catalog = read_catalog(transaction)
         self._earlier: dict[str, set[str]] = {}  # the ids that each source gave in the past
         if transaction.base:
             ids = list(self._catalog)
-            accounts = layout.parse_lines(transaction.read(layout.ACCOUNTS))
+            accounts = transaction.tables().lines(layout.ACCOUNTS)
             for _, source, numbers in episodes_from(accounts):
                 if source["format"] != "replaytool":
                     self._earlier.setdefault(source["path"], set()).update(ids[n] for n in numbers)

@@ -13,13 +13,15 @@ from replaytool.conversion.admission import possible_ids
 from replaytool.conversion.plan import Source
 from replaytool.conversion.reading import events
 from replaytool.fields import Array, Coded
+from replaytool.layout.manifest import ending_of
 from replaytool.layout.shards import as_bytes
 from replaytool.reader.episodes import Episode
+from replaytool.reader.index import index_of
 from replaytool.reader.store import Store
+from replaytool.schema import Values, difference, kinds_of
 from replaytool.sources.base import BLOCK_BYTES, Bad, End, Options, Steps, Task
 from replaytool.store.damage import Finding
-from replaytool.store.schema import Values, difference, kind_of, stored_schema
-from replaytool.store.spool import ending_of, metadata_text
+from replaytool.store.spool import metadata_text
 from replaytool.store.text import as_text
 
 
@@ -91,7 +93,7 @@ class _Candidate:
                 self.fault = next(self._in_end(event, witness), None)
 
     def _in_steps(self, event: Steps, witness: "_Witness") -> Iterator[tuple[str, str | None]]:
-        kinds = {name: kind_of(name, values) for name, values in event.fields.items()}
+        kinds = kinds_of(event.fields)
         if mismatch := difference(kinds, witness.schema):
             yield f"the replay {mismatch}", None
         first, count = self._steps, len(next(iter(event.fields.values())))
@@ -123,9 +125,9 @@ class _Witness:
     """The store's values, as zarr-python reads them."""
 
     def __init__(self, store: Store) -> None:
-        snapshot = store._index.snapshot
-        self.schema = stored_schema(snapshot.manifest)
-        self.starts, self.has_final = store._index.starts, snapshot.has_final
+        snapshot = index_of(store).snapshot
+        self.schema = snapshot.manifest.schema
+        self.starts, self.has_final = index_of(store).starts, snapshot.tables.has_final
         self._root: Path = store.path
         self._stored = snapshot.manifest.fields
         self._words = {

@@ -12,10 +12,10 @@ from replaytool.conversion.reading import events, unstorable
 from replaytool.conversion.report import Estimate, Tally
 from replaytool.errors import ArgumentError, BadReplayError, ReplayError
 from replaytool.fields import Coded
-from replaytool.layout.shards import zstd
+from replaytool.layout.codecs import Zstd
+from replaytool.schema import TEXT, Schema, schema_of
 from replaytool.sources.base import Bad, End, Note, Options, Steps, Task
 from replaytool.store.blueprint import Compress, compressed_fields, step_array
-from replaytool.store.schema import TEXT, Schema, schema_of
 from replaytool.units import size_text
 
 _SAMPLED_TASKS = 4
@@ -41,9 +41,9 @@ def estimate(
             break
         for name in compressed_fields(schema, compress):
             size = step_array(name, schema[name], compressed=True).chunk_bytes
-            data = memoryview(sample[name])
+            data = np.frombuffer(sample[name], np.uint8)
             sizes[name][0] += sum(
-                len(zstd().encode(data[i : i + size])) for i in range(0, len(data), size)
+                len(Zstd().encode(data[i : i + size])) for i in range(0, len(data), size)
             )
             sizes[name][1] += len(data)
     if not schemas:

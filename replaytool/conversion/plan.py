@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
-from replaytool import __version__
+from replaytool.arguments import as_path
 from replaytool.errors import ArgumentError, ArgumentTypeError, ReplayError
-from replaytool.reader.store import as_path
 from replaytool.sources import detect
 from replaytool.sources.base import Note, Options, Task
+from replaytool.version import VERSION
 
 Sources: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -76,7 +76,7 @@ def _fingerprint(task: Task, options: Options) -> str:
     if episodes:
         options = replace(options, include=(), exclude=())
     files = [(str(file), file.stamp) for file in task.files]
-    return joint_hash([repr((__version__, task.name, episodes, files, options))])
+    return joint_hash([repr((VERSION, task.name, episodes, files, options))])
 
 
 def joint_hash(texts: Iterable[str]) -> str:

@@ -26,10 +26,6 @@ _START = (
 )
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 class Pool(Executor):
     """Fresh interpreters, each driven over its pipes by one thread."""
 

@@ -7,8 +7,8 @@ import numpy as np
 from replaytool.errors import ArgumentError, UnknownNameError
 from replaytool.fields import Coded
 from replaytool.images import image_axes, resize
+from replaytool.schema import Values
 from replaytool.sources.base import Bad, End, Event, Options, Steps, Task, bad, explained
-from replaytool.store.schema import Values
 
 
 def events(task: Task, options: Options) -> Iterator[Event]:

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from replaytool.schema import Schema
 from replaytool.sources.base import Note
-from replaytool.store.schema import Schema
 
 
 class Notes:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from replaytool import __version__
 from replaytool.conversion.admission import Admission, Done
 from replaytool.conversion.estimate import check_room
 from replaytool.conversion.meter import Meter
@@ -18,8 +17,8 @@ from replaytool.layout import manifest as layout
 from replaytool.sources.base import Note, Options
 from replaytool.store import disk
 from replaytool.store.blueprint import Compress, check_compression, compressed_fields, empty_store
-from replaytool.store.schema import stored_schema
 from replaytool.store.transaction import Journal, Transaction
+from replaytool.version import VERSION
 
 ROUND_BYTES = 128 << 20
 _NEW_PER_REWRITTEN = 4  # each round copies the last shards, which must stay a small share
@@ -63,10 +62,8 @@ class Conversion:
             return
         transaction.begin()
         if transaction.base:
-            check_compression(
-                transaction.base, stored_schema(transaction.base), self._request.compress
-            )
-            self._leave_out(set(layout.parse_lines(transaction.read(layout.FINGERPRINTS))))
+            check_compression(transaction.base, transaction.base.schema, self._request.compress)
+            self._leave_out(set(transaction.tables().lines(layout.FINGERPRINTS)))
         tally = self._continuable(journal.progress) if journal else None
         if journal and tally and transaction.resume(journal):
             self._tally, self._resumed_episodes = tally, tally.num_episodes
@@ -171,7 +168,7 @@ class Conversion:
             # The first round chooses the fields, so it must not depend on the workers.
             return ROUND_BYTES
         arrays = manifest.arrays.values()
-        rewritten = sum(array.rows % array.shard_rows * array.row_bytes for array in arrays)
+        rewritten = sum(array.rows % array.shard_bytes for array in arrays)
         return max(round_bytes(workers), _NEW_PER_REWRITTEN * rewritten)
 
     def _round(
@@ -202,7 +199,7 @@ class Conversion:
     def _history(self) -> dict[str, list[object]]:
         report, base, failed = self._report(), self._transaction.base, set(self._tally.failed_tasks)
         account = {
-            "replaytool": __version__,
+            "replaytool": VERSION,
             "first_episode": base.num_episodes if base else 0,
             "sources": [
                 {"path": str(source.path), "format": source.format, "episodes": count}

@@ -7,6 +7,7 @@ from concurrent.futures import Executor
 from dataclasses import replace
 from pathlib import Path
 
+from replaytool.arguments import Names, as_names, as_path, integer
 from replaytool.conversion.estimate import check_room, count, estimate, room_problem
 from replaytool.conversion.plan import (
     Plan,
@@ -28,11 +29,10 @@ from replaytool.errors import (
     DiskError,
     ReplayError,
     explaining_paths,
-    integer,
 )
-from replaytool.fields import Names, as_names
 from replaytool.layout.manifest import FINGERPRINTS
-from replaytool.reader.store import as_path, open_store
+from replaytool.reader.index import index_of
+from replaytool.reader.store import open_store
 from replaytool.sources.base import SPLIT_RULES, Note, Options
 from replaytool.sources.files import closing_archives
 from replaytool.store.blueprint import Compress
@@ -192,7 +192,7 @@ def _check_size(
 def _dry_run(plan: Plan, request: Request, output: Path) -> Report:
     tally, work = Tally([0] * len(plan.sources), notes=Notes(plan.notes)), plan.work
     if request.append and check_output(output, False, True):
-        converted = set(open_store(output)._index.snapshot.lines(FINGERPRINTS))
+        converted = set(index_of(open_store(output)).snapshot.tables.lines(FINGERPRINTS))
         work = [item for item in work if item.fingerprint not in converted]
     count(work, request.options, request.skip_bad, tally)
     if not tally.num_episodes and not request.append:

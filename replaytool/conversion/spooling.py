@@ -10,11 +10,12 @@ from pathlib import Path
 from replaytool.conversion.reading import events, unstorable
 from replaytool.conversion.report import Notes
 from replaytool.errors import ArgumentError, BadReplayError, DiskError
-from replaytool.layout.shards import crc32c
+from replaytool.layout.checksums import crc32c
+from replaytool.layout.manifest import ending_of
 from replaytool.sources.base import Bad, End, Note, Options, Steps, Task
 from replaytool.store import disk
 from replaytool.store.parts import Part
-from replaytool.store.spool import Draft, Spool, ending_of, metadata_text
+from replaytool.store.spool import Draft, Spool, metadata_text
 
 OUTCOME = "outcome.json"
 STEPS_READ = "steps"

@@ -6,13 +6,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from replaytool.arguments import as_path, integer
 from replaytool.conversion.admission import episodes_from
 from replaytool.conversion.comparison import CompareJob
 from replaytool.conversion.plan import Sources, grouped, make_plan, source_paths
 from replaytool.conversion.workers import start_workers
-from replaytool.errors import DamagedStoreError, explaining_paths, integer
+from replaytool.errors import DamagedStoreError, explaining_paths
 from replaytool.layout.manifest import METADATA, read_manifest
-from replaytool.reader.store import Store, as_path, open_store
+from replaytool.reader.store import Store, open_store
 from replaytool.sources.base import Options
 from replaytool.sources.files import closing_archives
 from replaytool.store.damage import Finding, Inspection

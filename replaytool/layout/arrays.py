@@ -2,21 +2,16 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-DTYPES = frozenset(
-    {"bool", "float16", "float32", "float64", "complex64", "complex128"}
-    | {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
-)
-ZSTD_LEVEL = 3
+from replaytool.layout.codecs import LITTLE_ENDIAN, Codec
+from replaytool.system import cached
+
 CHUNK_BYTES = 128 << 10
 SHARD_BYTES = 64 << 20
 MAX_CHUNKS_PER_SHARD = 1024
-
-_LITTLE_ENDIAN = {"name": "bytes", "configuration": {"endian": "little"}}
 
 
 @dataclass(frozen=True)
@@ -28,32 +23,22 @@ class ArraySpec:
     row_shape: tuple[int, ...]
     chunk_rows: int
     shard_rows: int
-    compressed: bool
+    codec: Codec
     rows: int = 0
 
     @classmethod
     def plan(
-        cls, path: str, dtype: str, row_shape: tuple[int, ...], compressed: bool, max_chunk: int
+        cls, path: str, dtype: str, row_shape: tuple[int, ...], codec: Codec, max_chunk: int
     ) -> "ArraySpec":
         """Choose the geometry of a new array. It depends on the row alone, never on the count."""
         row_bytes = np.dtype(dtype).itemsize * math.prod(row_shape)
-        chunk = _power_of_two(min(CHUNK_BYTES // row_bytes, max_chunk))
-        if compressed:
-            # Zstd finds most of its gain between neighbouring frames.
-            chunk = max(chunk, _power_of_two(min(16, 32 * CHUNK_BYTES // row_bytes)))
+        chunk = min(CHUNK_BYTES // row_bytes, max_chunk)
+        chunk = _power_of_two(max(chunk, codec.least_chunk_rows(row_bytes)))
+        # A power of two makes most shards whole pages, which can be mapped side by side.
         shard = max(chunk, _power_of_two(SHARD_BYTES // row_bytes))
-        shard = min(shard, chunk * MAX_CHUNKS_PER_SHARD)
-        if not compressed:
-            # Shards map side by side only if each is a whole number of pages. Pages of up to
-            # 64 KiB are catered for, unless that would make the shards unwieldy.
-            for page in (1 << 16, 1 << 14, 1 << 12):
-                aligned = max(shard, page // math.gcd(page, row_bytes))
-                if aligned * row_bytes <= 4 * SHARD_BYTES:
-                    break
-            shard = aligned
-        return cls(path, dtype, row_shape, chunk, shard, compressed)
+        return cls(path, dtype, row_shape, chunk, min(shard, chunk * MAX_CHUNKS_PER_SHARD), codec)
 
-    @cached_property
+    @cached
     def row_bytes(self) -> int:
         return np.dtype(self.dtype).itemsize * math.prod(self.row_shape)
 
@@ -64,6 +49,10 @@ class ArraySpec:
     @property
     def chunk_bytes(self) -> int:
         return self.chunk_rows * self.row_bytes
+
+    @property
+    def shard_bytes(self) -> int:
+        return self.shard_rows * self.row_bytes
 
     @property
     def chunks_per_shard(self) -> int:
@@ -85,15 +74,10 @@ class ArraySpec:
 
     def zarr_metadata(self) -> dict[str, Any]:
         dtype = np.dtype(self.dtype)
-        codecs: list[dict[str, Any]] = [_LITTLE_ENDIAN if dtype.itemsize > 1 else {"name": "bytes"}]
-        if self.compressed:
-            codecs.append(
-                {"name": "zstd", "configuration": {"level": ZSTD_LEVEL, "checksum": True}}
-            )
         sharding = {
             "chunk_shape": [self.chunk_rows, *self.row_shape],
-            "codecs": codecs,
-            "index_codecs": [_LITTLE_ENDIAN, {"name": "crc32c"}],
+            "codecs": self.codec.zarr_metadata(dtype.itemsize),
+            "index_codecs": [LITTLE_ENDIAN, {"name": "crc32c"}],
             "index_location": "end",
         }
         return {

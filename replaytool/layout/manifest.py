@@ -1,17 +1,26 @@
 """The root `zarr.json`. It names everything a store holds, so replacing it is the commit."""
 
+import dataclasses
 import json
 import os
 import zlib
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from replaytool.errors import DamagedStoreError, DiskError, NotFoundError, ReplayError, damaged
-from replaytool.layout.arrays import DTYPES, ArraySpec
+from replaytool.errors import (
+    DamagedStoreError,
+    NotFoundError,
+    ReplayError,
+    damaged,
+    unreadable,
+)
+from replaytool.layout.arrays import ArraySpec
+from replaytool.layout.codecs import Raw, Zstd
 from replaytool.layout.names import is_inside
+from replaytool.schema import DTYPES, TEXT, Kind, Schema
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 1  # the newest that can be read
 METADATA = "zarr.json"
 MAX_METADATA_BYTES = 16 << 20
 
@@ -29,6 +38,14 @@ FINGERPRINTS = "history/fingerprints.jsonl"
 UNFINISHED, TERMINATED, TRUNCATED = 0, 1, 2
 ENDING_NAMES = {TERMINATED: "terminated", TRUNCATED: "truncated", UNFINISHED: "unfinished"}
 
+_PLAIN_KEYS = ("store_id", "num_episodes", "num_steps", "fps")
+_VERSION_1_CODECS = (Raw(), Zstd(level=3))  # by the value of "compressed"
+
+
+def ending_of(terminated: bool, truncated: bool) -> int:
+    """Termination wins where both are set: nothing follows a terminal state."""
+    return TERMINATED if terminated else TRUNCATED if truncated else UNFINISHED
+
 
 @dataclass(frozen=True)
 class StoredField:
@@ -44,41 +61,52 @@ class StoredField:
 
 @dataclass(frozen=True)
 class Manifest:
+    """A store keeps the `version` it was made with, and the `extras` that a later release added."""
+
     store_id: str
     num_episodes: int
     num_steps: int
     fps: float | None
     fields: dict[str, StoredField]
     arrays: dict[str, ArraySpec]
+    version: int = 1
+    extras: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def schema(self) -> Schema:
+        arrays = {name: self.arrays[field.steps] for name, field in self.fields.items()}
+        return {
+            name: Kind(TEXT if self.fields[name].categories else array.dtype, array.row_shape)
+            for name, array in arrays.items()
+        }
+
+    @property
+    def checksum(self) -> int:
+        return int(self.to_json()["checksum"])
 
     def to_json(self) -> dict[str, Any]:
         body = {
-            "format_version": FORMAT_VERSION,
-            "store_id": self.store_id,
-            "num_episodes": self.num_episodes,
-            "num_steps": self.num_steps,
-            "fps": self.fps,
+            "format_version": self.version,
+            **{key: getattr(self, key) for key in _PLAIN_KEYS},
             "fields": [{"name": name, **_members(field)} for name, field in self.fields.items()],
-            "arrays": [_members(array) for array in self.arrays.values()],
+            "arrays": [_array_to_json(array) for array in self.arrays.values()],
+            **self.extras,
         }
         return {**body, "checksum": _checksum(body)}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Manifest":
         """Raises KeyError, TypeError or ValueError on anything that `to_json` did not give."""
-        body = {key: value for key, value in stored.items() if key != "checksum"}
-        if _checksum(body) != stored["checksum"]:
+        body = dict(stored)
+        if body.pop("checksum") != _checksum(body):
             raise ValueError("its checksum does not match")
+        members = [member.name for member in dataclasses.fields(StoredField)]
         manifest = cls(
-            **{key: body[key] for key in ("store_id", "num_episodes", "num_steps", "fps")},
-            fields={
-                field["name"]: StoredField(*(field[member.name] for member in fields(StoredField)))
-                for field in body["fields"]
-            },
-            arrays={
-                array["path"]: ArraySpec(**{**array, "row_shape": tuple(array["row_shape"])})
-                for array in body["arrays"]
-            },
+            **{key: body.pop(key) for key in _PLAIN_KEYS},
+            fields={f["name"]: StoredField(*(f[m] for m in members)) for f in body.pop("fields")},
+            arrays={array["path"]: _array_from_json(array) for array in body.pop("arrays")},
+            version=body.pop("format_version"),
+            extras=body,
         )
         manifest._check()
         return manifest
@@ -165,18 +193,14 @@ def read_metadata(path: str | Path) -> Any:
         raise damaged(path, "not valid JSON") from error
 
 
-def format_line(value: Any) -> bytes:
-    """One line of a `.jsonl` array."""
-    return json.dumps(value, separators=(",", ":")).encode() + b"\n"
+def _array_to_json(array: ArraySpec) -> dict[str, Any]:
+    stored = {"compressed" if key == "codec" else key: v for key, v in _members(array).items()}
+    return stored | {"compressed": bool(_VERSION_1_CODECS.index(array.codec))}
 
 
-def parse_lines(text: bytes) -> list[Any]:
-    values: list[Any] = json.loads(b"[" + text[:-1].replace(b"\n", b",") + b"]")
-    return values
-
-
-def unreadable(path: object, error: OSError) -> DiskError:
-    return DiskError(f"{path}: cannot be read ({error.strerror}). Check the disk and permissions.")
+def _array_from_json(stored: dict[str, Any]) -> ArraySpec:
+    members = {**stored, "row_shape": tuple(stored["row_shape"])}
+    return ArraySpec(codec=_VERSION_1_CODECS[bool(members.pop("compressed"))], **members)
 
 
 def _attribute(node: Any) -> dict[str, Any] | None:
@@ -186,7 +210,7 @@ def _attribute(node: Any) -> dict[str, Any] | None:
 
 
 def _members(instance: Any) -> dict[str, Any]:
-    return {member.name: getattr(instance, member.name) for member in fields(instance)}
+    return {member.name: getattr(instance, member.name) for member in dataclasses.fields(instance)}
 
 
 def _checksum(body: dict[str, Any]) -> int:

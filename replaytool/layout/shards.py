@@ -8,35 +8,23 @@ import os
 import struct
 import zlib
 from collections.abc import Iterator
-from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from replaytool.errors import DamagedStoreError, damaged
+from replaytool.errors import DamagedStoreError, damaged, unreadable
 from replaytool.fields import Array
-from replaytool.layout.arrays import ZSTD_LEVEL, ArraySpec
-from replaytool.layout.manifest import METADATA, read_metadata, unreadable
+from replaytool.layout.arrays import ArraySpec
+from replaytool.layout.checksums import crc32c
+from replaytool.layout.manifest import METADATA, read_metadata
+from replaytool.system import cached
 
 _MAGIC = b"RPLY"
 _STAMP = struct.Struct("<4s16sIQQQ")  # magic, store id, path hash, number, rows, payload bytes
 _CHECKSUM = struct.Struct("<I")
 _ABSENT = 2**64 - 1
 _READ_BYTES = 1 << 20
-
-
-def crc32c(data: Any, running: int = 0) -> int:
-    import google_crc32c
-
-    return int(google_crc32c.extend(running, np.frombuffer(data, np.uint8)))
-
-
-@cache
-def zstd() -> Any:
-    from numcodecs import Zstd
-
-    return Zstd(level=ZSTD_LEVEL, checksum=True)
 
 
 def as_bytes(values: Array) -> Array:
@@ -95,7 +83,7 @@ class Shard:
             )
         if rows < array.rows_in_shard(number):
             raise damaged(self.path, "holds fewer rows than the store counts")
-        if not array.compressed and payload_bytes != array.padded_bytes(rows):
+        if array.codec.is_plain and payload_bytes != array.padded_bytes(rows):
             raise damaged(self.path, "its size does not match its rows")
         self.payload_bytes: int = payload_bytes
         self.rows: int = rows
@@ -116,19 +104,19 @@ class Shard:
             self.read_into(out[done:], offset + done)
 
     def decode_into(self, out: Array | memoryview, chunk: int) -> None:
-        """Fill `out`, which is one whole chunk long, from a compressed chunk."""
+        """Fill `out`, which is one whole chunk long, by decoding that chunk."""
         offset, size = self._index[chunk].tolist()
         if offset + size > self.payload_bytes:
             raise damaged(self.path, f"chunk {chunk} is missing")
         try:
-            zstd().decode(self._read(offset, size), out)
-        except (RuntimeError, ValueError, OverflowError) as error:
+            self.array.codec.decode_into(out, self._read(offset, size))
+        except ValueError as error:
             raise damaged(self.path, f"chunk {chunk} is damaged ({error})") from error
 
     def span(self, first: int, stop: int) -> tuple[int, int]:
         """The offset and size of the bytes that hold these rows of the shard."""
         array = self.array
-        if not array.compressed:
+        if array.codec.is_plain:
             return first * array.row_bytes, (stop - first) * array.row_bytes
         begin = int(self._index[first // array.chunk_rows, 0])
         return begin, int(self._index[(stop - 1) // array.chunk_rows].sum()) - begin
@@ -137,15 +125,15 @@ class Shard:
         """The first `rows` rows in bounded pieces of bytes, each valid until the next."""
         array = self.array
         step = array.chunk_bytes
-        if not array.compressed:
+        if array.codec.is_plain:
             step *= max(1, _READ_BYTES // step)
         buffer = np.empty(step, np.uint8)
         for offset in range(0, rows * array.row_bytes, step):
             piece = buffer[: rows * array.row_bytes - offset]
-            if array.compressed:
-                self.decode_into(buffer, offset // step)
-            else:
+            if array.codec.is_plain:
                 self.read_into(piece, offset)
+            else:
+                self.decode_into(buffer, offset // step)
             yield piece
 
     def check(self) -> None:
@@ -161,7 +149,7 @@ class Shard:
             raise damaged(self.path, "its bytes do not match their checksum")
         self._read_index()
 
-    @cached_property
+    @cached
     def _index(self) -> Array:
         return self._read_index()
 
@@ -188,13 +176,13 @@ def check_files(root: Path, array: ArraySpec, store_id: str) -> int:
     folder = f"{root}/{array.path}"
     check_metadata(root, array)
     total = 0
-    full = array.shard_rows * array.row_bytes + footer_bytes(array)
+    full = array.shard_bytes + footer_bytes(array)
     for number in range(array.num_shards):
         try:
             size = os.stat(f"{folder}/{array.shard_name(number)}").st_size
         except OSError:
             size = 0
-        if array.compressed or size != full:
+        if not array.codec.is_plain or size != full:
             size = Shard(root, array, store_id, number).payload_bytes + footer_bytes(array)
         total += size
     return total

@@ -4,10 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from replaytool.arguments import Names
 from replaytool.errors import ArgumentError
-from replaytool.fields import Array, Names, expand, is_observation, is_under
+from replaytool.fields import Array, expand, is_observation, is_under
 from replaytool.images import image_axes, resize
 from replaytool.reader.episodes import Episode
+from replaytool.reader.index import index_of
 from replaytool.reader.store import Store
 
 _MAX_CURVES = 16
@@ -24,6 +26,7 @@ class Content:
 
     def __init__(self, store: Store, episode: Episode, fields: Names | None) -> None:
         self.episode, self.fps, self._fields = episode, store.fps, store.fields
+        self._index = index_of(store)
         names = list(store.fields) if fields is None else expand(fields, store.fields)
         self.cameras = [
             n for n in names if image_axes(store.fields[n].shape, store.fields[n].dtype)
@@ -42,13 +45,14 @@ class Content:
     def title(self) -> str:
         episode = self.episode
         earned = "" if episode.total_reward is None else f", return {episode.total_reward:.6g}"
-        return f"{episode.id}: {len(episode):,} steps{earned}, {episode._ending}"
+        return f"{episode.id}: {len(episode):,} steps{earned}, {episode.ending}"
 
     def _curves(self, name: str) -> list[Curve]:
         field, length = self._fields[name], len(self.episode)
         step = max(1, (1 << 20) // int(np.prod(field.shape)))
         pieces = (
-            self.episode._rows(name, i, min(i + step, length)) for i in range(0, length, step)
+            self._index.rows(self.episode.index, name, i, min(i + step, length))
+            for i in range(0, length, step)
         )
         table = np.concatenate(
             [rows.reshape(len(rows), -1)[:, :_MAX_CURVES].real.astype(float) for rows in pieces]
@@ -86,12 +90,12 @@ class Content:
 
     def frame(self, camera: str, step: int, height: int) -> Array:
         """One step's image as RGB bytes. Of a stack of grey frames, the newest is shown."""
-        image = self.episode._rows(camera, step, step + 1)[0]
+        image = self._index.rows(self.episode.index, camera, step, step + 1)[0]
         if image_axes(image.shape, image.dtype) == (1, 2):
             image = image.transpose(1, 2, 0)
         image = image.reshape(*image.shape[:2], -1)
         if image.dtype.kind == "f":
-            stored = self.episode._snapshot.manifest.fields[camera]
+            stored = self._index.snapshot.manifest.fields[camera]
             low, high = min(stored.min or 0, 0), max(stored.max or 0, 1)
             shares = np.nan_to_num((image.astype(float) - low) / (high - low)).clip(0, 1)
             image = (shares * 255).astype(np.uint8)

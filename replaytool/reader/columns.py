@@ -4,7 +4,6 @@ import mmap
 import resource
 import weakref
 from collections.abc import Iterator
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +12,7 @@ from replaytool.fields import Array
 from replaytool.layout.arrays import ArraySpec
 from replaytool.layout.shards import Shard, as_bytes
 from replaytool.reader.mapping import Residency, map_shards, will_need
+from replaytool.system import cached
 
 _READ_AHEAD_BYTES = 128 << 10
 _LARGE_BYTES = 16 << 20
@@ -56,7 +56,7 @@ class Column:
         self._untouched = array.nbytes > _LARGE_BYTES
         self._last_chunk: tuple[int, memoryview] | None = None
 
-    @cached_property
+    @cached
     def resident(self) -> Array | None:
         """The whole array as one view, if it may be touched freely."""
         return self._view if self._residency is None else None
@@ -100,11 +100,11 @@ class Column:
             for shard, first, last in self._by_shard(start, stop):
                 will_need(shard.fd, *shard.span(first, last))
 
-    @cached_property
+    @cached
     def _span(self) -> mmap.mmap | None:
         return map_shards(self.array, self._open) if self._mapped else None
 
-    @cached_property
+    @cached
     def _view(self) -> Array | None:
         if self._span is None:
             return None
@@ -113,13 +113,13 @@ class Column:
 
     def _read_into(self, out: memoryview, start: int, stop: int) -> None:
         array = self.array
-        unit = array.chunk_rows if array.compressed else array.shard_rows
+        unit = array.shard_rows if array.codec.is_plain else array.chunk_rows
         row_bytes, offset = array.row_bytes, 0
         while start < stop:
             number, first = divmod(start, unit)
             count = min(stop - start, unit - first)
             piece = out[offset : offset + count * row_bytes]
-            if not array.compressed:
+            if array.codec.is_plain:
                 self._shard(number).read_into(piece, first * row_bytes)
             elif count == unit:
                 self._decode_into(piece, number)
@@ -159,7 +159,7 @@ class Column:
             shard = _open_shards[key] = self._open(number)
         return shard
 
-    @cached_property
+    @cached
     def _owner(self) -> int:
         weakref.finalize(self, _forget_shards, id(self))
         return id(self)

@@ -4,20 +4,20 @@ import heapq
 import itertools
 from collections import deque
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from replaytool.errors import ArgumentError, integer
-from replaytool.fields import Array, Names, Sample, as_names
-from replaytool.reader.gather import Gather, Picks, usable_lengths
+from replaytool.arguments import Names, as_names, integer
+from replaytool.errors import ArgumentError
+from replaytool.fields import Array, Sample
+from replaytool.reader.computed import COMPUTED, chosen_fields, usable_lengths
+from replaytool.reader.gather import Gather, Picks
+from replaytool.reader.index import EpisodeIndex, Indexed, index_of
 from replaytool.reader.order import shuffled
 from replaytool.reader.passes import Passes, Position, Schedule
 
-if TYPE_CHECKING:
-    from replaytool.reader.store import Store
-
-_FLAGS = ("is_first", "is_last", "terminated", "truncated")
+_FLAGS = [name for name, field in COMPUTED.items() if field.is_flag]
 _LANE_SPAN = 1 << 44  # longer than any lane, so that `lane * _LANE_SPAN + time` sorts by both
 
 Choice: TypeAlias = tuple[Picks, Array]
@@ -37,15 +37,15 @@ class Lanes(Passes[Choice]):
     """Yields `{field: array of shape (batch_size, seq_len, ...)}`. See `Store.lanes`."""
 
     def __init__(
-        self, store: "Store", seq_len: int, fields: Names | None, schedule: Schedule
+        self, store: Indexed | EpisodeIndex, seq_len: int, fields: Names | None, schedule: Schedule
     ) -> None:
         super().__init__(schedule)
-        self._store = store
+        self._index = index = index_of(store)
         self._seq_len = integer("seq_len", seq_len, 1)
         self._fields = None if fields is None else as_names("fields", fields)
-        names = list(dict.fromkeys([*store._names(self._fields, masked=True), "is_first"]))
-        self._gather = Gather(store._index, names)
-        self._lengths = usable_lengths(store._index, names)
+        names = list(dict.fromkeys([*chosen_fields(index, self._fields, masked=True), "is_first"]))
+        self._gather = Gather(index, names)
+        self._lengths = usable_lengths(index, names)
         self._playable = np.flatnonzero(self._lengths)
         self._num_lanes = schedule.batch_size * schedule.world_size
         self._pass_length: int | None = None
@@ -56,8 +56,7 @@ class Lanes(Passes[Choice]):
             )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        state = {"_position": self._position, "_running": self._running}
-        return Lanes, (self._store, self._seq_len, self._fields, self._schedule), state
+        return Lanes, (self._index, self._seq_len, self._fields, self._schedule), self._progress()
 
     def __repr__(self) -> str:
         shape = self._schedule.batch_size, self._seq_len
@@ -136,7 +135,7 @@ class Lanes(Passes[Choice]):
         # A dry lane shows the store's first usable step, whichever epochs are in memory.
         playing = np.where(mask, episodes[plays], self._playable[0])
         steps = np.where(mask, wanted - keys[plays], 0)
-        return Picks(self._store._index.starts[playing] + steps, playing), mask
+        return Picks(self._index.starts[playing] + steps, playing), mask
 
     def _load(self, choice: Choice) -> Sample:
         picks, mask = choice
@@ -157,7 +156,7 @@ class Lanes(Passes[Choice]):
         return self._pass_length
 
     def _options(self) -> dict[str, Any]:
-        store = self._store._index.fingerprint()
+        store = self._index.fingerprint()
         return {
             "sampler": "lanes",
             "store": store,

@@ -23,8 +23,12 @@ def map_shards(array: ArraySpec, open_shard: Callable[[int], Shard]) -> mmap.mma
     The range is reserved first and each shard is mapped over its place. No descriptor stays
     open, and the whole range is unmapped when its last view dies.
     """
-    shard_bytes = array.shard_rows * array.row_bytes
-    if array.compressed or not array.rows or (array.num_shards > 1 and shard_bytes % mmap.PAGESIZE):
+    shard_bytes = array.shard_bytes
+    if (
+        not array.codec.is_plain
+        or not array.rows
+        or (array.num_shards > 1 and shard_bytes % mmap.PAGESIZE)
+    ):
         return None
     try:
         span = mmap.mmap(-1, _reserved_bytes(array), mmap.MAP_PRIVATE, mmap.PROT_READ)

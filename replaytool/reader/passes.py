@@ -9,7 +9,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from replaytool.errors import ArgumentError, ArgumentTypeError, integer
+from replaytool.arguments import integer
+from replaytool.errors import ArgumentError, ArgumentTypeError
 from replaytool.fields import Sample
 
 _READ_AHEAD = 2
@@ -151,6 +152,9 @@ class Passes(ABC, Generic[Choice]):
         if not in_pass or len(loads) not in (0, schedule.batch_size * schedule.world_size):
             raise ArgumentError("This state was changed. Pass what state_dict() returned.")
         self._position, self._running = position, False
+
+    def _progress(self) -> dict[str, Any]:
+        return {"_position": self._position, "_running": self._running}
 
     def _identity(self) -> dict[str, Any]:
         schedule = asdict(self._schedule)

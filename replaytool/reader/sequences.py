@@ -2,43 +2,43 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from replaytool.errors import ArgumentError, ArgumentTypeError, integer, position
-from replaytool.fields import Array, Names, Sample, as_names
-from replaytool.reader.batches import Batches
+from replaytool.arguments import Names, as_names, integer, position
+from replaytool.errors import ArgumentError, ArgumentTypeError
+from replaytool.fields import Array, Sample
+from replaytool.reader.batches import Batches, Places, Samples
+from replaytool.reader.computed import chosen_fields, origin
 from replaytool.reader.gather import Gather, Picks
+from replaytool.reader.index import EpisodeIndex, Indexed, index_of
 from replaytool.reader.passes import Schedule
 from replaytool.reader.windows import Windows
-
-if TYPE_CHECKING:
-    from replaytool.reader.store import Store
+from replaytool.system import cached
 
 
-class Sequences:
+class Sequences(Samples):
     """A map-style data set of `{field: read-only array}` samples. See `Store.sequences`."""
 
     def __init__(
         self,
-        store: "Store",
+        store: Indexed | EpisodeIndex,
         seq_len: int,
         stride: int,
         fields: Names | None,
         pad: Sequence[int] | None,
         offsets: Mapping[str, Iterable[int]] | None,
     ) -> None:
-        self._store = store
+        self._index = index = index_of(store)
         self._seq_len = integer("seq_len", seq_len, 1)
         self._stride = integer("stride", stride, 1)
         self._fields = None if fields is None else as_names("fields", fields)
         self._pad = _checked_pad(pad, self._seq_len)
         self._offsets = _checked_offsets(offsets)
-        names = store._names(self._fields, masked=self._pad is not None)
+        names = chosen_fields(index, self._fields, masked=self._pad is not None)
         self._windows = windows = Windows(
-            store._index, names, self._seq_len, self._stride, self._pad, self._offsets
+            index, names, self._seq_len, self._stride, self._pad, self._offsets
         )
         # Indexing a memoryview gives Python ints, which slice faster than NumPy's.
         self._stops, self._shifts = windows.stops.data, windows.shifts.data
@@ -63,7 +63,7 @@ class Sequences:
         numbers = np.array([position("sequence", index, self._count) for index in indices])
         if not len(numbers):
             return []
-        batch = self._windows.load(*self._windows.locate(numbers))
+        batch = self._load(self._locate(numbers))
         return [{name: rows[i] for name, rows in batch.items()} for i in range(len(numbers))]
 
     def __iter__(self) -> Iterator[Sample]:
@@ -90,21 +90,30 @@ class Sequences:
 
     def __reduce__(self) -> tuple[Any, ...]:
         options = self._seq_len, self._stride, self._fields, self._pad, self._offsets
-        return Sequences, (self._store, *options)
+        return Sequences, (self._index, *options)
 
     def __repr__(self) -> str:
-        steps = self._store._index.snapshot.steps
+        steps = self._index.snapshot.steps
         shapes = []
         for group in self._windows.groups:
             for name in group.gather.names:
-                column = steps.get(name) or steps.get(name.removeprefix("next_"))
-                row_shape = column.array.row_shape if column else ()
+                found = origin(self._index, name)
+                row_shape = steps[found.field].array.row_shape if found else ()
                 shapes.append(f"{name} {(len(group.offsets), *row_shape)}")
         return f"<Sequences: {self._count:,} of {', '.join(shapes)}>"
 
+    def _locate(self, numbers: Array) -> Places:
+        return self._windows.locate(numbers)
+
+    def _load(self, places: Places) -> Sample:
+        return self._windows.load(*places)
+
+    def _prefetch(self, places: Places) -> None:
+        self._windows.prefetch(*places)
+
     def _options(self) -> dict[str, Any]:
         return {
-            "store": self._store._index.fingerprint(),
+            "store": self._index.fingerprint(),
             "seq_len": self._seq_len,
             "stride": self._stride,
             "fields": self._fields,
@@ -112,10 +121,10 @@ class Sequences:
             "offsets": self._offsets,
         }
 
-    @cached_property
+    @cached
     def _plain_arrays(self) -> list[tuple[str, Array]] | None:
         """Each field's whole array, if a sample is nothing but one slice of each."""
-        steps = self._store._index.snapshot.steps
+        steps = self._index.snapshot.steps
         if self._pad or self._offsets:
             return None
         arrays = []
@@ -126,13 +135,13 @@ class Sequences:
             arrays.append((name, array))
         return arrays
 
-    @cached_property
+    @cached
     def _gathers(self) -> dict[str, Gather]:
-        return {name: Gather(self._store._index, [name]) for name in self._windows.names}
+        return {name: Gather(self._index, [name]) for name in self._windows.names}
 
     def _sample(self, episode: int, start: int) -> Sample:
         """A sample with a view for each field whose rows lie in order on disk."""
-        windows, index = self._windows, self._store._index
+        windows, index = self._windows, self._index
         first = int(index.starts[episode])
         stop = first + int(index.lengths[episode])
         sample: Sample = {}
@@ -142,10 +151,9 @@ class Sequences:
             low, high = int(rows[0]), int(rows[-1]) + 1
             in_order = bool((rows[1:] - rows[:-1] == 1).all())
             for name in group.gather.names:
-                stored = name if name in index.snapshot.steps else name.removeprefix("next_")
-                shift = int(stored != name)
-                if in_order and stored in index.snapshot.steps and high + shift <= stop:
-                    sample[name] = index.snapshot.steps[stored].read(low + shift, high + shift)
+                found = origin(index, name)
+                if in_order and found and high + (shift := found.is_successor) <= stop:
+                    sample[name] = index.snapshot.steps[found.field].read(low + shift, high + shift)
                 else:
                     sample |= self._gathers[name](Picks(rows, np.array([episode])))
             if group.mask:

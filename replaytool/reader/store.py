@@ -1,8 +1,6 @@
 """An open store, and its subsets."""
 
 import os
-import re
-import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Real
 from pathlib import Path
@@ -10,35 +8,24 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from replaytool.arguments import Names, as_path, integer
 from replaytool.errors import (
     ArgumentError,
-    ArgumentTypeError,
-    DamagedStoreError,
     UnknownNameError,
-    integer,
     nearest,
-    span,
 )
-from replaytool.fields import Array, Field, Names, expand
-from replaytool.ids import matches
+from replaytool.fields import Field, expand
 from replaytool.layout.manifest import ACCOUNTS
 from replaytool.reader.episodes import Episode, Episodes
-from replaytool.reader.gather import available_fields
-from replaytool.reader.index import EpisodeIndex
+from replaytool.reader.index import EpisodeIndex, Indexed, reopen
 from replaytool.reader.lanes import Lanes
-from replaytool.reader.order import shuffled
 from replaytool.reader.passes import Schedule
 from replaytool.reader.sequences import Sequences
 from replaytool.reader.snapshot import Snapshot
 from replaytool.reader.statistics import field_statistics
+from replaytool.reader.summary import summary
 
 Selection: TypeAlias = int | str | slice | Iterable[int | str | Episode] | Callable[[Episode], Any]
-# How a subset was made, small enough to pickle: a slice, a glob, packed episode numbers, or
-# the seed and part of a split.
-_Step: TypeAlias = slice | str | bytes | tuple[int, slice]
-
-
-_NOT_LOCAL = re.compile(r"^\w+://|\0")
 
 
 def open_store(
@@ -55,20 +42,8 @@ def open_store(
     return Store(EpisodeIndex(Snapshot(as_path(path).resolve(), budget, bool(mmap))))
 
 
-def as_path(path: str | os.PathLike[str]) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise ArgumentTypeError(f"Expected a path, not {path!r}.")
-    if _NOT_LOCAL.search(os.fspath(path)):
-        raise ArgumentError(f"{path!r} is not a local path. Download or mount the data first.")
-    return Path(os.path.expanduser(path))
-
-
-class Store:
+class Store(Indexed):
     """The episodes that a store held when it was opened, or a subset of them."""
-
-    def __init__(self, index: EpisodeIndex, steps: tuple[_Step, ...] = ()) -> None:
-        self._index = index
-        self._steps = steps
 
     @property
     def path(self) -> Path:
@@ -98,14 +73,14 @@ class Store:
     @property
     def conversions(self) -> list[dict[str, Any]]:
         """The account of each conversion into this store: its format, notes and skipped replays."""
-        return self._index.snapshot.lines(ACCOUNTS)
+        return self._index.snapshot.tables.lines(ACCOUNTS)
 
     def select(self, episodes: Selection) -> "Store":
         """A subset, by numbers and ids, a glob of ids, a slice, or a predicate on an episode."""
         if isinstance(episodes, str) and episodes in self._index.positions:
             episodes = [episodes]
         if isinstance(episodes, slice | str):
-            return self._subset(episodes)
+            return Store(self._index.subset(episodes))
         if callable(episodes):
             positions = [episode.index for episode in self.episodes if episodes(episode)]
         else:
@@ -113,7 +88,7 @@ class Store:
             if len(keys) == self.num_episodes and all(isinstance(k, bool | np.bool_) for k in keys):
                 keys = np.flatnonzero(np.array(keys)).tolist()
             positions = [self.episodes._position(key) for key in keys]
-        return self._subset(zlib.compress(np.diff(np.array([0, *positions], "<i8")).tobytes()))
+        return Store(self._index.pick(positions))
 
     def split(self, fraction: float, seed: int = 0) -> tuple["Store", "Store"]:
         """Two subsets with no episode in common, the first holding `fraction` of the episodes.
@@ -122,11 +97,18 @@ class Store:
         """
         if not isinstance(fraction, Real) or not 0 < fraction < 1:
             raise ArgumentError(f"fraction must be between 0 and 1, like 0.9, not {fraction!r}.")
-        total, seed = self.num_episodes, integer("seed", seed, None)
+        total, seed = len(self._index.distinct), integer("seed", seed, None)
         if total < 2:
             raise ArgumentError("One episode cannot be split. Select at least two.")
         cut = min(max(round(total * float(fraction)), 1), total - 1)
-        return self._subset((seed, slice(cut))), self._subset((seed, slice(cut, None)))
+        first, second = (
+            self._index.subset((seed, side)) for side in (slice(cut), slice(cut, None))
+        )
+        return Store(first), Store(second)
+
+    def summary(self, episodes: bool = False) -> dict[str, Any]:
+        """What `replaytool stats` shows, as JSON values. Sizes and ranges are the whole store's."""
+        return summary(self._index, episodes)
 
     def statistics(self, fields: Names | None = None) -> dict[str, dict[str, Any]]:
         """For each field: mean, std, min, max, q01, q10, q50, q90, q99 and count.
@@ -173,39 +155,8 @@ class Store:
         schedule = Schedule(batch_size, shuffle, seed, epochs, rank, world_size)
         return Lanes(self, seq_len, fields, schedule)
 
-    def _names(self, fields: list[str] | None, masked: bool = False) -> list[str]:
-        """`masked` says that samples get a mask anyway, so that naming it is harmless."""
-        if fields is None:
-            return list(self._index.snapshot.steps)
-        if masked:
-            fields = [name for name in fields if name != "mask"]
-        return expand(fields, available_fields(self._index))
-
-    def _subset(self, step: _Step) -> "Store":
-        index = self._index
-        positions: Array
-        if isinstance(step, slice):
-            positions = np.array(span("episode", step, len(index)), int)
-        elif isinstance(step, str):
-            positions = np.flatnonzero([matches(episode_id, step) for episode_id in index.ids])
-            if not len(positions):
-                raise UnknownNameError(f"No episode id fits {step!r}. {nearest(step, index.ids)}")
-        elif isinstance(step, bytes):
-            positions = np.frombuffer(zlib.decompress(step), "<i8").cumsum()
-        else:
-            positions = np.sort(shuffled(len(index), step[0], "split")[step[1]])
-        if not len(positions):
-            raise ArgumentError(
-                f"The selection is empty. Choose at least one of episodes 0 to {len(index) - 1}."
-            )
-        return Store(EpisodeIndex(index.snapshot, index.numbers[positions]), (*self._steps, step))
-
     def __reduce__(self) -> tuple[Any, ...]:
-        snapshot = self._index.snapshot
-        manifest = snapshot.manifest
-        commit = manifest.store_id, manifest.num_episodes, manifest.num_steps
-        options = str(self.path), snapshot.max_resident_bytes, snapshot.mmap
-        return _reopen, (options, commit, self._steps)
+        return Store, (self._index,)
 
     def __repr__(self) -> str:
         shapes = ", ".join(f"{f.name} {f.dtype}{list(f.shape)}" for f in self.fields.values())
@@ -218,19 +169,6 @@ class _Fields(dict[str, Field]):
         raise UnknownNameError(f"There is no field {name!r}. {nearest(str(name), self)}")
 
 
-def _reopen(
-    options: tuple[str, int, bool], commit: tuple[str, int, int], steps: tuple[_Step, ...]
-) -> Store:
-    store = open_store(*options)
-    store_id, num_episodes, num_steps = commit
-    snapshot = store._index.snapshot
-    ends = snapshot.ends[num_episodes - 1 : num_episodes].tolist()
-    if snapshot.manifest.store_id != store_id or ends != [num_steps]:
-        raise DamagedStoreError(
-            f"{store.path}: this is no longer the store that was opened. Open it again."
-        )
-    if store.num_episodes > num_episodes:
-        store = store._subset(slice(num_episodes))
-    for step in steps:
-        store = store._subset(step)
-    return store
+def _reopen(*saved: Any) -> Store:
+    """What the pickles of release 0.1.0 call."""
+    return Store(reopen(*saved))

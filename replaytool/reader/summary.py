@@ -6,17 +6,17 @@ from typing import Any
 import numpy as np
 
 from replaytool.fields import Array
-from replaytool.layout.manifest import ENDING_NAMES, FORMAT_VERSION
-from replaytool.reader.store import Store
+from replaytool.layout.manifest import ACCOUNTS, ENDING_NAMES
+from replaytool.reader.index import EpisodeIndex
 
 _BINS = 16
 
 
-def summary(store: Store) -> dict[str, Any]:
-    """A whole store's counts, distributions, fields and history, as JSON values."""
-    snapshot = store._index.snapshot
+def summary(index: EpisodeIndex, episodes: bool) -> dict[str, Any]:
+    snapshot, num_steps = index.snapshot, int(index.lengths.sum())
+    fps = snapshot.manifest.fps
     fields = {}
-    for name, field in store.fields.items():
+    for name, field in snapshot.fields.items():
         stored = snapshot.manifest.fields[name]
         paths = [path for path in (stored.steps, stored.final, stored.categories) if path]
         fields[name] = {
@@ -26,36 +26,31 @@ def summary(store: Store) -> dict[str, Any]:
             "max": stored.max,
             "non_finite": stored.non_finite,
             "categories": field.categories,
-            "compressed": snapshot.steps[name].array.compressed,
+            "compressed": not snapshot.steps[name].array.codec.is_plain,
             "disk_bytes": sum(snapshot.disk_bytes[path] for path in paths),
         }
     return {
-        "path": str(store.path),
-        "format_version": FORMAT_VERSION,
-        "num_episodes": store.num_episodes,
-        "num_steps": store.num_steps,
-        "fps": store.fps,
-        "duration_seconds": store.num_steps / store.fps if store.fps else None,
+        "path": str(snapshot.path),
+        "format_version": snapshot.manifest.version,
+        "num_episodes": len(index),
+        "num_steps": num_steps,
+        "fps": fps,
+        "duration_seconds": num_steps / fps if fps else None,
         "disk_bytes": sum(snapshot.disk_bytes.values()),
-        "lengths": _distribution(snapshot.lengths),
-        "returns": _distribution(snapshot.returns) if "reward" in fields else None,
+        "lengths": _distribution(index.lengths),
+        "returns": _distribution(index.returns) if "reward" in fields else None,
         "endings": {
-            name: int((snapshot.endings == code).sum()) for code, name in ENDING_NAMES.items()
+            name: int((index.endings == code).sum()) for code, name in ENDING_NAMES.items()
         },
         "fields": fields,
-        "conversions": store.conversions,
+        "conversions": snapshot.tables.lines(ACCOUNTS),
+        **({"episodes": _episode_rows(index)} if episodes else {}),
     }
 
 
-def episode_rows(store: Store) -> list[dict[str, Any]]:
-    snapshot = store._index.snapshot
-    has_reward = "reward" in snapshot.steps
-    columns = (
-        snapshot.ids,
-        snapshot.lengths.tolist(),
-        snapshot.returns.tolist(),
-        snapshot.endings.tolist(),
-    )
+def _episode_rows(index: EpisodeIndex) -> list[dict[str, Any]]:
+    has_reward = "reward" in index.snapshot.steps
+    columns = index.ids, index.lengths.tolist(), index.returns.tolist(), index.endings.tolist()
     return [
         {
             "id": episode_id,

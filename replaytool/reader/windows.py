@@ -1,15 +1,16 @@
 """The arithmetic of sequences: how many there are, where each lies, and which rows it covers."""
 
 from collections.abc import Iterator
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from replaytool.errors import ArgumentError
 from replaytool.fields import Array, Sample, expand, is_under
-from replaytool.reader.gather import Gather, Picks, available_fields, usable_lengths
+from replaytool.reader.computed import available_fields, usable_lengths
+from replaytool.reader.gather import Gather, Picks
 from replaytool.reader.index import EpisodeIndex
+from replaytool.system import cached
 
 _MANY = 2048
 _MAX_GUESSES = 1 << 17
@@ -77,7 +78,7 @@ class Windows:
         rows = numbers * self.stride + self.shifts[episodes]
         return episodes[:, None], rows[:, None]
 
-    @cached_property
+    @cached
     def _guesses(self) -> tuple[int, Array]:
         """The episode of every 2**shift-th sequence, since random binary searches are slow."""
         shift = (self.count // min(_MAX_GUESSES, 64 * len(self.stops))).bit_length()

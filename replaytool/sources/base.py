@@ -9,9 +9,9 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
+from replaytool.arguments import matches
 from replaytool.errors import BadReplayError, DiskError, ReplayError
 from replaytool.fields import Array, Coded, expand, is_under
-from replaytool.ids import matches
 from replaytool.sources.files import File
 
 BLOCK_BYTES = 4 << 20

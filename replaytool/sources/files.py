@@ -11,9 +11,11 @@ import zipfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
+
+from replaytool.system import cached
 
 _HEAD_BYTES = 512
 _IN_MEMORY_BYTES = 32 << 20
@@ -43,7 +45,7 @@ class File:
     def folder(self) -> PurePosixPath:
         return self.location.parent
 
-    @cached_property
+    @cached
     def suffix(self) -> str:
         return self.location.suffix.lower()
 
@@ -81,7 +83,7 @@ class File:
     def read_json(self) -> Any:
         return json.loads(self.read())
 
-    @cached_property
+    @cached
     def head(self) -> bytes:
         """The first bytes, or none if the file cannot be read."""
         try:
@@ -89,7 +91,7 @@ class File:
         except Exception:
             return b""
 
-    @cached_property
+    @cached
     def zip_names(self) -> frozenset[str]:
         """The members, if this is a sound zip file."""
         if not self.head.startswith(b"PK"):

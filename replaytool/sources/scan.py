@@ -9,8 +9,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
-from replaytool.errors import NotFoundError
-from replaytool.layout.manifest import unreadable
+from replaytool.errors import NotFoundError, unreadable
 from replaytool.sources.base import Task, bad
 from replaytool.sources.files import File, natural_key, normalised
 

@@ -3,13 +3,15 @@
 import os
 from typing import TypeAlias
 
+from replaytool.arguments import Names
 from replaytool.errors import ArgumentError
-from replaytool.fields import Names, expand, is_observation
+from replaytool.fields import expand, is_observation
 from replaytool.layout import manifest as layout
 from replaytool.layout.arrays import ArraySpec
+from replaytool.layout.codecs import Raw, Zstd
 from replaytool.layout.manifest import Manifest, StoredField
 from replaytool.layout.names import field_paths
-from replaytool.store.schema import TEXT, Kind, Schema
+from replaytool.schema import TEXT, Kind, Schema
 
 Compress: TypeAlias = bool | Names | None
 
@@ -25,12 +27,14 @@ def compressed_fields(schema: Schema, compress: Compress) -> list[str]:
 
 
 def step_array(path: str, kind: Kind, compressed: bool) -> ArraySpec:
-    return ArraySpec.plan(path, kind.stored_dtype, kind.shape, compressed, _STEP_CHUNK_ROWS)
+    codec = Zstd() if compressed else Raw()
+    return ArraySpec.plan(path, kind.stored_dtype, kind.shape, codec, _STEP_CHUNK_ROWS)
 
 
 def empty_store(schema: Schema, compress: Compress, fps: float | None) -> Manifest:
     def per_episode(path: str, kind: Kind, compressed: bool = False) -> ArraySpec:
-        return ArraySpec.plan(path, kind.stored_dtype, kind.shape, compressed, _EPISODE_CHUNK_ROWS)
+        codec = Zstd() if compressed else Raw()
+        return ArraySpec.plan(path, kind.stored_dtype, kind.shape, codec, _EPISODE_CHUNK_ROWS)
 
     arrays = [
         per_episode(layout.ENDS, Kind("int64", ())),
@@ -62,7 +66,7 @@ def empty_store(schema: Schema, compress: Compress, fps: float | None) -> Manife
 def check_compression(manifest: Manifest, schema: Schema, compress: Compress) -> None:
     """An append follows the store's compression, and cannot add to it."""
     for name in compressed_fields(schema, compress):
-        if not manifest.arrays[manifest.fields[name].steps].compressed:
+        if manifest.arrays[manifest.fields[name].steps].codec.is_plain:
             raise ArgumentError(
                 f"The store holds {name!r} uncompressed, and an append cannot change that. Append "
                 "without compression, or convert the store into a new one with --compress."

@@ -2,9 +2,6 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
-from replaytool.layout import manifest as layout
 from replaytool.store.transaction import Transaction
 
 
@@ -17,9 +14,8 @@ def read_catalog(transaction: Transaction) -> dict[str, int]:
     """Each staged episode's digest by its id, in the store's order."""
     if transaction.manifest is None:
         return {}
-    ids = layout.parse_lines(transaction.read(layout.IDS))
-    lengths = np.diff(np.frombuffer(transaction.read(layout.ENDS), "<i8"), prepend=0)
-    checksums = np.frombuffer(transaction.read(layout.CHECKSUMS), "<u4").reshape(len(ids), -1)
+    tables = transaction.tables()
+    ids, lengths, checksums = tables.ids, tables.lengths, tables.checksums
     return {
         episode_id: digest(length, row.tolist())
         for episode_id, length, row in zip(ids, lengths.tolist(), checksums, strict=True)

@@ -11,8 +11,10 @@ from replaytool.errors import ReplayError
 from replaytool.fields import Array
 from replaytool.layout import manifest as layout
 from replaytool.layout.arrays import ArraySpec
+from replaytool.layout.checksums import crc32c
 from replaytool.layout.manifest import METADATA, Manifest
-from replaytool.layout.shards import Shard, crc32c
+from replaytool.layout.shards import Shard
+from replaytool.layout.tables import Tables
 from replaytool.reader.columns import Column
 from replaytool.store.text import Vocabulary
 from replaytool.store.transaction import work_folder
@@ -163,7 +165,7 @@ class Inspection:
         return self._column(path).copy(0, self._manifest.arrays[path].rows)
 
     def _lines(self, path: str) -> list[str]:
-        return layout.parse_lines(self._table(path).tobytes())
+        return Tables(self._root, self._manifest).lines(path)
 
 
 def _blocks(column: Column, start: int, stop: int) -> Iterator[tuple[int, Array]]:

@@ -9,8 +9,9 @@ import numpy as np
 from replaytool.fields import Array
 from replaytool.layout import manifest as layout
 from replaytool.layout.arrays import ArraySpec
-from replaytool.layout.manifest import Manifest, format_line
+from replaytool.layout.manifest import Manifest
 from replaytool.layout.shards import as_bytes
+from replaytool.layout.tables import format_line
 from replaytool.store import disk
 from replaytool.store.parts import EXTENT, ZEROS, Chosen
 from replaytool.store.text import Vocabulary
@@ -41,7 +42,7 @@ class Growth:
         """The extents that each shard of `array` gains, cut at the shards' borders."""
         extents = np.concatenate(self.pieces)
         stops = array.nbytes + np.cumsum(extents["size"])
-        shard_bytes, end = array.shard_rows * array.row_bytes, int(stops[-1])
+        shard_bytes, end = array.shard_bytes, int(stops[-1])
         for number in range(array.nbytes // shard_bytes, -(-end // shard_bytes)):
             low = max(number * shard_bytes, array.nbytes)
             high = min((number + 1) * shard_bytes, end)

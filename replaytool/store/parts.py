@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from replaytool.fields import Array
-from replaytool.store.schema import Kind, Schema
+from replaytool.schema import Kind, Schema
 
 # `order` says when the episode began, and `task` which task of a conversion read it.
 RECORD = np.dtype([(name, "i8") for name in ("length", "ending", "has_final", "order", "task")])

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from replaytool.errors import ArgumentError, ArgumentTypeError, ReplayError
+from replaytool.layout.manifest import ending_of
+from replaytool.schema import Schema, Values, difference, kinds_of, schema_of
 from replaytool.store.blueprint import Compress, check_compression, compressed_fields, empty_store
 from replaytool.store.catalog import digest, read_catalog
 from replaytool.store.parts import Chosen
-from replaytool.store.schema import Schema, Values, difference, kind_of, schema_of, stored_schema
-from replaytool.store.spool import Draft, Spool, ending_of, metadata_text
+from replaytool.store.spool import Draft, Spool, metadata_text
 from replaytool.store.transaction import Transaction
 
 COMMIT_SECONDS = 5.0
@@ -34,7 +35,7 @@ class Recording:
         try:
             transaction.begin()
             self._catalog = read_catalog(transaction)
-            self.schema: Schema = stored_schema(transaction.base) if transaction.base else {}
+            self.schema: Schema = transaction.base.schema if transaction.base else {}
             if transaction.base:
                 check_compression(transaction.base, self.schema, compress)
             transaction.forget(spools_too=True)
@@ -56,7 +57,7 @@ class Recording:
     def add(self, draft: Draft | None, block: Mapping[str, Values]) -> Draft:
         self._check_open()
         if draft is None:
-            kinds = {name: kind_of(name, values) for name, values in block.items()}
+            kinds = kinds_of(block)
             if not self.schema:
                 compressed_fields(schema_of(block), self._compress)
             elif kinds != self.schema:

@@ -13,10 +13,11 @@ import numpy as np
 from replaytool.errors import DiskError
 from replaytool.fields import Array
 from replaytool.layout.arrays import ArraySpec
-from replaytool.layout.shards import Shard, crc32c, footer, zstd
+from replaytool.layout.checksums import crc32c
+from replaytool.layout.shards import Shard, footer
+from replaytool.schema import CODE_DTYPE
 from replaytool.store import disk
 from replaytool.store.parts import ZEROS
-from replaytool.store.schema import CODE_DTYPE
 
 # Linux caches a file in pages as large as its writes. Huge ones are faster to map and to copy from.
 _HUGE_PAGE_BYTES = 2 << 20
@@ -140,13 +141,9 @@ class _Encoder:
         padded = self._buffer[: array.padded_bytes(filled // array.row_bytes)]
         padded[filled:] = 0
         chunks = padded.reshape(-1, array.chunk_bytes)
-        data: bytes | Array = padded
-        if array.compressed:
-            encoded = [zstd().encode(chunk) for chunk in chunks]
-            self._sizes += map(len, encoded)
-            data = b"".join(encoded)
-        else:
-            self._sizes += [array.chunk_bytes] * len(chunks)
+        encoded = [array.codec.encode(chunk) for chunk in chunks]
+        self._sizes += map(len, encoded)
+        data = padded if array.codec.is_plain else b"".join(map(bytes, encoded))
         self.file.append(data)
         self._checksum = crc32c(data, self._checksum)
         self._total += filled

@@ -15,11 +15,11 @@ import numpy as np
 
 from replaytool.errors import ArgumentError, ReplayError
 from replaytool.fields import Array, Coded, is_observation
-from replaytool.layout.manifest import TERMINATED, TRUNCATED, UNFINISHED
-from replaytool.layout.shards import as_bytes, crc32c
+from replaytool.layout.checksums import crc32c
+from replaytool.layout.shards import as_bytes
+from replaytool.schema import TEXT, Schema, Values, difference, kinds_of, schema_of
 from replaytool.store import disk
 from replaytool.store.parts import ZEROS, Part, Table
-from replaytool.store.schema import TEXT, Schema, Values, difference, kind_of, schema_of
 from replaytool.store.text import Vocabulary
 
 MAX_BUFFERED_BYTES = 8 << 20
@@ -42,11 +42,6 @@ class Draft:
     def check_whole(self) -> None:
         if self.torn:
             raise ReplayError("An earlier error interrupted this episode. Start a new one.")
-
-
-def ending_of(terminated: bool, truncated: bool) -> int:
-    """Termination wins where both are set: nothing follows a terminal state."""
-    return TERMINATED if terminated else TRUNCATED if truncated else UNFINISHED
 
 
 def metadata_text(metadata: Mapping[str, Any] | None) -> str:
@@ -88,7 +83,7 @@ class Spool:
 
     def add(self, draft: Draft | None, block: Mapping[str, Values]) -> Draft:
         """Add steps to an episode, or to a new one if `draft` is None."""
-        kinds = {name: kind_of(name, values) for name, values in block.items()}
+        kinds = kinds_of(block)
         if draft is not None:
             draft.check_whole()
             if kinds != draft.schema:
@@ -124,7 +119,7 @@ class Spool:
         """A copy of the draft, wholly written, with its final observation: a block of one row."""
         expected = {name: kind for name, kind in draft.schema.items() if is_observation(name)}
         if final is not None:
-            kinds = {name: kind_of(name, values) for name, values in final.items()}
+            kinds = kinds_of(final)
             if kinds != expected:
                 raise ArgumentError(
                     f"The final observation {difference(kinds, expected)}, unlike the episode's "

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from replaytool.fields import Array, Coded
-from replaytool.layout.shards import crc32c
-from replaytool.store.schema import CODE_DTYPE, Values
+from replaytool.layout.checksums import word_hashes
+from replaytool.schema import CODE_DTYPE, Values
 
 
 class Vocabulary:
@@ -40,7 +40,7 @@ class Vocabulary:
         if code is None:
             code = self._codes[word] = len(self.words)
             self.words.append(word)
-            self._hashes += crc32c(word.encode(errors="surrogatepass")).to_bytes(4, "little")
+            self._hashes += word_hashes([word]).tobytes()
         return code
 
 

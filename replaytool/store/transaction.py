@@ -15,8 +15,9 @@ from replaytool.errors import ArgumentError, ExistsError, ReplayError
 from replaytool.fields import Array
 from replaytool.layout import manifest as layout
 from replaytool.layout.arrays import ArraySpec
-from replaytool.layout.manifest import METADATA, Manifest, format_line, is_store, read_manifest
+from replaytool.layout.manifest import METADATA, Manifest, is_store, read_manifest
 from replaytool.layout.shards import Shard, check_files
+from replaytool.layout.tables import Tables, format_line
 from replaytool.store import disk
 from replaytool.store.growth import Growth, episode_tables, spooled, step_growth
 from replaytool.store.lock import Lock
@@ -99,7 +100,7 @@ class Transaction:
     def checkpoint(self, progress: Any) -> None:
         """Record the staged store with the caller's progress, for `journal` to find."""
         record = {
-            "base": self.base and self.base.to_json()["checksum"],
+            "base": self.base and self.base.checksum,
             "manifest": self.manifest and self.manifest.to_json(),
             "progress": progress,
         }
@@ -118,7 +119,7 @@ class Transaction:
     def resume(self, journal: Journal) -> bool:
         """Carry on from a journal, if its base and all its files are still there."""
         manifest = journal.manifest
-        if journal.base_checksum != (self.base and self.base.to_json()["checksum"]):
+        if journal.base_checksum != (self.base and self.base.checksum):
             return False
         try:
             for array in manifest.arrays.values():
@@ -136,18 +137,20 @@ class Transaction:
         for path in (self._journal, self._staged, self._aside, *spools):
             disk.remove(path)
 
-    def read(self, path: str) -> bytes:
-        """One whole array of the staged store."""
-        assert self.manifest is not None
-        array, data = self.manifest.arrays[path], bytearray()
-        for number in range(array.num_shards):
-            # Until something is staged or resumed, the work folder may hold another run's files.
-            root = self.path if self.manifest is self.base else self._root_of(array, number)
-            shard = Shard(root, array, self.manifest.store_id, number)
+    def tables(self) -> Tables:
+        """The tables of the staged store. They are checked, since what is built on them lasts."""
+        manifest = self.manifest
+        assert manifest is not None
+        # Until something is staged or resumed, the work folder may hold another run's files.
+        is_published = manifest is self.base
+
+        def checked(array: ArraySpec, number: int) -> Shard:
+            root = self.path if is_published else self._root_of(array, number)
+            shard = Shard(root, array, manifest.store_id, number)
             shard.check()
-            for piece in shard.pieces(array.rows_in_shard(number)):
-                data += piece.data
-        return bytes(data)
+            return shard
+
+        return Tables(self.path, manifest, checked)
 
     def add(
         self, batch: Sequence[Chosen], lines: Mapping[str, Sequence[Any]], run: Runner = run_here
@@ -179,15 +182,19 @@ class Transaction:
             )
             fields[name] = replace(field, **joined._asdict())
         num_steps = arrays[next(iter(fields.values())).steps].rows
-        self.manifest = Manifest(
-            manifest.store_id, arrays[layout.ENDS].rows, num_steps, manifest.fps, fields, arrays
+        self.manifest = replace(
+            manifest,
+            num_episodes=arrays[layout.ENDS].rows,
+            num_steps=num_steps,
+            fields=fields,
+            arrays=arrays,
         )
         self._vocabularies = vocabularies
 
     def _read_vocabularies(self) -> dict[str, Vocabulary]:
         assert self.manifest is not None
         return {
-            name: Vocabulary(layout.parse_lines(self.read(field.categories)))
+            name: Vocabulary(self.tables().lines(field.categories))
             for name, field in self.manifest.fields.items()
             if field.categories
         }

@@ -10,12 +10,12 @@ from typing import Any, Self
 
 import numpy as np
 
+from replaytool.arguments import as_path
 from replaytool.errors import ArgumentError, ArgumentTypeError
 from replaytool.fields import Array, flatten, is_observation
-from replaytool.reader.store import as_path
+from replaytool.schema import TEXT
 from replaytool.store.blueprint import Compress
 from replaytool.store.recording import Recording
-from replaytool.store.schema import TEXT
 from replaytool.store.spool import Draft
 
 _BLOCK_BYTES = 4 << 20

@@ -5,21 +5,24 @@ import os
 import shlex
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
-from functools import cached_property
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
+from replaytool.arguments import Names, as_names, as_path, integer
 from replaytool.compat.minerl.spelling import Spelling, nest
-from replaytool.errors import ArgumentError, NotFoundError, UnknownNameError, integer, nearest
-from replaytool.fields import Names, Sample, as_names
+from replaytool.errors import ArgumentError, NotFoundError, UnknownNameError, nearest
+from replaytool.fields import Sample
 from replaytool.layout.manifest import METADATA
+from replaytool.reader.computed import chosen_fields
 from replaytool.reader.episodes import Episode
 from replaytool.reader.gather import Gather, Picks
+from replaytool.reader.index import index_of
 from replaytool.reader.order import shuffled
-from replaytool.reader.store import Store, as_path, open_store
+from replaytool.reader.store import Store, open_store
+from replaytool.system import cached
 
 _STEPS_AT_ONCE = 64
 
@@ -84,9 +87,9 @@ class DataPipeline:
         self.number_of_workers, self.worker_batch_size = num_workers, worker_batch_size
         metadata = store.episodes[0].metadata
         if environment is not None and str(metadata.get("environment")).startswith("MineRL"):
-            own = [name for name in store._index.ids if name.split("/")[-2:-1] == [environment]]
+            own = [name for name in index_of(store).ids if name.split("/")[-2:-1] == [environment]]
             if not own:
-                held = {name.split("/")[-2] for name in store._index.ids if "/" in name}
+                held = {name.split("/")[-2] for name in index_of(store).ids if "/" in name}
                 raise UnknownNameError(
                     f"{store.path}: has no {environment}. {nearest(environment, held)}"
                 )
@@ -96,13 +99,13 @@ class DataPipeline:
         self.store = self._chosen(replays)
         self._spelling = Spelling(store, store.episodes[0].metadata.get("data_version", 4))
 
-    @cached_property
+    @cached
     def observation_space(self) -> Any:
         from replaytool.compat.minerl.spaces import space_of
 
         return space_of(self._spelling, "observation")
 
-    @cached_property
+    @cached
     def action_space(self) -> Any:
         from replaytool.compat.minerl.spaces import space_of
 
@@ -115,7 +118,7 @@ class DataPipeline:
 
     def get_trajectory_names(self) -> list[str]:
         """The streams' names, in the store's order."""
-        return [name.rpartition("/")[2] for name in self.store._index.ids]
+        return [name.rpartition("/")[2] for name in index_of(self.store).ids]
 
     def load_data(
         self,
@@ -209,8 +212,8 @@ class DataPipeline:
     def _pieces(
         self, store: Store, order: Iterable[int], length: int
     ) -> Iterator[tuple[Episode, Sample]]:
-        index = store._index
-        gather = Gather(index, store._names(self._spelling.fields))
+        index = index_of(store)
+        gather = Gather(index, chosen_fields(index, self._spelling.fields))
         for number in order:
             episode = store.episodes[number]
             rows = index.starts[number] + np.arange(len(episode))

@@ -7,11 +7,18 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from replaytool.errors import ArgumentError
-from replaytool.fields import RESERVED, Array, Coded, in_order
-from replaytool.layout.arrays import DTYPES
-from replaytool.layout.manifest import Manifest
+from replaytool.fields import Array, Coded, in_order
 from replaytool.units import some_of
 
+DTYPES = frozenset(
+    {"bool", "float16", "float32", "float64", "complex64", "complex128"}
+    | {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
+)
+# No name may be added, or stores that use it could not be appended to.
+RESERVED = frozenset(
+    {"terminated", "truncated", "is_first", "is_last", "episode_index", "step_index"}
+    | {"next_observation", "mask"}
+)
 TEXT = "text"
 CODE_DTYPE = "int64"
 MAX_FIELDS = 4096
@@ -49,9 +56,14 @@ def kind_of(name: str, values: Values) -> Kind:
     if dtype is None and not _is_text(values):
         raise ArgumentError(
             f"{name!r} holds {values.dtype} values, and a field takes only numbers, booleans or "
-            "text of one shape. Convert it, or leave it out."
+            "text of one shape",
+            remedy="Convert it, or leave it out",
         )
     return Kind(dtype or TEXT, values.shape[1:])
+
+
+def kinds_of(block: Mapping[str, Values]) -> Schema:
+    return {name: kind_of(name, values) for name, values in block.items()}
 
 
 def _is_text(values: Array) -> bool:
@@ -63,27 +75,25 @@ def _is_text(values: Array) -> bool:
 def schema_of(block: Mapping[str, Values]) -> Schema:
     """The schema of a block of steps, checked for what no store can hold."""
     if not 0 < len(block) <= MAX_FIELDS:
-        raise ArgumentError(f"There are {len(block)} fields. A store takes 1 to {MAX_FIELDS}.")
+        raise ArgumentError(
+            f"There are {len(block)} fields, and a store takes 1 to {MAX_FIELDS}",
+            remedy="Choose other fields",
+        )
     schema = {name: kind_of(name, block[name]) for name in in_order(block)}
     for name, kind in schema.items():
         parts = name.split("/")
         if parts[0] in RESERVED:
             raise ArgumentError(
-                f"{name!r} is a field that the reader computes. Store yours as 'info/{name}'."
+                f"{name!r} is a field that the reader computes",
+                remedy=f"Store yours as 'info/{name}'",
             )
         if 0 in kind.shape:
-            raise ArgumentError(f"{name!r} has the empty shape {kind.shape}. Leave it out.")
+            raise ArgumentError(f"{name!r} has the empty shape {kind.shape}", remedy="Leave it out")
         for depth in range(1, len(parts)):
             if (parent := "/".join(parts[:depth])) in schema:
-                raise ArgumentError(f"{parent!r} is a field, and also holds {name!r}. Rename one.")
-    return schema
-
-
-def stored_schema(manifest: Manifest) -> Schema:
-    schema = {}
-    for name, field in manifest.fields.items():
-        array = manifest.arrays[field.steps]
-        schema[name] = Kind(TEXT if field.categories else array.dtype, array.row_shape)
+                raise ArgumentError(
+                    f"{parent!r} is a field, and also holds {name!r}", remedy="Rename one"
+                )
     return schema
 
 

@@ -1,0 +1,53 @@
+"""The accounts that conversions leave in a store."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from replaytool.layout.manifest import ACCOUNTS
+from replaytool.layout.tables import Tables
+from replaytool.version import VERSION
+
+
+class Contribution(NamedTuple):
+    """What one source gave in one conversion. `episodes` are numbers in the store."""
+
+    path: Path
+    format: str
+    episodes: range
+    options: Mapping[str, Any]
+    skipped_any: bool
+
+
+def contributions(tables: Tables) -> Iterator[Contribution]:
+    for account in tables.lines(ACCOUNTS):
+        first = account["first_episode"]
+        for source in account["sources"]:
+            episodes = range(first, first := first + source["episodes"])
+            path, skipped = Path(source["path"]), bool(account["skipped"])
+            yield Contribution(path, source["format"], episodes, account["options"], skipped)
+
+
+def account(
+    first_episode: int,
+    sources: Sequence[tuple[Path, str, int]],
+    options: Mapping[str, Any],
+    num_steps: int,
+    notes: list[str],
+    warnings: list[str],
+    skipped: list[str],
+) -> dict[str, Any]:
+    """`sources` are each one's path, format and count of episodes, in the order they were added."""
+    return {
+        "replaytool": VERSION,
+        "first_episode": first_episode,
+        "sources": [
+            {"path": str(path), "format": format, "episodes": count}
+            for path, format, count in sources
+        ],
+        "options": options,
+        "num_steps": num_steps,
+        "notes": notes,
+        "warnings": warnings,
+        "skipped": skipped,
+    }
