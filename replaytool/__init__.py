@@ -9,6 +9,7 @@ from replaytool.reader.batches import Batches
 from replaytool.reader.episodes import Episode
 from replaytool.reader.lanes import Lanes
 from replaytool.reader.sequences import Sequences
+from replaytool.reader.statistics import load_statistics, save_statistics
 from replaytool.reader.store import Store, open_store
 from replaytool.version import VERSION
 
@@ -29,7 +30,9 @@ __all__ = [
     "Writer",
     "convert",
     "create_store",
+    "load_statistics",
     "open_store",
+    "save_statistics",
     "verify",
 ]
 

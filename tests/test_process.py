@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from helpers import bound_by_permissions, python, write_npz, write_store
 
-from replaytool import create_store
+from replaytool import create_store, system
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -173,3 +173,55 @@ def test_a_cold_store_is_read_ahead_and_a_warm_one_is_not(out):
     if not cold_reads:
         pytest.skip("this file system has no disk behind it")
     assert cold_hints > 256 > warm_hints
+
+
+@pytest.mark.parametrize("pause_in", ["map_shards", "numcodecs", "google_crc32c"])
+def test_a_child_reads_though_it_was_forked_during_another_threads_first_read(out, pause_in):
+    write_store(out, [40], compress=["observation/frame"])
+    python(
+        """
+        import os, signal, sys, threading, time, warnings
+        from replaytool import open_store
+
+        warnings.simplefilter("ignore", DeprecationWarning)
+        paused = threading.Event()
+
+        def pause(frame, event, argument):
+            names = frame.f_code.co_name, frame.f_globals.get("__name__")
+            if sys.argv[2] in names and not paused.is_set():
+                paused.set()
+                time.sleep(0.3)
+
+        def read():
+            return open_store(sys.argv[1]).sequences(4)[9]["observation/mark"][0]
+
+        threading.Thread(target=lambda: [sys.setprofile(pause), read()]).start()
+        assert paused.wait(20)
+        if not (child := os.fork()):
+            signal.alarm(20)
+            os._exit(int(read()))
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 9
+        """,
+        out,
+        pause_in,
+    )
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "cores"),
+    [
+        ("0::/", {"cpu.max": "250000 100000"}, 3),
+        ("0::/", {"cpu.max": "max 100000"}, 64),
+        ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/cpu.max": "50000 100000"}, 1),
+        ("3:cpu:/docker/x", {"cpu/cpu.cfs_quota_us": "400", "cpu/cpu.cfs_period_us": "100"}, 4),
+        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100"}, 64),
+    ],
+)
+def test_the_default_of_jobs_keeps_to_a_cpu_quota(tmp_path, monkeypatch, groups, files, cores):
+    for name, text in (files | {"self/cgroup": groups}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr(system, "_PROC", tmp_path)
+    monkeypatch.setattr(system, "_CGROUPS", tmp_path)
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(64))
+    assert system.usable_cores() == cores

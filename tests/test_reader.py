@@ -5,6 +5,7 @@ import pickle
 import shutil
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -236,3 +237,43 @@ def test_bad_arguments_fail_at_the_call_and_name_a_valid_choice(store, call, bui
     with pytest.raises(ReplayError, match=message) as caught:
         call(store)
     assert isinstance(caught.value, builtin)
+
+
+def test_an_episode_selected_twice_stays_on_one_side_of_a_split(store):
+    for seed in range(10):
+        sides = store.select([0, 0, 1, 1, 2, 2, 3]).split(0.5, seed)
+        first, second = ([each.id for each in side.episodes] for side in sides)
+        assert len(set(first)) == len(set(second)) == 2 == 4 - len(set(first) - set(second))
+        assert len(first + second) == 7
+    with pytest.raises(ReplayError, match="One episode cannot be split"):
+        store.select([1, 1]).split(0.5)
+
+
+def test_a_mask_of_another_length_is_refused(store):
+    with pytest.raises(ReplayError, match="3 flags for 4 episodes"):
+        store.select(np.array([True, False, True]))
+
+
+@pytest.mark.parametrize("budget", [0, 2**30])
+def test_shards_that_are_not_whole_pages_give_views_within_each(out, budget):
+    frames = np.random.default_rng(0).integers(256, size=(100, 33, 61), dtype=np.uint8)
+    with create_store(out) as writer:
+        writer.add_episode({"observation": frames, "action": np.arange(100)})
+    sequences = open_store(out, budget).sequences(5)
+    for start, sample in enumerate(sequences):
+        assert_array_equal(sample["observation"], frames[start : start + 5])
+        is_view = np.shares_memory(sample["observation"], sequences[start]["observation"])
+        assert is_view == (start // 32 == (start + 4) // 32)
+    for batch in sequences.batches(7):
+        assert_array_equal(batch["observation"], frames[batch["action"]])
+
+
+def test_open_stores_leave_mappings_for_the_rest_of_the_program(store, monkeypatch):
+    expected = contents(open_store(store.path, mmap=False))
+    gc.collect()
+    monkeypatch.setattr(mapping, "max_mappings", lambda: 40)
+    held = [open_store(store.path) for _ in range(20)]
+    assert all(contents(each) == expected for each in held)
+    assert 10 < Path("/proc/self/maps").read_text().count(str(store.path)) <= 30
+    del held
+    assert open_store(store.path).episodes[0]["reward"].base is not None

@@ -1,9 +1,11 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 from helpers import values
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_equal
 
-from replaytool import create_store, open_store
+from replaytool import ReplayError, create_store, load_statistics, open_store, save_statistics
 from replaytool.reader import statistics
 
 AXES = {"hwc": (0, 1, 2), "chw": (0, 2, 3), "grey": (0, 1, 2), "float image": (0, 1, 2)}
@@ -41,9 +43,46 @@ def test_figures_equal_numpy_on_a_subset(store):
 
 
 def test_past_the_memory_limit_only_quantiles_are_estimated(store, monkeypatch):
-    monkeypatch.setattr(statistics, "SAMPLE_BYTES", 0)
+    monkeypatch.setattr(statistics, "SAMPLE_BYTES", 4000)
     found, data = store.statistics("skewed")["skewed"], values(store, "skewed").astype(float)
     assert found["quantiles_estimated"] is True
     assert_allclose([found["mean"], found["max"]], [data.mean(), data.max()])
     assert abs((data < found["q90"]).mean() - 0.9) < 0.03
     assert store.statistics("hwc")["hwc"]["quantiles_estimated"] is False
+
+
+@pytest.mark.parametrize("sample_bytes", [0, 1 << 20])
+def test_the_sample_stays_within_its_size_however_wide_the_rows(out, monkeypatch, sample_bytes):
+    monkeypatch.setattr(statistics, "SAMPLE_BYTES", sample_bytes)
+    monkeypatch.setattr(statistics, "_BLOCK_VALUES", 10_000)
+    with create_store(out) as writer:
+        writer.add_episode(
+            {"depth": np.arange(1000, dtype=np.uint16).repeat(10**4).reshape(1000, -1)}
+        )
+    store = open_store(out)
+    tracemalloc.start()
+    found = store.statistics()["depth"]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 6 << 20  # of 20 MB
+    assert_allclose(found["mean"], 499.5)
+    assert abs(found["q50"] - 499.5).max() < (150 if sample_bytes else 500)
+
+
+def test_infinity_gives_the_mean_that_numpy_gives(out, monkeypatch):
+    monkeypatch.setattr(statistics, "_BLOCK_VALUES", 8)
+    rows = np.ones((9, 4))
+    rows[0, :3], rows[5, 1:3] = [np.inf, -np.inf, np.inf], [-np.inf, -np.inf]
+    with create_store(out) as writer:
+        writer.add_episode({"action": rows})
+    assert_equal(open_store(out).statistics()["action"]["mean"], [np.inf, -np.inf, np.nan, 1])
+
+
+def test_saved_statistics_load_with_no_loss(store, tmp_path):
+    save_statistics(figures := store.statistics(), path := tmp_path / "statistics.json")
+    loaded = load_statistics(path)
+    assert_equal(loaded, figures)
+    assert loaded["hwc"]["std"].shape == (3,) and loaded["skewed"]["std"].shape == ()
+    path.write_text('{"mean": 1}')
+    with pytest.raises(ReplayError, match="does not hold statistics"):
+        load_statistics(path)

@@ -104,3 +104,24 @@ def test_the_behaviour_cloning_example_learns(tmp_path):
         float(line.split()[-1]) for line in subprocess.check_output(command, text=True).splitlines()
     ]
     assert losses[-1] < 0.6 * losses[0]
+
+
+def test_tensors_select_as_arrays_do_and_a_loader_says_what_it_takes(out):
+    write_store(out, [4, 3, 5])
+    python(
+        """
+        import sys, pytest, torch
+        from replaytool import ReplayError, open_store
+
+        store = open_store(sys.argv[1])
+        mask = torch.tensor([False, False, True])
+        for chosen in (mask, list(mask), torch.tensor([2]), torch.tensor(2)):
+            assert [each.id for each in store.select(chosen).episodes] == ["run/2"]
+        with pytest.raises(ReplayError, match="must be a whole number"):
+            store.episodes[mask[2]]
+        for sampler in (store.sequences(2).batches(2), store.lanes(1, 2)):
+            with pytest.raises(ReplayError, match="pass it store.sequences"):
+                next(iter(torch.utils.data.DataLoader(sampler, batch_size=None)))
+        """,
+        out,
+    )

@@ -2,7 +2,6 @@
 
 import mmap
 import resource
-import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,7 +10,7 @@ import numpy as np
 from replaytool.fields import Array
 from replaytool.layout.arrays import ArraySpec
 from replaytool.layout.shards import Shard, as_bytes
-from replaytool.reader.mapping import Residency, map_shards, will_need
+from replaytool.reader.mapping import Residency, map_shards, shard_stride, will_need
 from replaytool.system import cached
 
 _READ_AHEAD_BYTES = 128 << 10
@@ -24,12 +23,6 @@ _open_shards: dict[tuple[int, int], Shard] = {}
 def _max_open_shards() -> int:
     allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return 256 if allowed == resource.RLIM_INFINITY else max(4, min(256, allowed // 8))
-
-
-def _forget_shards(owner: int) -> None:
-    for key in list(_open_shards):
-        if key[0] == owner:
-            _open_shards.pop(key, None)
 
 
 class Column:
@@ -47,6 +40,7 @@ class Column:
         mapped: bool = False,
         residency: Residency | None = None,
     ) -> None:
+        self._opened: set[int] = set()
         self.array = array
         self.dtype = np.dtype(array.dtype)
         self._root = root
@@ -56,21 +50,31 @@ class Column:
         self._untouched = array.nbytes > _LARGE_BYTES
         self._last_chunk: tuple[int, memoryview] | None = None
 
+    def __del__(self) -> None:
+        for number in self._opened:
+            _open_shards.pop((id(self), number), None)
+
     @cached
     def resident(self) -> Array | None:
-        """The whole array as one view, if it may be touched freely."""
+        """The whole array as one view, if there is one and it may be touched freely."""
         return self._view if self._residency is None else None
 
     def read(self, start: int, stop: int) -> Array:
-        """These rows, read-only: a view where the array is mapped, and else a copy."""
-        if self._view is None or self._span is None:
+        """These rows, read-only: a view where they are mapped in one piece, and else a copy."""
+        array, span = self.array, self._span
+        if self._view is not None:
+            offset, rows = start * array.row_bytes, self._view[start:stop]
+        elif span is not None and start // array.shard_rows == (stop - 1) // array.shard_rows:
+            number, first = divmod(start, array.shard_rows)
+            offset = number * shard_stride(array) + first * array.row_bytes
+            rows = self._rows_at(span, offset, stop - start)
+        else:
             rows = self.copy(start, stop)
             rows.flags.writeable = False
             return rows
-        if self._residency is not None:
-            row_bytes = self.array.row_bytes
-            self._residency.charge(self._span, start * row_bytes, stop * row_bytes)
-        return self._view[start:stop]
+        if self._residency is not None and span is not None:
+            self._residency.charge(span, offset, offset + rows.nbytes)
+        return rows
 
     def copy(self, start: int, stop: int) -> Array:
         out = np.empty((stop - start, *self.array.row_shape), self.dtype)
@@ -106,10 +110,13 @@ class Column:
 
     @cached
     def _view(self) -> Array | None:
-        if self._span is None:
-            return None
-        flat = np.frombuffer(self._span, np.uint8, self.array.nbytes).view(self.dtype)
-        return flat.reshape(self.array.rows, *self.array.row_shape)
+        array = self.array
+        has_gaps = array.num_shards > 1 and shard_stride(array) != array.shard_bytes
+        return None if has_gaps or self._span is None else self._rows_at(self._span, 0, array.rows)
+
+    def _rows_at(self, span: mmap.mmap, offset: int, count: int) -> Array:
+        flat = np.frombuffer(span, np.uint8, count * self.array.row_bytes, offset)
+        return flat.view(self.dtype).reshape(count, *self.array.row_shape)
 
     def _read_into(self, out: memoryview, start: int, stop: int) -> None:
         array = self.array
@@ -151,18 +158,14 @@ class Column:
         return Shard(self._root, self.array, self._store_id, number)
 
     def _shard(self, number: int) -> Shard:
-        key = self._owner, number
+        key = id(self), number
         shard = _open_shards.get(key)
         if shard is None:
             for oldest in list(_open_shards)[: 1 - _max_open_shards()]:
                 _open_shards.pop(oldest, None)
+            self._opened.add(number)
             shard = _open_shards[key] = self._open(number)
         return shard
-
-    @cached
-    def _owner(self) -> int:
-        weakref.finalize(self, _forget_shards, id(self))
-        return id(self)
 
 
 def _runs(rows: Array) -> Iterator[tuple[int, int]]:

@@ -12,43 +12,52 @@ import numpy as np
 
 from replaytool.layout.arrays import ArraySpec
 from replaytool.layout.shards import Shard
+from replaytool.system import max_mappings
 
 _MAP_FIXED = 0x10  # the same on Linux, macOS and the BSDs; Python does not export it
 _GRANULE_BITS = 21  # touching one byte can bring a whole 2 MiB folio into the process
+_GRANULE_BYTES = 1 << _GRANULE_BITS
+
+
+# Every mapping that is alive, by its address. The kernel limits their number, and a process that
+# has none left cannot even allocate, so a quarter are left to the rest of the program.
+_mappings: weakref.WeakValueDictionary[int, mmap.mmap] = weakref.WeakValueDictionary()
+
+
+def shard_stride(array: ArraySpec) -> int:
+    """How far apart shards are mapped. Only shards of whole pages can touch."""
+    return -(-array.shard_bytes // mmap.PAGESIZE) * mmap.PAGESIZE
 
 
 def map_shards(array: ArraySpec, open_shard: Callable[[int], Shard]) -> mmap.mmap | None:
-    """One read-only range that holds every row, or None where the system will not map it.
+    """One read-only range that holds every shard, or None where it cannot be mapped.
 
     The range is reserved first and each shard is mapped over its place. No descriptor stays
     open, and the whole range is unmapped when its last view dies.
     """
-    shard_bytes = array.shard_bytes
-    if (
-        not array.codec.is_plain
-        or not array.rows
-        or (array.num_shards > 1 and shard_bytes % mmap.PAGESIZE)
-    ):
+    if not array.codec.is_plain or not array.rows:
+        return None
+    stride, last = shard_stride(array), array.num_shards - 1
+    needed = last * stride + array.rows_in_shard(last) * array.row_bytes
+    # Linux aligns a reservation of whole granules, which lets it map huge pages of the cache.
+    reserved = needed if needed < _GRANULE_BYTES else -(-needed // _GRANULE_BYTES) * _GRANULE_BYTES
+    if len(_mappings) + array.num_shards >= max_mappings() * 3 // 4:
         return None
     try:
-        span = mmap.mmap(-1, _reserved_bytes(array), mmap.MAP_PRIVATE, mmap.PROT_READ)
+        span = mmap.mmap(-1, reserved, mmap.MAP_PRIVATE, mmap.PROT_READ)
     except (OSError, OverflowError):
         return None
     base = np.frombuffer(span, np.uint8).ctypes.data
     for number in range(array.num_shards):
-        shard = open_shard(number)
-        address = base + number * shard_bytes
+        shard, address = open_shard(number), base + number * stride
         size = array.rows_in_shard(number) * array.row_bytes
         flags = mmap.MAP_SHARED | _MAP_FIXED
         if _libc_mmap()(address, size, mmap.PROT_READ, flags, shard.fd, 0) != address:
             return None
+        _mappings[address] = span
+    if reserved > needed:
+        _mappings[base + needed] = span
     return span
-
-
-def _reserved_bytes(array: ArraySpec) -> int:
-    # Linux aligns a reservation of whole granules, which lets it map huge pages of the cache.
-    granule = 1 << _GRANULE_BITS
-    return array.nbytes if array.nbytes < granule else -(-array.nbytes // granule) * granule
 
 
 @cache
@@ -70,7 +79,7 @@ class Residency:
     def __init__(self, budget_bytes: int) -> None:
         self._limit = budget_bytes >> _GRANULE_BITS
         self._touched: set[tuple[int, int]] = set()
-        self._spans: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
+        self._spans: dict[int, weakref.ref[mmap.mmap]] = {}
 
     def charge(self, span: mmap.mmap, start: int, stop: int) -> None:
         key = id(span)
@@ -79,11 +88,12 @@ class Residency:
         if granules <= self._touched:
             return
         if len(self._touched) + len(granules) > self._limit:
-            for charged in list(self._spans):
-                charged.madvise(mmap.MADV_DONTNEED)
+            for reference in list(self._spans.values()):
+                if (charged := reference()) is not None:
+                    charged.madvise(mmap.MADV_DONTNEED)
             self._touched.clear()
         self._touched |= granules
-        self._spans.add(span)
+        self._spans[key] = weakref.ref(span)
 
 
 def will_need(fd: int, offset: int, size: int) -> None:

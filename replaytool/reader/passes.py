@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 
 from replaytool.arguments import integer
 from replaytool.errors import ArgumentError, ArgumentTypeError
@@ -90,6 +90,12 @@ class Passes(ABC, Generic[Choice]):
 
     def __bool__(self) -> bool:
         return True
+
+    def __getitem__(self, index: object) -> NoReturn:
+        raise ArgumentTypeError(
+            f"{type(self).__name__} cannot be indexed. Loop over them directly, since they need no "
+            "DataLoader. To use one all the same, pass it store.sequences(...) and a batch_size."
+        )
 
     def __iter__(self) -> Iterator[Sample]:
         if self._running:

@@ -1,21 +1,51 @@
 """Means, spreads and quantiles of a field over any subset, in bounded memory."""
 
+import json
 import math
-from collections.abc import Iterator
-from typing import Any
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from replaytool.errors import ArgumentError
+from replaytool.arguments import as_path
+from replaytool.errors import ArgumentError, explaining_paths
 from replaytool.fields import Array
 from replaytool.images import image_axes
 from replaytool.reader.columns import Column
 from replaytool.reader.index import EpisodeIndex
 from replaytool.reader.order import random_words
+from replaytool.system import late_import
 
 QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
+_ARRAYS = ("mean", "std", "min", "max", *QUANTILES)
 SAMPLE_BYTES = 64 << 20
 _BLOCK_VALUES = 1 << 19
+
+
+Statistics: TypeAlias = dict[str, dict[str, Any]]
+
+
+@explaining_paths()
+def save_statistics(
+    statistics: Mapping[str, Mapping[str, Any]], path: str | os.PathLike[str]
+) -> None:
+    """Write what `Store.statistics` gave as JSON, with no loss."""
+    as_path(path).write_text(json.dumps(statistics, default=lambda values: values.tolist()))
+
+
+@explaining_paths()
+def load_statistics(path: str | os.PathLike[str]) -> Statistics:
+    """Read what `save_statistics` wrote, with the figures as arrays again."""
+    text = as_path(path).read_bytes()
+    try:
+        return {
+            name: figures | {key: np.array(figures[key], np.float64) for key in _ARRAYS}
+            for name, figures in json.loads(text).items()
+        }
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        remedy = "Give a file that save_statistics wrote"
+        raise ArgumentError(f"{path}: does not hold statistics", remedy=remedy) from error
 
 
 def field_statistics(index: EpisodeIndex, name: str) -> dict[str, Any]:
@@ -33,7 +63,7 @@ def field_statistics(index: EpisodeIndex, name: str) -> dict[str, Any]:
         if column.dtype.itemsize == 1 and width <= 1024:
             figures, estimated = _from_histograms(tables, column.dtype, width), False
         else:
-            kept = max(1000, SAMPLE_BYTES // (width * column.dtype.itemsize))
+            kept = max(1, SAMPLE_BYTES // (width * column.dtype.itemsize))
             figures, estimated = _from_moments(tables, count, kept), count > kept
     shaped = {key: np.asarray(values, np.float64).reshape(shape) for key, values in figures.items()}
     return {**shaped, "count": count, "quantiles_estimated": estimated}
@@ -80,12 +110,13 @@ def _from_moments(tables: Iterator[Array], count: int, kept: int) -> dict[str, A
     """
     stride = -(-count // kept)
     seen, pieces = 0, []
-    mean = squares = np.zeros(1)
+    mean = squares = total = np.zeros(1)
     least, most = np.array([np.inf]), np.array([-np.inf])
     for table in tables:
         values, size = table.astype(np.float64), len(table)
         # Chan's update, which stays accurate where the mean dwarfs the spread.
-        block_mean = values.mean(axis=0)
+        block_total = values.sum(axis=0)
+        total, block_mean = total + block_total, block_total / size
         shift = block_mean - mean
         squares = squares + ((values - block_mean) ** 2).sum(axis=0)
         squares += shift**2 * (seen * size / (seen + size))
@@ -94,14 +125,19 @@ def _from_moments(tables: Iterator[Array], count: int, kept: int) -> dict[str, A
         if stride > 1:
             rows = np.arange(0, size, stride)
             rows += (random_words(len(rows), seen) % np.uint64(stride)).astype(np.int64)
-            table = table[rows[rows < size]]
-        pieces.append(table)
+            rows = rows[rows < size]
+            is_last_chance = not pieces and not len(rows) and seen + size == count
+            table = table[-1:] if is_last_chance else table[rows]
+        if len(table):
+            pieces.append(table)
         seen += size
     shares = list(QUANTILES.values())
+    late_import("numpy.ma")  # which np.quantile would import with no care for forks
     width, step = len(mean), max(1, _BLOCK_VALUES * stride // count)
     quantiles = np.empty((len(shares), width))
     for first in range(0, width, step):
         sample = np.concatenate([p[:, first : first + step] for p in pieces], dtype=np.float64)
         quantiles[:, first : first + step] = np.quantile(sample, shares, 0, overwrite_input=True)
+    mean = np.where(np.isfinite(mean), mean, total / count)  # the update turns infinity into NaN
     figures = {"mean": mean, "std": np.sqrt(squares / count), "min": least, "max": most}
     return figures | dict(zip(QUANTILES, quantiles, strict=True))

@@ -6,9 +6,7 @@ from numbers import Real
 from pathlib import Path
 from typing import Any, TypeAlias
 
-import numpy as np
-
-from replaytool.arguments import Names, as_path, integer
+from replaytool.arguments import Names, as_path, integer, is_flag
 from replaytool.errors import (
     ArgumentError,
     UnknownNameError,
@@ -76,7 +74,7 @@ class Store(Indexed):
         return self._index.snapshot.tables.lines(ACCOUNTS)
 
     def select(self, episodes: Selection) -> "Store":
-        """A subset, by numbers and ids, a glob of ids, a slice, or a predicate on an episode."""
+        """A subset, by numbers and ids, a glob of ids, a slice, a mask, or a predicate."""
         if isinstance(episodes, str) and episodes in self._index.positions:
             episodes = [episodes]
         if isinstance(episodes, slice | str):
@@ -84,10 +82,7 @@ class Store(Indexed):
         if callable(episodes):
             positions = [episode.index for episode in self.episodes if episodes(episode)]
         else:
-            keys = list(episodes) if isinstance(episodes, Iterable) else [episodes]
-            if len(keys) == self.num_episodes and all(isinstance(k, bool | np.bool_) for k in keys):
-                keys = np.flatnonzero(np.array(keys)).tolist()
-            positions = [self.episodes._position(key) for key in keys]
+            positions = self._positions(episodes)
         return Store(self._index.pick(positions))
 
     def split(self, fraction: float, seed: int = 0) -> tuple["Store", "Store"]:
@@ -154,6 +149,19 @@ class Store(Indexed):
         """
         schedule = Schedule(batch_size, shuffle, seed, epochs, rank, world_size)
         return Lanes(self, seq_len, fields, schedule)
+
+    def _positions(self, chosen: Any) -> list[int]:
+        if hasattr(chosen, "tolist"):
+            chosen = chosen.tolist()  # an array or a tensor
+        keys = list(chosen) if isinstance(chosen, Iterable) else [chosen]
+        if not keys or not all(map(is_flag, keys)):
+            return list(map(self.episodes._position, keys))
+        if len(keys) != self.num_episodes:
+            raise ArgumentError(
+                f"The mask has {len(keys):,} flags for {self.num_episodes:,} episodes. "
+                "Give one for each."
+            )
+        return [position for position, flag in enumerate(keys) if flag]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Store, (self._index,)
