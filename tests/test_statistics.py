@@ -66,7 +66,7 @@ def test_the_sample_stays_within_its_size_however_wide_the_rows(out, monkeypatch
     tracemalloc.stop()
     assert peak < 6 << 20  # of 20 MB
     assert_allclose(found["mean"], 499.5)
-    assert abs(found["q50"] - 499.5).max() < (150 if sample_bytes else 500)
+    assert abs(found["q50"] - 499.5).max() < (20 if sample_bytes else 500)
 
 
 def test_infinity_gives_the_mean_that_numpy_gives(out, monkeypatch):

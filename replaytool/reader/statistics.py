@@ -14,13 +14,13 @@ from replaytool.fields import Array
 from replaytool.images import image_axes
 from replaytool.reader.columns import Column
 from replaytool.reader.index import EpisodeIndex
-from replaytool.reader.order import random_words
 from replaytool.system import late_import
 
 QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
 _ARRAYS = ("mean", "std", "min", "max", *QUANTILES)
 SAMPLE_BYTES = 64 << 20
 _BLOCK_VALUES = 1 << 19
+_GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 
 
 Statistics: TypeAlias = dict[str, dict[str, Any]]
@@ -106,7 +106,7 @@ def _from_histograms(tables: Iterator[Array], dtype: np.dtype[Any], width: int) 
 def _from_moments(tables: Iterator[Array], count: int, kept: int) -> dict[str, Array]:
     """Exact moments and extremes, with the quantiles of at most `kept` rows.
 
-    Past that, one random row is drawn from each run of equally many.
+    Past that, one row is taken from each run of equally many, at places that follow no period.
     """
     stride = -(-count // kept)
     seen, pieces = 0, []
@@ -123,11 +123,9 @@ def _from_moments(tables: Iterator[Array], count: int, kept: int) -> dict[str, A
         mean = mean + shift * (size / (seen + size))
         least, most = np.minimum(least, values.min(axis=0)), np.maximum(most, values.max(axis=0))
         if stride > 1:
-            rows = np.arange(0, size, stride)
-            rows += (random_words(len(rows), seen) % np.uint64(stride)).astype(np.int64)
-            rows = rows[rows < size]
-            is_last_chance = not pieces and not len(rows) and seen + size == count
-            table = table[-1:] if is_last_chance else table[rows]
+            runs = np.arange(seen // stride, (seen + size - 1) // stride + 1)
+            rows = runs * stride + ((runs + 1) * _GOLDEN_RATIO % 1 * stride).astype(np.int64) - seen
+            table = table[rows[(rows >= 0) & (rows < size)]]
         if len(table):
             pieces.append(table)
         seen += size
