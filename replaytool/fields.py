@@ -13,6 +13,7 @@ from replaytool.errors import ArgumentError, UnknownNameError, nearest
 Array: TypeAlias = npt.NDArray[Any]
 Sample: TypeAlias = dict[str, Array]
 
+BLOCK_BYTES = 4 << 20  # the most that a block of steps should hold, wherever steps are streamed
 _FIRST = {"observation": 0, "action": 1, "reward": 2}
 
 

@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 from helpers import contents
 
 from replaytool import ReplayError, convert, create_store, verify
@@ -58,10 +59,16 @@ def record(path):
 
 
 def main(folder, scenario, fault):
-    arrays.SHARD_BYTES, arrays.CHUNK_BYTES, plan._GROUP_BYTES = 65536, 4096, 1
-    rounds.ROUND_BYTES = rounds._NEW_PER_REWRITTEN = 0
-    if scenario == "overwrite by two renames":
-        disk.exchange = lambda first, second: False
+    patch = pytest.MonkeyPatch().setattr  # which refuses a name that has moved
+    patch(arrays, "SHARD_BYTES", 65536)
+    patch(arrays, "CHUNK_BYTES", 4096)
+    patch(plan, "_GROUP_BYTES", 1)
+    patch(rounds, "ROUND_BYTES", 0)
+    patch(rounds, "_NEW_PER_REWRITTEN", 0)
+    if scenario.startswith("overwrite "):
+        patch(disk, "exchange", lambda first, second: False)
+    if scenario == "overwrite in place":
+        patch(disk, "move_folder", lambda source, target: False)
     for source, first in (("old", 0), ("new", 2)):
         (folder / source).mkdir()
         for name, steps in episodes(first):
@@ -86,7 +93,7 @@ def main(folder, scenario, fault):
     old = state()
     operate()
     new = state()
-    legal = [old, new, None] if scenario == "overwrite by two renames" else [old, new]
+    legal = [old, new, None] if scenario.startswith("overwrite ") else [old, new]
     for step in itertools.count():
         prepare()
         if not (child := os.fork()):

@@ -20,7 +20,8 @@ from replaytool.store import disk
 
 @pytest.mark.parametrize("fault", ["full", "exit"])
 @pytest.mark.parametrize(
-    "scenario", ["convert", "overwrite", "overwrite by two renames", "append", "record"]
+    "scenario",
+    ["convert", "overwrite", "overwrite by two renames", "overwrite in place", "append", "record"],
 )
 def test_failing_each_write_sync_and_rename(tmp_path, scenario, fault):
     command = [sys.executable, ROOT / "tests/faults.py", tmp_path, scenario, fault]

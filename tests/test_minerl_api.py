@@ -193,3 +193,10 @@ def test_the_patterns_that_leak_in_minerl(root, pattern):
         """,
         root,
     )
+
+
+def test_arguments_that_have_no_effect_say_so(data):
+    with pytest.warns(UserWarning, match="include_metadata has no effect"):
+        assert len(next(data.batch_iter(2, 5, include_metadata=True))) == 5
+    with pytest.warns(UserWarning, match="include_monitor_data has no effect"):
+        data.load_data(NAMES[0], include_monitor_data=True)

@@ -1,6 +1,8 @@
 """The recorders, on the real Gymnasium and MushroomRL."""
 
 import importlib.util
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import gymnasium
 import numpy as np
@@ -12,6 +14,7 @@ from numpy.testing import assert_array_equal
 
 from replaytool import ReplayError, open_store
 from replaytool.compat.gymnasium import RecordEpisodes, RecordVectorEpisodes
+from replaytool.compat.mushroom import RecordDataset
 from replaytool.store import recording, spool
 
 
@@ -150,3 +153,42 @@ def test_the_mushroom_callback_stores_what_collect_dataset_holds(tmp_path, conve
     assert contents(recorded, ids=False) == contents(
         converted(tmp_path / "collected.pkl"), ids=False
     )
+
+
+def play(env, steps=11):
+    env.reset()
+    for _ in range(steps):
+        env.step(env.action_space.sample())
+    env.close()
+
+
+@pytest.mark.parametrize("as_list", [False, True])
+@pytest.mark.parametrize(("mode", "steps"), [("SameStep", 11), ("NextStep", 9)])
+def test_the_mode_is_not_taken_from_metadata_that_others_share(out, mode, steps, as_list):
+    inner = SyncVectorEnv([lambda: Counting(3)], autoreset_mode=mode)
+    other = AutoresetMode.NEXT_STEP if mode == "SameStep" else AutoresetMode.SAME_STEP
+    env = gymnasium.wrappers.vector.DictInfoToList(inner) if as_list else inner
+    inner.metadata = {"autoreset_mode": other}
+    play(RecordVectorEpisodes(env, out))
+    assert_aligned(open_store(out))
+    assert open_store(out).num_steps == steps
+
+
+def test_an_environment_made_from_a_recorders_spec_does_not_record(out):
+    play(env := RecordEpisodes(gymnasium.make("CartPole-v1"), out, overwrite=True), steps=3)
+    play(gymnasium.make(env.spec), steps=5)
+    assert lengths(open_store(out)) == [3]
+
+
+def test_threads_that_share_a_callback_keep_their_own_episodes(out):
+    together = threading.Barrier(2)
+
+    def run(start):
+        for t in range(start, start + 4):
+            recorder([(np.array([t]), np.array([0]), 0.0, np.array([t + 1]), False, t % 10 == 3)])
+            together.wait(60)
+
+    with RecordDataset(out) as recorder, ThreadPoolExecutor(2) as threads:
+        list(threads.map(run, [0, 10]))
+    seen = sorted(each["observation"].ravel().tolist() for each in open_store(out).episodes)
+    assert seen == [[0, 1, 2, 3], [10, 11, 12, 13]]

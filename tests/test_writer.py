@@ -2,6 +2,8 @@ import gc
 import signal
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -245,3 +247,84 @@ def test_memory_does_not_grow_with_an_episode(out):
         """,
         out,
     )
+
+
+@pytest.mark.parametrize("by_steps", [False, True])
+def test_threads_that_share_a_writer_keep_their_own_values(out, monkeypatch, by_steps):
+    monkeypatch.setattr(recording, "COMMIT_BYTES", 2 << 20)
+    together = threading.Barrier(4)
+
+    def act(first):
+        for number in range(first, first + 12):
+            rows = np.full((10, 8192), number, np.int32)
+            together.wait(60)
+            if not by_steps:
+                writer.add_episode({"observation": rows}, id=str(number))
+                continue
+            for row in rows:
+                writer.add_step({"observation": row})
+                together.wait(60)
+            writer.end_episode(id=str(number))
+
+    with create_store(out) as writer, ThreadPoolExecutor(4) as threads:
+        list(threads.map(act, [0, 12, 24, 36]))
+    store = open_store(out)
+    assert lengths(store) == [10] * 48 and verify(out).ok
+    assert all((each["observation"] == int(each.id)).all() for each in store.episodes)
+
+
+def test_a_thread_that_adds_no_steps_can_end_the_only_open_episode(out):
+    with create_store(out) as writer, ThreadPoolExecutor(1) as camera:
+        for action in (1, 2):
+            camera.submit(writer.add_step, {"action": action}).result()
+        writer.end_episode(terminated=True)
+        camera.submit(writer.add_step, {"action": 3}).result()
+    assert [(len(e), e.terminated) for e in open_store(out).episodes] == [(2, True), (1, False)]
+
+
+def test_a_child_forked_during_a_write_is_refused_and_does_not_hang(out):
+    python(
+        """
+        import os, signal, sys, threading, warnings
+        import numpy as np, pytest
+        from replaytool import ReplayError, create_store
+
+        warnings.simplefilter("ignore", DeprecationWarning)
+        inside, forked = threading.Event(), threading.Event()
+
+        class Slow:
+            def __array__(self, dtype=None, copy=None):
+                inside.set(), forked.wait()
+                return np.zeros(3)
+
+        with create_store(sys.argv[1]) as writer:
+            thread = threading.Thread(target=writer.add_episode, args=({"action": Slow()},))
+            thread.start(), inside.wait()
+            if not (child := os.fork()):
+                signal.alarm(20)
+                for use in (writer.commit, writer.end_episode, lambda: writer.add_step({"a": 1})):
+                    with pytest.raises(ReplayError, match="after a fork"):
+                        use()
+                writer.close()
+                os._exit(0)
+            forked.set(), thread.join()
+            assert os.waitpid(child, 0)[1] == 0
+        """,
+        out,
+    )
+    assert lengths(open_store(out)) == [3]
+
+
+def test_an_episode_that_ends_otherwise_is_a_different_one(out):
+    with create_store(out) as writer:
+        writer.add_episode({"action": [1]}, id="a", terminated=True)
+        assert not writer.add_episode({"action": [1]}, id="a", terminated=True)
+        with pytest.raises(ReplayError, match="a different episode 'a'"):
+            writer.add_episode({"action": [1]}, id="a", truncated=True)
+
+
+def test_a_store_states_a_frame_rate_only_while_it_is_true(out):
+    write_store(out, [2], fps=20)
+    assert write_store(out, [2], first=1, append=True).fps == 20
+    with pytest.warns(UserWarning, match="fps=20.0, so with episodes at fps=60.0"):
+        assert write_store(out, [2], first=2, append=True, fps=60).fps is None

@@ -11,7 +11,7 @@ from replaytool.errors import ArgumentError, require
 from replaytool.fields import Sample
 
 if not TYPE_CHECKING:
-    require("gymnasium", "gymnasium")
+    require("gymnasium.vector", "gymnasium", having="AutoresetMode")
 
 import gymnasium
 from gymnasium import spaces
@@ -87,6 +87,11 @@ class RecordEpisodes(gymnasium.Wrapper[Any, Any, Any, Any]):
         self._actions = _Layout(env.action_space, "action")
         self._recorder = _recorder(env, path, options)
 
+    @property
+    def spec(self) -> Any:  # type: ignore[override]
+        """That of the environment alone: one made from it must not write to the same store."""
+        return self.env.spec
+
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         observation, info = self.env.reset(seed=seed, options=options)
         self._recorder.reset(0, self._observations.rows(observation), seed)
@@ -115,7 +120,9 @@ class RecordVectorEpisodes(VectorWrapper):
 
     def __init__(self, env: VectorEnv, path: str | os.PathLike[str], **options: Any) -> None:
         super().__init__(env)
-        self._mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+        # Some classes share one metadata dict, which has the mode of whichever was built last.
+        stated = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
+        self._mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", stated))
         self._observations = _Layout(env.single_observation_space, "observation")
         self._actions = _Layout(env.single_action_space, "action")
         self._recorder = _recorder(env, path, options)
@@ -134,12 +141,18 @@ class RecordVectorEpisodes(VectorWrapper):
         seen = self._observations.rows(observations, self.num_envs)
         for env in range(self.num_envs):
             now, ending = _row(seen, env), (terminations[env], truncations[env])
+            final = _final_observation(info, env) if any(ending) else None
             if self._mode == AutoresetMode.NEXT_STEP and not self._recorder.is_running(env):
                 self._recorder.reset(env, now)  # this step was a reset, and its action was ignored
-            elif self._mode == AutoresetMode.SAME_STEP and any(ending):
-                final = self._observations.rows(info["final_obs"][env])
-                self._recorder.step(env, _row(taken, env), rewards[env], final, *ending)
+            elif final is not None:  # it has reset in this same step, whatever mode it states
+                last = self._observations.rows(final)
+                self._recorder.step(env, _row(taken, env), rewards[env], last, *ending)
                 self._recorder.reset(env, now)
+            elif self._mode == AutoresetMode.SAME_STEP and any(ending):
+                raise ArgumentError(
+                    "The environment resets in the same step, and its info has no 'final_obs'. "
+                    "Put the recorder inside the wrapper that removes it."
+                )
             else:
                 self._recorder.step(env, _row(taken, env), rewards[env], now, *ending)
         return result
@@ -154,6 +167,13 @@ class RecordVectorEpisodes(VectorWrapper):
                 self._recorder.close()
         finally:
             self.env.close(**keywords)
+
+
+def _final_observation(info: Any, env: int) -> Any:
+    """`DictInfoToList` makes a list of each environment's info out of a dict of columns."""
+    if isinstance(info, list):
+        return info[env].get("final_obs")
+    return info["final_obs"][env] if "final_obs" in info else None
 
 
 def _row(block: Sample, env: int) -> Sample:

@@ -1,6 +1,7 @@
 """A MushroomRL callback that records straight to a store, in place of `CollectDataset`."""
 
 import os
+import threading
 from typing import Any, Self
 
 import numpy as np
@@ -12,7 +13,7 @@ from replaytool.fields import Sample, flatten
 class RecordDataset:
     """Pass it to `Core` as `callback_step`. Other keywords go to `create_store`.
 
-    Use it in a `with` block, or call `close`.
+    Use it in a `with` block, or call `close`. Threads that each run a `Core` may share it.
     """
 
     def __init__(self, path: str | os.PathLike[str], **options: Any) -> None:
@@ -22,13 +23,14 @@ class RecordDataset:
         """MushroomRL 1.x passes a list of samples, and 2.x a single one."""
         if isinstance(samples, tuple):
             samples = [samples]
+        env = threading.current_thread()
         for state, action, reward, following, absorbing, last, *_ in samples:
-            seen, expected = _row(state, "observation"), self._recorder.observation(0)
+            seen, expected = _row(state, "observation"), self._recorder.observation(env)
             # A run that is limited by steps stops without a flag, and the next one resets.
             if expected is None or not _equal(seen, expected):
-                self._recorder.reset(0, seen)
+                self._recorder.reset(env, seen)
             taken, successor = _row(action, "action"), _row(following, "observation")
-            self._recorder.step(0, taken, reward, successor, absorbing, last)
+            self._recorder.step(env, taken, reward, successor, absorbing, last)
 
     def commit(self) -> None:
         """Make the finished episodes durable now."""

@@ -1,22 +1,23 @@
 """What the recorders share: following several environments, each with one open episode."""
 
 import os
-from collections.abc import Mapping
+import weakref
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from replaytool.fields import Sample
-from replaytool.store.spool import Draft
-from replaytool.store.writer import create_store
+from replaytool.store.recording import Recording
+from replaytool.store.spool import OpenEpisode
 
 
 @dataclass
 class _Run:
     observation: Sample
     metadata: Mapping[str, Any]
-    draft: Draft | None = None
+    episode: OpenEpisode | None = None
 
 
 class Recorder:
@@ -25,26 +26,28 @@ class Recorder:
     def __init__(
         self, path: str | os.PathLike[str], metadata: Mapping[str, Any], **options: Any
     ) -> None:
-        self._writer = create_store(path, **options)
-        self._recording = self._writer._recording
+        self._recording = Recording(path, **options)
         self._metadata = metadata
-        self._runs: dict[int, _Run] = {}
+        self._runs: dict[Hashable, _Run] = {}
+        weakref.finalize(self, self._recording.close)
 
-    def is_running(self, env: int) -> bool:
+    def is_running(self, env: Hashable) -> bool:
         return env in self._runs
 
-    def observation(self, env: int) -> Sample | None:
-        return self._runs[env].observation if env in self._runs else None
+    def observation(self, env: Hashable) -> Sample | None:
+        run = self._runs.get(env)
+        return run.observation if run else None
 
-    def reset(self, env: int, observation: Sample, seed: int | None = None) -> None:
+    def reset(self, env: Hashable, observation: Sample, seed: int | None = None) -> None:
         """Start an episode. One that is still open is kept, as unfinished."""
-        self._end(env)
-        seeded = {} if seed is None else {"seed": seed}
-        self._runs[env] = _Run(observation, {**self._metadata, **seeded})
+        with self._recording.exclusive():
+            self._end(env)
+            seeded = {} if seed is None else {"seed": seed}
+            self._runs[env] = _Run(observation, {**self._metadata, **seeded})
 
     def step(
         self,
-        env: int,
+        env: Hashable,
         action: Sample,
         reward: Any,
         observation: Sample,
@@ -52,36 +55,37 @@ class Recorder:
         truncated: Any,
     ) -> None:
         """Steps between an episode's end and the next reset belong to none, and are ignored."""
-        # If this fails, the episode lacks a step, and must not be carried on as if it did not.
-        run = self._runs.pop(env, None)
-        if run is None:
-            return
-        earned = np.asarray(reward, np.float64)
-        block = {
-            **run.observation,
-            **action,
-            "reward": earned.reshape(1) if earned.size == 1 else earned[None],
-        }
-        run.draft, run.observation = self._recording.add(run.draft, block), observation
-        self._runs[env] = run
-        if terminated or truncated:
-            self._end(env, bool(terminated), bool(truncated))
-        self._recording.commit_if_due()
+        with self._recording.exclusive():
+            # If this fails, the episode lacks a step, and must not be carried on as if it did not.
+            run = self._runs.pop(env, None)
+            if run is None:
+                return
+            earned = np.asarray(reward, np.float64)
+            earned = earned.reshape(1) if earned.size == 1 else earned[None]
+            block = {**run.observation, **action, "reward": earned}
+            run.episode, run.observation = self._recording.add(run.episode, block), observation
+            self._runs[env] = run
+            if terminated or truncated:
+                self._end(env, bool(terminated), bool(truncated))
+            self._recording.commit_if_due()
 
     def commit(self) -> None:
-        self._writer.commit()
+        with self._recording.exclusive():
+            self._recording.commit()
 
     def close(self) -> None:
-        try:
-            if self._recording.is_usable:
-                for env in list(self._runs):
+        if self._recording.is_forked:
+            return
+        with self._recording.exclusive():
+            try:
+                for env in [] if self._recording.closed else list(self._runs):
                     self._end(env)
-        finally:
-            self._recording.close()
+            finally:
+                self._recording.close()
 
-    def _end(self, env: int, terminated: bool = False, truncated: bool = False) -> None:
+    def _end(self, env: Hashable, terminated: bool = False, truncated: bool = False) -> None:
         run = self._runs.pop(env, None)
-        if run and run.draft:
+        if run and run.episode:
             self._recording.end(
-                run.draft, terminated, truncated, run.observation, None, run.metadata
+                run.episode, terminated, truncated, run.observation, None, run.metadata
             )

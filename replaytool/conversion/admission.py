@@ -12,8 +12,9 @@ from replaytool.errors import BadReplayError, ReplayError
 from replaytool.layout import manifest as layout
 from replaytool.schema import Schema, difference
 from replaytool.sources.base import Note
-from replaytool.store.catalog import digest, read_catalog
-from replaytool.store.parts import Chosen, Table
+from replaytool.store.blueprint import Compress
+from replaytool.store.catalog import Catalog, digest
+from replaytool.store.spooled import Admitted, EpisodeTable
 from replaytool.store.transaction import Transaction
 
 Done = tuple[Sequence[Work], Outcome]
@@ -41,21 +42,22 @@ class Admission:
     """Knows the store's fields and every id in it, as staged so far."""
 
     def __init__(
-        self, transaction: Transaction, sources: Sequence[Source], tally: Tally, skip_bad: bool
+        self,
+        transaction: Transaction,
+        sources: Sequence[Source],
+        tally: Tally,
+        skip_bad: bool,
+        compress: Compress,
     ) -> None:
         self.schema: Schema = transaction.manifest.schema if transaction.manifest else {}
         self._transaction, self._sources, self._tally = transaction, sources, tally
         self._skip_bad = skip_bad
-        self._catalog = read_catalog(transaction)
-        self._earlier: dict[str, set[str]] = {}  # the ids that each source gave in the past
-        if transaction.base:
-            ids = list(self._catalog)
-            accounts = transaction.tables().lines(layout.ACCOUNTS)
-            for _, source, numbers in episodes_from(accounts):
-                if source["format"] != "replaytool":
-                    self._earlier.setdefault(source["path"], set()).update(ids[n] for n in numbers)
+        published = transaction.base.num_episodes if transaction.base else 0
+        self.catalog = Catalog(
+            transaction.tables() if transaction.manifest else None, compress, published
+        )
 
-    def admit(self, batch: Sequence[Done]) -> list[Chosen]:
+    def admit(self, batch: Sequence[Done]) -> list[Admitted]:
         """The episodes that fit the store and are new to it. The tally is brought up to date."""
         if not self.schema:
             # Most episodes decide, so that one odd first episode does not condemn the rest.
@@ -71,11 +73,11 @@ class Admission:
                 self._skip(task, reason)
             for table in outcome.part.tables:
                 if ids := dict(self._admit_table(group, table)):
-                    chosen.append(Chosen(outcome.part, table, list(ids), list(ids.values())))
+                    chosen.append(Admitted(outcome.part, table, list(ids), list(ids.values())))
             self._tally.tasks_done += len(group)
         return chosen
 
-    def _admit_table(self, group: Sequence[Work], table: Table) -> Iterator[tuple[int, str]]:
+    def _admit_table(self, group: Sequence[Work], table: EpisodeTable) -> Iterator[tuple[int, str]]:
         tally, records, checksums = self._tally, table.records, table.checksums
         mismatch = difference(table.schema, self.schema)
         for number in records["order"].argsort().tolist():
@@ -88,7 +90,9 @@ class Admission:
                     f"{work.task.files[0]}: episode {episode_id!r} {mismatch}, unlike {others}. "
                     "Give it a store of its own, or make them agree with --fields or --resize.",
                 )
-            elif name := self._name(work, episode_id, digest(length, checksums[number].tolist())):
+            elif name := self._name(
+                work, episode_id, digest(length, ending, checksums[number].tolist())
+            ):
                 tally.per_source[work.source] += 1
                 tally.num_steps += length
                 tally.unfinished += ending == layout.UNFINISHED
@@ -96,25 +100,22 @@ class Admission:
 
     def _name(self, work: Work, episode_id: str, content: int) -> str | None:
         """The episode's id in the store, or None if the store has it already."""
-        source, taken = self._sources[work.source], []
-        for name in possible_ids(episode_id, source):
-            if name not in self._catalog:
-                break
-            if self._catalog[name] == content:
-                self._tally.already_present += 1
-                return None
-            taken.append(name)
-        if not self._earlier.get(str(source.path), set()).isdisjoint(taken):
+        source = self._sources[work.source]
+        place = self.catalog.place_from(source.path, episode_id, content)
+        if not place.is_new:
+            self._tally.already_present += 1
+            return None
+        if source.format != "replaytool" and self.catalog.has_changed(source.path, place):
             raise ReplayError(
                 f"{work.task.files[0]}: episode {episode_id!r} has changed since it was converted. "
                 "Pass --overwrite to convert everything afresh, or --exclude to keep the old one."
             )
-        if taken:
+        if place.id != episode_id:
             self._tally.notes.add(
                 Note("Ids prefixed with their source's name, as they were taken", 1)
             )
-        self._catalog[name] = content
-        return name
+        self.catalog.enter(place.id, content)
+        return place.id
 
     def _skip(self, task: int, reason: str) -> None:
         if not self._skip_bad:

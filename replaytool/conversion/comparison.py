@@ -22,7 +22,7 @@ from replaytool.schema import Values, difference, kinds_of
 from replaytool.sources.base import BLOCK_BYTES, Bad, End, Options, Steps, Task
 from replaytool.store.damage import Finding
 from replaytool.store.spool import metadata_text
-from replaytool.store.text import as_text
+from replaytool.store.vocabulary import as_text
 
 
 @dataclass

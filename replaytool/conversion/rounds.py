@@ -16,7 +16,8 @@ from replaytool.errors import ReplayError
 from replaytool.layout import manifest as layout
 from replaytool.sources.base import Note, Options
 from replaytool.store import disk
-from replaytool.store.blueprint import Compress, check_compression, compressed_fields, empty_store
+from replaytool.store.blueprint import Compress, compressed_fields, empty_store
+from replaytool.store.staging import Staging
 from replaytool.store.transaction import Journal, Transaction
 from replaytool.version import VERSION
 
@@ -62,7 +63,6 @@ class Conversion:
             return
         transaction.begin()
         if transaction.base:
-            check_compression(transaction.base, transaction.base.schema, self._request.compress)
             self._leave_out(set(transaction.tables().lines(layout.FINGERPRINTS)))
         tally = self._continuable(journal.progress) if journal else None
         if journal and tally and transaction.resume(journal):
@@ -119,7 +119,9 @@ class Conversion:
         self, workers: Workers, on_progress: Callable[[Progress], None], sized: bool
     ) -> None:
         request, transaction = self._request, self._transaction
-        admission = Admission(transaction, self._plan.sources, self._tally, request.skip_bad)
+        admission = Admission(
+            transaction, self._plan.sources, self._tally, request.skip_bad, request.compress
+        )
         groups = list(grouped(self.remaining))
         jobs = self._spool_jobs(groups)
         meter = Meter(self._work, groups, jobs, self._tally.num_steps, on_progress)
@@ -187,7 +189,7 @@ class Conversion:
                 text = "No field has 1 KiB a step, so none is compressed"
                 tally.notes.add(Note(text, warning=True))
         tally.complete = last
-        transaction.add(chosen, self._history() if last else {}, workers.write)
+        Staging(transaction, workers.write).add(chosen, self._history() if last else {})
         if last:
             base = transaction.base
             fps = self._plan.fps if base is None or base.fps == self._plan.fps else None

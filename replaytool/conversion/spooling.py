@@ -14,8 +14,8 @@ from replaytool.layout.checksums import crc32c
 from replaytool.layout.manifest import ending_of
 from replaytool.sources.base import Bad, End, Note, Options, Steps, Task
 from replaytool.store import disk
-from replaytool.store.parts import Part
-from replaytool.store.spool import Draft, Spool, metadata_text
+from replaytool.store.spool import OpenEpisode, Spool, metadata_text
+from replaytool.store.spooled import Spooled
 
 OUTCOME = "outcome.json"
 STEPS_READ = "steps"
@@ -29,7 +29,7 @@ class Stopped(Exception):
 
 @dataclass
 class Outcome:
-    part: Part
+    part: Spooled
     notes: list[Note]
     skipped: list[tuple[int, str]]  # the task's place in its group, and the reason
     reused: bool = False
@@ -72,7 +72,7 @@ class SpoolJob:
     def _spool(self, spool: Spool, tick: Callable[[], None]) -> Iterator[tuple[int, Note | Bad]]:
         steps, beat = 0, time.monotonic()
         for number, task in enumerate(self.tasks):
-            drafts: dict[str, Draft | None] = {}  # None for an episode that was refused
+            drafts: dict[str, OpenEpisode | None] = {}  # None for an episode that was refused
             for event in events(task, self.options):
                 if isinstance(event, Steps | End):
                     try:
@@ -108,7 +108,7 @@ class SpoolJob:
         try:
             header, _, body = (self.folder / OUTCOME).read_text().partition("\n")
             expected, notes, skipped = json.loads(header)
-            part, checksum = Part.from_json(body), 0
+            part, checksum = Spooled.from_json(body), 0
             if any(Path(path).parent != self.folder for path in part.files):
                 return None  # the work folder was moved
             for path in part.files:
@@ -122,7 +122,9 @@ class SpoolJob:
         return Outcome(part, [Note(*n) for n in notes], list(map(tuple, skipped)), reused=True)
 
 
-def _store(spool: Spool, drafts: dict[str, Draft | None], event: Steps | End, task: int) -> int:
+def _store(
+    spool: Spool, drafts: dict[str, OpenEpisode | None], event: Steps | End, task: int
+) -> int:
     """Hand an event to the spool. Returns how many steps it held."""
     draft = drafts.get(event.episode)
     if draft is None and event.episode in drafts:
@@ -134,6 +136,6 @@ def _store(spool: Spool, drafts: dict[str, Draft | None], event: Steps | End, ta
     if draft is not None:
         metadata = metadata_text(event.metadata)
         ending = ending_of(event.terminated, event.truncated)
-        spool.finish(spool.settle(draft, event.final), event.episode, ending, metadata, task)
+        spool.finish(spool.settled_copy(draft, event.final), event.episode, ending, metadata, task)
         del drafts[event.episode]
     return 0

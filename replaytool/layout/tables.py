@@ -94,3 +94,16 @@ class Tables:
         if len(ids) != self.manifest.num_episodes:
             raise damaged(self.root / layout.IDS, "it does not have an id for each episode")
         return ids
+
+
+def checked_tables(
+    root: Path, manifest: Manifest, root_of: Callable[[ArraySpec, int], Path] | None = None
+) -> Tables:
+    """Tables whose bytes are held to their checksums, for a caller who builds on them."""
+
+    def checked(array: ArraySpec, number: int) -> Shard:
+        shard = Shard(root_of(array, number) if root_of else root, array, manifest.store_id, number)
+        shard.check()
+        return shard
+
+    return Tables(root, manifest, checked)

@@ -4,7 +4,6 @@ import os
 from typing import TypeAlias
 
 from replaytool.arguments import Names
-from replaytool.errors import ArgumentError
 from replaytool.fields import expand, is_observation
 from replaytool.layout import manifest as layout
 from replaytool.layout.arrays import ArraySpec
@@ -61,13 +60,3 @@ def empty_store(schema: Schema, compress: Compress, fps: float | None) -> Manife
             texts.append(field.categories)
     arrays += [step_array(path, Kind("uint8", ()), False) for path in texts]
     return Manifest(os.urandom(16).hex(), 0, 0, fps, fields, {a.path: a for a in arrays})
-
-
-def check_compression(manifest: Manifest, schema: Schema, compress: Compress) -> None:
-    """An append follows the store's compression, and cannot add to it."""
-    for name in compressed_fields(schema, compress):
-        if manifest.arrays[manifest.fields[name].steps].codec.is_plain:
-            raise ArgumentError(
-                f"The store holds {name!r} uncompressed, and an append cannot change that. Append "
-                "without compression, or convert the store into a new one with --compress."
-            )

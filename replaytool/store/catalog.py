@@ -1,22 +1,137 @@
-"""The episodes a store already has, so that none enters it twice."""
+"""What a store holds so far, and the rules for adding to it.
 
+Writers, conversions, dry runs and `verify` all ask here whether an episode is new.
+"""
+
+import itertools
 from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
 
-from replaytool.store.transaction import Transaction
+from replaytool.errors import ArgumentError
+from replaytool.layout.history import contributions
+from replaytool.layout.manifest import Manifest
+from replaytool.layout.tables import Tables
+from replaytool.schema import Schema
+from replaytool.store.blueprint import Compress, compressed_fields, empty_store
+from replaytool.system import cached
+
+_FIRST_OF_SEVERAL = "/episode_0"
 
 
-def digest(length: int, checksums: Sequence[int]) -> int:
-    """Equal for episodes with equal steps and final observations."""
-    return hash((length, *checksums))
+def digest(length: int, ending: int, checksums: Sequence[int]) -> int:
+    """Equal for episodes with equal steps, endings and final observations."""
+    return hash((length, ending, *checksums))
 
 
-def read_catalog(transaction: Transaction) -> dict[str, int]:
-    """Each staged episode's digest by its id, in the store's order."""
-    if transaction.manifest is None:
-        return {}
-    tables = transaction.tables()
-    ids, lengths, checksums = tables.ids, tables.lengths, tables.checksums
-    return {
-        episode_id: digest(length, row.tolist())
-        for episode_id, length, row in zip(ids, lengths.tolist(), checksums, strict=True)
-    }
+class Place(NamedTuple):
+    """The id that an episode has or would get, and those that different episodes have taken."""
+
+    id: str
+    is_new: bool
+    rivals: Sequence[str] = ()
+
+
+class Catalog:
+    """`tables` are those of the store as staged, and `published` counts its older episodes."""
+
+    def __init__(
+        self, tables: Tables | None, compress: Compress = False, published: int | None = None
+    ) -> None:
+        self.schema: Schema = {}
+        self._tables, self._compress = tables, compress
+        self._contents: dict[str, int] = {}
+        self._published: frozenset[str] = frozenset()
+        self._long_chains: dict[tuple[str, str], tuple[list[str], dict[int, str]]] = {}
+        if tables is None:
+            return
+        self.schema = tables.manifest.schema
+        columns = tables.lengths.tolist(), tables.endings.tolist(), tables.checksums
+        for episode_id, length, ending, row in zip(tables.ids, *columns, strict=True):
+            self._contents[episode_id] = digest(length, ending, row.tolist())
+        self._published = frozenset(tables.ids[:published])
+        _check_compression(tables.manifest, compress)
+
+    def __len__(self) -> int:
+        return len(self._contents)
+
+    def __contains__(self, episode_id: str) -> bool:
+        return episode_id in self._contents
+
+    def enter(self, episode_id: str, content: int) -> None:
+        self._contents[episode_id] = content
+
+    def place_named(self, episode_id: str | None, content: int) -> Place:
+        """For an episode that must have the id that its writer gives, or else gets a number."""
+        if episode_id is None:
+            names = (f"episode_{number}" for number in itertools.count(len(self)))
+            return Place(next(name for name in names if name not in self), True)
+        is_new = self._contents.get(episode_id) != content
+        return Place(episode_id, is_new, [episode_id] if is_new and episode_id in self else ())
+
+    def place_from(self, source: Path, episode_id: str, content: int) -> Place:
+        """For a source's episode, which gets the source's name in front if its id is taken."""
+        place = self._walk(source, episode_id, content)
+        # A file's only episode has the file's id, and is its episode 0 once the file has grown.
+        twin = episode_id.removesuffix(_FIRST_OF_SEVERAL)
+        twin = twin if twin != episode_id else episode_id + _FIRST_OF_SEVERAL
+        if place.is_new and twin in self._published:
+            other = self._walk(source, twin, content)
+            if not other.is_new:
+                return other
+            return place._replace(rivals=[*place.rivals, *other.rivals])
+        return place
+
+    def has_changed(self, source: Path, place: Place) -> bool:
+        """Whether this source gave a different episode under that id in an earlier conversion."""
+        earlier = self._given_by.get(source) if place.rivals else None
+        return earlier is not None and not earlier.isdisjoint(place.rivals)
+
+    def is_contested(self, source: Path, episode_id: str) -> bool:
+        """Whether it takes an episode's content to tell which id it has."""
+        return episode_id not in self or _prefixed(source, episode_id, 1) in self
+
+    def blank_store(self, fps: float | None) -> Manifest:
+        return empty_store(self.schema, self._compress, fps)
+
+    def _walk(self, source: Path, episode_id: str, content: int) -> Place:
+        if episode_id not in self:
+            return Place(episode_id, True)
+        # Long chains are remembered, or merging many stores with equal ids would be quadratic.
+        key = source.stem, episode_id
+        taken, by_content = self._long_chains.get(key) or ([], {})
+        while (name := _prefixed(source, episode_id, len(taken))) in self:
+            taken.append(name)
+            by_content.setdefault(self._contents[name], name)
+        if len(taken) > 4:
+            self._long_chains[key] = taken, by_content
+        known = by_content.get(content)
+        return Place(name, True, taken) if known is None else Place(known, False)
+
+    @cached
+    def _given_by(self) -> dict[Path, set[str]]:
+        given: dict[Path, set[str]] = {}
+        if self._tables is not None:
+            ids = self._tables.ids
+            for each in contributions(self._tables):
+                given.setdefault(each.path, set()).update(ids[n] for n in each.episodes)
+        return given
+
+
+def joint_fps(rates: Sequence[float | None]) -> float | None:
+    """A store has a frame rate only if all its episodes have the same."""
+    return rates[0] if len(set(rates)) == 1 else None
+
+
+def _prefixed(source: Path, episode_id: str, copy: int) -> str:
+    return f"{source.stem}{f'~{copy}' * (copy > 1)}/{episode_id}" if copy else episode_id
+
+
+def _check_compression(manifest: Manifest, compress: Compress) -> None:
+    """An append follows the store's compression, and cannot add to it."""
+    for name in compressed_fields(manifest.schema, compress):
+        if manifest.arrays[manifest.fields[name].steps].codec.is_plain:
+            raise ArgumentError(
+                f"The store holds {name!r} uncompressed, and an append cannot change that. Append "
+                "without compression, or convert the store into a new one with --compress."
+            )

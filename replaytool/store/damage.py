@@ -16,8 +16,8 @@ from replaytool.layout.manifest import METADATA, Manifest
 from replaytool.layout.shards import Shard
 from replaytool.layout.tables import Tables
 from replaytool.reader.columns import Column
-from replaytool.store.text import Vocabulary
 from replaytool.store.transaction import work_folder
+from replaytool.store.vocabulary import Vocabulary
 from replaytool.units import counted, some_of
 
 _BLOCK_BYTES = 4 << 20

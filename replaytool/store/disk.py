@@ -81,6 +81,18 @@ def rename(source: Path, target: Path) -> None:
         os.replace(source, target)
 
 
+def move_folder(source: Path, target: Path) -> bool:
+    """False where a folder cannot move, as in a layer of a container's image."""
+    with writing(source):
+        try:
+            os.replace(source, target)
+        except OSError as error:
+            if error.errno != errno.EXDEV:
+                raise
+            return False
+    return True
+
+
 def exchange(first: Path, second: Path) -> bool:
     """Swap two paths in one step. False where the system or file system cannot."""
     function = getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None)
@@ -89,7 +101,7 @@ def exchange(first: Path, second: Path) -> bool:
     if not function(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE):
         return True
     code = ctypes.get_errno()
-    if code in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP):
+    if code in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EXDEV):
         return False
     with writing(second):
         raise OSError(code, os.strerror(code))

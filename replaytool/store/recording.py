@@ -1,19 +1,24 @@
 """A store that is written episode by episode, and committed as it grows."""
 
-import itertools
+import math
 import os
+import threading
 import time
+import warnings
 from collections.abc import Mapping
-from pathlib import Path
+from dataclasses import replace
+from numbers import Real
 from typing import Any
 
+from replaytool.arguments import as_path
 from replaytool.errors import ArgumentError, ArgumentTypeError, ReplayError
 from replaytool.layout.manifest import ending_of
 from replaytool.schema import Schema, Values, difference, kinds_of, schema_of
-from replaytool.store.blueprint import Compress, check_compression, compressed_fields, empty_store
-from replaytool.store.catalog import digest, read_catalog
-from replaytool.store.parts import Chosen
-from replaytool.store.spool import Draft, Spool, metadata_text
+from replaytool.store.blueprint import Compress, compressed_fields
+from replaytool.store.catalog import Catalog, digest, joint_fps
+from replaytool.store.spool import OpenEpisode, Spool, metadata_text
+from replaytool.store.spooled import Admitted
+from replaytool.store.staging import Staging
 from replaytool.store.transaction import Transaction
 
 COMMIT_SECONDS = 5.0
@@ -22,61 +27,94 @@ _IDLE_PER_COMMIT = 20  # on a slow disk, commits take at most a twentieth of the
 
 
 class Recording:
-    """The state behind `Writer` and the recorders. Several episodes may be open at once."""
+    """The state behind `Writer` and the recorders. Several episodes may be open at once.
+
+    Callers hold `exclusive()` around each use, which makes it safe to share between threads.
+    """
 
     def __init__(
-        self, path: Path, overwrite: bool, append: bool, compress: Compress, fps: float | None
+        self,
+        path: str | os.PathLike[str],
+        *,
+        append: bool = False,
+        overwrite: bool = False,
+        compress: Compress = False,
+        fps: float | None = None,
     ) -> None:
-        self.path = path
+        if fps is not None and not (isinstance(fps, Real) and 0 < fps < math.inf):
+            raise ArgumentError(f"fps must be a positive number or None, not {fps!r}.")
+        self.path = as_path(path).resolve()
         self.closed = False
-        self._compress, self._fps = compress, fps
-        self._pid = os.getpid()
-        self._transaction = transaction = Transaction(path, overwrite, append)
+        self._compress, self._fps = compress, None if fps is None else float(fps)
+        self._pid, self._lock = os.getpid(), threading.RLock()
+        self._transaction = transaction = Transaction(self.path, overwrite, append)
         try:
             transaction.begin()
-            self._catalog = read_catalog(transaction)
-            self.schema: Schema = transaction.base.schema if transaction.base else {}
-            if transaction.base:
-                check_compression(transaction.base, self.schema, compress)
+            base = transaction.base
+            self._catalog = Catalog(transaction.tables() if base else None, compress)
+            if base:
+                self._fps = self._fps_beside(base.fps)
             transaction.forget(spools_too=True)
         except BaseException:
             transaction.close(keep_work=transaction.has_work)
             raise
-        self._spool = Spool(transaction.scratch)
-        self._unstaged: list[Chosen] = []
+        self._spool, self._staging = Spool(transaction.scratch), Staging(transaction)
+        self._unstaged: list[Admitted] = []
         self._commit_due = time.monotonic() + COMMIT_SECONDS
+
+    def _fps_beside(self, stored: float | None) -> float | None:
+        """A writer that states no rate is taken to carry on at the store's."""
+        if self._fps not in (None, stored):
+            warnings.warn(
+                f"{self.path}: has fps={stored}, so with episodes at fps={self._fps} it will "
+                "state no frame rate.",
+                stacklevel=4,
+            )
+        return joint_fps([stored, self._fps or stored])
+
+    @property
+    def schema(self) -> Schema:
+        return self._catalog.schema
 
     @property
     def num_episodes(self) -> int:
         return len(self._catalog)
 
     @property
-    def is_usable(self) -> bool:
-        return not self.closed and os.getpid() == self._pid
+    def is_forked(self) -> bool:
+        return os.getpid() != self._pid
 
-    def add(self, draft: Draft | None, block: Mapping[str, Values]) -> Draft:
+    def exclusive(self) -> "threading.RLock":
+        """The lock. A forked child is refused it, since it may have inherited it held."""
+        if self.is_forked:
+            raise ReplayError(
+                f"{self.path}: a writer cannot be used after a fork. Give each process its own "
+                "store, and merge them with `replaytool convert`."
+            )
+        return self._lock
+
+    def add(self, episode: OpenEpisode | None, block: Mapping[str, Values]) -> OpenEpisode:
         self._check_open()
-        if draft is None:
-            kinds = kinds_of(block)
+        if episode is None:
             if not self.schema:
                 compressed_fields(schema_of(block), self._compress)
-            elif kinds != self.schema:
+            elif mismatch := difference(kinds_of(block), self.schema):
                 raise ArgumentError(
-                    f"{self.path}: the new episode {difference(kinds, self.schema)}, unlike the "
-                    "store's other episodes. Give it the same fields, or write another store."
+                    f"{self.path}: the new episode {mismatch}, unlike the store's other episodes. "
+                    "Give it the same fields, or write another store."
                 )
-        draft = self._spool.add(draft, block)
-        self.schema = draft.schema
-        return draft
+        episode = self._spool.add(episode, block)
+        self._catalog.schema = episode.schema
+        return episode
 
-    def discard(self, draft: Draft) -> None:
-        self._spool.discard(draft)
+    def discard(self, episode: OpenEpisode) -> None:
+        self._spool.discard(episode)
         if not self._catalog and not self._spool.has_open_episodes:
-            self.schema = {}
+            self._catalog.schema = {}
 
     def end(
         self,
-        draft: Draft,
+        episode: OpenEpisode,
         terminated: bool = False,
         truncated: bool = False,
         final: Mapping[str, Values] | None = None,
@@ -88,21 +126,19 @@ class Recording:
         if episode_id is not None and not isinstance(episode_id, str):
             raise ArgumentTypeError(f"An id must be a string, not {episode_id!r}.")
         text, ending = metadata_text(metadata), ending_of(terminated, truncated)
-        settled = self._spool.settle(draft, final)
-        content = digest(settled.length, settled.checksums)
-        if episode_id is None:
-            names = (f"episode_{number}" for number in itertools.count(len(self._catalog)))
-            episode_id = next(name for name in names if name not in self._catalog)
-        elif self._catalog.get(episode_id) == content:
-            self._spool.discard(draft)
-            return False
-        elif episode_id in self._catalog:
+        settled = self._spool.settled_copy(episode, final)
+        content = digest(settled.length, ending, settled.checksums)
+        place = self._catalog.place_named(episode_id, content)
+        if place.rivals:
             raise ArgumentError(
                 f"{self.path}: already has a different episode {episode_id!r}. Choose another id."
             )
-        self._spool.finish(settled, episode_id, ending, text)
-        self._catalog[episode_id] = content
-        return True
+        if place.is_new:
+            self._spool.finish(settled, place.id, ending, text)
+            self._catalog.enter(place.id, content)
+        else:
+            self._spool.discard(episode)
+        return place.is_new
 
     def commit_if_due(self) -> None:
         if time.monotonic() >= self._commit_due or self._spool.finished_bytes >= COMMIT_BYTES:
@@ -112,13 +148,15 @@ class Recording:
         self._check_open()
         began, transaction = time.monotonic(), self._transaction
         transaction.commit()  # one that failed halfway is finished before anything is added
-        part = self._spool.seal()
-        self._unstaged += [Chosen(part, t, list(range(len(t.ids))), t.ids) for t in part.tables]
+        sealed = self._spool.seal()
+        self._unstaged += [
+            Admitted(sealed, t, list(range(len(t.ids))), t.ids) for t in sealed.tables
+        ]
         if self._unstaged:
-            if transaction.manifest is None:
-                transaction.manifest = empty_store(self.schema, self._compress, self._fps)
-            transaction.add(self._unstaged, {})
+            transaction.manifest = transaction.manifest or self._catalog.blank_store(self._fps)
+            self._staging.add(self._unstaged, {})
             self._unstaged = []
+            transaction.manifest = replace(transaction.manifest, fps=self._fps)
         transaction.commit()
         self._spool.remove_spent_files()
         now = time.monotonic()
@@ -126,20 +164,18 @@ class Recording:
 
     def close(self) -> None:
         """Commit the finished episodes and release the store. A forked child does nothing."""
-        if not self.is_usable:
+        if self.is_forked:
             return
-        try:
-            self.commit()
-        finally:
-            self.closed = True
-            self._spool.close()
-            self._transaction.close(keep_work=False)
+        with self._lock:
+            if self.closed:
+                return
+            try:
+                self.commit()
+            finally:
+                self.closed = True
+                self._spool.close()
+                self._transaction.close(keep_work=False)
 
     def _check_open(self) -> None:
         if self.closed:
             raise ReplayError(f"{self.path}: the writer is closed. Reopen it with append=True.")
-        if os.getpid() != self._pid:
-            raise ReplayError(
-                f"{self.path}: a writer cannot be used after a fork. Give each process its own "
-                "store, and merge them with `replaytool convert`."
-            )

@@ -6,26 +6,17 @@ from the published ones: everything for a new store, and the last shards for an 
 
 import json
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from replaytool.errors import ArgumentError, ExistsError, ReplayError
-from replaytool.fields import Array
-from replaytool.layout import manifest as layout
 from replaytool.layout.arrays import ArraySpec
 from replaytool.layout.manifest import METADATA, Manifest, is_store, read_manifest
 from replaytool.layout.shards import Shard, check_files
-from replaytool.layout.tables import Tables, format_line
+from replaytool.layout.tables import Tables, checked_tables
 from replaytool.store import disk
-from replaytool.store.growth import Growth, episode_tables, spooled, step_growth
 from replaytool.store.lock import Lock
-from replaytool.store.parts import Chosen
-from replaytool.store.shard_jobs import Range, ShardJob
-from replaytool.store.text import Vocabulary
-
-Runner: TypeAlias = Callable[[Sequence[ShardJob]], Iterable[tuple[Path, Range]]]
 
 
 class Journal(NamedTuple):
@@ -34,10 +25,6 @@ class Journal(NamedTuple):
     manifest: Manifest
     progress: Any
     base_checksum: int | None
-
-
-def run_here(jobs: Sequence[ShardJob]) -> list[tuple[Path, Range]]:
-    return [job() for job in jobs]
 
 
 def work_folder(path: Path) -> Path:
@@ -76,10 +63,22 @@ class Transaction:
         work = work_folder(path)
         self.scratch = work / "scratch"
         self._staged, self._aside, self._journal = work / "store", work / "old", work / "journal"
+        self._successor = work / "new"
         self._lock = Lock(work, path)
         self.base: Manifest | None = None
         self.manifest: Manifest | None = None
-        self._vocabularies: dict[str, Vocabulary] | None = None
+        try:
+            self._recover()
+        except BaseException:
+            self._lock.release()
+            raise
+
+    def _recover(self) -> None:
+        """Settle an overwrite that died on a file system which cannot swap folders."""
+        if self._aside.exists() and not os.path.lexists(self.path):
+            disk.rename(self._aside, self.path)
+        if self._successor.exists():
+            self._replace_in_place()
 
     @property
     def has_work(self) -> bool:
@@ -88,8 +87,6 @@ class Transaction:
 
     def begin(self) -> None:
         """Check the output, and take the published store as the starting point of an append."""
-        if self._aside.exists() and not os.path.lexists(self.path):
-            disk.rename(self._aside, self.path)  # an overwrite died between its two renames
         if check_output(self.path, self._overwrite, self._append) and self._append:
             self.base = self.manifest = read_manifest(self.path)
             for array in self.base.arrays.values():
@@ -125,7 +122,7 @@ class Transaction:
             for array in manifest.arrays.values():
                 old = self.base.arrays[array.path].rows if self.base else 0
                 for number in range(old // array.shard_rows, array.num_shards):
-                    Shard(self._root_of(array, number), array, manifest.store_id, number)
+                    Shard(self.root_of(array, number), array, manifest.store_id, number)
         except ReplayError:
             return False
         self.manifest = manifest
@@ -138,92 +135,25 @@ class Transaction:
             disk.remove(path)
 
     def tables(self) -> Tables:
-        """The tables of the staged store. They are checked, since what is built on them lasts."""
+        """The tables of the staged store."""
         manifest = self.manifest
         assert manifest is not None
         # Until something is staged or resumed, the work folder may hold another run's files.
         is_published = manifest is self.base
 
-        def checked(array: ArraySpec, number: int) -> Shard:
-            root = self.path if is_published else self._root_of(array, number)
-            shard = Shard(root, array, manifest.store_id, number)
-            shard.check()
-            return shard
+        return checked_tables(self.path, manifest, None if is_published else self.root_of)
 
-        return Tables(self.path, manifest, checked)
+    def adopt(self, shards: Mapping[str, Path]) -> None:
+        """Stage finished files under these names.
 
-    def add(
-        self, batch: Sequence[Chosen], lines: Mapping[str, Sequence[Any]], run: Runner = run_here
-    ) -> None:
-        """Stage these episodes, and these lines of history. On failure nothing has changed."""
-        manifest = self.manifest
-        assert manifest is not None
-        vocabularies, self._vocabularies = self._vocabularies or self._read_vocabularies(), None
-        known = {name: len(vocabulary.words) for name, vocabulary in vocabularies.items()}
-        growth = step_growth(manifest, batch, vocabularies)
-        lines = dict(lines) | {
-            field.categories: vocabularies[name].words[known[name] :]
-            for name, field in manifest.fields.items()
-            if field.categories
-        }
-        tables = {path: b"".join(map(format_line, values)) for path, values in lines.items()}
-        tables_path = disk.unique_path(self.scratch)
-        growth |= spooled(tables | (episode_tables(manifest, batch) if batch else {}), tables_path)
-        ranges = self._write_shards(manifest, growth, run)
-        disk.remove(tables_path)
-        arrays = dict(manifest.arrays)
-        for path, added in growth.items():
-            array = arrays[path]
-            arrays[path] = replace(array, rows=array.rows + added.nbytes // array.row_bytes)
-        fields = {}
-        for name, field in manifest.fields.items():
-            joined = Range(field.min, field.max, field.non_finite).join(
-                ranges.get(field.steps, Range())
-            )
-            fields[name] = replace(field, **joined._asdict())
-        num_steps = arrays[next(iter(fields.values())).steps].rows
-        self.manifest = replace(
-            manifest,
-            num_episodes=arrays[layout.ENDS].rows,
-            num_steps=num_steps,
-            fields=fields,
-            arrays=arrays,
-        )
-        self._vocabularies = vocabularies
+        Only the lock's holder names shards, so a worker that outlives its run is harmless.
+        """
+        for name, written in shards.items():
+            disk.rename(written, self._staged / name)
+        disk.sync_folders(self._staged, shards)
 
-    def _read_vocabularies(self) -> dict[str, Vocabulary]:
-        assert self.manifest is not None
-        return {
-            name: Vocabulary(self.tables().lines(field.categories))
-            for name, field in self.manifest.fields.items()
-            if field.categories
-        }
-
-    def _write_shards(
-        self, manifest: Manifest, growth: Mapping[str, Growth], run: Runner
-    ) -> dict[str, Range]:
-        def job(array: ArraySpec, number: int, extents: Array) -> ShardJob:
-            files = growth[array.path].files
-            used = {file: files[file] for file in set(extents["file"].tolist()) if file in files}
-            root = self._root_of(array, number)
-            return ShardJob(manifest.store_id, array, number, root, used, extents, self.scratch)
-
-        jobs = [
-            job(manifest.arrays[path], number, extents)
-            for path, added in growth.items()
-            for number, extents in added.by_shard(manifest.arrays[path])
-        ]
-        ranges: dict[str, Range] = {}
-        names = []
-        # Only this process gives shards their names, so a worker that outlives its run is harmless.
-        for done, (written, found) in zip(jobs, run(jobs), strict=True):
-            names.append(f"{done.array.path}/{done.array.shard_name(done.number)}")
-            disk.rename(written, self._staged / names[-1])
-            ranges[done.array.path] = found.join(ranges.get(done.array.path, Range()))
-        disk.sync_folders(self._staged, names)
-        return ranges
-
-    def _root_of(self, array: ArraySpec, number: int) -> Path:
+    def root_of(self, array: ArraySpec, number: int) -> Path:
+        """The folder that has the newest copy of a shard."""
         staged = (self._staged / array.path / array.shard_name(number)).exists()
         return self._staged if staged or self.base is None else self.path
 
@@ -258,13 +188,29 @@ class Transaction:
         if not check_output(self.path, self._overwrite, append=False):
             disk.rename(self._staged, self.path)
         elif not disk.exchange(self._staged, self.path):
-            disk.remove(self._aside)
-            disk.rename(self.path, self._aside)
-            try:
-                disk.rename(self._staged, self.path)
-            except BaseException:
-                disk.rename(self._aside, self.path)
-                raise
+            self._replace_by_renames()
+
+    def _replace_by_renames(self) -> None:
+        disk.remove(self._aside)
+        if not disk.move_folder(self.path, self._aside):
+            # From this rename on, the overwrite is completed by whichever run comes next.
+            disk.rename(self._staged, self._successor)
+            disk.sync_folders(self._successor.parent)
+            self._replace_in_place()
+            return
+        try:
+            disk.rename(self._staged, self.path)
+        except BaseException:
+            disk.rename(self._aside, self.path)
+            raise
+
+    def _replace_in_place(self) -> None:
+        """The old root goes last, so that what is left can always be told from a user's folder."""
+        if check_output(self.path, overwrite=True, append=False):
+            for path in sorted(self.path.iterdir(), key=lambda path: path.name == METADATA):
+                disk.remove(path)
+        disk.remove(self.path)
+        disk.rename(self._successor, self.path)
 
     def _publish_additions(self, manifest: Manifest, base: Manifest) -> None:
         """Until the root is replaced, the new rows lie past the counts, where no reader looks."""

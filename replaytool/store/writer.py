@@ -1,24 +1,21 @@
 """`create_store`: writing your own episodes."""
 
 import os
+import threading
 import warnings
 import weakref
 from collections.abc import Mapping
-from numbers import Real
 from types import TracebackType
 from typing import Any, Self
 
 import numpy as np
 
-from replaytool.arguments import as_path
 from replaytool.errors import ArgumentError, ArgumentTypeError
-from replaytool.fields import Array, flatten, is_observation
+from replaytool.fields import BLOCK_BYTES, Array, flatten, is_observation
 from replaytool.schema import TEXT
 from replaytool.store.blueprint import Compress
 from replaytool.store.recording import Recording
-from replaytool.store.spool import Draft
-
-_BLOCK_BYTES = 4 << 20
+from replaytool.store.spool import OpenEpisode
 
 
 def create_store(
@@ -34,10 +31,7 @@ def create_store(
     `compress` is True for all large fields, or the names of fields. `append=True` adds to the
     store at `path`, or creates it. `overwrite=True` replaces it at the first commit.
     """
-    if fps is not None and not (isinstance(fps, Real) and 0 < fps < np.inf):
-        raise ArgumentError(f"fps must be a positive number or None, not {fps!r}.")
-    rate = None if fps is None else float(fps)
-    return Writer(Recording(as_path(path).resolve(), overwrite, append, compress, rate))
+    return Writer(Recording(path, append=append, overwrite=overwrite, compress=compress, fps=fps))
 
 
 class Writer:
@@ -46,11 +40,13 @@ class Writer:
     Finished episodes are committed every few seconds, and when the writer is closed, dropped or
     left open at exit. Arrays keep their dtype. Plain Python numbers have none, so they take
     their field's if that changes no value; a reward given that way starts as float64.
+
+    Threads may share a writer. Each has its own open episode for `add_step`.
     """
 
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
-        self._draft: Draft | None = None
+        self._open: dict[threading.Thread, OpenEpisode | None] = {}
         weakref.finalize(self, recording.close)
 
     def add_episode(
@@ -69,35 +65,16 @@ class Writer:
         Returns False, adding nothing, if the store has this very episode under this `id`.
         """
         ending = _flag("terminated", terminated), _flag("truncated", truncated)
-        arrays = self._arrays(steps)
-        length = _episode_length(arrays)
-        extra = {name: rows[length:] for name, rows in arrays.items() if len(rows) > length}
-        if extra and final_observation is not None:
-            raise ArgumentError(
-                "The final observation is given twice: as an extra row and as an argument. "
-                "Drop one of them."
-            )
-        step = max(1, _BLOCK_BYTES // max(1, sum(rows[:1].nbytes for rows in arrays.values())))
-        draft = None
-        try:
-            for start in range(0, length, step):
-                rows = slice(start, min(start + step, length))
-                draft = self._recording.add(draft, {k: v[rows] for k, v in arrays.items()})
-            assert draft is not None
-            final = extra or self._final(final_observation)
-            added = self._recording.end(draft, *ending, final, id, metadata)
-        except BaseException:
-            if draft is not None:
-                self._recording.discard(draft)
-            raise
-        self._recording.commit_if_due()
-        return added
+        with self._recording.exclusive():
+            return self._add_whole(self._arrays(steps), ending, final_observation, id, metadata)
 
     def add_step(self, step: Mapping[str, Any]) -> None:
         """Add one step to the open episode: the observation, the action taken, its reward."""
-        block = {name: value[None] for name, value in self._arrays(step).items()}
-        self._draft = self._recording.add(self._draft, block)
-        self._recording.commit_if_due()
+        with self._recording.exclusive():
+            block = {name: value[None] for name, value in self._arrays(step).items()}
+            thread = threading.current_thread()
+            self._open[thread] = self._recording.add(self._open.get(thread), block)
+            self._recording.commit_if_due()
 
     def end_episode(
         self,
@@ -109,32 +86,39 @@ class Writer:
         metadata: Mapping[str, Any] | None = None,
     ) -> bool:
         """Finish the episode that `add_step` built. Returns what `add_episode` would."""
-        if self._draft is None:
-            raise ArgumentError("No episode is open. Call add_step before end_episode.")
-        ending = _flag("terminated", terminated), _flag("truncated", truncated)
-        final = self._final(final_observation)
-        try:
-            added = self._recording.end(self._draft, *ending, final, id, metadata)
-            self._draft = None
-        finally:
-            self._drop_torn_episode()
-        self._recording.commit_if_due()
-        return added
+        with self._recording.exclusive():
+            thread = self._thread_to_end()
+            episode = self._open.get(thread)
+            if episode is None:
+                raise ArgumentError("No episode is open. Call add_step before end_episode.")
+            ending = _flag("terminated", terminated), _flag("truncated", truncated)
+            final = self._final(final_observation)
+            try:
+                added = self._recording.end(episode, *ending, final, id, metadata)
+                self._open[thread] = None
+            finally:
+                self._drop_spent_episodes()
+            self._recording.commit_if_due()
+            return added
 
     def commit(self) -> None:
         """Make every finished episode durable and visible to readers that open the store now."""
-        self._recording.commit()
+        with self._recording.exclusive():
+            self._recording.commit()
 
     def close(self) -> None:
         """Commit and release the store. Steps of an open episode are kept, as an unfinished one."""
-        if not self._recording.is_usable:
+        if self._recording.is_forked:
             return
-        try:
-            self._drop_torn_episode()
-            if self._draft is not None:
-                self.end_episode()
-        finally:
-            self._recording.close()
+        with self._recording.exclusive():
+            if self._recording.closed:
+                return
+            try:
+                self._drop_spent_episodes()
+                for episode in filter(None, self._open.values()):
+                    self._recording.end(episode)
+            finally:
+                self._recording.close()
         if not self._recording.num_episodes:
             message = f"{self._recording.path}: no episode was added, so no store was written."
             warnings.warn(message, stacklevel=2)
@@ -156,10 +140,51 @@ class Writer:
     def __repr__(self) -> str:
         return f"<Writer {str(self._recording.path)!r}: {self._recording.num_episodes:,} episodes>"
 
-    def _drop_torn_episode(self) -> None:
-        if self._draft is not None and self._draft.torn:
-            self._recording.discard(self._draft)
-            self._draft = None
+    def _add_whole(
+        self,
+        arrays: dict[str, Array],
+        ending: tuple[bool, bool],
+        final_observation: Any,
+        id: str | None,
+        metadata: Mapping[str, Any] | None,
+    ) -> bool:
+        length = _episode_length(arrays)
+        extra = {name: rows[length:] for name, rows in arrays.items() if len(rows) > length}
+        if extra and final_observation is not None:
+            raise ArgumentError(
+                "The final observation is given twice: as an extra row and as an argument. "
+                "Drop one of them."
+            )
+        step = max(1, BLOCK_BYTES // max(1, sum(rows[:1].nbytes for rows in arrays.values())))
+        episode = None
+        try:
+            for start in range(0, length, step):
+                rows = slice(start, min(start + step, length))
+                episode = self._recording.add(episode, {k: v[rows] for k, v in arrays.items()})
+            assert episode is not None
+            final = extra or self._final(final_observation)
+            added = self._recording.end(episode, *ending, final, id, metadata)
+        except BaseException:
+            if episode is not None:
+                self._recording.discard(episode)
+            raise
+        self._recording.commit_if_due()
+        return added
+
+    def _thread_to_end(self) -> threading.Thread:
+        """This one, unless it never adds steps and only one other has an open episode."""
+        thread = threading.current_thread()
+        busy = [each for each, episode in self._open.items() if episode]
+        return busy[0] if thread not in self._open and len(busy) == 1 else thread
+
+    def _drop_spent_episodes(self) -> None:
+        """Those that an error tore, and the empty places of threads that have ended."""
+        for thread, episode in list(self._open.items()):
+            if episode is not None and episode.torn:
+                self._recording.discard(episode)
+                self._open[thread] = None
+            if self._open[thread] is None and not thread.is_alive():
+                del self._open[thread]
 
     def _arrays(self, tree: Mapping[str, Any]) -> dict[str, Array]:
         if not isinstance(tree, Mapping):

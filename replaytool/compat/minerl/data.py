@@ -3,6 +3,7 @@
 import itertools
 import os
 import shlex
+import warnings
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -128,6 +129,8 @@ class DataPipeline:
         include_monitor_data: bool = False,
     ) -> Iterator[list[Any]]:
         """One stream, step by step, as `[obs, action, reward, next_obs, done]`."""
+        if include_monitor_data:
+            _ignored("include_monitor_data", "The store has it under info/monitor")
         store = self._chosen([str(stream_name)])
         metadata = [self._spelling.metadata(store.episodes[0].metadata)] * bool(include_metadata)
         return self._steps(store, metadata)
@@ -160,6 +163,8 @@ class DataPipeline:
         Each row continues in the next batch. As in MineRL, nothing is padded, so a limited
         number of epochs ends when the first row cannot be filled.
         """
+        if include_metadata:
+            _ignored("include_metadata", "Use sarsd_iter or load_data, which give it")
         store, spelling = self._chosen(replays), self._spelling
         lanes = store.lanes(
             batch_size, seq_len, spelling.fields, seed=_seed(seed), epochs=_epochs(num_epochs)
@@ -256,6 +261,12 @@ class BufferedBatchIter:
             spelling.transition({name: rows[:, 0] for name, rows in batch.items()})
             for batch in itertools.islice(batches, limit)
         )
+
+
+def _ignored(argument: str, remedy: str) -> None:
+    warnings.warn(
+        f"{argument} has no effect here, and never worked in MineRL. {remedy}.", stacklevel=3
+    )
 
 
 def _generator(items: Iterable[tuple[Any, ...]]) -> Iterator[tuple[Any, ...]]:

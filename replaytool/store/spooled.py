@@ -1,4 +1,4 @@
-"""A part: finished episodes whose bytes lie in spool files, waiting to become shards."""
+"""Finished episodes whose bytes lie in spool files, waiting to become shards."""
 
 import json
 from array import array
@@ -18,7 +18,7 @@ ZEROS = -1  # the file number of an extent that reads as zeros
 
 
 @dataclass
-class Table:
+class EpisodeTable:
     """Episodes of one schema. Flat arrays keep a million of them small."""
 
     schema: Schema
@@ -43,9 +43,9 @@ class Table:
 
 
 @dataclass
-class Part:
+class Spooled:
     files: list[str]
-    tables: list[Table]
+    tables: list[EpisodeTable]
     words: dict[str, list[str]]
 
     @property
@@ -61,10 +61,10 @@ class Part:
         return json.dumps(self, default=encode)
 
     @classmethod
-    def from_json(cls, text: str) -> "Part":
+    def from_json(cls, text: str) -> "Spooled":
         stored = json.loads(text)
         tables = [
-            Table(
+            EpisodeTable(
                 {name: Kind(dtype, tuple(shape)) for name, (dtype, shape) in schema.items()},
                 ids,
                 metadata,
@@ -76,10 +76,10 @@ class Part:
 
 
 @dataclass
-class Chosen:
+class Admitted:
     """The episodes of one table that enter the store, in order, with their final ids."""
 
-    part: Part
-    table: Table
+    spooled: Spooled
+    table: EpisodeTable
     episodes: list[int]
     ids: list[str]

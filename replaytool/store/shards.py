@@ -17,7 +17,7 @@ from replaytool.layout.checksums import crc32c
 from replaytool.layout.shards import Shard, footer
 from replaytool.schema import CODE_DTYPE
 from replaytool.store import disk
-from replaytool.store.parts import ZEROS
+from replaytool.store.spooled import ZEROS
 
 # Linux caches a file in pages as large as its writes. Huge ones are faster to map and to copy from.
 _HUGE_PAGE_BYTES = 2 << 20
