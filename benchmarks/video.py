@@ -14,7 +14,7 @@ import numpy as np
 from av.video.reformatter import VideoReformatter
 
 from benchmarks.harness import CORPUS, MB, fresh, report, timed_convert
-from replaytool.pictures.clip import write_clip
+from replaytool.show.clip import write_clip
 from replaytool.system import usable_cores
 
 

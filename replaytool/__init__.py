@@ -15,8 +15,8 @@ from replaytool.version import VERSION
 
 if TYPE_CHECKING:
     from replaytool.conversion.run import convert
-    from replaytool.conversion.verify import verify
     from replaytool.store.writer import Writer, create_store
+    from replaytool.verification.run import verify
 
 __version__ = VERSION
 __all__ = [
@@ -41,7 +41,7 @@ _LAZY = {
     "Writer": "replaytool.store.writer",
     "convert": "replaytool.conversion.run",
     "create_store": "replaytool.store.writer",
-    "verify": "replaytool.conversion.verify",
+    "verify": "replaytool.verification.run",
 }
 
 

@@ -28,7 +28,7 @@ def image_axes(shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[int, int] 
 def resize(frames: Array, axes: tuple[int, int], size: tuple[int, int]) -> Array:
     """Bilinear resize of a stack of frames; for uint8, bit for bit OpenCV's INTER_LINEAR.
 
-    Models pretrained on VPT need exactly that filter, and neither FFmpeg nor Pillow has it.
+    Pretrained models need exactly that filter, and neither FFmpeg nor Pillow has it.
     """
     height_axis, width_axis = axes[0] + 1, axes[1] + 1
     if (frames.shape[height_axis], frames.shape[width_axis]) == size:

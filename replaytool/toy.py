@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from replaytool.fields import Array
-from replaytool.pictures.clip import write_clip
+from replaytool.show.clip import write_clip
 
 ENVIRONMENT = "MineRLNavigateDense-v0"
 _BUTTONS = ("attack", "back", "jump", "left", "right", "sneak", "sprint")

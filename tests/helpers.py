@@ -15,7 +15,7 @@ from click.testing import CliRunner
 
 from replaytool import Store, create_store, open_store
 from replaytool.cli import main
-from replaytool.pictures.clip import write_clip
+from replaytool.show.clip import write_clip
 
 ROOT = Path(__file__).parents[1]
 WORDS = ["left", "right", "a much longer word", "é"]

@@ -12,7 +12,7 @@ from helpers import cli, python, write_npz, write_store, write_stream
 from PIL import Image
 
 from replaytool import __version__, create_store
-from replaytool.pictures.sheet import position
+from replaytool.show.sheet import position
 
 
 def on_a_terminal(*arguments):

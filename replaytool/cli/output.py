@@ -14,7 +14,6 @@ from rich.text import Text
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _QUIET_SECONDS = 10
 _MAX_LISTED = 20
-_BARS = "▁▂▃▄▅▆▇█"
 
 
 def console(stderr: bool = False) -> Console:
@@ -57,11 +56,6 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]], right: Sequence[
     if any(header):
         say(line(header), "bold")
     say("\n".join(map(line, cells[1:])))
-
-
-def bars(heights: Iterable[float | None]) -> str:
-    """One character for each height from 0 to 1, and a gap for None."""
-    return "".join(" " if h is None else _BARS[round(h * (len(_BARS) - 1))] for h in heights)
 
 
 def number(value: float | None) -> str:

@@ -3,17 +3,17 @@
 from pathlib import Path
 
 import click
-import numpy as np
 from rich.color import Color
 from rich.style import Style
 from rich.text import Text
 
-from replaytool.cli.output import bars, console, say, table
+from replaytool.cli.output import console, say, table
 from replaytool.cli.stats import STORE, chosen_store
 from replaytool.fields import Array
-from replaytool.pictures.content import Content, extent_labels, heights, spread
 from replaytool.reader.index import index_of
 from replaytool.reader.store import open_store
+from replaytool.show.content import Content, extent_labels, spread
+from replaytool.show.terminal import shrunk, sparkline
 
 _SUFFIXES = (".png", ".mp4", ".gif")
 _STRIP_PIXELS = 20
@@ -48,29 +48,12 @@ def show(
     if output is None:
         _print(content, content.steps(steps))
     else:
-        _write(content, content.steps(steps), output)
+        from replaytool.show.files import write
+
+        write(content, content.steps(steps), output)
         say(f"Wrote {output}. {content.title}")
     if hidden := content.hidden_curves:
         say(f"Not shown: {hidden:,} constant or further curves. See --fields.", "dim")
-
-
-def _write(content: Content, steps: range, output: Path) -> None:
-    from replaytool.pictures.clip import clip_frames, write_clip
-    from replaytool.pictures.sheet import contact_sheet
-    from replaytool.store import disk
-
-    draft, suffix = output.with_name(f".{output.name}.partial"), output.suffix.lower()
-    try:
-        with disk.writing(output):
-            output.parent.mkdir(parents=True, exist_ok=True)
-            if suffix == ".png":
-                contact_sheet(content, steps).save(draft, "PNG")
-            else:
-                write_clip(draft, clip_frames(content, steps), content.fps, gif=suffix == ".gif")
-        disk.rename(draft, output)
-    finally:
-        if draft.exists():
-            draft.unlink()
 
 
 def _print(content: Content, steps: range) -> None:
@@ -81,7 +64,7 @@ def _print(content: Content, steps: range) -> None:
         shown = spread(steps, max(1, width // frame_width))
         frames = [content.frame(camera, step, 4 * _STRIP_PIXELS) for step in shown]
         say(f"\n{camera}")
-        _print_strip([_shrunk(frame, frame_width - 1) for frame in frames])
+        _print_strip([shrunk(frame, frame_width - 1) for frame in frames])
         say("".join(f"step {step:,}".ljust(frame_width) for step in shown).rstrip())
     if content.curves:
         columns = max(10, width - max(len(curve.label) for curve in content.curves) - 26)
@@ -89,15 +72,9 @@ def _print(content: Content, steps: range) -> None:
         for curve in content.curves:
             values = curve.values[steps.start : steps.stop]
             limits = " to ".join(extent_labels(curve, values))
-            rows.append((curve.label, _sparkline(values, columns), limits))
+            rows.append((curve.label, sparkline(values, columns), limits))
         say()
         table(("", f"steps {steps.start:,} to {steps.stop - 1:,}", ""), rows)
-
-
-def _shrunk(frame: Array, width: int) -> Array:
-    """Averages of four by four pixels, since sampling alone would turn texture into noise."""
-    frame = frame[:, np.linspace(0, frame.shape[1] - 1, 4 * width).round().astype(int)]
-    return np.asarray(frame.reshape(-1, 4, width, 4, 3).mean(axis=(1, 3)), np.uint8)
 
 
 def _print_strip(frames: list[Array]) -> None:
@@ -116,12 +93,3 @@ def _print_strip(frames: list[Array]) -> None:
                     line.append(_SHADES[sum(upper + lower) * len(_SHADES) // (6 * 256)])
             line.append(" ")
         terminal.print(line)
-
-
-def _sparkline(values: Array, columns: int) -> str:
-    """Each character shows its steps' value furthest from the usual, so a lone reward shows."""
-    levels = heights(values)
-    usual = np.median(np.nan_to_num(levels))
-    count = min(columns, len(values))
-    pieces = [piece[~np.isnan(piece)] for piece in np.array_split(levels, count)]
-    return bars(piece[np.abs(piece - usual).argmax()] if len(piece) else None for piece in pieces)

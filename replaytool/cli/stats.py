@@ -6,9 +6,10 @@ from typing import Any
 
 import click
 
-from replaytool.cli.output import bars, number, print_account, say, shape_text, table
+from replaytool.cli.output import number, print_account, say, shape_text, table
 from replaytool.errors import NotFoundError, ReplayError
 from replaytool.reader.store import open_store
+from replaytool.show.terminal import bars
 from replaytool.units import counted, size_text, some_of
 
 STORE = click.argument("store", required=False, type=click.Path(path_type=Path))

@@ -22,8 +22,8 @@ from replaytool.units import counted
 @JOBS
 def verify(store: Path | None, against: tuple[Path, ...], jobs: int | None) -> None:
     """Check every byte of a store. The exit status is 1 if it is damaged."""
-    from replaytool.conversion.verify import verify as verify_store
     from replaytool.system import usable_cores
+    from replaytool.verification.run import verify as verify_store
 
     path = chosen_store(store)
     with progress() as update:

@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from replaytool.conversion.plan import Source, Work
+from replaytool.conversion.jobs import Outcome
+from replaytool.conversion.plan import PlannedTask, Source
 from replaytool.conversion.report import Tally
-from replaytool.conversion.spooling import Outcome
 from replaytool.errors import BadReplayError, ReplayError
 from replaytool.layout import manifest as layout
 from replaytool.schema import Schema, difference
@@ -17,7 +17,7 @@ from replaytool.store.catalog import Catalog, digest
 from replaytool.store.spooled import Admitted, EpisodeTable
 from replaytool.store.transaction import Transaction
 
-Done = tuple[Sequence[Work], Outcome]
+Done = tuple[Sequence[PlannedTask], Outcome]
 
 
 def possible_ids(episode_id: str, source: Source) -> Iterator[str]:
@@ -77,7 +77,9 @@ class Admission:
             self._tally.tasks_done += len(group)
         return chosen
 
-    def _admit_table(self, group: Sequence[Work], table: EpisodeTable) -> Iterator[tuple[int, str]]:
+    def _admit_table(
+        self, group: Sequence[PlannedTask], table: EpisodeTable
+    ) -> Iterator[tuple[int, str]]:
         tally, records, checksums = self._tally, table.records, table.checksums
         mismatch = difference(table.schema, self.schema)
         for number in records["order"].argsort().tolist():
@@ -98,7 +100,7 @@ class Admission:
                 tally.unfinished += ending == layout.UNFINISHED
                 yield number, name
 
-    def _name(self, work: Work, episode_id: str, content: int) -> str | None:
+    def _name(self, work: PlannedTask, episode_id: str, content: int) -> str | None:
         """The episode's id in the store, or None if the store has it already."""
         source = self._sources[work.source]
         place = self.catalog.place_from(source.path, episode_id, content)

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from replaytool.conversion.plan import Work
-from replaytool.conversion.reading import events, unstorable
+from replaytool.conversion.events import events, unstorable
+from replaytool.conversion.plan import PlannedTask
 from replaytool.conversion.report import Estimate, Tally
 from replaytool.errors import ArgumentError, BadReplayError, ReplayError
 from replaytool.fields import Coded
@@ -23,7 +23,11 @@ _SAMPLE_BYTES = 4 << 20
 
 
 def estimate(
-    work: Sequence[Work], options: Options, compress: Compress, steps: int, episodes: int | None
+    work: Sequence[PlannedTask],
+    options: Options,
+    compress: Compress,
+    steps: int,
+    episodes: int | None,
 ) -> Estimate | None:
     """From the first steps of a few tasks. Only if `compress` is set are more than a block read."""
     tasks = [item.task for item in work if not item.task.problem]
@@ -72,7 +76,7 @@ def _sample(task: Task, options: Options, limit: int) -> tuple[Schema, dict[str,
     return schema, sample
 
 
-def count(work: Sequence[Work], options: Options, skip_bad: bool, tally: Tally) -> None:
+def count(work: Sequence[PlannedTask], options: Options, skip_bad: bool, tally: Tally) -> None:
     """Tally episodes and steps without writing, by reading the tasks that do not state them."""
     for task, source, _ in work:
         if task.episodes and task.steps and all(map(options.wants, task.episodes)):

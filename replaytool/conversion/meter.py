@@ -3,9 +3,9 @@
 import itertools
 from collections.abc import Callable, Sequence
 
-from replaytool.conversion.plan import Work
+from replaytool.conversion.jobs import SpoolJob
+from replaytool.conversion.plan import PlannedTask
 from replaytool.conversion.report import Progress
-from replaytool.conversion.spooling import SpoolJob
 
 
 class Meter:
@@ -13,8 +13,8 @@ class Meter:
 
     def __init__(
         self,
-        work: Sequence[Work],
-        groups: Sequence[Sequence[Work]],
+        work: Sequence[PlannedTask],
+        groups: Sequence[Sequence[PlannedTask]],
         jobs: Sequence[SpoolJob],
         steps: int,
         report: Callable[[Progress], None],
@@ -26,7 +26,7 @@ class Meter:
         self._jobs, self._finished, self._steps, self._report = jobs, 0, steps, report
         report(Progress(steps, self._done / self._total))
 
-    def _weight(self, work: Work) -> int:
+    def _weight(self, work: PlannedTask) -> int:
         return (work.task.steps or 0) if self._by_steps else work.input_bytes
 
     @property

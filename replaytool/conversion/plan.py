@@ -26,7 +26,7 @@ class Source(NamedTuple):
     format: str
 
 
-class Work(NamedTuple):
+class PlannedTask(NamedTuple):
     """A task, the number of its source, and a hash that changes if its result could."""
 
     task: Task
@@ -41,7 +41,7 @@ class Work(NamedTuple):
 @dataclass
 class Plan:
     sources: list[Source]
-    work: list[Work]
+    work: list[PlannedTask]
     notes: list[Note]
 
     @property
@@ -67,7 +67,7 @@ def make_plan(paths: Sequence[Path], options: Options, output: Path | None) -> P
         plan.notes += detected.notes
         for task in detected.tasks:
             if task.episodes is None or any(map(options.wants, task.episodes)):
-                plan.work.append(Work(task, number, _fingerprint(task, options)))
+                plan.work.append(PlannedTask(task, number, _fingerprint(task, options)))
     return plan
 
 
@@ -102,9 +102,9 @@ def check_environments(plan: Plan) -> None:
     )
 
 
-def grouped(work: Sequence[Work]) -> Iterator[list[Work]]:
+def grouped(work: Sequence[PlannedTask]) -> Iterator[list[PlannedTask]]:
     """Runs of tasks that are worth sending to a worker. They do not depend on the workers."""
-    group: list[Work] = []
+    group: list[PlannedTask] = []
     size = 0
     for item in work:
         group.append(item)

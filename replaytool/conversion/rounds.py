@@ -7,10 +7,10 @@ from typing import Any
 
 from replaytool.conversion.admission import Admission, Done
 from replaytool.conversion.estimate import check_room
+from replaytool.conversion.jobs import OUTCOME, SpoolJob
 from replaytool.conversion.meter import Meter
-from replaytool.conversion.plan import Plan, Work, grouped, joint_hash
+from replaytool.conversion.plan import Plan, PlannedTask, grouped, joint_hash
 from replaytool.conversion.report import Notes, Progress, Report, Tally
-from replaytool.conversion.spooling import OUTCOME, SpoolJob
 from replaytool.conversion.workers import Workers
 from replaytool.errors import ReplayError
 from replaytool.layout import manifest as layout
@@ -52,7 +52,7 @@ class Conversion:
         self.spooled_bytes = 0
 
     @property
-    def remaining(self) -> Sequence[Work]:
+    def remaining(self) -> Sequence[PlannedTask]:
         return self._work[self._tally.tasks_done :]
 
     def begin(self) -> None:
@@ -146,7 +146,7 @@ class Conversion:
                 batch, staged, batch_bytes = [], [], 0
         self._round(batch, admission, workers, last=True)
 
-    def _spool_jobs(self, groups: Sequence[Sequence[Work]]) -> list[SpoolJob]:
+    def _spool_jobs(self, groups: Sequence[Sequence[PlannedTask]]) -> list[SpoolJob]:
         """The jobs, with the scratch folder cleared of all but their finished spools."""
         request, scratch = self._request, self._transaction.scratch
         jobs = [

@@ -9,10 +9,11 @@ from pathlib import Path
 
 from replaytool.arguments import Names, as_names, as_path, integer
 from replaytool.conversion.estimate import check_room, count, estimate, room_problem
+from replaytool.conversion.jobs import STOP
 from replaytool.conversion.plan import (
     Plan,
+    PlannedTask,
     Sources,
-    Work,
     check_environments,
     grouped,
     make_plan,
@@ -20,7 +21,6 @@ from replaytool.conversion.plan import (
 )
 from replaytool.conversion.report import Estimate, Notes, Progress, Report, Tally
 from replaytool.conversion.rounds import Conversion, Request, nothing_to_store, round_bytes
-from replaytool.conversion.spooling import STOP
 from replaytool.conversion.workers import WorkerDiedError, start_workers
 from replaytool.errors import (
     ArgumentError,
@@ -171,7 +171,7 @@ def _convert(
 
 
 def _check_size(
-    work: Sequence[Work], request: Request, transaction: Transaction, spooled: int
+    work: Sequence[PlannedTask], request: Request, transaction: Transaction, spooled: int
 ) -> Estimate | None:
     """If every task states its steps, refuse a disk that is too small before starting."""
     steps = [item.task.steps for item in work if item.task.steps is not None]

@@ -16,20 +16,20 @@ from replaytool.sources import (
     mlagents,
     mushroom,
     npz,
-    npz_dialects,
+    own,
     rllib,
     robomimic,
-    stores,
     vpt,
 )
 from replaytool.sources.base import Found, Note, Options, Task
 from replaytool.sources.files import File
+from replaytool.sources.npz import dialects as npz_dialects
 from replaytool.sources.scan import scan
 from replaytool.units import some_of
 
 # Each format sees the files that those before it left, so the more particular come first.
 FORMATS: dict[str, Callable[[Sequence[File], Options], Found]] = {
-    "replaytool": stores.find,
+    "replaytool": own.find,
     "lerobot": lerobot.find,
     "diffusion-policy": diffusion_policy.find,
     "vpt": vpt.find,
@@ -122,8 +122,8 @@ def _sort_by_format(files: list[File], options: Options) -> tuple[list[Detected]
             break
     if options.format is None:
         return found, rest
-    own = {id(file) for each in found for file in each.files}
-    offered = [file for file in files if id(file) in own] if found else files
+    claimed = {id(file) for each in found for file in each.files}
+    offered = [file for file in files if id(file) in claimed] if found else files
     detected, _ = _run(options.format, offered, options)
     taken = set(map(id, detected.files))
     return [detected] if taken else [], [file for file in files if id(file) not in taken]

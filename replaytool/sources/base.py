@@ -11,10 +11,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 from replaytool.arguments import matches
 from replaytool.errors import BadReplayError, DiskError, ReplayError
+from replaytool.fields import BLOCK_BYTES as BLOCK_BYTES
 from replaytool.fields import Array, Coded, expand, is_under
 from replaytool.sources.files import File
 
-BLOCK_BYTES = 4 << 20
 MAX_RECORD_BYTES = 512 << 20
 MAX_EXPANDED_BYTES = 2 << 30
 SPLIT_RULES = ("auto", "both", "terminals", "timeouts", "none")

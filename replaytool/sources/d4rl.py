@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from replaytool.sources import transitions
 from replaytool.sources.base import Event, Found, Note, Options, Task, bad
+from replaytool.sources.decoders import transitions
+from replaytool.sources.decoders.hdf5 import child, is_hdf5, leaves, open_hdf5, root_keys
+from replaytool.sources.decoders.rows import Rows, flags, lengths_text, squeezed
 from replaytool.sources.files import File
-from replaytool.sources.hdf5 import child, is_hdf5, leaves, open_hdf5, root_keys
-from replaytool.sources.rows import Rows, flags, lengths_text, squeezed
 
 _REQUIRED = {"observations", "actions", "terminals"}
 _NAMES = {"observations": "observation", "actions": "action", "rewards": "reward", "infos": "info"}

@@ -20,8 +20,8 @@ from replaytool.sources.base import (
     bad,
     explained,
 )
+from replaytool.sources.decoders.rows import Rows, lengths_text, squeezed, steps
 from replaytool.sources.files import File, files_under
-from replaytool.sources.rows import Rows, lengths_text, squeezed, steps
 
 # Codecs come from the file, and some of those that numcodecs knows would run a pickle.
 _CODECS = ("blosc", "zstd", "lz4", "zlib", "gzip", "bz2", "lzma", "shuffle", "delta")

@@ -21,10 +21,17 @@ from replaytool.sources.base import (
     bad,
     explained,
 )
+from replaytool.sources.decoders.npy import NpyRows, is_npz, npz_keys, open_npz
+from replaytool.sources.decoders.rows import (
+    Rows,
+    blocks,
+    flags,
+    lengths_text,
+    observation_at,
+    steps,
+)
+from replaytool.sources.decoders.transitions import cut
 from replaytool.sources.files import File
-from replaytool.sources.npy import NpyRows, is_npz, npz_keys, open_npz
-from replaytool.sources.rows import Rows, blocks, flags, lengths_text, observation_at, steps
-from replaytool.sources.transitions import cut
 
 _CHUNK_NAME = re.compile(r"\d{8}T\d{6}(?:F\d+)?-([0-9A-Za-z]{22})-([0-9A-Za-z]{22})-(\d+)")
 _NOT_DATA = re.compile(r"is_first|is_last|is_terminal|done|stepid|id|(enc|dyn|dec)/.*")

@@ -8,9 +8,9 @@ from typing import Any
 
 from replaytool.fields import is_observation
 from replaytool.sources.base import Bad, End, Event, Found, Note, Options, Task, bad, explained
+from replaytool.sources.decoders.hdf5 import child, is_hdf5, leaves, open_hdf5, root_keys
+from replaytool.sources.decoders.rows import Rows, lengths_text, observation_at, squeezed, steps
 from replaytool.sources.files import File, natural_key
-from replaytool.sources.hdf5 import child, is_hdf5, leaves, open_hdf5, root_keys
-from replaytool.sources.rows import Rows, lengths_text, observation_at, squeezed, steps
 
 _NAMES = {"obs": "observation", "actions": "action", "rewards": "reward", "dones": "info/done"}
 _DEMOS_PER_TASK = 25

@@ -12,12 +12,12 @@ import numpy as np
 
 from replaytool.errors import ArgumentError, ReplayError
 from replaytool.fields import Array
-from replaytool.sources import pictures
 from replaytool.sources.base import End, Event, Found, Note, Options, Steps, Task, bad, explained
+from replaytool.sources.decoders import images
+from replaytool.sources.decoders.lines import numbered_lines, text_head
+from replaytool.sources.decoders.rows import rows_per_block
+from replaytool.sources.decoders.transitions import cut
 from replaytool.sources.files import File
-from replaytool.sources.lines import numbered_lines, text_head
-from replaytool.sources.rows import rows_per_block
-from replaytool.sources.transitions import cut
 
 FPS = 20.0
 DEGREES_PER_PIXEL = 360 / 2400
@@ -76,7 +76,7 @@ def _holds_inputs(file: File) -> bool:
 
 
 def _task(episode: str, pair: dict[str, File], options: Options) -> Task:
-    from replaytool.sources.video import open_video
+    from replaytool.sources.decoders.video import open_video
 
     if ".jsonl" not in pair:
         raise bad(pair[".mp4"], "has no .jsonl file of the same name", "Download that too")
@@ -95,7 +95,7 @@ def _task(episode: str, pair: dict[str, File], options: Options) -> Task:
 
 
 def read(episode: str, inputs: File, film: File | None, options: Options) -> Iterator[Event]:
-    from replaytool.sources.video import count_frames, open_video
+    from replaytool.sources.decoders.video import count_frames, open_video
 
     fields, stuck = read_inputs(inputs)
     length, final = len(fields["action/camera"]), None
@@ -165,7 +165,7 @@ def read_inputs(file: File) -> tuple[dict[str, Array], int]:
 
 def _cursor(path: str) -> Array:
     try:
-        return pictures.decode(Path(path).read_bytes(), "show", "RGBA")[:16, :16]
+        return images.decode(Path(path).read_bytes(), "show", "RGBA")[:16, :16]
     except OSError as error:
         raise ArgumentError(f"{path}: not a readable PNG. Give VPT's cursor image.") from error
 

@@ -11,8 +11,8 @@ from helpers import cli, contents, lengths, notes, values, write_stream
 from numpy.testing import assert_allclose
 
 from replaytool import ReplayError, convert, open_store
+from replaytool.sources.decoders.video import count_frames, open_video
 from replaytool.sources.scan import scan
-from replaytool.sources.video import count_frames, open_video
 
 ENVIRONMENT = "MineRLTreechop-v0"
 LOADERS = {"v1": "0.2.9", "v3": "0.3.7", "v4": "0.4.4"}

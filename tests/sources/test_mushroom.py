@@ -14,8 +14,8 @@ from helpers import lengths, values
 from numpy.testing import assert_array_equal
 
 from replaytool import ReplayError, convert
-from replaytool.sources import pickles
 from replaytool.sources.base import RefusedError
+from replaytool.sources.decoders import pickles
 
 NAMES = {
     "state": "observation",

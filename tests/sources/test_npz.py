@@ -9,7 +9,7 @@ from helpers import cli, contents, lengths, notes, total, values
 from numpy.testing import assert_array_equal
 
 from replaytool import ReplayError, convert, open_store
-from replaytool.sources import npy, rows
+from replaytool.sources.decoders import npy, rows
 
 SEEN, ACTS, REWARDS = (
     np.arange(14.0).reshape(7, 2),

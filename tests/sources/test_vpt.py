@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 from replaytool import ReplayError, convert
-from replaytool.pictures.clip import write_clip
+from replaytool.show.clip import write_clip
 
 IDLE = {
     "mouse": {"dx": 0.0, "dy": 0.0, "x": 0, "y": 0, "buttons": [], "newButtons": []},

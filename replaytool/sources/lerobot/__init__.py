@@ -8,11 +8,11 @@ from functools import partial
 from typing import Any
 
 from replaytool.layout.names import is_inside
-from replaytool.sources.arrow import open_parquet
 from replaytool.sources.base import Found, Note, Options, Task, bad, explained
+from replaytool.sources.decoders.arrow import open_parquet
+from replaytool.sources.decoders.lines import numbered_lines
 from replaytool.sources.files import File, files_under
 from replaytool.sources.lerobot.episodes import DataSet, Entry, field_names, read
-from replaytool.sources.lines import numbered_lines
 from replaytool.units import some_of
 
 _STEPS_PER_TASK = 5000

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from replaytool.fields import Array, Coded, is_under
-from replaytool.sources import arrow, pictures
 from replaytool.sources.base import Bad, End, Event, Steps, bad, explained
+from replaytool.sources.decoders import arrow, images
+from replaytool.sources.decoders.rows import rows_per_block
 from replaytool.sources.files import File
-from replaytool.sources.rows import rows_per_block
 
 _BOOKKEEPING = ("index", "frame_index", "episode_index")
 _RENAMED = {
@@ -103,7 +103,7 @@ class _Cursor:
 
 
 def _episode(dataset: DataSet, entry: Entry, batches: Iterator[Any]) -> Iterator[Event]:
-    from replaytool.sources.video import open_video
+    from replaytool.sources.decoders.video import open_video
 
     shapes = [dataset.features[key]["shape"] for key in dataset.names]
     step = rows_per_block(sum(math.prod(shape) for shape in shapes))
@@ -132,7 +132,7 @@ def _column(dataset: DataSet, rows: Any, key: str) -> Array | Coded:
     column, feature = rows.column(key), dataset.features[key]
     if feature["dtype"] == "image":
         return np.stack(
-            [pictures.decode(data, "lerobot") for data in column.field("bytes").to_pylist()]
+            [images.decode(data, "lerobot") for data in column.field("bytes").to_pylist()]
         )
     [values] = arrow.arrays(column, rows.schema.field(key), key).values()
     if key == "task_index":

@@ -9,8 +9,8 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from replaytool.sources.base import Found, Options, Task, bad, explained
+from replaytool.sources.decoders.hdf5 import is_hdf5, open_hdf5, root_keys
 from replaytool.sources.files import File
-from replaytool.sources.hdf5 import is_hdf5, open_hdf5, root_keys
 from replaytool.sources.minari.episodes import Shapes, leaf_shapes, read_hdf5, read_tables
 
 _EPISODES_PER_TASK = 250

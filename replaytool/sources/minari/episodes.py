@@ -8,11 +8,11 @@ import numpy as np
 
 from replaytool.errors import require
 from replaytool.fields import Array, is_observation
-from replaytool.sources import arrow, pictures
 from replaytool.sources.base import Bad, End, Event, Note, bad, explained
+from replaytool.sources.decoders import arrow, images
+from replaytool.sources.decoders.hdf5 import child, leaves, open_hdf5
+from replaytool.sources.decoders.rows import Rows, flags, lengths_text, observation_at, steps
 from replaytool.sources.files import File
-from replaytool.sources.hdf5 import child, leaves, open_hdf5
-from replaytool.sources.rows import Rows, flags, lengths_text, observation_at, steps
 
 Shapes: TypeAlias = dict[str, tuple[int, ...]]
 
@@ -53,7 +53,7 @@ class _Jpegs:
 
     @staticmethod
     def _decode(row: Any) -> Array:
-        return pictures.decode(bytes(row), "minari")
+        return images.decode(bytes(row), "minari")
 
 
 def _decoded(name: str, rows: Rows, shapes: Shapes) -> Rows:

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from replaytool.sources.base import End, Event, Found, Note, Options, Steps, Task, bad, explained
+from replaytool.sources.decoders.npy import open_npz
+from replaytool.sources.decoders.rows import lengths_text, rows_per_block
 from replaytool.sources.files import File
 from replaytool.sources.minerl import keys
-from replaytool.sources.npy import open_npz
-from replaytool.sources.rows import lengths_text, rows_per_block
 
 FPS = 20.0
 POV = "observation/pov"
@@ -149,7 +149,7 @@ def read(stream: Stream, metadata: dict[str, Any], options: Options) -> Iterator
 def _with_frames(
     stream: Stream, metadata: dict[str, Any], fields: keys.Fields, length: int
 ) -> Iterator[Event]:
-    from replaytool.sources.video import count_frames, open_video
+    from replaytool.sources.decoders.video import count_frames, open_video
 
     total = count_frames(stream.video)
     stated = metadata.get("true_video_frame_count", total)

@@ -14,11 +14,11 @@ import numpy as np
 from replaytool.errors import BadReplayError
 from replaytool.fields import Array
 from replaytool.sources.base import End, Event, Found, Note, Options, Steps, Task
+from replaytool.sources.decoders.rows import rows_per_block
 from replaytool.sources.files import File
 from replaytool.sources.mlagents import sensors
 from replaytool.sources.mlagents.framing import GZIP_MAGIC, Demo, open_demo
 from replaytool.sources.mlagents.messages import message_class
-from replaytool.sources.rows import rows_per_block
 
 _MAX_BLOCK_RECORDS = 2048
 

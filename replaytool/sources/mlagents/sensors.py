@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replaytool.fields import Array
-from replaytool.sources import pictures
+from replaytool.sources.decoders import images
 from replaytool.sources.mlagents.messages import message_class
 
 
@@ -84,7 +84,7 @@ class Image(NamedTuple):
 
 def decode(reading: Reading) -> Image:
     """The image in the shape that the record states: HWC before ML-Agents 1.0, and CHW since."""
-    planes = [pictures.decode(png, "mlagents", "RGB") for png in pictures.split_pngs(reading.data)]
+    planes = [images.decode(png, "mlagents", "RGB") for png in images.split_pngs(reading.data)]
     decoded = planes[0] if len(planes) == 1 else np.concatenate(planes, axis=2)
     channels_last = reading.shape[:2] == decoded.shape[:2]
     if len(reading.shape) != 3 or not (channels_last or reading.shape[1:] == decoded.shape[:2]):

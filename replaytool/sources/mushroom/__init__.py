@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from replaytool.fields import Array, flatten
-from replaytool.sources import pickles, transitions
 from replaytool.sources.base import Event, Found, Note, Options, Task, bad
+from replaytool.sources.decoders import pickles, transitions
+from replaytool.sources.decoders.rows import rows_per_block
+from replaytool.sources.decoders.transitions import Borders, Transitions
 from replaytool.sources.files import File
 from replaytool.sources.mushroom.saves import Samples, load_samples
-from replaytool.sources.rows import rows_per_block
-from replaytool.sources.transitions import Borders, Transitions
 
 PICKLE_SUFFIXES = (".pkl", ".pickle")
 _ARRAY_OF_OBJECTS = re.compile(rb"\x93NUMPY.*'\|O'.*'shape': \(\d", re.DOTALL)

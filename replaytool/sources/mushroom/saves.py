@@ -8,10 +8,10 @@ from typing import IO, Any
 import numpy as np
 
 from replaytool.fields import Array
-from replaytool.sources import pickles
 from replaytool.sources.base import MAX_EXPANDED_BYTES, bad, explained
+from replaytool.sources.decoders import pickles
+from replaytool.sources.decoders.npy import NpyRows, read_header
 from replaytool.sources.files import File
-from replaytool.sources.npy import NpyRows, read_header
 
 _COLUMNS = ("_states", "_actions", "_rewards", "_next_states", "_absorbing", "_last")
 # In a SumTree, `_tree` holds priorities and `_data` the samples, so the order matters.

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from replaytool.errors import BadReplayError
-from replaytool.sources.arrow import is_parquet, open_parquet
 from replaytool.sources.base import Bad, Event, Found, Note, Options, Task, explained
+from replaytool.sources.decoders.arrow import is_parquet, open_parquet
+from replaytool.sources.decoders.lines import text_head
 from replaytool.sources.files import File, natural_key
-from replaytool.sources.lines import text_head
 from replaytool.sources.rllib.assembly import Assembler
 from replaytool.sources.rllib.batches import read_json, read_parquet
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from replaytool.fields import Array
 from replaytool.sources.base import Bad, End, Event, Note, Steps
+from replaytool.sources.decoders.transitions import cut, differs
 from replaytool.sources.rllib.batches import DEFAULT_POLICY, Batch
-from replaytool.sources.transitions import cut, differs
 
 _MAX_WAITING_BYTES = 32 << 20
 _HASHED_BYTES = 64

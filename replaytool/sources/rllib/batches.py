@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from replaytool.errors import require
-from replaytool.fields import Array, is_observation
-from replaytool.sources import arrow, pickles
-from replaytool.sources.base import BLOCK_BYTES, Bad, explained
+from replaytool.fields import BLOCK_BYTES, Array, is_observation
+from replaytool.sources.base import Bad, explained
+from replaytool.sources.decoders import arrow, pickles
+from replaytool.sources.decoders.lines import numbered_lines
 from replaytool.sources.files import File
-from replaytool.sources.lines import numbered_lines
 from replaytool.sources.rllib.packing import column, is_packed, stack, unpack
 
 DEFAULT_POLICY = "default_policy"

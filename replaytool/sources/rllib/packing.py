@@ -8,8 +8,8 @@ import numpy as np
 
 from replaytool.errors import require
 from replaytool.fields import Array
-from replaytool.sources import pickles
 from replaytool.sources.base import MAX_EXPANDED_BYTES
+from replaytool.sources.decoders import pickles
 
 _PACKED = "BCJNG"  # base64 of LZ4's magic number
 _LEGACY_HEADER = b"\0\0\0\0\1\0\0\0"

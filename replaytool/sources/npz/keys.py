@@ -10,9 +10,9 @@ import numpy as np
 
 from replaytool.fields import Array
 from replaytool.sources.base import Note, bad
+from replaytool.sources.decoders.npy import NpyRows
+from replaytool.sources.decoders.rows import Rows, flags, lengths_text, squeezed
 from replaytool.sources.files import File
-from replaytool.sources.npy import NpyRows
-from replaytool.sources.rows import Rows, flags, lengths_text, squeezed
 
 _OBSERVATION = "obs|obses|observations?"
 _VIEW = "states?|images?|imgs?|frames?|pixels|rgb|pov|s|o"

@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from replaytool.conversion.reading import events, unstorable
+from replaytool.conversion.events import events, unstorable
 from replaytool.conversion.report import Notes
 from replaytool.errors import ArgumentError, BadReplayError, DiskError
 from replaytool.layout.checksums import crc32c

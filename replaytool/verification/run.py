@@ -8,7 +8,6 @@ from typing import Any
 
 from replaytool.arguments import as_path, integer
 from replaytool.conversion.admission import episodes_from
-from replaytool.conversion.comparison import CompareJob
 from replaytool.conversion.plan import Sources, grouped, make_plan, source_paths
 from replaytool.conversion.workers import start_workers
 from replaytool.errors import DamagedStoreError, explaining_paths
@@ -16,8 +15,9 @@ from replaytool.layout.manifest import METADATA, read_manifest
 from replaytool.reader.store import Store, open_store
 from replaytool.sources.base import Options
 from replaytool.sources.files import closing_archives
-from replaytool.store.damage import Finding, Inspection
 from replaytool.units import counted
+from replaytool.verification.files import Finding, Inspection
+from replaytool.verification.replays import CompareJob
 
 _TASKS_PER_JOB = 8
 

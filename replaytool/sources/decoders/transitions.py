@@ -7,7 +7,7 @@ import numpy as np
 
 from replaytool.fields import Array
 from replaytool.sources.base import End, Event, Note, Options, Steps
-from replaytool.sources.rows import Rows, blocks
+from replaytool.sources.decoders.rows import Rows, blocks
 
 
 class Borders(NamedTuple):

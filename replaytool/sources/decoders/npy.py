@@ -9,8 +9,8 @@ from typing import IO, Any
 import numpy as np
 
 from replaytool.errors import ReplayError
-from replaytool.fields import Array
-from replaytool.sources.base import BLOCK_BYTES, MAX_EXPANDED_BYTES, explained
+from replaytool.fields import BLOCK_BYTES, Array
+from replaytool.sources.base import MAX_EXPANDED_BYTES, explained
 from replaytool.sources.files import File
 
 

@@ -11,8 +11,8 @@ import numpy as np
 from replaytool.errors import require
 from replaytool.fields import Array
 from replaytool.sources.base import RefusedError, explained
+from replaytool.sources.decoders.rows import Rows
 from replaytool.sources.files import File
-from replaytool.sources.rows import Rows
 
 _SMALL_BYTES = 1 << 20
 _MAX_DEPTH = 32

@@ -8,7 +8,8 @@ import av
 import numpy as np
 
 from replaytool.fields import Array
-from replaytool.pictures.content import Content
+from replaytool.show.content import Content
+from replaytool.show.sheet import contact_sheet, position
 
 _MIN_HEIGHT = 256
 _DEFAULT_FPS = 20
@@ -25,8 +26,6 @@ def clip_frames(content: Content, steps: range) -> Iterator[Array]:
                 [content.frame(camera, step, height) for camera in content.cameras], 1
             )
         return
-    from replaytool.pictures.sheet import contact_sheet, position
-
     sheet = np.asarray(contact_sheet(content, steps))
     for step in steps:
         frame, x = sheet.copy(), round(position(step, steps))

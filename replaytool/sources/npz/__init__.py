@@ -6,13 +6,13 @@ from functools import partial
 import numpy as np
 
 from replaytool.fields import is_observation
-from replaytool.sources import transitions
 from replaytool.sources.base import End, Event, Found, Note, Options, Steps, Task, bad
+from replaytool.sources.decoders import transitions
+from replaytool.sources.decoders.npy import is_npz, npz_keys, open_npz
+from replaytool.sources.decoders.rows import lengths_text, observation_at, steps
+from replaytool.sources.decoders.transitions import Borders, choose_borders
 from replaytool.sources.files import File
-from replaytool.sources.npy import is_npz, npz_keys, open_npz
-from replaytool.sources.npz_keys import Understood, is_step_data, understand
-from replaytool.sources.rows import lengths_text, observation_at, steps
-from replaytool.sources.transitions import Borders, choose_borders
+from replaytool.sources.npz.keys import Understood, is_step_data, understand
 
 Reader = Callable[[File, Options], Iterator[Event]]
 

@@ -5,14 +5,14 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from replaytool.fields import Array
-from replaytool.sources import transitions
 from replaytool.sources.base import End, Event, Note, Options, bad
+from replaytool.sources.decoders import transitions
+from replaytool.sources.decoders.npy import NpyRows, open_npz
+from replaytool.sources.decoders.rows import Rows, blocks, flags, observation_at, steps
+from replaytool.sources.decoders.transitions import Borders, Transitions
 from replaytool.sources.files import File
-from replaytool.sources.npy import NpyRows, open_npz
 from replaytool.sources.npz import finder, split
-from replaytool.sources.npz_keys import understand
-from replaytool.sources.rows import Rows, blocks, flags, observation_at, steps
-from replaytool.sources.transitions import Borders, Transitions
+from replaytool.sources.npz.keys import understand
 
 _OGBENCH_KEYS = {"observations", "actions", "terminals"}
 _BUFFER_KEYS = {"observations", "next_observations", "actions", "rewards", "dones"}

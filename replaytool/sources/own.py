@@ -9,9 +9,9 @@ from replaytool.layout.manifest import METADATA, is_store
 from replaytool.reader.index import index_of
 from replaytool.reader.store import Store, open_store
 from replaytool.sources.base import Bad, End, Event, Found, Options, Steps, Task
+from replaytool.sources.decoders.rows import rows_per_block
 from replaytool.sources.files import File
-from replaytool.sources.rows import rows_per_block
-from replaytool.store.damage import Inspection
+from replaytool.verification.files import Inspection
 
 _TASK_BYTES = 128 << 20
 

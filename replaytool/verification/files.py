@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from replaytool.errors import ReplayError
-from replaytool.fields import Array
+from replaytool.fields import BLOCK_BYTES, Array
 from replaytool.layout import manifest as layout
 from replaytool.layout.arrays import ArraySpec
 from replaytool.layout.checksums import crc32c
@@ -19,8 +19,6 @@ from replaytool.reader.columns import Column
 from replaytool.store.transaction import work_folder
 from replaytool.store.vocabulary import Vocabulary
 from replaytool.units import counted, some_of
-
-_BLOCK_BYTES = 4 << 20
 
 
 @dataclass
@@ -169,6 +167,6 @@ class Inspection:
 
 
 def _blocks(column: Column, start: int, stop: int) -> Iterator[tuple[int, Array]]:
-    step = max(1, _BLOCK_BYTES // column.array.row_bytes)
+    step = max(1, BLOCK_BYTES // column.array.row_bytes)
     for first in range(start, stop, step):
         yield first, column.copy(first, min(first + step, stop))

@@ -10,8 +10,8 @@ import numpy as np
 from replaytool.errors import require
 from replaytool.fields import Array
 from replaytool.sources.base import MAX_EXPANDED_BYTES, explained
+from replaytool.sources.decoders.rows import rows_per_block
 from replaytool.sources.files import File
-from replaytool.sources.rows import rows_per_block
 
 
 def is_parquet(file: File) -> bool:
@@ -71,7 +71,7 @@ def _stated_shape(field: Any) -> list[int]:
     if metadata.get(b"ARROW:extension:name", b"").startswith(b"ray.data.arrow_tensor"):
         stated = metadata[b"ARROW:extension:metadata"]
         if stated.startswith(b"\x80"):
-            from replaytool.sources.pickles import loads
+            from replaytool.sources.decoders.pickles import loads
 
             return list(loads(stated))
         return list(json.loads(stated))

@@ -6,7 +6,7 @@ import numpy as np
 
 from replaytool.errors import require
 from replaytool.fields import Array
-from replaytool.pictures.content import Content, Curve, extent_labels, heights, spread
+from replaytool.show.content import Content, Curve, extent_labels, heights, spread
 
 _PLOT_WIDTH, _LEFT, _RIGHT = 1040, 230, 16
 _FRAME_HEIGHT, _ROW_HEIGHT, _GAP = 96, 40, 8

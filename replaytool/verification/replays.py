@@ -10,19 +10,19 @@ from typing import Any
 import numpy as np
 
 from replaytool.conversion.admission import possible_ids
+from replaytool.conversion.events import events
 from replaytool.conversion.plan import Source
-from replaytool.conversion.reading import events
-from replaytool.fields import Array, Coded
+from replaytool.fields import BLOCK_BYTES, Array, Coded
 from replaytool.layout.manifest import ending_of
 from replaytool.layout.shards import as_bytes
 from replaytool.reader.episodes import Episode
 from replaytool.reader.index import index_of
 from replaytool.reader.store import Store
 from replaytool.schema import Values, difference, kinds_of
-from replaytool.sources.base import BLOCK_BYTES, Bad, End, Options, Steps, Task
-from replaytool.store.damage import Finding
+from replaytool.sources.base import Bad, End, Options, Steps, Task
 from replaytool.store.spool import metadata_text
 from replaytool.store.vocabulary import as_text
+from replaytool.verification.files import Finding
 
 
 @dataclass

@@ -6,8 +6,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from replaytool.fields import Array, is_observation
-from replaytool.sources.base import BLOCK_BYTES, MAX_EXPANDED_BYTES, Steps
+from replaytool.fields import BLOCK_BYTES, Array, is_observation
+from replaytool.sources.base import MAX_EXPANDED_BYTES, Steps
 
 _MAX_BLOCK_ROWS = 1 << 16
 

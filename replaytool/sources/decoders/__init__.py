@@ -1,0 +1,1 @@
+"""What formats share: containers, encodings, and cutting rows into episodes."""
