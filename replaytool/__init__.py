@@ -1,6 +1,5 @@
 """Convert reinforcement-learning replays once, then read them with nothing to clean up."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from replaytool.errors import ReplayError
@@ -11,22 +10,30 @@ from replaytool.reader.lanes import Lanes
 from replaytool.reader.sequences import Sequences
 from replaytool.reader.statistics import load_statistics, save_statistics
 from replaytool.reader.store import Store, open_store
+from replaytool.system import late_import
 from replaytool.version import VERSION
 
 if TYPE_CHECKING:
+    from replaytool.conversion.report import Report
     from replaytool.conversion.run import convert
+    from replaytool.sources.base import Format
     from replaytool.store.writer import Writer, create_store
-    from replaytool.verification.run import verify
+    from replaytool.verification.files import Finding
+    from replaytool.verification.run import Verdict, verify
 
 __version__ = VERSION
 __all__ = [
     "Batches",
     "Episode",
     "Field",
+    "Finding",
+    "Format",
     "Lanes",
     "ReplayError",
+    "Report",
     "Sequences",
     "Store",
+    "Verdict",
     "Writer",
     "convert",
     "create_store",
@@ -38,6 +45,10 @@ __all__ = [
 
 # The writing half loads on first use, so that a training process pays for NumPy alone.
 _LAZY = {
+    "Finding": "replaytool.verification.files",
+    "Format": "replaytool.sources.base",
+    "Report": "replaytool.conversion.report",
+    "Verdict": "replaytool.verification.run",
     "Writer": "replaytool.store.writer",
     "convert": "replaytool.conversion.run",
     "create_store": "replaytool.store.writer",
@@ -48,7 +59,7 @@ _LAZY = {
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'replaytool' has no attribute {name!r}")
-    return getattr(import_module(_LAZY[name]), name)
+    return getattr(late_import(_LAZY[name]), name)
 
 
 def __dir__() -> list[str]:

@@ -63,6 +63,10 @@ class BadReplayError(ReplayError):
     """One replay is unusable. These are the errors that `--skip-bad` steps over."""
 
 
+class ReaderError(ReplayError):
+    """A format's own code failed. That says nothing about the replay, so it is never skipped."""
+
+
 def damaged(path: object, cause: str) -> DamagedStoreError:
     remedy = "Restore the store from a copy, or convert the replays again"
     return DamagedStoreError(f"{path}: {cause}", remedy=remedy)

@@ -8,6 +8,7 @@ import numpy as np
 from replaytool.fields import Array
 
 _WEIGHT_ONE = 2048  # OpenCV's fixed-point scale for 8-bit images
+_BAND_VALUES = 1 << 20
 
 
 def image_axes(shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[int, int] | None:
@@ -50,12 +51,20 @@ def resize(frames: Array, axes: tuple[int, int], size: tuple[int, int]) -> Array
         mixed: Array = picked.take(left, width_axis) * near + picked.take(right, width_axis) * far
         return mixed
 
-    near, far = weights(down, height_axis)
-    if exact:
-        result = (((line(top) >> 4) * near >> 16) + ((line(bottom) >> 4) * far >> 16) + 2) >> 2
-    else:
-        result = line(top) * near + line(bottom) * far
-    return np.asarray(result, frames.dtype)
+    shape = list(frames.shape)
+    shape[height_axis], shape[width_axis] = size
+    result = np.empty(shape, frames.dtype)
+    # The sums are wider than the pixels, so large results are made a band of lines at a time.
+    lines = max(1, _BAND_VALUES * size[0] // max(1, result.size))
+    for band in (slice(first, first + lines) for first in range(0, size[0], lines)):
+        near, far = weights(down[band], height_axis)
+        upper, lower = line(top[band]), line(bottom[band])
+        if exact:
+            mixed = (((upper >> 4) * near >> 16) + ((lower >> 4) * far >> 16) + 2) >> 2
+        else:
+            mixed = upper * near + lower * far
+        result[(slice(None),) * height_axis + (band,)] = mixed
+    return result
 
 
 @lru_cache(maxsize=16)

@@ -5,11 +5,13 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 
 import pytest
-from helpers import cli, contents, write_npz
+from helpers import cli, contents, files_of, write_npz
 
-from replaytool import convert, verify
+from replaytool import Format, convert, verify
+from replaytool.sources.base import Steps, Task
 
 LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
 
@@ -83,3 +85,31 @@ def test_a_malformed_address(tmp_path, out):
         "convert", write_npz(tmp_path / "data", [3]), out, "--scheduler", "nonsense://127.0.0.1:1"
     )
     assert result.exit_code == 1 and "no Dask scheduler answers there" in result.stderr
+
+
+def test_a_stopped_run_waits_for_the_jobs_that_are_writing(cluster, tmp_path, out):
+    data, events = write_npz(tmp_path / "data", [300] * 6), tmp_path / "events"
+
+    def read(name):
+        with open(events, "a", buffering=1) as log:
+            log.write("began\n")
+            try:
+                for _ in range(60):
+                    time.sleep(1)
+                    yield Steps(name, {"action": [0]})
+            finally:
+                log.write("ended\n")
+
+    def stop(progress):
+        if events.exists() and events.read_text():
+            raise KeyboardInterrupt
+
+    slow = Format(
+        "slow", lambda files, _: (Task(f.name, [f], partial(read, f.name)) for f in files)
+    )
+    with pytest.raises(KeyboardInterrupt):
+        convert(data, out, format=slow, scheduler=cluster[0], on_progress=stop)
+    released = events.read_text(), files_of(tmp_path / ".out.zarr.partial")
+    assert released[0].count("began") == released[0].count("ended") > 0
+    time.sleep(2)
+    assert (events.read_text(), files_of(tmp_path / ".out.zarr.partial")) == released

@@ -6,6 +6,7 @@ import os
 import pickle
 import shutil
 import tarfile
+import tracemalloc
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
@@ -30,11 +31,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
-from replaytool import ReplayError, convert, open_store, verify
+from replaytool import ReplayError, convert, create_store, open_store, verify
 from replaytool.conversion import plan, rounds
 from replaytool.errors import BadReplayError
 from replaytool.images import resize
-from replaytool.sources.base import explained
+from replaytool.sources.blame import explained
 from replaytool.sources.scan import scan
 
 
@@ -214,7 +215,7 @@ def test_a_file_that_may_not_be_read_is_not_called_damaged(data, out):
 
 
 def test_running_out_of_files_is_not_blamed_on_a_replay(data):
-    [file, *_], _ = scan(data, None)
+    [file, *_] = scan(data, None, []).files
     with pytest.raises(ReplayError, match="ulimit -n") as caught:
         explained(file, OSError(errno.EMFILE, "Too many open files"))
     assert not isinstance(caught.value, BadReplayError)
@@ -390,3 +391,97 @@ def test_progress_rises_to_the_end(data, out, monkeypatch):
     seen = []
     convert(data, out, on_progress=seen.append)
     assert seen == sorted(seen) and seen[-1] == (47, 1.0) and len(seen) > 3
+
+
+def test_a_file_saved_again_with_more_episodes_keeps_its_first_once(tmp_path, out):
+    rows = {"obs": np.arange(6.0), "actions": np.arange(6), "dones": np.arange(6) % 3 == 2}
+    for count in (3, 6):
+        np.savez(source := tmp_path / "buffer.npz", **{k: v[:count] for k, v in rows.items()})
+        report = convert(source, out, append=True)
+    assert (ids(open_store(out)), report.already_present) == (["buffer", "buffer/episode_1"], 1)
+    assert verify(out, source).compared_episodes == 2 and verify(out, source).ok
+    np.savez(source, **rows, timeouts=rows["dones"])
+    with pytest.raises(ReplayError, match="'buffer/episode_0' has changed"):
+        convert(source, out, append=True)
+
+
+def test_many_stores_with_the_same_ids_merge_and_verify(tmp_path, converted):
+    for number in [*range(9), 4]:
+        with create_store(tmp_path / f"runs/{len(list(tmp_path.glob('runs/*')))}.zarr") as writer:
+            writer.add_episode({"action": [number]})
+    store = converted(tmp_path / "runs")
+    assert values(store, "action").tolist() == list(range(9))
+    assert ids(store)[:3] == ["episode_0", "runs/episode_0", "runs~2/episode_0"]
+
+
+@pytest.mark.parametrize("jobs", [1, 2])
+def test_a_glob_that_fits_nothing_is_a_warning(tmp_path, out, jobs):
+    data = write_npz(tmp_path / "data", [300] * 3)
+    report = convert(data, out, include=["ep*", "run"], exclude=["ep1", "ep1.npz"], jobs=jobs)
+    assert report.warnings == [
+        "--include 'run' fits no episode's id.",
+        "--exclude 'ep1.npz' fits no episode's id.",
+    ]
+
+
+@pytest.mark.parametrize("argument", ["include", "fields"])
+def test_an_empty_choice_is_not_taken_for_everything(data, out, argument):
+    with pytest.raises(ReplayError, match=f"{argument} is empty"):
+        convert(data, out, **{argument: []})
+
+
+def test_one_formats_rules_for_archives_do_not_reach_anothers(data, tmp_path, converted):
+    expected = contents(converted(data), ids=False)
+    (data / "config").write_text("lr=3e-4")
+    shutil.make_archive(str(tmp_path / "runs/a"), "zip", data)
+    (tmp_path / "runs/a.mp4").write_bytes(b"\0\0\0\x08ftyp")
+    assert contents(converted(tmp_path / "runs"), ids=False) == expected
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.msh", "a.pkl", "a.hdf5", "a.demo"])
+def test_a_failed_download_of_any_type_does_not_make_a_mixture(data, out, name):
+    (data / name).write_text("<html>404</html>")
+    with pytest.raises(ReplayError, match=f"{name}: an error page"):
+        convert(data, out)
+    assert convert(data, out, skip_bad=True).num_episodes == 3
+
+
+def test_whatever_is_passed_over_is_mentioned(data, tmp_path, converted):
+    with tarfile.open(data / "more.tar", "w") as tar:
+        for name in ("ep0.npz", "ep0.npz", "ep1.npz"):
+            tar.add(data / name, name)
+        link = tarfile.TarInfo("ep7.npz")
+        link.type, link.linkname = tarfile.SYMTYPE, "ep0.npz"
+        tar.addfile(link)
+    for name in ("ep3.npz.part", "rest.tar.xz"):
+        (data / name).write_bytes(b"PK")
+    write_store(data / "earlier.zarr", [2])
+    told = notes(converted(data))
+    for words in (
+        "ep3.npz.part",
+        "rest.tar.xz",
+        "'ep7.npz'",
+        "earlier.zarr",
+        "copies: 2",
+        "name: 1",
+    ):
+        assert words in told
+
+
+def test_frame_rates_that_differ_are_mentioned(tmp_path, converted):
+    stores = [write_store(tmp_path / f"{n}.zarr", [2], first=n, fps=n).path for n in (20, 60)]
+    merged = converted(stores)
+    assert merged.fps is None and "differ (20, 60)" in notes(merged)
+
+
+def test_growing_images_takes_no_more_memory_than_shrinking_them(tmp_path, out):
+    frames = np.random.default_rng(0).integers(256, size=(40, 16, 16, 3), dtype=np.uint8)
+    np.savez(tmp_path / "a.npz", obs=frames)
+    tracemalloc.start()
+    convert(tmp_path / "a.npz", out, resize="900x1000")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 60 << 20  # of 108 MB, and four times that in sums
+    assert_array_equal(
+        open_store(out).episodes[0]["observation"][39], cv2.resize(frames[39], (1000, 900))
+    )

@@ -9,13 +9,15 @@ import time
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import probes
 import pytest
-from helpers import ROOT, cli, contents, write_npz
+from helpers import ROOT, cli, contents, python, write_npz
 
 from replaytool import ReplayError, convert, open_store
 from replaytool.conversion import plan, rounds
 from replaytool.store import disk
+from replaytool.store.transaction import Transaction
 
 
 @pytest.mark.parametrize("fault", ["full", "exit"])
@@ -130,7 +132,7 @@ def test_an_append_ignores_what_an_interrupted_overwrite_staged(interrupted, tmp
 
 
 def test_a_bad_file_does_not_cost_the_work_already_done(interrupted, out):
-    (interrupted / "ep5.npz").write_bytes(b"PK broken")
+    np.savez(interrupted / "ep5.npz", action=[1, 2], reward=[1])
     with pytest.raises(ReplayError, match="ep5.npz"):
         convert(interrupted, out)
     report = convert(interrupted, out, skip_bad=True)
@@ -171,3 +173,58 @@ def test_signals_leave_no_worker_and_no_store(corpus, tmp_path, out, victim, num
     assert (process.returncode, len(workers), out.exists()) == (status, 2, False)
     assert "Resumed: an earlier run had done" in cli(*arguments).stdout
     assert open_store(out).num_episodes == 24
+
+
+def test_a_resumed_run_without_skip_bad_does_not_inherit_a_skip(tmp_path, out, monkeypatch):
+    monkeypatch.setattr(plan, "_GROUP_BYTES", 1)
+    monkeypatch.setattr(rounds, "ROUND_BYTES", 1)
+    data = write_npz(tmp_path / "data", [10] * 4)
+    np.savez(data / "ep1.npz", action=[1, 2], reward=[1])
+
+    def stop(progress):
+        if progress.steps >= 30:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(rounds, "_NEW_PER_REWRITTEN", 0)
+    with pytest.raises(KeyboardInterrupt):
+        convert(data, out, skip_bad=True, on_progress=stop)
+    with pytest.raises(ReplayError, match="ep1.npz"):
+        convert(data, out)
+
+
+def test_a_run_that_died_before_publishing_takes_in_files_added_since(tmp_path, out, monkeypatch):
+    data = write_npz(tmp_path / "data", [10] * 2)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Transaction, "commit", lambda _: signal.default_int_handler(2, None))
+        convert(data, out)
+    assert convert(write_npz(data, [7], first=2), out).num_episodes == 3
+    assert open_store(out).num_steps == 27
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("fate", ["lost in a destructor", "made another error"])
+def test_a_signal_stops_the_run_whatever_becomes_of_its_exception(tmp_path, out, number, fate):
+    code = f"""
+        import signal, sys, helpers
+        from replaytool.sources import npz
+
+        class Doomed:
+            def __del__(self):
+                signal.raise_signal({int(number)})
+
+        def disturbed(*arguments, split=npz.split):
+            if "destructor" in {fate!r}:
+                Doomed()
+                return split(*arguments)
+            try:
+                signal.raise_signal({int(number)})
+            except KeyboardInterrupt:
+                raise OSError("a callback failed") from None
+
+        npz.split = disturbed
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        result = helpers.cli("convert", *sys.argv[1:], "--skip-bad")
+        print(result.exit_code, result.stderr)
+        """
+    printed = python(code, write_npz(tmp_path / "data", [3, 3]), out)
+    assert printed.startswith("130 Interrupted.") and not out.exists()

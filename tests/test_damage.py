@@ -1,5 +1,6 @@
 """Every file of a store, harmed in every way."""
 
+import itertools
 import random
 import shutil
 from contextlib import suppress
@@ -9,6 +10,7 @@ import pytest
 from helpers import cli, contents, write_npz, write_store
 
 from replaytool import ReplayError, convert, create_store, open_store, verify
+from replaytool.verification.files import Inspection
 
 pytestmark = pytest.mark.usefixtures("small_shards")
 
@@ -147,7 +149,7 @@ def test_nan_infinity_and_stray_files_are_reported_but_are_not_damage(out):
         (lambda a: a.update(terminated=np.array(True)), "ending differs"),
         (lambda a: a.update(seed=np.array(1)), "metadata differs"),
         (lambda a: a.update({k: v[:-1] for k, v in a.items()}), "has 6 steps, not the 5"),
-        (lambda a: a.update(reward=a["reward"].astype(float)), "'reward' as float64"),
+        (lambda a: a.update(reward=a["reward"].astype(float) + 0.1), "'reward' as float64"),
     ],
 )
 def test_verify_against_finds_a_changed_replay(tmp_path, out, change, message):
@@ -169,3 +171,33 @@ def test_verify_against_finds_missing_and_extra_episodes_even_after_a_move(tmp_p
     assert verify(out, write_npz(moved, [4], first=9)).ok
     (write_npz(moved, [4], first=2) / "ep0.npz").unlink()
     assert [finding.episodes for finding in verify(out, moved).damage] == [["ep2"], ["ep0"]]
+
+
+@pytest.mark.parametrize("compress", [False, ["action", "observation"]])
+@pytest.mark.parametrize("folder", ["steps/observation/mark", "episodes/final/observation/mark"])
+def test_sound_files_of_two_copies_do_not_make_a_sound_store(tmp_path, out, folder, compress):
+    write_store(out, [5], compress=compress)
+    other = shutil.copytree(out, tmp_path / "other.zarr")
+    for path, first in ((out, 4), (other, 8)):
+        write_store(path, [5], first=first, append=True)
+    shutil.copytree(other / folder, out / folder, dirs_exist_ok=True)
+    [finding] = verify(out).damage
+    assert (finding.field_name, finding.episodes) == ("observation/mark", ["run/4"])
+
+
+def test_appends_while_a_store_is_verified_are_no_damage(out, small_shards, monkeypatch):
+    write_store(out, [5])
+    numbers, damage = itertools.count(1), Inspection.damage
+
+    def append(*_):
+        write_store(out, [40], first=next(numbers), append=True)
+
+    monkeypatch.setattr(Inspection, "damage", lambda *given: append() or damage(*given))
+    verdict = verify(out, on_progress=append)
+    assert (verdict.damage, verdict.remarks) == ([], []) and next(numbers) > 10
+
+
+def test_an_overwrite_while_a_store_is_verified_is_called_that(out):
+    write_store(out, [5])
+    with pytest.raises(ReplayError, match="overwritten while it was checked"):
+        verify(out, on_progress=lambda _, done: done == 1 and write_store(out, [5], overwrite=True))

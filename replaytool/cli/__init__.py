@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from replaytool import interrupts
 from replaytool.cli.convert import convert
 from replaytool.cli.demo import demo
 from replaytool.cli.output import tell
@@ -19,10 +20,9 @@ from replaytool.version import VERSION
 
 class _Group(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
-        # Schedulers pre-empt with SIGTERM. It stops the workers as Ctrl-C does.
-        previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
-            return super().invoke(ctx)
+            with interrupts.heeding(signal.SIGTERM):  # which is how schedulers pre-empt
+                return super().invoke(ctx)
         except BrokenPipeError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             ctx.exit(1)
@@ -33,8 +33,6 @@ class _Group(click.Group):
             resumes = " Run the same command to carry on." * (ctx.invoked_subcommand == "convert")
             tell(f"Interrupted.{resumes}", "yellow")
             ctx.exit(130)
-        finally:
-            signal.signal(signal.SIGTERM, previous)
 
 
 @click.group(

@@ -22,7 +22,7 @@ JOBS = click.option(
 def _size(
     context: click.Context, option: click.Parameter, text: str | None
 ) -> tuple[int, int] | None:
-    from replaytool.conversion.run import parse_size
+    from replaytool.conversion.request import parse_size
 
     try:
         return None if text is None else parse_size(text)
@@ -31,10 +31,24 @@ def _size(
 
 
 def _format(context: click.Context, option: click.Parameter, name: str | None) -> str | None:
-    from replaytool.sources import FORMATS
+    from replaytool.sources.formats import all_formats
 
-    known = click.Choice(list(FORMATS), case_sensitive=False)
-    return None if name is None else known.convert(name, option, context)
+    if name is None:
+        return None
+    formats, unusable = all_formats()
+    if name not in formats:
+        for note in unusable:
+            tell(f"Warning: {note.text}.", "yellow")
+    return click.Choice(list(formats), case_sensitive=False).convert(name, option, context)
+
+
+def _pairs(
+    context: click.Context, option: click.Parameter, texts: tuple[str, ...]
+) -> dict[str, str]:
+    for text in texts:
+        if "=" not in text:
+            raise click.BadParameter(f"{text!r} is not NAME=VALUE.")
+    return dict(text.split("=", 1) for text in texts)
 
 
 def _names(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> list[str]:
@@ -66,26 +80,37 @@ def _names(context: click.Context, option: click.Parameter, texts: tuple[str, ..
 @click.option(
     "--format", metavar="NAME", callback=_format, help="Read this format. [default: detect it]"
 )
+@click.option(
+    "--option",
+    "options",
+    multiple=True,
+    metavar="NAME=VALUE",
+    callback=_pairs,
+    help="A switch of the format. Warnings name those that matter.",
+)
 @click.option("--skip-bad", is_flag=True, help="Leave out bad replays, and list them.")
 @click.option("--overwrite", is_flag=True, help="Replace the store at OUT.zarr.")
 @click.option("--append", is_flag=True, help="Add the episodes that OUT.zarr lacks.")
-@click.option("--dry-run", is_flag=True, help="Show episodes, fields and size; write nothing.")
+@click.option("--dry-run", is_flag=True, help="Read and report everything; write nothing.")
 @click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster.")
-@click.option("--policy", metavar="ID", help="RLlib: only this policy's agents.")
+@click.option("--policy", metavar="ID", help="Only the agents of this policy.")
 @click.option(
     "--split-on",
     type=click.Choice(["auto", "both", "terminals", "timeouts", "none"]),
     default="auto",
-    help="D4RL and npz: the flags that end an episode.",
+    help="In flat files, the flags that end an episode.",
 )
 @click.option(
-    "--max-episode-steps", type=click.IntRange(1), metavar="N", help="D4RL and npz: the time limit."
+    "--max-episode-steps",
+    type=click.IntRange(1),
+    metavar="N",
+    help="In flat files, the time limit.",
 )
 @click.option(
     "--cursor",
     type=click.Path(exists=True, dir_okay=False),
     metavar="PNG",
-    help="VPT: draw this cursor in menus.",
+    help="Draw this cursor in a game's menus.",
 )
 def convert(
     sources: tuple[Path, ...],
@@ -102,6 +127,7 @@ def convert(
     """
     if options["overwrite"] and options["append"]:
         raise click.UsageError("--overwrite and --append exclude each other.")
+    options |= {name: options[name] or None for name in ("include", "fields")}
     run_conversion(sources, output, jobs, compress=compress_field or compress, **options)
 
 
@@ -112,11 +138,12 @@ def run_conversion(
     from replaytool.system import usable_cores
 
     began = time.monotonic()
+    doing = "Rehearsing" if options.get("dry_run") else "Converting"
     first: list[int] = []  # steps that a resumed run starts from do not count towards its rate
 
     def announce(size: "Estimate") -> None:
         stored = size_text(size.compressed_bytes or size.raw_bytes)
-        tell(f"Converting about {counted(size.num_steps, 'step')}, into about {stored}.")
+        tell(f"{doing} about {counted(size.num_steps, 'step')}, into about {stored}.")
 
     with progress() as update:
 
@@ -124,7 +151,7 @@ def run_conversion(
             if not first:
                 first.append(now.steps)
             rate = (now.steps - first[0]) / (time.monotonic() - began)
-            update("Converting", now.fraction, f"{now.steps:,} steps, {rate:,.0f}/s")
+            update(doing, now.fraction, f"{now.steps:,} steps, {rate:,.0f}/s")
 
         report = convert_replays(
             sources,
@@ -138,6 +165,8 @@ def run_conversion(
         _print_plan(report, output)
     else:
         _print_result(report, output, time.monotonic() - began)
+    if report.already_present:
+        say(f"Already in the store, so not added: {counted(report.already_present, 'episode')}.")
     print_account(report.notes, report.skipped)
     for warning in report.warnings:
         tell(f"Warning: {warning}", "yellow")
@@ -169,5 +198,3 @@ def _print_result(report: "Report", output: Path, seconds: float) -> None:
     say(f"The store has {episodes} and {fields}, in {size}.")
     if report.resumed_episodes:
         say(f"Resumed: an earlier run had done {counted(report.resumed_episodes, 'episode')}.")
-    if report.already_present:
-        say(f"Already in the store, so not added: {counted(report.already_present, 'episode')}.")

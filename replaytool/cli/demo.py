@@ -22,7 +22,7 @@ _SHOWN = ("observation/pov", "action/camera", "reward")
     "folder", metavar="[DIR]", required=False, type=click.Path(file_okay=False, path_type=Path)
 )
 def demo(folder: Path | None) -> None:
-    """Make a few small MineRL replays, convert them, and read them back.
+    """Make a few small replays, convert them, and read them back.
 
     The files are kept in DIR if it is given.
     """

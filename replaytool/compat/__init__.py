@@ -1,1 +1,1 @@
-"""The faces that other tools expect: MineRL's data API, and recorders."""
+"""Drop-ins and recorders for other libraries."""

@@ -1,116 +1,110 @@
 """Deciding which of the episodes that were read enter the store, and under which ids."""
 
-import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from replaytool.conversion.agreement import Outline
 from replaytool.conversion.jobs import Outcome
-from replaytool.conversion.plan import PlannedTask, Source
-from replaytool.conversion.report import Tally
+from replaytool.conversion.plan import Plan, PlannedTask
+from replaytool.conversion.request import Request
+from replaytool.conversion.resume import Start
 from replaytool.errors import BadReplayError, ReplayError
-from replaytool.layout import manifest as layout
+from replaytool.layout.manifest import UNFINISHED
 from replaytool.schema import Schema, difference
 from replaytool.sources.base import Note
-from replaytool.store.blueprint import Compress
 from replaytool.store.catalog import Catalog, digest
 from replaytool.store.spooled import Admitted, EpisodeTable
-from replaytool.store.transaction import Transaction
 
 Done = tuple[Sequence[PlannedTask], Outcome]
 
 
-def possible_ids(episode_id: str, source: Source) -> Iterator[str]:
-    """An episode's id, then what it is called where other sources have taken that."""
-    yield episode_id
-    for copy in itertools.count(1):
-        yield f"{source.path.stem}{f'~{copy}' * (copy > 1)}/{episode_id}"
-
-
-def episodes_from(
-    accounts: Sequence[dict[str, Any]],
-) -> Iterator[tuple[dict[str, Any], dict[str, Any], range]]:
-    """Each source of each conversion, with the numbers of the episodes that it gave."""
-    for account in accounts:
-        first = account["first_episode"]
-        for source in account["sources"]:
-            yield account, source, range(first, first + source["episodes"])
-            first += source["episodes"]
-
-
 class Admission:
-    """Knows the store's fields and every id in it, as staged so far."""
+    """Applies the catalog's answers and `--skip-bad`, and keeps the tally."""
 
-    def __init__(
-        self,
-        transaction: Transaction,
-        sources: Sequence[Source],
-        tally: Tally,
-        skip_bad: bool,
-        compress: Compress,
-    ) -> None:
-        self.schema: Schema = transaction.manifest.schema if transaction.manifest else {}
-        self._transaction, self._sources, self._tally = transaction, sources, tally
-        self._skip_bad = skip_bad
-        published = transaction.base.num_episodes if transaction.base else 0
-        self.catalog = Catalog(
-            transaction.tables() if transaction.manifest else None, compress, published
-        )
+    def __init__(self, plan: Plan, request: Request, start: Start) -> None:
+        published = start.base.num_episodes if start.base else 0
+        self.catalog = Catalog(start.tables, request.compress, published)
+        self._sources, self._request = plan.sources, request
+        self._tally, self._agreement = start.tally, start.agreement
+        self._first_seen: dict[Outline, Schema] = {}
+
+    def survey(self, outcome: Outcome) -> None:
+        """Raise `Disagreement` as soon as an outcome shows one, since all is then read again."""
+        schemas = [table.schema for table in outcome.spooled.tables]
+        if self.catalog.schema:
+            self._agreement.reconcile(self.catalog.schema, schemas)
+            return
+        for schema in schemas:
+            first = self._first_seen.setdefault(self._agreement.outline(schema), schema)
+            self._agreement.reconcile(first, schemas)
 
     def admit(self, batch: Sequence[Done]) -> list[Admitted]:
-        """The episodes that fit the store and are new to it. The tally is brought up to date."""
-        if not self.schema:
+        """The episodes that fit the store and are new to it."""
+        tally = self._tally
+        if not self.catalog.schema:
             # Most episodes decide, so that one odd first episode does not condemn the rest.
             votes: Counter[tuple[Any, ...]] = Counter()
-            for table in (table for _, outcome in batch for table in outcome.part.tables):
+            for table in (table for _, outcome in batch for table in outcome.spooled.tables):
                 votes[tuple(table.schema.items())] += len(table.ids)
-            self.schema = dict(votes.most_common(1)[0][0]) if votes else {}
-        chosen = []
+            self.catalog.schema = dict(votes.most_common(1)[0][0]) if votes else {}
+        admitted = []
         for group, outcome in batch:
             for note in outcome.notes:
-                self._tally.notes.add(note)
+                tally.notes.add(note)
             for task, reason in outcome.skipped:
                 self._skip(task, reason)
-            for table in outcome.part.tables:
+            for table in outcome.spooled.tables:
                 if ids := dict(self._admit_table(group, table)):
-                    chosen.append(Admitted(outcome.part, table, list(ids), list(ids.values())))
-            self._tally.tasks_done += len(group)
-        return chosen
+                    admitted.append(Admitted(outcome.spooled, table, list(ids), list(ids.values())))
+            tally.matched = sorted({*tally.matched, *outcome.matched})
+            tally.tasks_done += len(group)
+        return admitted
 
     def _admit_table(
         self, group: Sequence[PlannedTask], table: EpisodeTable
     ) -> Iterator[tuple[int, str]]:
         tally, records, checksums = self._tally, table.records, table.checksums
-        mismatch = difference(table.schema, self.schema)
+        fits = table.schema == self.catalog.schema
         for number in records["order"].argsort().tolist():
             length, ending, _, _, task = records[number].item()
-            work, episode_id = group[task], table.ids[number]
-            if mismatch:
-                others = "the store's episodes" if self._transaction.base else "the other episodes"
-                self._skip(
-                    task,
-                    f"{work.task.files[0]}: episode {episode_id!r} {mismatch}, unlike {others}. "
-                    "Give it a store of its own, or make them agree with --fields or --resize.",
-                )
-            elif name := self._name(
-                work, episode_id, digest(length, ending, checksums[number].tolist())
-            ):
-                tally.per_source[work.source] += 1
+            planned, episode_id = group[task], table.ids[number]
+            if not fits:
+                self._skip(task, self._misfit(planned, episode_id, table.schema))
+                continue
+            content = digest(length, ending, checksums[number].tolist())
+            if (name := self._name(planned, episode_id, content)) is not None:
+                tally.per_source[planned.source] += 1
                 tally.num_steps += length
-                tally.unfinished += ending == layout.UNFINISHED
+                tally.unfinished += ending == UNFINISHED
                 yield number, name
 
-    def _name(self, work: PlannedTask, episode_id: str, content: int) -> str | None:
+    def _misfit(self, planned: PlannedTask, episode_id: str, schema: Schema) -> str:
+        """Why an episode is bad. One that only needs a wider store is not, so that is raised."""
+        expected, agreement = self.catalog.schema, self._agreement
+        cause = f"{planned.task.files[0]}: episode {episode_id!r} {difference(schema, expected)}"
+        is_alike = agreement.outline(schema) == agreement.outline(expected)
+        if agreement.is_fixed and is_alike and schema.keys() == expected.keys():
+            raise ReplayError(
+                f"{cause}, and an append cannot widen the store's dtypes",
+                remedy=f"Convert {self._request.output} and these replays into a new store",
+            )
+        others = "the store's episodes" if agreement.is_fixed else "the other episodes"
+        remedy = "Give it a store of its own, or make them agree with --fields or --resize"
+        return f"{cause}, unlike {others}. {remedy}."
+
+    def _name(self, planned: PlannedTask, episode_id: str, content: int) -> str | None:
         """The episode's id in the store, or None if the store has it already."""
-        source = self._sources[work.source]
-        place = self.catalog.place_from(source.path, episode_id, content)
+        path, format = self._sources[planned.source]
+        place = self.catalog.place_from(path, episode_id, content)
         if not place.is_new:
             self._tally.already_present += 1
             return None
-        if source.format != "replaytool" and self.catalog.has_changed(source.path, place):
+        if not format.is_derived and self.catalog.has_changed(path, place):
             raise ReplayError(
-                f"{work.task.files[0]}: episode {episode_id!r} has changed since it was converted. "
-                "Pass --overwrite to convert everything afresh, or --exclude to keep the old one."
+                f"{planned.task.files[0]}: episode {episode_id!r} has changed since it was "
+                "converted, or was then read with other options or an older release",
+                remedy="Pass --overwrite to convert all afresh, or --exclude to keep the old one",
             )
         if place.id != episode_id:
             self._tally.notes.add(
@@ -120,7 +114,7 @@ class Admission:
         return place.id
 
     def _skip(self, task: int, reason: str) -> None:
-        if not self._skip_bad:
+        if not self._request.skip_bad:
             raise BadReplayError(reason)
         self._tally.skipped.append(reason)
         self._tally.failed_tasks.append(self._tally.tasks_done + task)

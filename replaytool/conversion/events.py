@@ -1,81 +1,165 @@
-"""Reading a task with the user's options applied, and with every failure explained."""
+"""Reading a task: held to the contract of a source, filtered, resized and made to agree."""
 
+import math
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 
 import numpy as np
 
+from replaytool import interrupts
+from replaytool.conversion.agreement import Agreement, changes
 from replaytool.errors import ArgumentError, UnknownNameError
-from replaytool.fields import Coded
+from replaytool.fields import Coded, is_observation
 from replaytool.images import image_axes, resize
-from replaytool.schema import Values
-from replaytool.sources.base import Bad, End, Event, Options, Steps, Task, bad, explained
+from replaytool.schema import Schema, Values, kinds_of
+from replaytool.sources.base import Bad, End, Event, Note, Options, Steps, Task
+from replaytool.sources.blame import bad, explained
+from replaytool.sources.decoders.rows import rows_per_block
 
 
-def events(task: Task, options: Options) -> Iterator[Event]:
-    """The task's events for the wanted episodes. A replay that fails ends them with a `Bad`."""
-    wanted: dict[str, bool] = {}  # the episodes that are open
-    for event in _guarded(task, wanted):
-        if isinstance(event, Steps):
-            if event.episode not in wanted:
-                wanted[event.episode] = options.wants(event.episode)
-                if wanted[event.episode] and options.fields:
-                    _check_fields(task, event.fields, options)
-            if wanted[event.episode]:
-                yield Steps(event.episode, _shaped(event.fields, options, task))
-        elif isinstance(event, End):
-            if wanted.pop(event.episode, False):
-                yield event._replace(final=_shaped(event.final or {}, options) or None)
-        else:
-            if isinstance(event, Bad):
-                for episode in event.episodes:
-                    wanted.pop(episode, None)
-            yield event
-
-
-def _guarded(task: Task, open_episodes: Mapping[str, bool]) -> Iterator[Event]:
+def events(task: Task, options: Options, agreement: Agreement) -> Iterator[Event]:
+    """The events of the wanted episodes. Each that begins has an `End`, or is named by a `Bad`."""
     if task.problem:
-        yield Bad(task.problem)
-        return
+        return iter([Bad(task.problem)])
+    return _agreeing(_shaped(_wanted(task, options), task, options), agreement)
+
+
+def _wanted(task: Task, options: Options) -> Iterator[Event]:
+    begun: dict[str, None] = {}
+    void: set[str] = set()
     try:
-        stream = task.read()
-        while True:
-            # Odd numbers in a replay overflow and divide by zero, which is no cause for warnings.
-            with np.errstate(all="ignore"):
-                event = next(stream, None)
-            if event is None:
-                return
-            yield event
+        for event in _checked(task):
+            if isinstance(event, Note):
+                yield event
+            elif isinstance(event, Bad):
+                void.update(event.episodes)
+                for episode in event.episodes:
+                    begun.pop(episode, None)
+                if not event.episodes or any(map(options.wants, event.episodes)):
+                    yield event
+            elif event.episode in void or not (
+                event.episode in begun or options.wants(event.episode)
+            ):
+                continue
+            elif isinstance(event, Steps):
+                begun[event.episode] = None
+                yield event
+            elif event.episode in begun:
+                del begun[event.episode]
+                yield event
+            else:
+                yield Note("Episodes dropped, as they have no step", 1, warning=True)
     except Exception as error:
-        yield Bad(str(explained(task.files[0], error)), list(open_episodes))
+        yield Bad(str(explained(task.files[0], error)), list(begun))
+        return
+    for episode in begun:
+        where = f"{task.files[0]}, episode {episode!r}"
+        reason = bad(where, "has steps and no end", "Its format must yield an End for it")
+        yield Bad(str(reason), [episode])
 
 
-def _check_fields(task: Task, fields: Mapping[str, Values], options: Options) -> None:
-    try:
-        options.choose(fields)
-    except UnknownNameError as error:
-        raise UnknownNameError(f"{task.files[0]}: {error}") from None
+def _checked(task: Task) -> Iterator[Event]:
+    """The task's own events, with arrays for values, and without blocks of no rows."""
+    stream = iter(task.read())
+    while True:
+        interrupts.check()
+        # Odd numbers in a replay overflow and divide by zero, which is no cause for warnings.
+        with np.errstate(all="ignore"):
+            event = next(stream, stream)
+        if event is stream:
+            return
+        if not isinstance(event, Steps | End | Note | Bad):
+            raise TypeError(
+                f"a task must yield Steps, End, Note or Bad, not {type(event).__name__}"
+            )
+        if isinstance(event, Steps | End) and not isinstance(event.episode, str):
+            raise TypeError(f"an episode's id must be a string, not {event.episode!r}")
+        if isinstance(event, Steps):
+            fields = _arrays(event.fields)
+            if not fields or any(map(len, fields.values())):
+                yield Steps(event.episode, fields)
+        elif isinstance(event, End):
+            yield event._replace(final=_arrays(event.final or {}) or None)
+        else:
+            yield event
 
 
-def _shaped(
-    fields: Mapping[str, Values], options: Options, task: Task | None = None
-) -> Mapping[str, Values]:
-    if options.fields:
-        fields = {name: values for name, values in fields.items() if options.needs(name)}
-    if options.resize is None:
-        return fields
-    resized = {
-        name: resize(values, axes, options.resize)
-        for name, values in fields.items()
+def _arrays(block: Mapping[str, Values]) -> dict[str, Values]:
+    """A single value counts as one row."""
+    return {k: v if isinstance(v, Coded) else np.atleast_1d(v) for k, v in block.items()}
+
+
+def _shaped(stream: Iterator[Event], task: Task, options: Options) -> Iterator[Event]:
+    for event in stream:
+        if isinstance(event, Steps):
+            try:
+                fields = {name: event.fields[name] for name in options.choose(event.fields)}
+            except UnknownNameError as error:
+                raise UnknownNameError(f"{task.files[0]}: {error}") from None
+            if options.resize is None:
+                yield Steps(event.episode, fields)
+                continue
+            if not _images(fields):
+                raise ArgumentError(
+                    f"{task.files[0]}: has no image field to resize. Drop --resize."
+                )
+            yield from (Steps(event.episode, part) for part in _resized(fields, options.resize))
+        elif isinstance(event, End) and event.final:
+            final = {name: values for name, values in event.final.items() if options.needs(name)}
+            if final and options.resize:
+                final = next(_resized(final, options.resize, whole=True))
+            yield event._replace(final=final or None)
+        else:
+            yield event
+
+
+def _images(block: Mapping[str, Values]) -> dict[str, tuple[np.ndarray, tuple[int, int]]]:
+    return {
+        name: (values, axes)
+        for name, values in block.items()
         if not isinstance(values, Coded) and (axes := image_axes(values.shape[1:], values.dtype))
     }
-    if task and not resized:
-        raise ArgumentError(f"{task.files[0]}: has no image field to resize. Drop --resize.")
-    return {**fields, **resized}
 
 
-def unstorable(task: Task, episode: str, error: ArgumentError) -> Bad:
-    """The store's refusal of an episode, put in terms of the replay."""
-    cause, _, remedy = str(error).rstrip(".").rpartition(". ")  # the writer's remedy does not apply
-    where = f"{task.files[0]}, episode {episode!r}"
-    reason = bad(where, cause or remedy, "Fix the file, or choose other --fields")
-    return Bad(str(reason), [episode])
+def _resized(
+    block: Mapping[str, Values], size: tuple[int, int], whole: bool = False
+) -> Iterator[dict[str, Values]]:
+    """The block with its images resized, in pieces that are bounded even if the images grow."""
+    images, count = _images(block), max(map(len, block.values()))
+    pixel_bytes = sum(
+        frames[:1].nbytes // math.prod(frames.shape[axis + 1] for axis in axes)
+        for frames, axes in images.values()
+    )
+    step = max(count, 1) if whole else rows_per_block(pixel_bytes * math.prod(size))
+    for rows in (slice(start, start + step) for start in range(0, max(count, 1), step)):
+        resized = {
+            name: resize(frames[rows], axes, size) for name, (frames, axes) in images.items()
+        }
+        yield {name: values[rows] for name, values in block.items()} | resized
+
+
+def _agreeing(stream: Iterator[Event], agreement: Agreement) -> Iterator[Event]:
+    schemas: dict[str, Schema] = {}  # of each open episode's first block
+    notes: dict[str, set[Note]] = {}
+
+    def conformed(episode: str, block: Mapping[str, Values], rest: Schema) -> Mapping[str, Values]:
+        """`rest` has the episode's fields that a final observation lacks."""
+        with suppress(ArgumentError):  # values that no store can hold, which the spool reports
+            kinds = given = rest | kinds_of(block)
+            if (target := agreement.target(given)) and target != given:
+                block = agreement.conformed(block, target)
+                kinds = rest | kinds_of(block)
+                notes.setdefault(episode, set()).update(changes(given, kinds))
+            agreement.reconcile(schemas.setdefault(episode, kinds), [kinds])
+        return block
+
+    for event in stream:
+        if isinstance(event, Steps):
+            event = Steps(event.episode, conformed(event.episode, event.fields, {}))
+        elif isinstance(event, End):
+            if event.final and (schema := schemas.get(event.episode)):
+                rest = {name: kind for name, kind in schema.items() if not is_observation(name)}
+                event = event._replace(final=conformed(event.episode, event.final, rest))
+            schemas.pop(event.episode, None)
+            yield from sorted(notes.pop(event.episode, ()))
+        yield event

@@ -1,9 +1,7 @@
 """Measuring how far a conversion has got."""
 
-import itertools
 from collections.abc import Callable, Sequence
 
-from replaytool.conversion.jobs import SpoolJob
 from replaytool.conversion.plan import PlannedTask
 from replaytool.conversion.report import Progress
 
@@ -13,34 +11,33 @@ class Meter:
 
     def __init__(
         self,
-        work: Sequence[PlannedTask],
-        groups: Sequence[Sequence[PlannedTask]],
-        jobs: Sequence[SpoolJob],
+        tasks: Sequence[PlannedTask],
+        done: int,
         steps: int,
         report: Callable[[Progress], None],
     ) -> None:
-        self._by_steps = all(item.task.steps is not None for item in work)
-        self._weights = [sum(map(self._weight, group)) for group in groups]
-        self._total = max(1, sum(map(self._weight, work)))
-        self._before = self._done = self._total - sum(self._weights)
-        self._jobs, self._finished, self._steps, self._report = jobs, 0, steps, report
-        report(Progress(steps, self._done / self._total))
+        """`done` of the tasks gave `steps` in an earlier run."""
+        self._by_steps = all(planned.task.steps is not None for planned in tasks)
+        self._total = max(1, self._weight(tasks))
+        self._before = self._done = self._total - self._weight(tasks[done:])
+        self._steps, self._report, self._shown = steps, report, Progress(0, 0.0)
+        self.tick(0)
 
-    def _weight(self, work: PlannedTask) -> int:
-        return (work.task.steps or 0) if self._by_steps else work.input_bytes
+    def _weight(self, tasks: Sequence[PlannedTask]) -> int:
+        return sum((each.task.steps or 0) if self._by_steps else each.input_bytes for each in tasks)
 
     @property
     def remaining_per_done(self) -> float:
         return (self._total - self._done) / max(1, self._done - self._before)
 
-    def advance(self, steps: int) -> None:
-        self._done += self._weights[self._finished]
-        self._finished += 1
+    def advance(self, tasks: Sequence[PlannedTask], steps: int) -> None:
+        self._done += self._weight(tasks)
         self._steps += steps
-        self._report(Progress(self._steps, self._done / self._total))
+        self.tick(0)
 
-    def tick(self) -> None:
-        started = itertools.takewhile(lambda job: job.folder.exists(), self._jobs[self._finished :])
-        running = sum(job.steps_read() for job in started)
-        fraction = (self._done + running * self._by_steps) / self._total
-        self._report(Progress(self._steps + running, min(fraction, 1.0)))
+    def tick(self, running: int) -> None:
+        """`running` counts the steps of unfinished jobs. It falls when one finishes out of turn."""
+        fraction = min((self._done + running * self._by_steps) / self._total, 1.0)
+        steps = max(self._steps + running, self._shown.steps)
+        self._shown = Progress(steps, max(fraction, self._shown.fraction))
+        self._report(self._shown)

@@ -1,21 +1,17 @@
 """Listing a conversion's work before any of it is done."""
 
 import hashlib
-import os
 import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
-from replaytool.arguments import as_path
-from replaytool.errors import ArgumentError, ArgumentTypeError, ReplayError
-from replaytool.sources import detect
-from replaytool.sources.base import Note, Options, Task
-from replaytool.version import VERSION
-
-Sources: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+from replaytool.errors import ArgumentError, ReplayError, nearest
+from replaytool.sources.base import FLAGS, Format, Note, Options, Task
+from replaytool.sources.detection import detect
+from replaytool.sources.formats import all_formats
 
 _GROUP_BYTES = 256 << 10
 _GROUP_TASKS = 128
@@ -23,7 +19,7 @@ _GROUP_TASKS = 128
 
 class Source(NamedTuple):
     path: Path
-    format: str
+    format: Format
 
 
 class PlannedTask(NamedTuple):
@@ -41,52 +37,79 @@ class PlannedTask(NamedTuple):
 @dataclass
 class Plan:
     sources: list[Source]
-    work: list[PlannedTask]
+    tasks: list[PlannedTask]
     notes: list[Note]
 
     @property
-    def fps(self) -> float | None:
-        rates = {work.task.fps for work in self.work if not work.task.problem}
-        return rates.pop() if len(rates) == 1 else None
+    def optional(self) -> tuple[str, ...]:
+        """The groups of fields that only some episodes may have."""
+        return tuple(sorted({name for source in self.sources for name in source.format.optional}))
 
 
-def source_paths(sources: Sources) -> list[Path]:
-    if not isinstance(sources, str | os.PathLike | Iterable):
-        raise ArgumentTypeError(f"Expected a path or a list of paths, not {sources!r}.")
-    several = [sources] if isinstance(sources, str | os.PathLike) else list(sources)
-    if not several:
-        raise ArgumentError("There is no source. Give at least one folder, archive or file.")
-    return list(dict.fromkeys(Path(os.path.abspath(as_path(path))) for path in several))
-
-
-def make_plan(paths: Sequence[Path], options: Options, output: Path | None) -> Plan:
-    plan = Plan([], [], [])
+def make_plan(
+    paths: Sequence[Path], options: Options, output: Path, given: Format | None = None
+) -> Plan:
+    formats, notes = all_formats(given)
+    if options.format is not None and options.format not in formats:
+        told = "".join(f" {note.text}." for note in notes)
+        raise ArgumentError(
+            f"There is no format {options.format!r}. {nearest(str(options.format), formats)} "
+            f"The formats are: {', '.join(formats)}.{told}"
+        )
+    plan = Plan([], [], notes)
     for number, path in enumerate(paths):
-        detected = detect(path, options, output)
+        detected = detect(path, options, formats, output)
         plan.sources.append(Source(path, detected.format))
         plan.notes += detected.notes
         for task in detected.tasks:
-            if task.episodes is None or any(map(options.wants, task.episodes)):
-                plan.work.append(PlannedTask(task, number, _fingerprint(task, options)))
+            episodes = task.episodes and list(filter(options.wants, task.episodes))
+            if episodes is None or episodes:
+                fingerprint = _fingerprint(task, episodes, detected.format, options)
+                plan.tasks.append(PlannedTask(task, number, fingerprint))
     return plan
 
 
-def _fingerprint(task: Task, options: Options) -> str:
-    episodes = task.episodes and list(filter(options.wants, task.episodes))
-    if episodes:
-        options = replace(options, include=(), exclude=())
+def _fingerprint(
+    task: Task, episodes: Sequence[str] | None, format: Format, options: Options
+) -> str:
+    """Only what this format reads counts, so that new options leave old fingerprints true."""
+    chosen = episodes or (options.include, options.exclude)
+    shaping = bool(options.format), options.fields, options.resize
+    own = [(flag, getattr(options, flag)) for flag in format.flags]
+    own += [pair for pair in options.switches if pair[0] in format.options]
     files = [(str(file), file.stamp) for file in task.files]
-    return joint_hash([repr((VERSION, task.name, episodes, files, options))])
+    return joint_hash(
+        [repr((format.name, format.revision, task.name, chosen, shaping, own, files))]
+    )
 
 
 def joint_hash(texts: Iterable[str]) -> str:
     return hashlib.blake2b(ascii(list(texts)).encode(), digest_size=12).hexdigest()
 
 
+def check_options(plan: Plan, options: Options) -> None:
+    """Refuse an option that no format of the plan has, and warn of a flag that none reads."""
+    formats = {source.format.name: source.format for source in plan.sources}
+    known = {name: values for each in formats.values() for name, values in each.options.items()}
+    whose = " and ".join(formats)
+    for name, value in options.switches:
+        if name not in known:
+            remedy = f"Its options are: {', '.join(known)}" if known else "It has none"
+            raise ArgumentError(f"The format {whose} has no option {name!r}", remedy=remedy)
+        if known[name] and value not in known[name]:
+            remedy = f"Choose one of: {', '.join(known[name])}"
+            raise ArgumentError(f"The option {name} is {value!r}", remedy=remedy)
+    read = {flag for each in formats.values() for flag in each.flags}
+    for flag in FLAGS:
+        if flag not in read and getattr(options, flag) != getattr(Options, flag):
+            text = f"--{flag.replace('_', '-')} has no effect on {whose} replays"
+            plan.notes.append(Note(text, warning=True))
+
+
 def check_environments(plan: Plan) -> None:
     """Refuse environments that cannot share a store, and say how to convert each."""
     votes: dict[tuple[int, str], Counter[frozenset[str]]] = defaultdict(Counter)
-    for task, source, _ in plan.work:
+    for task, source, _ in plan.tasks:
         if task.environment is not None:
             votes[source, task.environment][task.field_names] += 1
     if len({counts.most_common(1)[0][0] for counts in votes.values()}) < 2:
@@ -102,13 +125,13 @@ def check_environments(plan: Plan) -> None:
     )
 
 
-def grouped(work: Sequence[PlannedTask]) -> Iterator[list[PlannedTask]]:
+def grouped(tasks: Sequence[PlannedTask]) -> Iterator[list[PlannedTask]]:
     """Runs of tasks that are worth sending to a worker. They do not depend on the workers."""
     group: list[PlannedTask] = []
     size = 0
-    for item in work:
-        group.append(item)
-        size += item.input_bytes
+    for planned in tasks:
+        group.append(planned)
+        size += planned.input_bytes
         if size >= _GROUP_BYTES or len(group) >= _GROUP_TASKS:
             yield group
             group, size = [], 0

@@ -18,12 +18,12 @@ from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecu
 from contextlib import suppress
 from typing import Any, ParamSpec, TypeVar
 
+import cloudpickle
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_START = (
-    "import sys; sys.path[:] = sys.argv[1:]; from replaytool.conversion.pool import serve; serve()"
-)
+_START = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
 
 
 class Pool(Executor):
@@ -54,7 +54,8 @@ class Pool(Executor):
         worker = self._idle.get()
         assert worker.stdin and worker.stdout
         try:
-            pickle.dump(pickle.dumps(call), worker.stdin)
+            # A format that the user's script defines cannot be imported, so it goes by value.
+            pickle.dump(cloudpickle.dumps(call), worker.stdin)
             worker.stdin.flush()
             succeeded, value = pickle.load(worker.stdout)
         except (EOFError, BrokenPipeError, pickle.UnpicklingError) as error:

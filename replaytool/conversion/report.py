@@ -1,12 +1,13 @@
 """What a conversion tells: before it starts, as it goes, and when it is done."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from replaytool.errors import ReplayError
 from replaytool.schema import Schema
-from replaytool.sources.base import Note
+from replaytool.sources.base import Note, Options
 
 
 class Notes:
@@ -77,6 +78,7 @@ class Tally:
     skipped: list[str] = field(default_factory=list)
     failed_tasks: list[int] = field(default_factory=list)
     notes: Notes = field(default_factory=Notes)
+    matched: list[str] = field(default_factory=list)  # the globs that have fitted an id
     complete: bool = False
 
     @property
@@ -105,3 +107,20 @@ class Tally:
             self.skipped,
             self.already_present,
         )
+
+
+def warn_of_idle_globs(options: Options, tally: Tally) -> None:
+    for flag, globs in (("--include", options.include), ("--exclude", options.exclude)):
+        for glob in globs:
+            if glob not in options.matched and glob not in tally.matched:
+                tally.notes.add(Note(f"{flag} {glob!r} fits no episode's id", warning=True))
+
+
+def nothing_to_store(sources: Sequence[Path], options: Options, tally: Tally) -> ReplayError:
+    where = ", ".join(map(str, sources))
+    if tally.skipped:
+        return ReplayError(f"{where}: no replay is sound. The first: {tally.skipped[0]}")
+    filtered = options.include or options.exclude or options.policy
+    remedy = "Loosen --include, --exclude or --policy" if filtered else "Give other replays"
+    told = tally.notes.lines(warnings=True)
+    return ReplayError(" ".join([f"{where}: gives no episode.", *told, f"{remedy}."]))

@@ -5,11 +5,14 @@ import operator
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+from replaytool import interrupts
 from replaytool.conversion.pool import Pool
+from replaytool.conversion.roll import Roll
 from replaytool.errors import ReplayError, require
 
 T = TypeVar("T")
@@ -28,38 +31,47 @@ class Workers:
     def __init__(self, readers: Executor | None, writers: Executor | None, size: int) -> None:
         self.size = size
         self._readers, self._writers = readers, writers
+        self._roll: Roll | None = None
         self._futures: set[Future[Any]] = set()
 
-    def read(self, jobs: Iterable[Callable[..., T]], tick: Callable[[], None]) -> Iterator[T]:
-        """The jobs' results in order, with only a few run ahead, so the spools stay small."""
+    def read(self, jobs: Iterable[Callable[..., T]], tick: Callable[[int], None]) -> Iterator[T]:
+        """The jobs' results in order, with only a few run ahead, so the spools stay small.
+
+        `tick` is told how many steps the unfinished jobs have read.
+        """
         if self._readers is None:
             yield from (job(tick) for job in jobs)
             return
         coming, pending = iter(jobs), deque[Future[T]]()
         while True:
             for job in itertools.islice(coming, _AHEAD_PER_WORKER * self.size - len(pending)):
-                pending.append(self._submit(self._readers, job))
+                pending.append(self._submit(self._readers, partial(_read, self._roll, job)))
             if not pending:
                 return
             while not wait([pending[0]], _TICK_SECONDS).done:
-                tick()
+                interrupts.check()
+                tick(self._roll.steps() if self._roll else 0)
             yield self._result(pending.popleft())
 
     def write(self, jobs: Sequence[Callable[[], T]]) -> list[T]:
         if self._writers is None:
-            return [job() for job in jobs]
-        futures = [self._submit(self._writers, job) for job in jobs]
+            return [_write(None, job) for job in jobs]
+        futures = [self._submit(self._writers, partial(_write, self._roll, job)) for job in jobs]
         return list(map(self._result, futures))
 
-    def stop(self, signal: Path | None = None) -> None:
-        """Cancel what has not started and wait for what has, which `signal` asks to give up."""
-        if isinstance(self._readers, Pool):
-            self._readers.shutdown()
-        if running := [future for future in self._futures if not future.done()]:
-            if signal:
-                with suppress(OSError):
-                    signal.touch()
-            wait([future for future in running if not future.cancel()])
+    @contextmanager
+    def _working(self, scratch: Path | None) -> Iterator["Workers"]:
+        """When the block ends, no job is writing, and none ever will."""
+        if scratch is not None and self._writers is not None:
+            self._roll = Roll.open(scratch)
+        try:
+            yield self
+        finally:
+            if isinstance(self._readers, Pool):
+                self._readers.shutdown()
+            if self._roll is not None:
+                self._roll.close(lambda: not all(future.done() for future in self._futures))
+            wait([future for future in self._futures if not future.done() and not future.cancel()])
 
     def _submit(self, executor: Executor, job: Callable[[], T]) -> Future[T]:
         try:
@@ -84,6 +96,19 @@ class Workers:
                 self._futures.discard(future)
 
 
+def _read(roll: Roll | None, job: Callable[..., T]) -> T:
+    if roll is None:
+        return job()
+    with roll.signed() as tick:
+        return job(tick)
+
+
+def _write(roll: Roll | None, job: Callable[[], T]) -> T:
+    interrupts.check()
+    with roll.signed() if roll else nullcontext():
+        return job()
+
+
 def _died(error: Exception) -> WorkerDiedError:
     return WorkerDiedError(
         f"A worker died ({error}), perhaps for lack of memory. Run the same command again to "
@@ -93,25 +118,31 @@ def _died(error: Exception) -> WorkerDiedError:
 
 @contextmanager
 def start_workers(
-    jobs: int, num_jobs: int, executor: Executor | None, scheduler: str | None
+    jobs: int,
+    num_jobs: int,
+    executor: Executor | None = None,
+    scheduler: str | None = None,
+    scratch: Path | None = None,
 ) -> Iterator[Workers]:
-    """`num_jobs` is how much reading there is: a single piece needs no other process."""
-    if scheduler is not None:
-        with _connect(scheduler) as client:
+    """`num_jobs` is how much reading there is: a single piece needs no other process.
+
+    `scratch` is where the jobs will write, if they do.
+    """
+    with ExitStack() as stack:
+        if scheduler is not None:
+            client = stack.enter_context(_connect(scheduler))
             cluster = client.get_executor(pure=False)
-            yield Workers(cluster, cluster, max(jobs, sum(client.nthreads().values())))
-    elif executor is not None:
-        yield Workers(executor, executor, max(jobs, getattr(executor, "_max_workers", 8)))
-    elif jobs == 1:
-        yield Workers(None, None, 1)
-    else:
-        # Copying, Zstd and checksums release the GIL, so threads suffice for the shards.
-        with ThreadPoolExecutor(jobs) as threads:
-            if num_jobs < 2:
-                yield Workers(None, threads, jobs)
-                return
-            with Pool(min(jobs, num_jobs)) as pool:
-                yield Workers(pool, threads, jobs)
+            workers = Workers(cluster, cluster, max(jobs, sum(client.nthreads().values())))
+        elif executor is not None:
+            workers = Workers(executor, executor, max(jobs, getattr(executor, "_max_workers", 8)))
+        elif jobs == 1:
+            workers = Workers(None, None, 1)
+        else:
+            # Copying, Zstd and checksums release the GIL, so threads suffice for the shards.
+            threads = stack.enter_context(ThreadPoolExecutor(jobs))
+            pool = stack.enter_context(Pool(min(jobs, num_jobs))) if num_jobs > 1 else None
+            workers = Workers(pool, threads, jobs)
+        yield stack.enter_context(workers._working(scratch))
 
 
 def _connect(address: str) -> Any:

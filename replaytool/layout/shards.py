@@ -7,7 +7,7 @@ store, array and position the file belongs to, so a stray file can never pass fo
 import os
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -136,8 +136,8 @@ class Shard:
                 self.decode_into(buffer, offset // step)
             yield piece
 
-    def check(self) -> None:
-        """Compare every byte of the file with its checksums."""
+    def check(self, on_read: Callable[[int, Array], None] = lambda offset, piece: None) -> None:
+        """Compare every byte of the file with its checksums. `on_read` sees them go by."""
         covered = self.payload_bytes + _STAMP.size
         buffer = np.empty(min(covered, _READ_BYTES), np.uint8)
         running = 0
@@ -145,6 +145,7 @@ class Shard:
             piece = buffer[: covered - offset]
             self.read_into(piece, offset)
             running = crc32c(piece, running)
+            on_read(offset, piece)
         if _CHECKSUM.pack(running) != self._read(covered, _CHECKSUM.size):
             raise damaged(self.path, "its bytes do not match their checksum")
         self._read_index()

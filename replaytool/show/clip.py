@@ -7,6 +7,7 @@ from pathlib import Path
 import av
 import numpy as np
 
+from replaytool import interrupts
 from replaytool.fields import Array
 from replaytool.show.content import Content
 from replaytool.show.sheet import contact_sheet, position
@@ -43,6 +44,7 @@ def write_clip(path: Path, frames: Iterable[Array], fps: float | None, gif: bool
         codec = stream.codec_context
         codec.pix_fmt = "rgb8" if gif else "yuv420p"
         for number, frame in enumerate(frames):
+            interrupts.check()
             # H.264 in the form that every player takes needs even sides.
             even = np.pad(frame, [(0, frame.shape[0] % 2), (0, frame.shape[1] % 2), (0, 0)], "edge")
             if not number:

@@ -1,29 +1,37 @@
 """What a source format provides.
 
-A format is a function `find(files, options)`. It picks out the files that are its own and lists
-the work as tasks. Reading a task gives a stream of events, in which episodes may interleave.
+A `Format` picks out the files that are its own and lists the work as tasks. Reading a task gives
+a stream of events, in which episodes may interleave.
 """
 
-import errno
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple, TypeAlias
 
 from replaytool.arguments import matches
-from replaytool.errors import BadReplayError, DiskError, ReplayError
-from replaytool.fields import BLOCK_BYTES as BLOCK_BYTES
-from replaytool.fields import Array, Coded, expand, is_under
+from replaytool.fields import BLOCK_BYTES, Array, Coded, expand, is_under
+from replaytool.sources.blame import REFETCH, RefusedError, bad, blaming, explained
 from replaytool.sources.files import File
+
+__all__ = [
+    "BLOCK_BYTES", "FLAGS", "MAX_EXPANDED_BYTES", "MAX_RECORD_BYTES", "REFETCH", "SPLIT_RULES",
+    "Bad", "End", "Event", "File", "Format", "Found", "Note", "Options", "RefusedError", "Steps",
+    "Task", "bad", "blaming", "explained", "or_bad", "or_broken",
+]  # fmt: skip
 
 MAX_RECORD_BYTES = 512 << 20
 MAX_EXPANDED_BYTES = 2 << 30
 SPLIT_RULES = ("auto", "both", "terminals", "timeouts", "none")
-REFETCH = "Download or copy it again"
+FLAGS = ("policy", "split_on", "max_episode_steps", "cursor")  # options that only some formats read
 
 
 @dataclass(frozen=True)
 class Options:
-    """Whatever decides which values a conversion reads."""
+    """Whatever decides which values a conversion reads.
+
+    `switches` are the pairs that `--option` gave. `matched` gathers the globs that have fitted an
+    id, so that one which never does can be reported.
+    """
 
     format: str | None = None
     include: tuple[str, ...] = ()
@@ -34,11 +42,15 @@ class Options:
     split_on: str = "auto"
     max_episode_steps: int | None = None
     cursor: str | None = None
+    switches: tuple[tuple[str, str], ...] = ()
+    matched: set[str] = field(default_factory=set, compare=False, repr=False)
 
     def wants(self, episode_id: str) -> bool:
-        if any(matches(episode_id, pattern) for pattern in self.exclude):
-            return False
-        return not self.include or any(matches(episode_id, pattern) for pattern in self.include)
+        if not self.include and not self.exclude:
+            return True
+        fitting = {glob for glob in self.include + self.exclude if matches(episode_id, glob)}
+        self.matched.update(fitting)
+        return fitting.isdisjoint(self.exclude) and bool(fitting or not self.include)
 
     def choose(self, names: Collection[str]) -> list[str]:
         """The wanted ones among all of a replay's fields. It is an error to want any other."""
@@ -46,6 +58,26 @@ class Options:
 
     def needs(self, name: str) -> bool:
         return not self.fields or any(is_under(name, wanted) for wanted in self.fields)
+
+    def switch(self, name: str) -> str | None:
+        """The value of one of the format's own options, if the user gave it."""
+        return dict(self.switches).get(name)
+
+    def to_json(self) -> dict[str, Any]:
+        saved = {each.name: getattr(self, each.name) for each in fields(self) if each.compare}
+        switches = dict(saved.pop("switches"))
+        return saved | ({"switches": switches} if switches else {})
+
+    @classmethod
+    def from_json(cls, saved: Mapping[str, Any]) -> "Options":
+        """Keys that a later release added are passed over."""
+        known = {each.name: saved[each.name] for each in fields(cls) if each.name in saved}
+        known["switches"] = list(known.get("switches", {}).items())
+        return cls(**{key: _hashable(value) for key, value in known.items()})
+
+
+def _hashable(value: Any) -> Any:
+    return tuple(value) if isinstance(value, list) else value
 
 
 class Steps(NamedTuple):
@@ -113,41 +145,36 @@ def _nothing() -> Iterator[Event]:
 Found: TypeAlias = Iterator[Task | Note | File]
 
 
-class RefusedError(ValueError):
-    """The file may be whole, but it asks for something that is never done, like running code."""
+@dataclass(frozen=True)
+class Format:
+    """A way of reading replays. docs/extending.md says what each member is for."""
+
+    name: str
+    find: Callable[[Sequence[File], Options], Iterable[Task | Note | File]]
+    revision: int = 1
+    options: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    flags: tuple[str, ...] = ()
+    optional: tuple[str, ...] = ()
+    keeps_whole: Callable[[File], bool] = lambda archive: False
+    ignores: Callable[[Sequence[File]], Iterable[File]] = lambda files: ()
+    fallback: Callable[[Sequence[File]], bool] = lambda files: False
+    is_derived: bool = False
+
+    def __call__(self, files: Sequence[File], options: Options) -> Found:
+        return iter(self.find(files, options))
 
 
-# These say nothing about the replay.
-_MACHINE_LIMITS = {
-    errno.ENOSPC: "Free some space in the temporary folder, or unpack the archive",
-    errno.EMFILE: "Allow more open files with `ulimit -n`",
-}
+def or_broken(found: Found, files: Sequence[File], episode: str | None = None) -> Found:
+    """What a generator finds, and then a broken task if it fails."""
+    try:
+        yield from found
+    except Exception as error:
+        yield Task.broken(files, error, episode)
 
 
-def bad(where: object, cause: str, remedy: str = REFETCH) -> BadReplayError:
-    return BadReplayError(f"{where}: {cause}. {remedy}.")
-
-
-def explained(file: File, error: Exception, where: str = "") -> BadReplayError:
-    """An error that names the file, for whatever a parser raised on it.
-
-    Errors that no skipping can cure, such as a missing extra, are raised instead.
-    """
-    if isinstance(error, BadReplayError):
-        return error
-    if isinstance(error, ReplayError):
-        raise error
-    if isinstance(error, OSError) and (remedy := _MACHINE_LIMITS.get(error.errno or 0)):
-        raise DiskError(f"{file}: cannot be read ({error.strerror}). {remedy}.") from error
-    if isinstance(error, MemoryError):
-        remedy = "If the file is sound, use fewer --jobs or a larger machine"
-        return bad(f"{file}{where}", "needs more memory than there is", remedy)
-    if impostor := file.impostor():
-        return bad(file, *impostor)
-    if isinstance(error, RefusedError):
-        return bad(f"{file}{where}", f"refused, since {error}", "Save it again as plain arrays")
-    detail = (
-        f"{error.args[0]!r} is missing" if isinstance(error, KeyError) and error.args else error
-    )
-    text = " ".join(str(detail).split())[:300] or type(error).__name__
-    return bad(f"{file}{where}", f"cut off or damaged ({text})")
+def or_bad(events: Iterator[Event], file: File, where: str, episode: str) -> Iterator[Event]:
+    """One episode's events. If they fail, only that episode is lost."""
+    try:
+        yield from events
+    except Exception as error:
+        yield Bad(str(explained(file, error, where)), [episode])

@@ -1,65 +1,146 @@
-"""D4RL: one HDF5 file with all episodes end to end, and flags that may or may not part them."""
+"""D4RL: one HDF5 file with all episodes end to end, and flags that may or may not part them.
 
-from collections.abc import Iterator, Sequence
+The files of d3rlpy 0 and 1 look the same, and differ in their flags and rewards.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
-from replaytool.sources.base import Event, Found, Note, Options, Task, bad
-from replaytool.sources.decoders import transitions
-from replaytool.sources.decoders.hdf5 import child, is_hdf5, leaves, open_hdf5, root_keys
-from replaytool.sources.decoders.rows import Rows, flags, lengths_text, squeezed
-from replaytool.sources.files import File
+import numpy as np
 
+from replaytool.fields import Array, is_under
+from replaytool.sources.base import (
+    End,
+    Event,
+    Format,
+    Found,
+    Note,
+    Options,
+    Task,
+    or_broken,
+)
+from replaytool.sources.blame import bad
+from replaytool.sources.decoders import transitions
+from replaytool.sources.decoders.hdf5 import is_hdf5, leaves, open_hdf5, root_keys
+from replaytool.sources.decoders.rows import (
+    Rows,
+    flags,
+    length_of,
+    lengths_text,
+    observation_at,
+    squeezed,
+    steps,
+)
+from replaytool.sources.decoders.transitions import TERMINAL, Borders
+from replaytool.sources.files import File
+from replaytool.sources.naming import distinct, left_out
+
+_NEXT = "next_observations"
+_MARKS = ("terminals", "timeouts", "episode_terminals")
 _REQUIRED = {"observations", "actions", "terminals"}
 _NAMES = {"observations": "observation", "actions": "action", "rewards": "reward", "infos": "info"}
+_NOT_STEPS = ("metadata", "virtual")  # though a first dimension in them may match by chance
+_D3RLPY_SETTINGS = ("create_mask", "mask_size", "discrete_action", "version")
 
 
 def find(files: Sequence[File], options: Options) -> Found:
     for file in filter(is_hdf5, files):
-        try:
-            if options.format or root_keys(file) >= _REQUIRED:
-                with open_hdf5(file) as root:
-                    length = child(root, "terminals").shape[0]
-                yield Task(file.name, [file], partial(read, file, options), steps=length)
-        except Exception as error:
-            yield Task.broken([file], error)
+        yield from or_broken(_task(file, options), [file])
+
+
+def _task(file: File, options: Options) -> Found:
+    if options.format or root_keys(file) >= _REQUIRED:
+        with open_hdf5(file) as root:
+            length = length_of(leaves(root, skip=_NOT_STEPS)["terminals"])
+        yield Task(file.name, [file], partial(read, file, options), steps=length)
 
 
 def read(file: File, options: Options) -> Iterator[Event]:
     with open_hdf5(file) as root:
-        # These two are not per step, though a first dimension in them may match by chance.
-        arrays = leaves(root, skip=("metadata", "virtual"))
-        terminals = flags(arrays.pop("terminals"))
-        timeouts = flags(arrays.pop("timeouts")) if "timeouts" in arrays else None
-        if "episode_terminals" in arrays:  # d3rlpy's name for every kind of ending
-            timeouts = flags(arrays.pop("episode_terminals")) & ~terminals
-        columns: dict[str, Rows] = {}
-        successors: dict[str, Rows] = {}
-        for key, rows in arrays.items():
-            head, slash, rest = key.removeprefix("next_").partition("/")
-            essential = head in _NAMES and head != "infos"
-            if rows.shape[:1] != terminals.shape:
-                if essential:
-                    found = lengths_text({key: rows, "terminals": terminals})
-                    raise bad(file, f"its arrays need equally many rows, but {found}")
-                yield Note(f"Left out {key!r}, which has no row for each step")
-            elif key.startswith("next_observations"):
-                successors[f"observation{slash}{rest}"] = rows
-            elif head in _NAMES and not key.startswith("next_"):
-                columns[_NAMES[head] + slash + rest] = squeezed(rows) if key == "rewards" else rows
-            else:
-                columns[f"info/{key}"] = rows
-        told = options.max_episode_steps or options.split_on != "auto"
-        if timeouts is None and not successors and not told:
-            raise bad(
-                file,
-                "has no 'timeouts', so nothing shows where episodes hit their time limit",
-                "Pass --max-episode-steps (1000 for locomotion), or --split-on terminals",
-            )
-        borders, rule, keep_terminals = transitions.choose_borders(
-            terminals, timeouts, options, goal_flags=True
-        )
+        arrays = leaves(root, skip=_NOT_STEPS)
+        settings = {key for key in _D3RLPY_SETTINGS if key in arrays and not arrays[key].shape}
+        marks = {key: flags(arrays.take(key)) for key in _MARKS if key in arrays}
+        length = len(marks["terminals"])
+        essential = marks | {key: rows for key, rows in arrays.items() if _is_essential(key)}
+        if any(length_of(rows) != length for rows in essential.values()):
+            raise bad(file, f"its arrays need equally many rows, but {lengths_text(essential)}")
+        others = [key for key, rows in arrays.items() if length_of(rows) != length]
+        yield from left_out([*others, *(key for key in _NOT_STEPS if key in root)], "not per step")
+        following = {key: arrays.take(key) for key in list(arrays) if _is_successor(key)}
+        successors = {
+            "observation" + key.removeprefix(_NEXT): rows for key, rows in following.items()
+        }
+        borders, notes, keep_terminals = _borders(file, marks, bool(successors), options)
+        wanted = {key: _name(key) for key in arrays if key not in others}
         if keep_terminals:
-            columns["info/terminal"] = terminals
-        yield rule
-        stream = transitions.from_columns(columns, successors, borders)
-        yield from transitions.episodes(file.stem, stream)
+            arrays["terminals"], wanted = marks["terminals"], {"terminals": TERMINAL} | wanted
+        names, renamed = distinct(wanted)
+        columns = {name: arrays[key] for key, name in names.items()}
+        if "reward" in columns:
+            columns["reward"] = squeezed(columns["reward"])
+        yield from (*notes, *renamed)
+        if _is_d3rlpy_0(settings, columns, borders):
+            yield from _late_rewards(file, columns, borders)
+        else:
+            stream = transitions.from_columns(columns, successors, borders)
+            yield from transitions.episodes(file.stem, stream)
+
+
+def _is_successor(key: str) -> bool:
+    return is_under(key, _NEXT)
+
+
+def _is_essential(key: str) -> bool:
+    return _is_successor(key) or not _name(key).startswith("info")
+
+
+def _name(key: str) -> str:
+    head, slash, rest = key.partition("/")
+    return _NAMES[head] + slash + rest if head in _NAMES else f"info/{key}"
+
+
+def _borders(
+    file: File, marks: Mapping[str, Array], has_successors: bool, options: Options
+) -> tuple[Borders, list[Note], bool]:
+    terminals, timeouts = marks["terminals"], marks.get("timeouts")
+    if (ends := marks.get("episode_terminals")) is not None:
+        if options.split_on != "auto":
+            return transitions.choose_borders(terminals, ends & ~terminals, options, False)
+        # d3rlpy sets `terminals` on the row before an episode's last too.
+        borders, _, _ = transitions.choose_borders(
+            terminals & ends, ends & ~terminals, options, False
+        )
+        early = Note("Terminal flags dropped that end no episode", int((terminals & ~ends).sum()))
+        return borders, [Note("Episodes were split on 'episode_terminals' alone"), early], False
+    told = options.max_episode_steps or options.split_on != "auto"
+    if timeouts is None and not has_successors and not told:
+        raise bad(
+            file,
+            "has no 'timeouts', so nothing shows where episodes hit their time limit",
+            "Pass --max-episode-steps (1000 for locomotion), or --split-on terminals",
+        )
+    return transitions.choose_borders(terminals, timeouts, options, goal_flags=True)
+
+
+def _is_d3rlpy_0(settings: set[str], columns: Mapping[str, Rows], borders: Borders) -> bool:
+    """Its earliest files lack `create_mask`, but show themselves by a filler for a first reward."""
+    if "version" in settings or not settings or "reward" not in columns:
+        return False
+    firsts = np.flatnonzero(np.r_[True, borders.last][:-1]).tolist()
+    return "create_mask" in settings or not any(columns["reward"][n : n + 1].any() for n in firsts)
+
+
+def _late_rewards(file: File, columns: Mapping[str, Rows], borders: Borders) -> Iterator[Event]:
+    """A row has the reward that led to it, and an episode's last row is its final observation."""
+    finals = np.flatnonzero(np.r_[borders.last[:-1], True][: len(borders.last)]).tolist()
+    for number, (before, final) in enumerate(zip([-1, *finals], finals, strict=False)):
+        episode = f"{file.stem}/episode_{number}"
+        yield from steps(episode, columns, before + 1, final, {"reward": 1})
+        ending = borders.terminated[final], borders.truncated[final]
+        yield End(episode, *ending, observation_at(columns, final))
+    yield Note(
+        "Read as d3rlpy 0: rewards moved one row earlier, and last rows are final observations"
+    )
+
+
+FORMAT = Format("d4rl", find, flags=("split_on", "max_episode_steps"))

@@ -1,7 +1,7 @@
 """Dreamer's `.npz` files. Both versions use the same keys, with the actions one row apart."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import PurePosixPath
 from typing import NamedTuple
@@ -13,11 +13,15 @@ from replaytool.sources.base import (
     Bad,
     End,
     Event,
+    Format,
     Found,
     Note,
     Options,
     Steps,
     Task,
+)
+from replaytool.sources.blame import (
+    MalformedError,
     bad,
     explained,
 )
@@ -26,42 +30,60 @@ from replaytool.sources.decoders.rows import (
     Rows,
     blocks,
     flags,
+    length_of,
     lengths_text,
     observation_at,
     steps,
 )
 from replaytool.sources.decoders.transitions import cut
 from replaytool.sources.files import File
+from replaytool.sources.naming import distinct, left_out
 
 _CHUNK_NAME = re.compile(r"\d{8}T\d{6}(?:F\d+)?-([0-9A-Za-z]{22})-([0-9A-Za-z]{22})-(\d+)")
-_NOT_DATA = re.compile(r"is_first|is_last|is_terminal|done|stepid|id|(enc|dyn|dec)/.*")
+_BOOKKEEPING = re.compile(r"is_first|is_last|is_terminal|done|stepid|id")
+_MODEL_STATE = re.compile(r"(enc|dyn|dec)/.*|deter|stoch")
 _INFO = re.compile(r"log[_/].*|discount|logprob|reset|physics|achievement_.*|ainventory_.*")
+_SKILLS = ("skill", "task", "z")  # what ExORL's agents save beside a plain `observation`
 _MARKS = ("is_first", "is_last", "is_terminal")
 _CHOOSE = "Pass --format dreamer-v2, dreamer-v3 or npz to say how its rows align"
 
 
-def _columns(file: File, arrays: Mapping[str, NpyRows], rows: int | None = None) -> dict[str, Rows]:
-    columns: dict[str, Rows] = {}
-    for key, values in arrays.items():
-        if _NOT_DATA.fullmatch(key) or values.dtype.hasobject:
-            continue
-        if key in ("reward", "observation") or is_under(key, "action"):
-            name = key
-        elif key.startswith("action_"):
-            name = f"action/{key}"
-        else:
-            # Crafter logs much besides the image, and only the image is observed.
-            logged = _INFO.fullmatch(key) or ("done" in arrays and key != "image")
-            name = f"info/{key}" if logged or "observation" in arrays else f"observation/{key}"
-        columns[name] = values
+def _name(key: str, keys: Collection[str]) -> str:
+    if key == "reward" or is_under(key, "action"):
+        return key
+    if key.startswith("action_"):
+        return f"action/{key}"
+    # Crafter logs much besides the image, and only the image is observed.
+    is_logged = _INFO.fullmatch(key) or ("done" in keys and key not in ("image", "observation"))
+    is_skill = key in _SKILLS and "observation" in keys
+    return f"info/{key}" if is_logged or is_skill else f"observation/{key}"
+
+
+def _columns(
+    file: File, arrays: Mapping[str, NpyRows], rows: int | None = None
+) -> tuple[dict[str, Rows], list[Note]]:
+    state = [key for key in arrays if _MODEL_STATE.fullmatch(key)]
+    keys = [key for key in arrays if key not in state and not _BOOKKEEPING.fullmatch(key)]
+    pickled = [key for key in keys if arrays[key].dtype.hasobject]
+    wanted = {key: _name(key, arrays) for key in keys if key not in pickled}
+    if [name for name in wanted.values() if is_observation(name)] == ["observation/observation"]:
+        wanted["observation"] = "observation"
+    names, renamed = distinct(wanted)
+    notes = [
+        *renamed,
+        *left_out(state, "the model's cached state"),
+        *left_out(pickled, "pickled Python objects, which are never loaded", warning=True),
+    ]
+    columns: dict[str, Rows] = {name: arrays[key] for key, name in names.items()}
     if not any(is_under(name, "action") for name in columns):
         raise bad(
             file, "has no 'action' key", "Rename the action's key to 'action' or 'action/...'"
         )
-    lengths = {column.shape[:1] for column in columns.values()}
+    measured = columns | {key: arrays[key] for key in (*_MARKS, "done") if key in arrays}
+    lengths = {column.shape[:1] for column in measured.values()}
     if len(lengths) > 1 or lengths.pop() < (rows or 1,):
-        raise bad(file, f"its arrays need equally many rows, but {lengths_text(columns)}")
-    return columns
+        raise bad(file, f"its arrays need equally many rows, but {lengths_text(measured)}")
+    return columns, notes
 
 
 def _is_episode(file: File, keys: set[str]) -> bool:
@@ -80,9 +102,10 @@ def find_episodes(files: Sequence[File], options: Options) -> Found:
 def read_episode(file: File, told: bool) -> Iterator[Event]:
     """DreamerV2 and its relatives: row t holds the action and reward that led to it."""
     with open_npz(file) as arrays:
-        columns = _columns(file, arrays)
-        length = arrays["action"].shape[0] - 1
-        filler = not any(arrays[key][:1].any() for key in ("action", "reward") if key in arrays)
+        columns, notes = _columns(file, arrays)
+        yield from notes
+        length = length_of(arrays["action"]) - 1
+        filler = not any(_is_set(arrays[key][:1]) for key in ("action", "reward") if key in arrays)
         named = re.search(rf"(-|_|len)({length}|{length + 1})$", file.stem)
         plain = filler and (named or "discount" not in arrays or "is_first" in arrays)
         if not told and not plain:
@@ -94,11 +117,19 @@ def read_episode(file: File, told: bool) -> Iterator[Event]:
             raise bad(file, "holds several episodes, as a DreamerV3 chunk does", _CHOOSE)
         shifts = {name: 1 for name in columns if not is_observation(name)}
         yield from steps(file.stem, columns, 0, length, shifts)
-        spent = "discount" in arrays and not arrays["discount"][length:].any()
+        spent = "discount" in arrays and not _is_set(arrays["discount"][length:])
         terminated = marks["is_terminal"][-1] if "is_terminal" in marks else spent
         ended = any(marks[key][-1] for key in ("is_last", "done") if key in marks)
         yield End(file.stem, terminated, ended, observation_at(columns, length))
-    yield Note("DreamerV2 alignment: actions and rewards moved one row earlier, filler row dropped")
+    yield Note(
+        "DreamerV2 alignment: all but the observations moved one row earlier, filler row dropped"
+    )
+
+
+def _is_set(values: Array) -> bool:
+    if values.dtype.kind not in "biuf":
+        raise MalformedError(f"has {values.dtype} values where Dreamer saves numbers")
+    return bool(values.any())
 
 
 class Chunk(NamedTuple):
@@ -117,7 +148,8 @@ def find_chunks(files: Sequence[File], options: Options) -> Found:
         if match := _CHUNK_NAME.fullmatch(file.location.stem):
             yield file
             chunk, key = Chunk(file, match[1], match[2], int(match[3])), (file.folder, match[1])
-            if key not in chunks or chunk.length > chunks[key].length:  # saved again when fuller
+            yield Note("Chunks passed over for a fuller save of themselves", int(key in chunks))
+            if key not in chunks or chunk.length > chunks[key].length:
                 chunks[key] = chunk
         elif options.format or "stepid" in (keys := npz_keys(file)) or keys >= {"id", "is_first"}:
             cause = "a DreamerV3 chunk whose name no longer links it to its neighbours"
@@ -141,6 +173,11 @@ def read_chain(chain: Sequence[Chunk]) -> Iterator[Event]:
     for chunk in chain:
         try:
             for rows in _chunk_blocks(chunk):
+                if isinstance(rows, Note):
+                    yield rows
+                    continue
+                if carried and _outline(carried) != _outline(rows):
+                    raise MalformedError("its arrays differ from those of the chunk before it")
                 if carried:
                     rows = {key: np.concatenate([carried[key], rows[key]]) for key in rows}
                 carried = cut(rows, slice(-1, None))
@@ -168,10 +205,21 @@ def read_chain(chain: Sequence[Chunk]) -> Iterator[Event]:
     )
 
 
-def _chunk_blocks(chunk: Chunk) -> Iterator[dict[str, Array]]:
+def _outline(block: Mapping[str, Array]) -> dict[str, tuple[int, ...]]:
+    return {name: values.shape[1:] for name, values in block.items()}
+
+
+def _chunk_blocks(chunk: Chunk) -> Iterator[dict[str, Array] | Note]:
     with open_npz(chunk.file) as arrays:
-        columns = _columns(chunk.file, arrays, chunk.length)
+        columns, notes = _columns(chunk.file, arrays, chunk.length)
+        if "reward" not in columns:
+            raise MalformedError("lacks the array 'reward'")
+        yield from notes
         columns |= {key: flags(arrays[key]) for key in _MARKS}
         # Early releases saved the whole buffer, with uninitialised memory past the length.
         for rows in blocks(columns, 0, chunk.length):
             yield {name: column[rows] for name, column in columns.items()}
+
+
+EPISODES = Format("dreamer-v2", find_episodes)
+CHUNKS = Format("dreamer-v3", find_chunks)

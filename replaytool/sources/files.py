@@ -165,10 +165,18 @@ class _Window(io.RawIOBase):
         super().close()
 
 
-def files_under(root: PurePosixPath, files: Iterable[File]) -> dict[str, File]:
-    """The files whose location is below `root`, by their path from there."""
-    inside = (file for file in files if file.location.is_relative_to(root))
-    return {str(file.location.relative_to(root)): file for file in inside}
+def files_under(
+    roots: Iterable[PurePosixPath], files: Iterable[File]
+) -> dict[PurePosixPath, dict[str, File]]:
+    """For each root, the files whose location is below it, by their path from there."""
+    found: dict[str, dict[str, File]] = {str(root).rstrip("/"): {} for root in roots}
+    for file in files if found else ():
+        folder = location = str(file.location)
+        while folder:
+            folder = folder.rpartition("/")[0]
+            if folder in found:
+                found[folder][location[len(folder) + 1 :]] = file
+    return {PurePosixPath(root or "/"): own for root, own in found.items()}
 
 
 def natural_key(name: str) -> tuple[list[str | int], str]:

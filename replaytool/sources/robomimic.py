@@ -1,36 +1,59 @@
 """robomimic: one HDF5 file with a group for each demonstration."""
 
 import json
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from replaytool.fields import is_observation
-from replaytool.sources.base import Bad, End, Event, Found, Note, Options, Task, bad, explained
-from replaytool.sources.decoders.hdf5 import child, is_hdf5, leaves, open_hdf5, root_keys
-from replaytool.sources.decoders.rows import Rows, lengths_text, observation_at, squeezed, steps
+from replaytool.sources.base import (
+    End,
+    Event,
+    Format,
+    Found,
+    Note,
+    Options,
+    Task,
+    or_bad,
+    or_broken,
+)
+from replaytool.sources.blame import MalformedError, expecting
+from replaytool.sources.decoders.hdf5 import child, is_hdf5, leaves, names_in, open_hdf5, root_keys
+from replaytool.sources.decoders.rows import (
+    Rows,
+    length_of,
+    lengths_text,
+    observation_at,
+    squeezed,
+    steps,
+)
 from replaytool.sources.files import File, natural_key
+from replaytool.sources.naming import distinct, left_out
+from replaytool.units import some_of
 
 _NAMES = {"obs": "observation", "actions": "action", "rewards": "reward", "dones": "info/done"}
+_ESSENTIAL = ("obs", "next_obs", "actions", "rewards")
+_PER_DEMO = ("src_demo_inds", "initial_state")  # MimicGen's and Isaac Lab's, whatever their length
+_MAX_METADATA_VALUES = 256
 _DEMOS_PER_TASK = 25
 
 
 def find(files: Sequence[File], options: Options) -> Found:
     for file in filter(is_hdf5, files):
-        try:
-            if options.format or "data" in root_keys(file):
-                yield from _tasks(file, options)
-        except Exception as error:
-            yield Task.broken([file], error)
+        yield from or_broken(_tasks(file, options), [file])
 
 
 def _tasks(file: File, options: Options) -> Found:
+    if not options.format and "data" not in root_keys(file):
+        return
     with open_hdf5(file) as root:
         data = child(root, "data")
-        names = [name for name in getattr(data, "keys", list)() if name.startswith("demo_")]
+        names = [name for name in names_in(data) if name.startswith("demo_")]
         masks = leaves(child(root, "mask")) if "mask" in root else {}
-        members = {mask: set(rows[:].astype(str).tolist()) for mask, rows in masks.items()}
+        with expecting("a mask of demos"):
+            members = {mask: set(rows[:].astype(str).tolist()) for mask, rows in masks.items()}
         shared, fps = {}, None
         with suppress(KeyError, TypeError, ValueError):  # trimmed files lack these
             arguments = json.loads(data.attrs["env_args"])
@@ -46,36 +69,53 @@ def _tasks(file: File, options: Options) -> Found:
     for start in range(0, len(demos), _DEMOS_PER_TASK):
         some = demos[start : start + _DEMOS_PER_TASK]
         episodes = [f"{file.stem}/{name}" for name, _ in some]
-        yield Task(episodes[0], [file], partial(read, file, some), episodes, fps=fps)
+        yield Task(episodes[0], [file], partial(read, file, some, options), episodes, fps=fps)
 
 
-def read(file: File, demos: Sequence[tuple[str, dict[str, Any]]]) -> Iterator[Event]:
+def read(
+    file: File, demos: Sequence[tuple[str, dict[str, Any]]], options: Options
+) -> Iterator[Event]:
     yield Note("Each demo is one episode. 'dones' marks success, not an end, and is in info/done")
     with open_hdf5(file) as root:
         data = child(root, "data")
         for name, metadata in demos:
             episode = f"{file.stem}/{name}"
-            try:
-                yield from _demo(f"{file}, {name}", episode, leaves(child(data, name)), metadata)
-            except Exception as error:
-                yield Bad(str(explained(file, error, f", {name}")), [episode])
+            yield from or_bad(
+                _demo(episode, data, name, metadata, options), file, f", {name}", episode
+            )
 
 
 def _demo(
-    where: str, episode: str, arrays: dict[str, Rows], metadata: dict[str, Any]
+    episode: str, data: Any, group: str, metadata: dict[str, Any], options: Options
 ) -> Iterator[Event]:
-    length = arrays["actions"].shape[0]
-    if not length or any(rows.shape[:1] != (length,) for rows in arrays.values()):
-        raise bad(where, f"its arrays need equally many rows, but {lengths_text(arrays)}")
-    columns, successors = {}, {}
+    arrays = leaves(child(data, group))
+    length = length_of(arrays["actions"])
+    wanted, successors, beside = {}, {}, {}
     for key, rows in arrays.items():
         head, slash, rest = key.partition("/")
-        if head == "next_obs":
-            successors[f"observation{slash}{rest}"] = rows
-        else:
-            name = _NAMES.get(head, f"info/{head}") + slash + rest
-            columns[name] = squeezed(rows) if name == "reward" else rows
+        name = _NAMES.get(head.replace("next_obs", "obs"), f"info/{head}") + slash + rest
+        if head not in _ESSENTIAL and (head in _PER_DEMO or length_of(rows) != length):
+            beside[key] = rows
+        elif (not length or length_of(rows) != length) and options.needs(name):
+            raise MalformedError(f"its arrays need equally many rows, but {lengths_text(arrays)}")
+        elif length_of(rows) == length and head == "next_obs":
+            successors[name] = rows
+        elif length_of(rows) == length:
+            wanted[key] = name
+    names, renamed = distinct(wanted)
+    columns = {n: squeezed(arrays[k]) if n == "reward" else arrays[k] for k, n in names.items()}
+    small = {key: rows[()] for key, rows in beside.items() if _is_small(rows)}  # type: ignore[index]
+    if small:
+        yield Note(f"Kept as metadata, since they are not per step: {some_of(sorted(small), 12)}")
+    yield from (*renamed, *left_out(beside.keys() - small.keys(), "not per step"))
     if not any(map(is_observation, columns)):
         yield Note("Demos with simulator states (info/states) but no observations", 1, warning=True)
     yield from steps(episode, columns, 0, length)
-    yield End(episode, final=observation_at(successors, length - 1), metadata=metadata)
+    yield End(episode, final=observation_at(successors, length - 1), metadata=small | metadata)
+
+
+def _is_small(rows: Rows) -> bool:
+    return rows.dtype.kind in "biuf" and math.prod(rows.shape) <= _MAX_METADATA_VALUES
+
+
+FORMAT = Format("robomimic", find)

@@ -3,21 +3,38 @@
 import json
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from replaytool.errors import ArgumentError, ReplayError
+from replaytool.errors import ArgumentError
 from replaytool.fields import Array
-from replaytool.sources.base import End, Event, Found, Note, Options, Steps, Task, bad, explained
+from replaytool.sources.base import (
+    End,
+    Event,
+    Format,
+    Found,
+    Note,
+    Options,
+    Steps,
+    Task,
+    or_broken,
+)
+from replaytool.sources.blame import (
+    bad,
+    expecting,
+    explained,
+)
 from replaytool.sources.decoders import images
 from replaytool.sources.decoders.lines import numbered_lines, text_head
 from replaytool.sources.decoders.rows import rows_per_block
 from replaytool.sources.decoders.transitions import cut
 from replaytool.sources.files import File
+from replaytool.sources.naming import left_out
 
 FPS = 20.0
 DEGREES_PER_PIXEL = 360 / 2400
@@ -64,10 +81,15 @@ def find(files: Sequence[File], options: Options) -> Found:
         yield from own
         if not options.wants(episode):
             continue
-        try:
-            yield _task(episode, pair, options)
-        except Exception as error:
-            yield Task.broken(own, error, episode)
+        yield from or_broken(_task(episode, pair, options), own, episode)
+
+
+def _world_saves(files: Sequence[File]) -> Iterator[File]:
+    """A recording may come with a zip of the same name, which holds its Minecraft world."""
+    inputs = {file.stem: file for file in files if file.suffix == ".jsonl"}
+    for file in files:
+        if file.suffix == ".zip" and file.stem in inputs and _holds_inputs(inputs[file.stem]):
+            yield file
 
 
 def _holds_inputs(file: File) -> bool:
@@ -75,7 +97,7 @@ def _holds_inputs(file: File) -> bool:
     return b'"mouse"' in head and b'"keyboard"' in head
 
 
-def _task(episode: str, pair: dict[str, File], options: Options) -> Task:
+def _task(episode: str, pair: dict[str, File], options: Options) -> Found:
     from replaytool.sources.decoders.video import open_video
 
     if ".jsonl" not in pair:
@@ -91,13 +113,13 @@ def _task(episode: str, pair: dict[str, File], options: Options) -> Task:
                 raise bad(pair[".mp4"], f"runs at {video.fps:g} frames a second, not 20")
     film = pair[".mp4"] if length else None
     read_pair = partial(read, episode, pair[".jsonl"], film, options)
-    return Task(episode, list(pair.values()), read_pair, [episode], length, FPS)
+    yield Task(episode, list(pair.values()), read_pair, [episode], length, FPS)
 
 
 def read(episode: str, inputs: File, film: File | None, options: Options) -> Iterator[Event]:
     from replaytool.sources.decoders.video import count_frames, open_video
 
-    fields, stuck = read_inputs(inputs)
+    fields, notes = read_inputs(inputs)
     length, final = len(fields["action/camera"]), None
     if film is None:
         yield Steps(episode, fields)
@@ -117,18 +139,19 @@ def read(episode: str, inputs: File, film: File | None, options: Options) -> Ite
                 yield Steps(episode, block)
             final = {"observation/pov": video.read(1)} if total > length else None
             video.expect_end()
+            yield from video.notes()
         if cursor is None and (menus := int(fields["info/gui_open"].sum())):
             yield Note("Menu frames that lack the cursor VPT's loader draws (see --cursor)", menus)
     yield End(episode, final=final)
     yield Note("Null steps kept, and flagged in info/is_null", int(fields["info/is_null"].sum()))
-    yield Note("Steps whose attack was a button stuck since the start, and was cleared", stuck)
+    yield from notes
 
 
-def read_inputs(file: File) -> tuple[dict[str, Array], int]:
-    """Each line as an action, and how many presses of a stuck attack button were cleared."""
+def read_inputs(file: File) -> tuple[dict[str, Array], list[Note]]:
+    """Each line as an action, and what that cleared or left out."""
     columns: dict[str, list[Any]] = defaultdict(list)
-    stuck, cleared, slot, number = False, 0, 0, 0
-    try:
+    stuck, cleared, unmapped, slot, number = False, 0, 0, 0, 0
+    with _at_line(file, lambda: number):
         for number, line in numbered_lines(file):  # noqa: B007
             # Typed text may be in a Windows code page. No action depends on it.
             tick = json.loads(line.decode(errors="replace"))
@@ -139,6 +162,7 @@ def read_inputs(file: File) -> tuple[dict[str, Array], int]:
                 held.remove(0)
                 cleared += 1
             down = {_ACTION_OF_KEY.get(key) for key in keyboard.get("keys", [])}
+            unmapped += None in down
             down = (down | {_ACTION_OF_BUTTON.get(button) for button in held}) - {None}
             motion = float(mouse.get("dy", 0)), float(mouse.get("dx", 0))
             columns["info/is_null"].append(not down and motion == (0, 0))
@@ -153,14 +177,25 @@ def read_inputs(file: File) -> tuple[dict[str, Array], int]:
                 columns[key].append(tick[key])
         buttons = np.array(columns.pop("buttons"), np.int64)
         state = {key: np.array(columns.pop(key), _STATE[key]) for key in _STATE if key in columns}
-    except ReplayError:
-        raise
-    except Exception as error:
-        raise explained(file, error, f", line {number}") from error
     fields = {name: np.array(values) for name, values in columns.items()}
     fields["action/camera"] = (fields["action/camera"] * DEGREES_PER_PIXEL).astype(np.float32)
     fields |= {f"action/{name}": values for name, values in zip(_BUTTONS, buttons.T, strict=True)}
-    return fields | {f"info/{k}": v for k, v in state.items() if len(v) == len(buttons)}, cleared
+    whole = {key: values for key, values in state.items() if len(values) == len(buttons)}
+    notes = [
+        Note("Steps whose attack was a button stuck since the start, and was cleared", cleared),
+        Note("Steps with a key held that is none of the actions, and was left out", unmapped),
+        *left_out(state.keys() - whole.keys(), "only some lines have it"),
+    ]
+    return fields | {f"info/{key}": values for key, values in whole.items()}, notes
+
+
+@contextmanager
+def _at_line(file: File, number: Callable[[], int]) -> Iterator[None]:
+    try:
+        with expecting("a line of mouse and keyboard input"):
+            yield
+    except Exception as error:
+        raise explained(file, error, f", line {number()}") from error
 
 
 def _cursor(path: str) -> Array:
@@ -177,3 +212,6 @@ def _draw(cursor: Array, frame: Array, position: Array) -> None:
     shown = cursor[max(-y, 0) :, max(-x, 0) :][: target.shape[0], : target.shape[1]]
     alpha = shown[..., 3:] / 255.0
     target[...] = target * (1 - alpha) + shown[..., :3] * alpha
+
+
+FORMAT = Format("vpt", find, flags=("cursor",), ignores=_world_saves)

@@ -41,7 +41,7 @@ class Catalog:
         self.schema: Schema = {}
         self._tables, self._compress = tables, compress
         self._contents: dict[str, int] = {}
-        self._published: frozenset[str] = frozenset()
+        self._num_published = published
         self._long_chains: dict[tuple[str, str], tuple[list[str], dict[int, str]]] = {}
         if tables is None:
             return
@@ -49,7 +49,6 @@ class Catalog:
         columns = tables.lengths.tolist(), tables.endings.tolist(), tables.checksums
         for episode_id, length, ending, row in zip(tables.ids, *columns, strict=True):
             self._contents[episode_id] = digest(length, ending, row.tolist())
-        self._published = frozenset(tables.ids[:published])
         _check_compression(tables.manifest, compress)
 
     def __len__(self) -> int:
@@ -107,6 +106,10 @@ class Catalog:
             self._long_chains[key] = taken, by_content
         known = by_content.get(content)
         return Place(name, True, taken) if known is None else Place(known, False)
+
+    @cached
+    def _published(self) -> frozenset[str]:
+        return frozenset(self._tables.ids[: self._num_published] if self._tables else ())
 
     @cached
     def _given_by(self) -> dict[Path, set[str]]:

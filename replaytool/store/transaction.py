@@ -129,10 +129,11 @@ class Transaction:
         return True
 
     def forget(self, spools_too: bool = False) -> None:
-        """Drop what an earlier run had staged."""
+        """Drop whatever is staged."""
         spools = list(self.scratch.iterdir()) if spools_too else []
         for path in (self._journal, self._staged, self._aside, *spools):
             disk.remove(path)
+        self.manifest = self.base
 
     def tables(self) -> Tables:
         """The tables of the staged store."""

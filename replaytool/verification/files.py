@@ -1,24 +1,30 @@
 """Finding every changed byte of a store, and saying which episodes it belongs to."""
 
+import json
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from replaytool.errors import ReplayError
+from replaytool.errors import DamagedStoreError, ReplayError, damaged
 from replaytool.fields import BLOCK_BYTES, Array
 from replaytool.layout import manifest as layout
 from replaytool.layout.arrays import ArraySpec
-from replaytool.layout.checksums import crc32c
+from replaytool.layout.checksums import crc32c, word_hashes
 from replaytool.layout.manifest import METADATA, Manifest
 from replaytool.layout.shards import Shard
 from replaytool.layout.tables import Tables
 from replaytool.reader.columns import Column
+from replaytool.schema import CODE_DTYPE
 from replaytool.store.transaction import work_folder
-from replaytool.store.vocabulary import Vocabulary
 from replaytool.units import counted, some_of
+
+Feed: TypeAlias = Callable[[int, Array], None]  # takes bytes of an array, and their offset
 
 
 @dataclass
@@ -39,134 +45,179 @@ class Finding:
 
 
 class Inspection:
-    """Checks the files of a store whose root is sound."""
+    """Checks a store as it was at one commit. Later appends may go on meanwhile."""
 
     def __init__(self, root: Path, manifest: Manifest) -> None:
-        self._root = root
-        self._manifest = manifest
+        self._root, self._manifest = root, manifest
+        self._tables = Tables(root, manifest)
 
     @property
     def total_bytes(self) -> int:
         return sum(array.nbytes for array in self._manifest.arrays.values())
 
     def damage(self, advance: Callable[[int], None]) -> Iterator[Finding]:
-        for name, expected in self._manifest.metadata_files().items():
+        manifest = self._manifest
+        for name, expected in manifest.metadata_files().items():
             if problem := self._metadata_problem(name, expected):
                 path = self._root / name
                 yield Finding(f"{path}: {problem}. Restore it from a copy.", str(path))
-        for array in self._manifest.arrays.values():
-            for number in range(array.num_shards):
-                try:
-                    Shard(self._root, array, self._manifest.store_id, number).check()
-                except ReplayError as error:
-                    path = self._root / array.path / array.shard_name(number)
-                    yield Finding(str(error), str(path), *self._blame(array, number))
-                advance(array.rows_in_shard(number) * array.row_bytes)
+        data = {path for each in manifest.fields.values() for path in (each.steps, each.final)}
+        tables = [array for path, array in manifest.arrays.items() if path not in data]
+        faults = [f for array in tables for _, f in self._shards(array, None, advance)]
+        faults = faults or self._table_faults()
+        yield from faults
+        for name in manifest.fields:
+            yield from self._field(name, advance, by_episode=not faults)
 
     def _metadata_problem(self, name: str, expected: bytes) -> str | None:
-        path = self._root / name
-        try:
-            with open(path, "rb") as file:
-                found = file.read(len(expected) + 64)
-        except OSError as error:
-            return f"cannot be read ({error.strerror})"
-        if found == expected or self._is_from_append(name, found):
-            return None
+        found, earlier = b"", None
+        while found != earlier:  # an append may replace it while it is judged
+            try:
+                with open(self._root / name, "rb") as file:
+                    found, earlier = file.read(2 * len(expected)), found
+            except OSError as error:
+                return f"cannot be read ({error.strerror})"
+            with suppress(ReplayError, LookupError, TypeError, ValueError, RecursionError):
+                if found == expected or found == self._after_append(name, json.loads(found)):
+                    return None
         return "changed since it was written"
 
-    def _is_from_append(self, name: str, found: bytes) -> bool:
-        """Whether this describes rows that really are there, but were never committed."""
-        array = self._manifest.arrays.get(name.removesuffix(f"/{METADATA}"))
-        if array is None:
-            return False
+    def _after_append(self, name: str, found: dict[str, Any]) -> bytes | None:
+        """What a `zarr.json` must be, if it is from an append that came later or is under way."""
+        if name == METADATA:
+            return Manifest.from_json(found["attributes"]["replaytool"]).metadata_files()[name]
+        array = self._manifest.arrays[name.removesuffix(f"/{METADATA}")]
+        longer = replace(array, rows=found["shape"][0])
+        Shard(self._root, longer, self._manifest.store_id, longer.num_shards - 1)  # has those rows
+        return layout.node_bytes(longer.zarr_metadata()) if longer.rows > array.rows else None
+
+    def _table_faults(self) -> list[Finding]:
+        """Files that are each sound may still come from different copies of the store."""
+        tables, manifest = self._tables, self._manifest
         try:
-            rows = layout.read_metadata(self._root / name)["shape"][0]
-            longer = replace(array, rows=rows)
-            last = Shard(self._root, longer, self._manifest.store_id, longer.num_shards - 1)
-        except (ReplayError, LookupError, TypeError):
-            return False
-        written = last.rows == longer.rows_in_shard(longer.num_shards - 1)
-        return written and rows > array.rows and found == layout.node_bytes(longer.zarr_metadata())
+            _ = tables.lengths, tables.ids
+            for path in manifest.arrays:
+                if path.endswith(".jsonl") and path != layout.EPISODE_METADATA:
+                    tables.lines(path)
+            if tables.metadata_ends[-1] != manifest.arrays[layout.EPISODE_METADATA].rows:
+                raise damaged(self._root / layout.METADATA_ENDS, "it does not fit the metadata")
+        except DamagedStoreError as error:
+            return [Finding(str(error), str(self._root / "episodes"))]
+        return []
+
+    def _field(self, name: str, advance: Callable[[int], None], by_episode: bool) -> list[Finding]:
+        """Each shard against its checksum and, in the same pass, each episode against its own."""
+        stored, tables, arrays = self._manifest.fields[name], self._tables, self._manifest.arrays
+        paths = [path for path in (stored.steps, stored.final) if path]
+        if not by_episode:
+            faults = (f for path in paths for _, f in self._shards(arrays[path], None, advance))
+            return [replace(finding, field_name=name) for finding in faults]
+        sums = _EpisodeSums(
+            len(tables.ends), tables.lines(stored.categories) if stored.categories else []
+        )
+        stops = np.arange(1, len(tables.ends) + 1)
+        spans = [(tables.ends - tables.lengths, tables.ends), (stops - tables.has_final, stops)]
+        harmed: list[tuple[range, Finding]] = []
+        for path, (starts, stops) in zip(paths, spans, strict=False):
+            array = arrays[path]
+            feed = partial(sums.feed, starts * array.row_bytes, stops * array.row_bytes)
+            for rows, finding in self._shards(array, feed, advance):
+                first, last = stops.searchsorted([rows[0], rows[-1]], "right").tolist()
+                harmed.append((range(first, last + 1), finding))
+        wrong = sums.values != tables.checksums[:, list(self._manifest.fields).index(name)]
+        unexplained = wrong.copy()
+        for episodes, finding in harmed:
+            finding.field_name = name
+            finding.episodes = [tables.ids[number] for number in episodes if wrong[number]]
+            unexplained[episodes.start : episodes.stop] = False
+        findings = [finding for _, finding in harmed]
+        if ids := [tables.ids[number] for number in np.flatnonzero(unexplained)]:
+            folder = self._root / stored.steps
+            cause = "its values do not match their episodes' checksums, as when copies are mixed"
+            findings.append(Finding(str(damaged(folder, cause)), str(folder), name, ids))
+        return findings
+
+    def _shards(
+        self, array: ArraySpec, feed: Feed | None, advance: Callable[[int], None]
+    ) -> Iterator[tuple[range, Finding]]:
+        """The rows of each damaged shard. `feed` is given all the rows that can be read."""
+        for number in range(array.num_shards):
+            first, rows = number * array.shard_rows, array.rows_in_shard(number)
+            try:
+                _check(Shard(self._root, array, self._manifest.store_id, number), first, rows, feed)
+            except ReplayError as error:
+                path = self._root / array.path / array.shard_name(number)
+                yield range(first, first + rows), Finding(str(error), str(path))
+            advance(rows * array.row_bytes)
 
     def remarks(self) -> Iterator[Finding]:
         """Values that are NaN or infinite, and files that are no part of the store."""
         for name, stored in self._manifest.fields.items():
             if stored.non_finite:
                 yield self._non_finite(name)
-        known = set(self._manifest.metadata_files())
-        for path, array in self._manifest.arrays.items():
-            known.update(f"{path}/{array.shard_name(n)}" for n in range(array.num_shards))
-        found = (
+        found = [
             os.path.relpath(os.path.join(folder, name), self._root)
             for folder, _, names in os.walk(self._root)
             for name in names
-        )
+        ]
+        latest = layout.read_manifest(self._root)
+        known = set(latest.metadata_files())
+        for path, array in latest.arrays.items():
+            known.update(f"{path}/{array.shard_name(n)}" for n in range(array.num_shards))
         if strays := sorted(name for name in found if name not in known):
             cause = " An unfinished append may have left them." * work_folder(self._root).exists()
             yield Finding(f"Not part of the store, and never read: {some_of(strays)}.{cause}")
 
     def _non_finite(self, name: str) -> Finding:
-        column, ends = self._column(self._manifest.fields[name].steps), self._table(layout.ENDS)
+        array = self._manifest.arrays[self._manifest.fields[name].steps]
+        column, step = (
+            Column(self._root, array, self._manifest.store_id),
+            BLOCK_BYTES // array.row_bytes or 1,
+        )
         nans = infinities = 0
         episodes: set[int] = set()
-        for start, block in _blocks(column, 0, column.array.rows):
+        for start in range(0, array.rows, step):
+            block = column.copy(start, min(start + step, array.rows))
             nan, infinite = np.isnan(block), np.isinf(block)
             nans, infinities = nans + int(nan.sum()), infinities + int(infinite.sum())
             rows = start + np.flatnonzero((nan | infinite).reshape(len(block), -1).any(axis=1))
-            episodes.update(ends.searchsorted(rows, "right").tolist())
-        ids = self._lines(layout.IDS)
+            episodes.update(self._tables.ends.searchsorted(rows, "right").tolist())
         message = f"{counted(nans, 'NaN value')} and {counted(infinities, 'infinite value')}."
-        return Finding(message, None, name, [ids[episode] for episode in sorted(episodes)])
-
-    def _blame(self, array: ArraySpec, number: int) -> tuple[str | None, list[str]]:
-        """The field of a damaged shard, and those of its episodes that read wrongly."""
-        fields = self._manifest.fields
-        name = next((n for n, f in fields.items() if array.path in (f.steps, f.final)), None)
-        if name is None:
-            return None, []
-        first = number * array.shard_rows
-        last = first + array.rows_in_shard(number) - 1
-        try:
-            ends, ids = self._table(layout.ENDS), self._lines(layout.IDS)
-            if array.path == fields[name].steps:
-                first, last = ends.searchsorted([first, last], "right").tolist()
-            return name, [ids[episode] for episode in self.unsound(name, range(first, last + 1))]
-        except (ReplayError, ValueError, IndexError):
-            return name, []  # the episode tables are damaged too, and have their own findings
-
-    def unsound(self, name: str, episodes: Iterable[int]) -> Iterator[int]:
-        """The episodes whose values in a field do not match their own checksum."""
-        stored = self._manifest.fields[name]
-        ends, has_final = self._table(layout.ENDS), self._table(layout.HAS_FINAL)
-        expected = self._table(layout.CHECKSUMS)[:, list(self._manifest.fields).index(name)]
-        words = Vocabulary(self._lines(stored.categories)) if stored.categories else None
-        steps = self._column(stored.steps)
-        finals = self._column(stored.final) if stored.final else None
-        for episode in episodes:
-            spans = [(steps, int(ends[episode - 1]) if episode else 0, int(ends[episode]))]
-            if finals and has_final[episode]:
-                spans.append((finals, episode, episode + 1))
-            checksum = 0
-            try:
-                for span in spans:
-                    for _, block in _blocks(*span):
-                        checksum = crc32c(words.hashes(block) if words else block, checksum)
-            except (ReplayError, IndexError):
-                checksum = -1
-            if checksum != int(expected[episode]):
-                yield episode
-
-    def _column(self, path: str) -> Column:
-        return Column(self._root, self._manifest.arrays[path], self._manifest.store_id)
-
-    def _table(self, path: str) -> Array:
-        return self._column(path).copy(0, self._manifest.arrays[path].rows)
-
-    def _lines(self, path: str) -> list[str]:
-        return Tables(self._root, self._manifest).lines(path)
+        return Finding(message, None, name, [self._tables.ids[n] for n in sorted(episodes)])
 
 
-def _blocks(column: Column, start: int, stop: int) -> Iterator[tuple[int, Array]]:
-    step = max(1, BLOCK_BYTES // column.array.row_bytes)
-    for first in range(start, stop, step):
-        yield first, column.copy(first, min(first + step, stop))
+def _check(shard: Shard, first: int, rows: int, feed: Feed | None) -> None:
+    """`first` is the shard's first row in its array. Rows past `rows` are not committed."""
+    array = shard.array
+    start, size = first * array.row_bytes, rows * array.row_bytes
+    if feed is None:
+        shard.check()
+    elif array.codec.is_plain:
+        shard.check(lambda offset, piece: feed(start + offset, piece[: max(0, size - offset)]))
+    else:
+        buffer = np.empty(array.chunk_bytes, np.uint8)
+        for chunk, offset in enumerate(range(0, size, array.chunk_bytes)):
+            with suppress(DamagedStoreError):  # its episodes then miss their checksums
+                shard.decode_into(buffer, chunk)
+                feed(start + offset, buffer[: size - offset])
+        shard.check()
+
+
+class _EpisodeSums:
+    """Each episode's checksum of one field, as its bytes go by. `words` are those of text."""
+
+    def __init__(self, count: int, words: list[str]) -> None:
+        self.values = np.zeros(count, np.uint32)
+        self._hashes = word_hashes(words) if words else None
+
+    def feed(self, starts: Array, stops: Array, offset: int, piece: Array) -> None:
+        """`piece` lies at `offset` of an array in which episodes have these ranges of bytes."""
+        first, last = stops.searchsorted(offset, "right"), starts.searchsorted(offset + len(piece))
+        spans = (np.maximum(each[first:last] - offset, 0).tolist() for each in (starts, stops))
+        sums = []
+        for running, start, stop in zip(self.values[first:last].tolist(), *spans, strict=True):
+            data = piece[start:stop]
+            if self._hashes is not None:
+                data = self._hashes.take(data.view(CODE_DTYPE), mode="clip")
+            sums.append(crc32c(data, running))
+        self.values[first:last] = sums

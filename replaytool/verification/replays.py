@@ -1,17 +1,18 @@
 """Comparing replays with a store, which zarr-python reads as an independent witness."""
 
-import itertools
 import json
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from replaytool.conversion.admission import possible_ids
+from replaytool.conversion.agreement import Agreement
 from replaytool.conversion.events import events
-from replaytool.conversion.plan import Source
+from replaytool.conversion.jobs import SpoolJob
+from replaytool.errors import ArgumentError
 from replaytool.fields import BLOCK_BYTES, Array, Coded
 from replaytool.layout.manifest import ending_of
 from replaytool.layout.shards import as_bytes
@@ -20,8 +21,10 @@ from replaytool.reader.index import index_of
 from replaytool.reader.store import Store
 from replaytool.schema import Values, difference, kinds_of
 from replaytool.sources.base import Bad, End, Options, Steps, Task
+from replaytool.store.catalog import Catalog, digest
 from replaytool.store.spool import metadata_text
 from replaytool.store.vocabulary import as_text
+from replaytool.system import cached
 from replaytool.verification.files import Finding
 
 
@@ -30,55 +33,97 @@ class Compared:
     matched: list[int] = field(default_factory=list)  # numbers of the store's episodes
     differences: list[Finding] = field(default_factory=list)
     absent: list[str] = field(default_factory=list)
+    misfits: list[str] = field(default_factory=list)  # absent, and the store could not hold them
     unreadable: list[str] = field(default_factory=list)
+
+
+class Replays(NamedTuple):
+    """Some tasks of one source, and how they were read."""
+
+    source: Path
+    tasks: Sequence[Task]
+    options: Options
+    agreement: Agreement
 
 
 @dataclass
 class CompareJob:
     store: Store
-    source: Source
-    tasks: Sequence[Task]
-    options: Options
+    parts: Sequence[Replays]
 
-    def __call__(self, tick: Callable[[], None] = lambda: None) -> Compared:
-        witness, result = _Witness(self.store), Compared()
-        for task in self.tasks:
-            # An id may have been taken by another source, so each candidate is followed.
-            candidates: dict[str, list[_Candidate]] = {}
-            for event in events(task, self.options):
-                if isinstance(event, Bad):
-                    result.unreadable.append(event.reason)
-                elif isinstance(event, Steps | End):
-                    if event.episode not in candidates:
-                        names = possible_ids(event.episode, self.source)
-                        present = itertools.takewhile(self.store.episodes.__contains__, names)
-                        candidates[event.episode] = [
-                            _Candidate(self.store.episodes[n]) for n in present
-                        ]
-                    for candidate in candidates[event.episode]:
-                        candidate.follow(event, witness)
-                    if isinstance(event, End):
-                        self._judge(task, event.episode, candidates.pop(event.episode), result)
-        return result
+    def __call__(self, tick: Callable[[int], None] = lambda steps: None) -> list[Compared]:
+        witness, catalog = _Witness(self.store), Catalog(index_of(self.store).snapshot.tables)
+        results = [Compared() for _ in self.parts]
+        for part, result in zip(self.parts, results, strict=True):
+            for task in part.tasks:
+                self._compare(task, part, catalog, witness, result)
+        return results
 
-    def _judge(
-        self, task: Task, name: str, candidates: list["_Candidate"], result: Compared
+    def _compare(
+        self, task: Task, part: Replays, catalog: Catalog, witness: "_Witness", result: Compared
     ) -> None:
-        if not candidates:
-            result.absent.append(name)
-            return
-        best = next((each for each in candidates if not each.fault), candidates[-1])
-        result.matched.append(best.episode.index)
-        if best.fault:
-            cause, field_name = best.fault
+        counterparts = _Counterparts(part, task, catalog)
+        begun: dict[str, _Candidate | None] = {}
+        for event in events(task, part.options, part.agreement):
+            if isinstance(event, Bad):
+                result.unreadable.append(event.reason)
+            elif isinstance(event, Steps | End):
+                if (name := event.episode) not in begun:
+                    stored = counterparts.next_for(name)
+                    begun[name] = (
+                        None if stored is None else _Candidate(self.store.episodes[stored])
+                    )
+                if candidate := begun[name]:
+                    candidate.follow(event, witness)
+                if isinstance(event, End):
+                    del begun[name]
+                    if candidate:
+                        self._judge(task, candidate, result)
+                    else:
+                        (result.absent if counterparts.fits(name) else result.misfits).append(name)
+
+    def _judge(self, task: Task, candidate: "_Candidate", result: Compared) -> None:
+        result.matched.append(candidate.episode.index)
+        if candidate.fault:
+            cause, field_name = candidate.fault
             message = f"{self.store.path}: {cause} in {task.files[0]}."
             result.differences.append(
-                Finding(message, str(task.files[0]), field_name, [best.episode.id])
+                Finding(message, str(task.files[0]), field_name, [candidate.episode.id])
             )
 
 
+class _Counterparts:
+    """The store's id for each episode of a task. Where ids cannot tell, the task is read twice."""
+
+    def __init__(self, part: Replays, task: Task, catalog: Catalog) -> None:
+        self._part, self._task, self._catalog = part, task, catalog
+
+    def next_for(self, name: str) -> str | None:
+        """An equal episode, or else the last that has taken the id."""
+        if not self._catalog.is_contested(self._part.source, name):
+            return name
+        content = self._contents[name].popleft() if self._contents.get(name) else 0
+        place = self._catalog.place_from(self._part.source, name, content)
+        return next(reversed(place.rivals), None) if place.is_new else place.id
+
+    def fits(self, name: str) -> bool:
+        return name in self._contents
+
+    @cached
+    def _contents(self) -> dict[str, deque[int]]:
+        """The digests of the episodes that the store could hold, by id."""
+        part, found = self._part, defaultdict[str, deque[int]](deque)
+        outcome = SpoolJob([self._task], part.options, part.agreement, skip_bad=True)()
+        for table in outcome.spooled.tables:
+            if table.schema == self._catalog.schema:
+                records = table.records[["length", "ending"]].tolist()
+                for name, record, sums in zip(table.ids, records, table.checksums, strict=True):
+                    found[name].append(digest(record[0], record[1], sums.tolist()))
+        return dict(found)
+
+
 class _Candidate:
-    """An episode of the store that a replay's may be. `fault` is a difference, and its field."""
+    """The store's episode that a replay's is held to. `fault` is a difference, and its field."""
 
     def __init__(self, episode: Episode) -> None:
         self.episode = episode
@@ -87,10 +132,13 @@ class _Candidate:
 
     def follow(self, event: Steps | End, witness: "_Witness") -> None:
         if self.fault is None:
-            if isinstance(event, Steps):
-                self.fault = next(self._in_steps(event, witness), None)
-            else:
-                self.fault = next(self._in_end(event, witness), None)
+            try:
+                if isinstance(event, Steps):
+                    self.fault = next(self._in_steps(event, witness), None)
+                else:
+                    self.fault = next(self._in_end(event, witness), None)
+            except ArgumentError as error:
+                self.fault = f"no store could hold what is now ({error.cause})", None
 
     def _in_steps(self, event: Steps, witness: "_Witness") -> Iterator[tuple[str, str | None]]:
         kinds = kinds_of(event.fields)
@@ -113,6 +161,9 @@ class _Candidate:
         if ending != ending_of(episode.terminated, episode.truncated):
             yield "the ending differs from that", None
         if (event.final is not None) != witness.has_final[episode.index]:
+            yield "the final observation differs from that", None
+        kinds = kinds_of(event.final or {})
+        if any(witness.schema.get(name) != kind for name, kind in kinds.items()):
             yield "the final observation differs from that", None
         for name, values in (event.final or {}).items():
             if witness.first_difference(name, "final", episode.index, values) is not None:

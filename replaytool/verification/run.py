@@ -1,25 +1,31 @@
 """`verify`: is a store what was written, and is that what the replays hold?"""
 
+import itertools
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
+from replaytool import interrupts
 from replaytool.arguments import as_path, integer
-from replaytool.conversion.admission import episodes_from
-from replaytool.conversion.plan import Sources, grouped, make_plan, source_paths
+from replaytool.conversion.agreement import Agreement
+from replaytool.conversion.plan import grouped, make_plan
+from replaytool.conversion.request import Sources, source_paths
 from replaytool.conversion.workers import start_workers
-from replaytool.errors import DamagedStoreError, explaining_paths
+from replaytool.errors import DamagedStoreError, ReplayError, explaining_paths
+from replaytool.layout.history import Contribution, contributions
 from replaytool.layout.manifest import METADATA, read_manifest
+from replaytool.reader.index import index_of
 from replaytool.reader.store import Store, open_store
-from replaytool.sources.base import Options
+from replaytool.sources.base import Format, Options
 from replaytool.sources.files import closing_archives
 from replaytool.units import counted
 from replaytool.verification.files import Finding, Inspection
-from replaytool.verification.replays import CompareJob
+from replaytool.verification.replays import CompareJob, Replays
 
-_TASKS_PER_JOB = 8
+_MAX_JOBS = 64  # each reads the store's whole index
 
 
 @dataclass
@@ -38,6 +44,7 @@ class Verdict:
         return self.ok
 
 
+@interrupts.heeding()
 @explaining_paths()
 @closing_archives()
 def verify(
@@ -45,65 +52,73 @@ def verify(
     against: Sources | None = None,
     *,
     jobs: int = 1,
+    format: Format | None = None,
     on_progress: Callable[[str, float], None] = lambda stage, fraction: None,
 ) -> Verdict:
     """Check every byte of a store against its checksums, and its values against replays.
 
-    The replays are read with the options that the store records for them.
+    The replays are read with the options that the store records for them. `format` is
+    needed if they were converted with one of your own that is not installed.
     """
     root, jobs = as_path(store).resolve(), integer("jobs", jobs, 1)
     paths = [] if against is None else source_paths(against)
     try:
-        inspection = Inspection(root, read_manifest(root))
+        inspection = Inspection(root, manifest := read_manifest(root))
     except DamagedStoreError as error:
         return Verdict([Finding(str(error), str(root / METADATA))])
     done, total = 0, inspection.total_bytes
 
     def advance(size: int) -> None:
         nonlocal done
+        interrupts.check()
         done += size
         on_progress("Checksums", done / total)
 
     verdict = Verdict(list(inspection.damage(advance)))
+    with suppress(DamagedStoreError):
+        if read_manifest(root).store_id != manifest.store_id:
+            raise ReplayError(f"{root}: was overwritten while it was checked. Verify it again.")
     if verdict.ok:
         verdict.remarks += inspection.remarks()
         if paths:
-            _compare(open_store(root, mmap=False), paths, jobs, verdict, on_progress)
+            _compare(open_store(root, mmap=False), paths, format, jobs, verdict, on_progress)
     return verdict
 
 
 def _compare(
     store: Store,
     paths: list[Path],
+    format: Format | None,
     jobs: int,
     verdict: Verdict,
     on_progress: Callable[[str, float], None],
 ) -> None:
-    history = list(episodes_from(store.conversions))
-    work: list[tuple[CompareJob, str]] = []
+    history = list(contributions(index_of(store).snapshot.tables))
+    parts: list[Replays] = []
+    with_skips: set[Path] = set()
     expected: set[int] = set()
-    for path in paths:
-        # A source that has moved is taken for any of those that no other path stands for.
-        own = [entry for entry in history if entry[1]["path"] == str(path)]
-        own = own or [entry for entry in history if Path(entry[1]["path"]).stem == path.stem]
-        own = own or [entry for entry in history if Path(entry[1]["path"]) not in paths]
-        expected.update(*([numbers for _, _, numbers in own] or [range(store.num_episodes)]))
-        skipped = "\n".join(reason for account, _, _ in own for reason in account["skipped"])
-        for options in dict.fromkeys([_options(account) for account, _, _ in own] or [Options()]):
-            work += [(job, skipped) for job in _jobs(store, path, options)]
+    for path, own in _histories(paths, history):
+        expected.update(*([each.episodes for each in own] or [range(store.num_episodes)]))
+        with_skips.update(path for each in own if each.skipped_any)
+        unrecorded = Options(format=format.name if format else None)
+        for options in dict.fromkeys([Options.from_json(e.options) for e in own] or [unrecorded]):
+            parts += _parts(store, path, options, format)
     matched: set[int] = set()
-    with start_workers(jobs, len(work), None, None) as workers:
-        results = workers.read([job for job, _ in work], lambda: None)
-        for number, ((job, skipped), result) in enumerate(zip(work, results, strict=True), 1):
+    size = -(-len(parts) // _MAX_JOBS) or 1
+    work = [CompareJob(store, parts[start : start + size]) for start in range(0, len(parts), size)]
+    with start_workers(jobs, len(work)) as workers:
+        results = itertools.chain.from_iterable(workers.read(work, lambda steps: None))
+        for number, (part, result) in enumerate(zip(parts, results, strict=True), 1):
+            skipped = part.source in with_skips
             matched.update(result.matched)
             verdict.damage += result.differences
             # What the conversion said it had skipped is not damage.
-            if absent := [name for name in result.absent if repr(name) not in skipped]:
-                lacks = f"lacks {counted(len(absent), 'episode')} of {job.source.path}"
+            if absent := result.absent + ([] if skipped else result.misfits):
+                lacks = f"lacks {counted(len(absent), 'episode')} of {part.source}"
                 verdict.damage.append(Finding(f"{store.path}: {lacks}.", episodes=absent))
             findings = verdict.remarks if skipped else verdict.damage
             findings += map(Finding, result.unreadable)
-            on_progress("Replays", number / len(work))
+            on_progress("Replays", number / len(parts))
     verdict.compared_episodes = len(matched)
     others = set(range(store.num_episodes)) - expected
     for numbers, findings, what in (
@@ -116,16 +131,21 @@ def _compare(
             )
 
 
-def _options(account: dict[str, Any]) -> Options:
-    saved: dict[str, Any] = account["options"]
-    return Options(**{k: tuple(v) if isinstance(v, list) else v for k, v in saved.items()})  # type: ignore[arg-type]
+def _histories(
+    paths: list[Path], history: list[Contribution]
+) -> Iterator[tuple[Path, list[Contribution]]]:
+    """A source that has moved is known by its name, or else stands for all that no other does."""
+    by_path, by_stem, given = defaultdict(list), defaultdict(list), set(paths)
+    for each in history:
+        by_path[each.path].append(each)
+        by_stem[each.path.stem].append(each)
+    others = [each for each in history if each.path not in given]
+    return ((path, by_path[path] or by_stem[path.stem] or others) for path in paths)
 
 
-def _jobs(store: Store, path: Path, options: Options) -> Iterator[CompareJob]:
-    plan = make_plan([path], options, store.path)
-    groups = list(grouped(plan.work))
-    # Each job opens the store, so a large conversion is compared in a few hundred at most.
-    size = max(1, min(_TASKS_PER_JOB, len(groups) // 16), len(groups) // 256)
-    for start in range(0, len(groups), size):
-        tasks = [work.task for group in groups[start : start + size] for work in group]
-        yield CompareJob(store, plan.sources[0], tasks, options)
+def _parts(store: Store, path: Path, options: Options, format: Format | None) -> Iterator[Replays]:
+    plan = make_plan([path], options, store.path, format)
+    schema = index_of(store).snapshot.manifest.schema
+    agreement = Agreement(plan.optional, options.fields, (schema,), is_fixed=True)
+    for group in grouped(plan.tasks):
+        yield Replays(path, [planned.task for planned in group], options, agreement)

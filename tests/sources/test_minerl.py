@@ -68,7 +68,7 @@ def test_real_videos_decode_bit_for_bit(corpus):
     for name, expected in json.loads(
         (corpus / "minerl/samples/video_ground_truth.json").read_text()
     ).items():
-        [file], _ = scan(corpus / "minerl/samples" / name, None)
+        [file] = scan(corpus / "minerl/samples" / name, None, []).files
         assert count_frames(file) == expected["decoded_frames"]
         with open_video(file) as video:
             frames = video.read(expected["decoded_frames"])

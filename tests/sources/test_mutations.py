@@ -1,13 +1,16 @@
-"""Whatever happens to a file's bytes, converting it ends in a result or a ReplayError."""
+"""Whatever happens to a file's bytes, converting it ends in a result or an error about it."""
 
+import itertools
 import os
 import random
 import shutil
-from contextlib import suppress
 
+import h5py
+import numpy as np
 import pytest
 
 from replaytool import ReplayError, convert, verify
+from replaytool.errors import ReaderError
 
 TRIALS = int(os.environ.get("REPLAYTOOL_MUTATIONS", "30"))
 SOURCES = [
@@ -54,6 +57,17 @@ def mutated(data, seeded):
     return data
 
 
+def complaints(source, out, **options):
+    try:
+        skipped = convert(source, out, overwrite=True, **options).skipped
+    except ReaderError:
+        raise
+    except ReplayError as error:
+        return [str(error)]
+    assert verify(out, source).damage == []
+    return skipped
+
+
 @pytest.mark.parametrize("path", SOURCES)
 def test_mutations(corpus, tmp_path, out, path):
     source, seeded = tmp_path / "source", random.Random(path)
@@ -67,9 +81,65 @@ def test_mutations(corpus, tmp_path, out, path):
         victim = seeded.choice(copies)
         data = victim.read_bytes()
         victim.write_bytes(mutated(data, seeded))
-        refused += 1
-        with suppress(ReplayError):
-            refused -= not convert(source, out, overwrite=True, skip_bad=trial % 2).skipped
-            assert verify(out).ok
+        refused += bool(complaints(source, out, skip_bad=trial % 2))
         victim.write_bytes(data)
     assert refused
+
+
+T = np.arange(6.0)
+LAST, PAIRS = T == 5, np.stack([T, T], 1)
+STEPS = {"observations": PAIRS, "actions": T, "rewards": T, "terminals": LAST}
+DREAMER = {"image": PAIRS, "action": T, "reward": T, "is_first": T == 0, "is_last": LAST}
+DREAMER |= {"is_terminal": LAST}
+RING = {name: np.ones((6, 2)) for name in ("actions", "rewards", "dones", "timeouts")}
+RING |= dict.fromkeys(["observations", "next_observations"], np.ones((6, 2, 3)))
+WHOLE_FILES = {
+    "plain.npz": STEPS | {"next_obs": PAIRS + 1, "timeouts": LAST, "episode_ends": [6], "seed": 1},
+    "ogbench.npz": {"observations": PAIRS, "actions": T, "terminals": LAST},
+    "expert.npz": {"obs": PAIRS, "actions": T, "rewards": T}
+    | {"episode_starts": T == 0, "episode_returns": [15.0]},
+    "ring.npz": RING | {"pos": 2, "full": True},
+    "imitation.npz": {"obs": np.ones(8), "acts": T, "indices": [2], "terminal": [True, False]},
+    "episode-5.npz": DREAMER | {"discount": T},
+    f"20240101T000000F1-{'a' * 22}-{'0' * 22}-6.npz": DREAMER,
+    "d4rl.hdf5": STEPS | {"next_observations": PAIRS + 1, "timeouts": LAST, "infos/x": T},
+    "d3rlpy.h5": STEPS | {"episode_terminals": LAST, "create_mask": False},
+    "robomimic.hdf5": {
+        f"data/demo_0/{key}": T for key in ("actions", "obs/x", "next_obs/x", "dones")
+    }
+    | {"mask/train": [b"demo_0"]},
+    "minari.hdf5": {f"episode_0/{key}": T for key in ("actions", "rewards", "infos/x")}
+    | {"episode_0/observations": np.ones(7)}
+    | dict.fromkeys(["episode_0/terminations", "episode_0/truncations"], LAST),
+}
+ODDITIES = [
+    lambda rows: None,
+    lambda rows: np.ravel(rows)[0],
+    lambda rows: np.atleast_1d(rows)[:0],
+    lambda rows: np.atleast_1d(rows)[1:],
+    lambda rows: np.stack([rows, rows], -1),
+    lambda rows: np.zeros((6, 0)),
+    lambda rows: np.full(np.shape(rows), b"word"),
+    lambda rows: np.full(np.shape(rows), np.nan),
+    lambda rows: np.full(np.shape(rows), -7),
+    lambda rows: np.zeros(np.shape(rows), "i1,f4"),
+]
+
+
+@pytest.mark.parametrize("name", WHOLE_FILES)
+def test_a_whole_file_with_an_odd_array_is_never_called_damaged(tmp_path, out, name):
+    path, arrays, refused = tmp_path / name, WHOLE_FILES[name], 0
+    for key, change in itertools.product(arrays, ODDITIES):
+        changed = {k: v for k, v in (arrays | {key: change(arrays[key])}).items() if v is not None}
+        if path.suffix == ".npz":
+            np.savez(path, **changed)
+        else:
+            with h5py.File(path, "w") as file:
+                file.update(changed)
+        try:
+            convert(path, out, dry_run=True)
+        except ReplayError as error:
+            assert not isinstance(error, ReaderError), (key, changed.get(key), str(error))
+            assert "damaged" not in str(error).replace(str(tmp_path), "")
+            refused += 1
+    assert 0 < refused < len(arrays) * len(ODDITIES)

@@ -9,7 +9,14 @@ import numpy as np
 
 from replaytool.errors import require
 from replaytool.fields import Array
-from replaytool.sources.base import MAX_EXPANDED_BYTES, explained
+from replaytool.sources.base import MAX_EXPANDED_BYTES
+from replaytool.sources.blame import (
+    DamagedError,
+    MalformedError,
+    blaming,
+    expecting,
+)
+from replaytool.sources.decoders.pickles import loads
 from replaytool.sources.decoders.rows import rows_per_block
 from replaytool.sources.files import File
 
@@ -22,11 +29,11 @@ def is_parquet(file: File) -> bool:
 def open_parquet(file: File, extra: str) -> Iterator[Any]:
     """A `ParquetFile`. Whatever goes wrong inside the block is reported against the file."""
     parquet = require("pyarrow.parquet", extra)
-    try:
-        with file.open_seekable() as stream:
-            yield parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-    except Exception as error:
-        raise explained(file, error) from error
+    with blaming(file), file.open_seekable() as stream:
+        stream.seek(max(0, file.size - 4))
+        if file.head.startswith(b"PAR1") and stream.read() not in (b"PAR1", b"PARE"):
+            raise DamagedError("it has no footer, as when its writer was stopped")
+        yield parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
 
 
 def record_batches(table: Any, groups: list[int] | None = None) -> Iterator[Any]:
@@ -35,7 +42,7 @@ def record_batches(table: Any, groups: list[int] | None = None) -> Iterator[Any]
         group = table.metadata.row_group(number)
         row_bytes = group.total_byte_size // max(1, group.num_rows)
         if row_bytes > MAX_EXPANDED_BYTES:
-            raise ValueError(f"a row of {row_bytes} bytes is past the limit of 2 GiB")
+            raise MalformedError(f"a row of {row_bytes} bytes is past the limit of 2 GiB")
         size = min(rows_per_block(row_bytes), 8192)
         yield from table.iter_batches(size, row_groups=[number], use_threads=False)
 
@@ -55,24 +62,23 @@ def arrays(column: Any, field: Any, name: str) -> dict[str, Array]:
     while isinstance(column, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
         lengths = column.value_lengths().to_numpy(zero_copy_only=False)
         if column.null_count or (lengths != lengths[:1]).any():
-            raise ValueError(f"the rows of {name!r} differ in length")
+            raise MalformedError(f"the rows of {name!r} differ in length")
         shape.append(int(lengths[0]) if len(lengths) else 0)
         column = column.flatten()
         column = getattr(column, "storage", column)
     if column.null_count:
-        raise ValueError(f"{name!r} has missing values")
+        raise MalformedError(f"{name!r} has missing values")
     values = np.asarray(column.to_numpy(zero_copy_only=False))
-    return {name: values.reshape(shape[0], *(_stated_shape(field) or shape[1:]))}
+    with expecting("a column of tensors"):
+        return {name: values.reshape(shape[0], *(_stated_shape(field) or shape[1:]))}
 
 
 def _stated_shape(field: Any) -> list[int]:
-    """The shape of a flattened tensor, as Ray or Minari records it."""
+    """The shape of a flattened tensor, as its writer records it."""
     metadata = field.metadata or {}
     if metadata.get(b"ARROW:extension:name", b"").startswith(b"ray.data.arrow_tensor"):
         stated = metadata[b"ARROW:extension:metadata"]
         if stated.startswith(b"\x80"):
-            from replaytool.sources.decoders.pickles import loads
-
             return list(loads(stated))
         return list(json.loads(stated))
     if shape := getattr(field.type, "shape", None):  # Ray is imported, so the type is its own

@@ -10,8 +10,12 @@ import numpy as np
 
 from replaytool.errors import require
 from replaytool.fields import Array
-from replaytool.sources.base import RefusedError, explained
-from replaytool.sources.decoders.rows import Rows
+from replaytool.sources.blame import (
+    MalformedError,
+    RefusedError,
+    blaming,
+)
+from replaytool.sources.decoders.rows import MAX_ABSENT_BYTES, Arrays, Rows, check_present
 from replaytool.sources.files import File
 
 _SMALL_BYTES = 1 << 20
@@ -26,23 +30,25 @@ def is_hdf5(file: File) -> bool:
 def open_hdf5(file: File) -> Iterator[Any]:
     """The root group. Whatever goes wrong inside the block is reported against the file."""
     h5py = require("h5py", "hdf5")
-    try:
-        with ExitStack() as stack:
-            source = stack.enter_context(file.open_seekable()) if file.member else file.path
-            root = stack.enter_context(h5py.File(source, "r", locking=False))
-            # The library lets its metadata cache grow to hundreds of megabytes of real memory.
-            cache = root.id.get_mdc_config()
-            cache.max_size = cache.initial_size
-            root.id.set_mdc_config(cache)
-            yield root
-    except Exception as error:
-        raise explained(file, error) from error
+    with blaming(file), ExitStack() as stack:
+        source = stack.enter_context(file.open_seekable()) if file.member else file.path
+        root = stack.enter_context(h5py.File(source, "r", locking=False))
+        # The library lets its metadata cache grow to hundreds of megabytes of real memory.
+        cache = root.id.get_mdc_config()
+        cache.max_size = cache.initial_size
+        root.id.set_mdc_config(cache)
+        yield root
 
 
 @lru_cache(maxsize=4)
 def root_keys(file: File) -> frozenset[str]:
     with open_hdf5(file) as root:
-        return frozenset(root)
+        return frozenset(names_in(root))
+
+
+def names_in(group: Any) -> list[str]:
+    """h5py gives a name that is not UTF-8 as bytes. A data set has no members."""
+    return [name for name in getattr(group, "keys", list)() if isinstance(name, str)]
 
 
 def child(group: Any, name: str) -> Any:
@@ -53,22 +59,24 @@ def child(group: Any, name: str) -> Any:
     return group[name]
 
 
-def leaves(group: Any, skip: tuple[str, ...] = ()) -> dict[str, Rows]:
+def leaves(group: Any, skip: tuple[str, ...] = ()) -> Arrays[Rows]:
     """Every data set under a group by its path: small ones as arrays, and large ones lazily.
 
     This uses h5py's low level, since the high level takes longer than reading a short episode.
     """
     import h5py
 
-    found: dict[str, Rows] = {}
+    if not isinstance(group, h5py.Group):
+        raise MalformedError(f"{group.name!r} is not a group")
+    found: Arrays[Rows] = Arrays()
 
     def visit(parent: Any, prefix: str) -> None:
         if prefix.count("/") > _MAX_DEPTH:
-            raise ValueError("its groups nest without end")
+            raise MalformedError("its groups nest without end")
         names: list[bytes] = []
         parent.links.iterate(names.append)
         for name in names:
-            if (path := prefix + name.decode()) in skip:
+            if (path := prefix + name.decode(errors="replace")) in skip:
                 continue
             _check_link(parent, name, h5py)
             node = h5py.h5o.open(parent, name)
@@ -83,9 +91,11 @@ def leaves(group: Any, skip: tuple[str, ...] = ()) -> dict[str, Rows]:
 
 def _check_link(group_id: Any, name: bytes, h5py: Any) -> None:
     if not group_id.links.exists(name):
-        raise KeyError(name.decode())
+        raise MalformedError(f"lacks {name.decode()!r}")
     if group_id.links.get_info(name).type != h5py.h5l.TYPE_HARD:
-        raise RefusedError(f"{name.decode()!r} is a link, and links are not followed")
+        raise RefusedError(
+            f"{name.decode(errors='replace')!r} is a link, and links are not followed"
+        )
 
 
 def _rows(node: Any, path: str, h5py: Any) -> Rows:
@@ -95,6 +105,12 @@ def _rows(node: Any, path: str, h5py: Any) -> Rows:
     shape, dtype = node.shape, node.dtype
     if shape is None:
         return np.zeros(0)
+    if math.prod(max(size, 1) for size in shape) * dtype.itemsize > MAX_ABSENT_BYTES:
+        # Chunks that were never written take no room, and read as zeros without end.
+        present = node.get_storage_size()
+        if properties.get_layout() == h5py.h5d.CHUNKED:
+            present = node.get_num_chunks() * math.prod(properties.get_chunk()) * dtype.itemsize
+        check_present(path, shape, dtype.itemsize, present)
     if dtype.kind not in "biuf" or not 0 < math.prod(shape) * dtype.itemsize < _SMALL_BYTES:
         lazy: Rows = h5py.Dataset(node)
         return lazy

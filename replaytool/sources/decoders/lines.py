@@ -5,7 +5,8 @@ import itertools
 from collections.abc import Iterator
 from typing import IO
 
-from replaytool.sources.base import MAX_RECORD_BYTES, bad
+from replaytool.sources.base import MAX_RECORD_BYTES
+from replaytool.sources.blame import bad
 from replaytool.sources.files import File
 
 _UTF_16_MARKS = (b"\xff\xfe", b"\xfe\xff")
@@ -17,7 +18,7 @@ def numbered_lines(file: File) -> Iterator[tuple[int, bytes]]:
     with file.open() as stream:
         for number, line in enumerate(_lines(file, stream), 1):
             if len(line) > MAX_RECORD_BYTES:
-                raise bad(f"{file}, line {number}", "longer than the limit of 512 MiB")
+                raise bad(f"{file}, line {number}", "longer than the limit of 512 MiB", "Split it")
             # Files joined with `cat` have a mark at the start of each piece.
             line = line.removeprefix(b"\xef\xbb\xbf")
             if line and not line.isspace():

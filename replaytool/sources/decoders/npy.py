@@ -4,13 +4,19 @@ import math
 import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from tokenize import TokenError
 from typing import IO, Any
 
 import numpy as np
 
-from replaytool.errors import ReplayError
 from replaytool.fields import BLOCK_BYTES, Array
-from replaytool.sources.base import MAX_EXPANDED_BYTES, explained
+from replaytool.sources.base import MAX_EXPANDED_BYTES
+from replaytool.sources.blame import (
+    DamagedError,
+    MalformedError,
+    blaming,
+)
+from replaytool.sources.decoders.rows import Arrays, check_present
 from replaytool.sources.files import File
 
 
@@ -18,7 +24,14 @@ def read_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]
     """The shape, whether the order is Fortran's, and the dtype."""
     formats = np.lib.format
     read = formats.read_array_header_1_0
-    return (read if formats.read_magic(stream) == (1, 0) else formats.read_array_header_2_0)(stream)
+    try:
+        is_first_version = formats.read_magic(stream) == (1, 0)
+        header = (read if is_first_version else formats.read_array_header_2_0)(stream)
+    except (RecursionError, SyntaxError, TokenError, TypeError, ValueError) as error:
+        raise MalformedError(f"an array's header is not NumPy's ({error})") from error
+    if min(header[0], default=0) < 0:
+        raise MalformedError(f"an array has the shape {header[0]}")
+    return header
 
 
 class NpyRows:
@@ -32,7 +45,10 @@ class NpyRows:
         self._nbytes = math.prod(self.shape) * self.dtype.itemsize
         self._whole: Array | None = None
         if not self.dtype.hasobject and self._start + self._nbytes != size:
-            raise ValueError(f"an array of shape {self.shape} does not fill its {size} bytes")
+            raise DamagedError(f"an array of shape {self.shape} does not fill its {size} bytes")
+        check_present(
+            "an array", self.shape, 1 if self.dtype.hasobject else self.dtype.itemsize, size
+        )
 
     def __getitem__(self, rows: slice) -> Array:
         if self._fortran or self._nbytes <= BLOCK_BYTES:
@@ -44,7 +60,7 @@ class NpyRows:
     def load(self, limit: int | None = MAX_EXPANDED_BYTES) -> Array:
         if self._whole is None:
             if limit and self._nbytes > limit:
-                raise ValueError(f"an array of shape {self.shape} is past the limit of 2 GiB")
+                raise MalformedError(f"an array of shape {self.shape} is past the limit of 2 GiB")
             order: Any = "F" if self._fortran else "C"
             self._whole = self._read(0, self._nbytes).reshape(self.shape, order=order)
         return self._whole
@@ -57,31 +73,29 @@ class NpyRows:
 
     def _read(self, offset: int, size: int) -> Array:
         if self.dtype.hasobject:
-            raise ValueError("it holds pickled Python objects, which are never loaded")
+            raise MalformedError("it holds pickled Python objects, which are never loaded")
         if self._start + offset < self._stream.tell():
             self._stream.seek(0)
         for position in range(self._stream.tell(), self._start + offset, BLOCK_BYTES):
             self._stream.read(min(self._start + offset - position, BLOCK_BYTES))
-        return np.frombuffer(self._stream.read(size), self.dtype)
+        if len(data := self._stream.read(size)) < size:
+            raise DamagedError("an array is shorter than its archive states")
+        return np.frombuffer(data, self.dtype) if size else np.zeros(0, self.dtype)
 
 
 @contextmanager
-def open_npz(file: File) -> Iterator[dict[str, NpyRows]]:
+def open_npz(file: File) -> Iterator[Arrays[NpyRows]]:
     """The arrays by key. Whatever goes wrong inside the block is reported against the file."""
-    try:
-        with file.open_seekable() as raw, zipfile.ZipFile(raw) as archive, ExitStack() as stack:
-            arrays = {
-                info.filename[:-4]: NpyRows(stack.enter_context(archive.open(info)), info.file_size)
-                for info in archive.infolist()
-                if info.filename.endswith(".npy")
-            }
-            yield arrays
-            for rows in arrays.values():
-                rows.drain()
-    except ReplayError:
-        raise
-    except Exception as error:
-        raise explained(file, error) from error
+    with blaming(file), ExitStack() as stack:
+        archive = stack.enter_context(zipfile.ZipFile(stack.enter_context(file.open_seekable())))
+        arrays: Arrays[NpyRows] = Arrays()
+        for info in archive.infolist():
+            if info.filename.endswith(".npy"):
+                stream = stack.enter_context(archive.open(info))
+                arrays[info.filename[:-4]] = NpyRows(stream, info.file_size)
+        yield Arrays(arrays)
+        for rows in arrays.values():
+            rows.drain()
 
 
 def npz_keys(file: File) -> set[str]:

@@ -15,11 +15,14 @@ from typing import IO, Any, ClassVar
 import numpy as np
 
 from replaytool.fields import Array
-from replaytool.sources.base import MAX_EXPANDED_BYTES, RefusedError
+from replaytool.sources.base import MAX_EXPANDED_BYTES
+from replaytool.sources.blame import (
+    RefusedError,
+    expecting,
+)
 
 _PLAIN_DTYPE = re.compile(r"[<>|=]?[biufcUSO]\d{0,6}")
 _MARKERS = re.compile(r"(numpy|torch)\.(u?int|float|bool|double|long|half)\w*|torch\.\w+Storage")
-_MUSHROOM = re.compile(r"mushroom(_rl)?\.[\w.]+")
 
 
 class StandIn:
@@ -122,19 +125,18 @@ class _Unpickler(pickle._Unpickler):
     memo: dict[int, Any]
 
     def __init__(
-        self, stream: IO[bytes], storages: Callable[[str, str], Array] | None, any_class: bool
+        self, stream: IO[bytes], storages: Callable[[str, str], Array] | None, classes: str
     ) -> None:
         super().__init__(stream, encoding="latin1")
         self._storages = storages
-        self._any_class = any_class
+        self._classes = classes
 
     def find_class(self, module: str, name: str) -> Any:
         full = f"{module}.{name}".replace("numpy._core.", "numpy.core.")
         full = full.replace("__builtin__.", "builtins.").replace("copy_reg.", "copyreg.")
         if full in _GLOBALS:
             return _GLOBALS[full]
-        inert = full in _INERT or _MARKERS.fullmatch(full) or _MUSHROOM.fullmatch(full)
-        if inert or self._any_class:
+        if full in _INERT or _MARKERS.fullmatch(full) or re.fullmatch(self._classes, full):
             return type("StandIn", (StandIn,), {"name": full})
         raise RefusedError(f"it asks for {module}.{name}, and a replay may not run code")
 
@@ -174,13 +176,14 @@ class _Unpickler(pickle._Unpickler):
 
 
 def load(
-    stream: IO[bytes], storages: Callable[[str, str], Array] | None = None, any_class: bool = False
+    stream: IO[bytes], storages: Callable[[str, str], Array] | None = None, classes: str = ""
 ) -> Any:
     """Unpickle data. `storages` gives a PyTorch storage by its class and key.
 
-    With `any_class`, an unknown name gets a stand-in instead of being refused.
+    Names that fit the pattern `classes` get a stand-in. Other unknown ones are refused.
     """
-    return _Unpickler(stream, storages, any_class).load()
+    with expecting("a pickle"):
+        return _Unpickler(stream, storages, classes).load()
 
 
 def loads(data: bytes) -> Any:

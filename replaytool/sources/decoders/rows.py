@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
 from replaytool.fields import BLOCK_BYTES, Array, is_observation
 from replaytool.sources.base import MAX_EXPANDED_BYTES, Steps
+from replaytool.sources.blame import MalformedError
 
+MAX_ABSENT_BYTES = 64 << 20
 _MAX_BLOCK_ROWS = 1 << 16
 
 
@@ -22,10 +24,13 @@ class Rows(Protocol):
     def __getitem__(self, rows: slice, /) -> Array: ...
 
 
+R = TypeVar("R", bound=Rows)
+
+
 def row_bytes(rows: Rows) -> int:
     size = math.prod(rows.shape[1:]) * rows.dtype.itemsize
     if size > MAX_EXPANDED_BYTES:
-        raise ValueError(f"one step of shape {rows.shape[1:]} is past the limit of 2 GiB")
+        raise MalformedError(f"one step of shape {rows.shape[1:]} is past the limit of 2 GiB")
     return size
 
 
@@ -65,12 +70,14 @@ def observation_at(columns: Mapping[str, Rows], row: int) -> dict[str, Array] | 
 
 def flags(rows: Rows) -> Array:
     """A column of flags, which files hold as bools, ints or floats, and as (N,) or (N, 1)."""
-    if math.prod(rows.shape[1:]) != 1 or rows.dtype.kind not in "biuf":
-        raise ValueError(f"flags of dtype {rows.dtype} and shape {rows.shape} are not one a step")
+    if not rows.shape or math.prod(rows.shape[1:]) != 1 or rows.dtype.kind not in "biuf":
+        raise MalformedError(
+            f"flags of dtype {rows.dtype} and shape {rows.shape} are not one a step"
+        )
     pieces = [np.zeros(0, bool)]
     for block in blocks({"": rows}, 0, rows.shape[0]):
         if np.isnan(values := rows[block].reshape(-1)).any():
-            raise ValueError("a flag is NaN")
+            raise MalformedError("a flag is NaN")
         pieces.append(values != 0)
     return np.concatenate(pieces)
 
@@ -90,5 +97,32 @@ def squeezed(rows: Rows) -> Rows:
     return Squeezed(rows) if rows.shape[1:] == (1,) else rows
 
 
+def length_of(rows: Rows) -> int:
+    """0 for a single value, which has no rows."""
+    return rows.shape[0] if rows.shape else 0
+
+
 def lengths_text(columns: Mapping[str, Rows]) -> str:
-    return ", ".join(f"{name!r} has {(*rows.shape, 0)[0]}" for name, rows in columns.items())
+    return ", ".join(f"{name!r} has {length_of(rows)}" for name, rows in columns.items())
+
+
+def check_present(name: str, shape: tuple[int, ...], itemsize: int, present_bytes: int) -> None:
+    """Refuse a large array that a file mostly only declares, before anything is spent on it."""
+    declared = math.prod(max(size, 1) for size in shape) * max(itemsize, 1)
+    if declared - present_bytes > max(MAX_ABSENT_BYTES, present_bytes):
+        raise MalformedError(
+            f"{name!r} is declared with the shape {shape}, and most of it was never written",
+            "Save only the rows that were filled",
+        )
+
+
+class Arrays(dict[str, R]):
+    """A file's arrays by key. One that is asked for and absent is the file's fault."""
+
+    def __missing__(self, key: str) -> R:
+        raise MalformedError(f"lacks the array {key!r}")
+
+    def take(self, key: str) -> R:
+        rows = self[key]
+        del self[key]
+        return rows

@@ -5,9 +5,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from replaytool.fields import Array
+from replaytool.fields import Array, is_observation
+from replaytool.schema import difference
 from replaytool.sources.base import End, Event, Note, Options, Steps
+from replaytool.sources.blame import MalformedError
 from replaytool.sources.decoders.rows import Rows, blocks
+
+_NOT_NUMBERS = {"S": "bytes", "U": "text", "O": "objects", "V": "records"}
+TERMINAL = "info/terminal"
+_KEPT_TERMINALS = (
+    f"Terminal flags that end no episode are in {TERMINAL}, and 'terminated' is false there. "
+    f"For Q-learning, add {TERMINAL!r} to the sampler's fields and stop bootstrapping at it"
+)
 
 
 class Borders(NamedTuple):
@@ -42,6 +51,18 @@ def differs(first: Mapping[str, Array], second: Mapping[str, Array]) -> Array:
     return result
 
 
+def check_successors(fields: Mapping[str, Array], successors: Mapping[str, Array]) -> None:
+    def outline(block: Mapping[str, Array]) -> dict[str, str]:
+        return {
+            name: f"{_NOT_NUMBERS.get(rows.dtype.kind, 'numbers')} {rows.shape[1:]}"
+            for name, rows in block.items()
+            if is_observation(name)
+        }
+
+    if successors and (mismatch := difference(outline(successors), outline(fields))):
+        raise MalformedError(f"its next observation {mismatch}, unlike its observation")
+
+
 def cut(block: Mapping[str, Array], rows: slice) -> dict[str, Array]:
     return {name: values[rows] for name, values in block.items()}
 
@@ -69,6 +90,7 @@ def episodes(
     ended = True
     pending: dict[str, Array] = {}  # the last next observation of an episode that is still open
     for fields, successors, borders in stream:
+        check_successors(fields, successors)
         if not ended and pending and differs(pending, cut(fields, slice(1)))[0]:
             yield End(f"{prefix}/episode_{number}", final=pending, metadata=metadata)
             number, breaks = number + 1, breaks + 1
@@ -94,8 +116,8 @@ def episodes(
 
 def choose_borders(
     terminals: Array, timeouts: Array | None, options: Options, goal_flags: bool
-) -> tuple[Borders, Note, bool]:
-    """Where flat flags end episodes, a note on the rule, and whether it passes over terminals.
+) -> tuple[Borders, list[Note], bool]:
+    """Where flat flags end episodes, notes on the rule, and whether it passes over terminals.
 
     `goal_flags` says that files of this format may set terminals for all the time spent at a
     goal, while the trajectory carries on.
@@ -122,8 +144,10 @@ def choose_borders(
     words = {"both": "terminals and timeouts", "none": "no flag"}.get(rule, f"{rule} only")
     other = "timeouts" if rule == "both" else "both"
     text = f"Episodes were split on {words}, {reason}. For another rule, pass --split-on {other}"
-    one_step_runs = adjacent > 0 and rule in ("both", "terminals")
+    one_step_runs = bool((last[1:] & last[:-1]).any()) and limit != 1
     if one_step_runs:
-        text += " or none. Terminal flags on neighbouring rows gave one-step episodes"
-    borders = Borders(last, terminals & last, timeouts & last)
-    return borders, Note(text, warning=one_step_runs), bool((terminals & ~last).any())
+        text += " or none. Flags on neighbouring rows gave one-step episodes"
+    notes = [Note(text, warning=one_step_runs)]
+    if passes_over := bool((terminals & ~last).any()):
+        notes.append(Note(_KEPT_TERMINALS))
+    return Borders(last, terminals & last, timeouts & last), notes, passes_over

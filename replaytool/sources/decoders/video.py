@@ -1,5 +1,6 @@
-"""Decoding video to RGB frames, the same to the bit as OpenCV's."""
+"""Decoding video to RGB frames. For 8-bit video they are OpenCV's, bit for bit."""
 
+import math
 import struct
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,11 +11,20 @@ import numpy as np
 from av.video.reformatter import VideoReformatter
 
 from replaytool.fields import Array
-from replaytool.sources.base import bad, explained
+from replaytool.sources.base import Note
+from replaytool.sources.blame import (
+    REFETCH,
+    DamagedError,
+    MalformedError,
+    bad,
+    blaming,
+    explained,
+)
 from replaytool.sources.files import File
 
 # PyAV 18, the last for Python 3.11, refuses a video whose tags are not UTF-8 unless told not to.
 _ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__[:3] == "18." else {}
+_REORDERED_SECONDS = 2
 
 
 class Video:
@@ -23,6 +33,8 @@ class Video:
     def __init__(self, file: File, container: av.container.InputContainer) -> None:
         self._file = file
         self._container = container
+        if not container.streams.video or container.streams.video[0].codec_context is None:
+            raise MalformedError("has no video that FFmpeg can decode")
         self._stream = stream = container.streams.video[0]
         # Conversions run one file for each core. And damage must fail, not be painted over.
         stream.codec_context.thread_count = 1
@@ -32,7 +44,8 @@ class Video:
         self.shape = stream.codec_context.height, stream.codec_context.width, 3
         self.fps = float(stream.average_rate or 0)
         self.stated_frames = stream.frames
-        self.position = 0
+        self.position = self._rotation = self._bits = 0
+        self._tick, self._time = float(stream.time_base or 1), -math.inf
 
     def count_frames(self) -> int:
         """How many frames decoding will give, found without decoding. It uses up the video.
@@ -46,62 +59,92 @@ class Video:
         for _ in range(count):
             self._next()
 
-    def seek(self, number: int, fps: float) -> None:
-        """Go to a frame of a video whose frame n is shown at n / fps seconds."""
-        stream = self._stream
-        if number == self.position or stream.time_base is None:
-            return
-        with _reported(self._file):
-            # Land on the frame before, so that the next one decoded is the one wanted.
-            before = max(number - 1, 0) / fps
-            self._container.seek(int(before / stream.time_base), stream=stream)
-            self._frames, self.position = self._container.decode(stream), 0
-            while self.position < number and (frame := next(self._frames, None)):
-                self.position = round(frame.time * fps) + 1
-        if self.position != number:
-            raise bad(self._file, f"has no frame {number}, where an episode should start")
+    def times(self, start: float, stop: float) -> Array:
+        """When each frame from `start` up to `stop` is shown, in seconds. Nothing is decoded."""
+        found = []
+        with blaming(self._file):
+            # Packets are in the order of decoding, which may stray a little from that of showing.
+            self._seek(start - _REORDERED_SECONDS)
+            for packet in self._container.demux(self._stream):
+                if packet.size and not packet.is_discard and packet.pts is not None:
+                    found.append(packet.pts * self._tick)
+                    if found[-1] > stop + _REORDERED_SECONDS:
+                        break
+        self._time = math.inf  # the decoder must seek before it goes on
+        times = np.sort(np.array(found, float))
+        return times[(start <= times) & (times < stop)]
 
     def read(self, count: int) -> Array:
+        """The next frames."""
+        return self._converted((self._next() for _ in range(count)), count)
+
+    def read_at(self, times: Array) -> Array:
+        """The frames that are shown at some of the video's own `times`, in rising order."""
+        return self._converted(map(self._frame_at, times.tolist()), len(times))
+
+    def notes(self) -> Iterator[Note]:
+        """How the frames so far differ from what a player would show."""
+        if self._rotation:
+            text = f"Videos tagged to be turned by {self._rotation} degrees, and stored unturned"
+            yield Note(text, 1, warning=True)
+        if self._bits > 8:
+            yield Note(f"Videos of {self._bits} bits, reduced to 8", 1, warning=True)
+
+    def expect_end(self) -> None:
+        with blaming(self._file):
+            if next(self._frames, None) is not None:
+                raise bad(self._file, f"has more than the {self.position} frames expected")
+
+    def _converted(self, decoded: Iterator[av.VideoFrame], count: int) -> Array:
         height, width, _ = self.shape
         frames = np.empty((count, height, 3 * width), np.uint8)
-        for index in range(count):
+        for index, frame in enumerate(decoded):
+            if not index:
+                self._rotation, self._bits = frame.rotation, frame.format.components[0].bits
             # Handing a small frame to the converter's threads takes longer than converting it.
-            frame = self._reformatter.reformat(self._next(), format="rgb24", threads=1)
-            plane = frame.planes[0]
+            plane = self._reformatter.reformat(frame, format="rgb24", threads=1).planes[0]
             lines = np.frombuffer(plane, np.uint8).reshape(-1, plane.line_size)  # type: ignore[call-overload, unused-ignore]
             frames[index] = lines[:height, : 3 * width]
         return frames.reshape(count, *self.shape)
 
-    def expect_end(self) -> None:
-        with _reported(self._file):
-            if next(self._frames, None) is not None:
-                raise bad(self._file, f"has more than the {self.position} frames expected")
+    def _frame_at(self, time: float) -> av.VideoFrame:
+        # A seek lands on a key frame by its time of decoding, which can be shown too late.
+        for lead in (None, 0, _REORDERED_SECONDS):
+            if lead is not None:
+                with blaming(self._file):
+                    self._seek(time - lead)
+            while self._time < time:
+                frame = self._next()
+                self._time = (frame.pts or 0) * self._tick
+                if self._time == time:
+                    return frame
+        raise bad(self._file, f"gives no frame at {time:g} s, where its index lists one")
+
+    def _seek(self, time: float) -> None:
+        self._container.seek(round(time / self._tick) if time > 0 else 0, stream=self._stream)
+        self._frames, self._time = self._container.decode(self._stream), -math.inf
 
     def _next(self) -> av.VideoFrame:
         try:
             frame = next(self._frames, None)
         except Exception as error:
+            if isinstance(error, av.InvalidDataError):
+                error = DamagedError(f"the decoder found errors: {error.strerror}")
             raise explained(self._file, error, f", frame {self.position}") from error
         if frame is None:
             raise bad(self._file, f"ends after {self.position} frames, too few for its steps")
-        if frame.is_corrupt or (frame.height, frame.width) != self.shape[:2]:
-            raise bad(self._file, f"frame {self.position} is damaged")
+        if frame.is_corrupt:
+            raise bad(self._file, f"frame {self.position} is damaged", REFETCH)
+        if (frame.height, frame.width) != self.shape[:2]:
+            raise bad(self._file, f"changes its size at frame {self.position}")
         self.position += 1
         return frame
 
 
 @contextmanager
-def _reported(file: File) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        raise explained(file, error) from error
-
-
-@contextmanager
 def open_video(file: File) -> Iterator[Video]:
     with ExitStack() as stack:
-        with _reported(file):
+        with blaming(file):
             stream = stack.enter_context(file.open_seekable())
             _check_boxes(stream, file.size)
             # A fixed format, or FFmpeg would follow a playlist that poses as a video.
@@ -111,7 +154,7 @@ def open_video(file: File) -> Iterator[Video]:
 
 
 def count_frames(file: File) -> int:
-    with open_video(file) as video, _reported(file):
+    with open_video(file) as video, blaming(file):
         return video.count_frames()
 
 
@@ -121,9 +164,11 @@ def _check_boxes(stream: IO[bytes], size: int) -> None:
     while offset + 8 <= size:
         stream.seek(offset)
         header = stream.read(16).ljust(16, b"\0")
-        length, _, long_length = struct.unpack(">I4sQ", header)
+        length, kind, long_length = struct.unpack(">I4sQ", header)
         length = {0: size - offset, 1: long_length}.get(length, length)
         if length < 8 or offset + length > size:
-            raise ValueError(f"the MP4 box at byte {offset} does not fit in the file")
+            if not offset and kind != b"ftyp":
+                raise MalformedError("is not an MP4 file", "Give the video as MP4")
+            raise DamagedError(f"the MP4 box at byte {offset} does not fit in the file")
         offset += length
     stream.seek(0)

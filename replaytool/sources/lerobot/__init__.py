@@ -1,84 +1,138 @@
 """LeRobot v2 and v3: Parquet tables and videos, laid out as `meta/info.json` says."""
 
+import itertools
 import json
+import math
 import re
 import string
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from replaytool.errors import BadReplayError
 from replaytool.layout.names import is_inside
-from replaytool.sources.base import Found, Note, Options, Task, bad, explained
+from replaytool.sources.base import Format, Found, Note, Options, Task, or_broken
+from replaytool.sources.blame import (
+    bad,
+    blaming,
+    expecting,
+)
 from replaytool.sources.decoders.arrow import open_parquet
 from replaytool.sources.decoders.lines import numbered_lines
 from replaytool.sources.files import File, files_under
-from replaytool.sources.lerobot.episodes import DataSet, Entry, field_names, read
+from replaytool.sources.lerobot.episodes import DataSet, Entry, field_names, read, whole_column
+from replaytool.sources.lerobot.frames import Span
+from replaytool.sources.naming import left_out
 from replaytool.units import some_of
 
 _STEPS_PER_TASK = 5000
-_PLACEHOLDERS = {"episode_chunk", "episode_index", "video_key", "chunk_index", "file_index"}
+_TASKS_PER_TABLE = 8
 
 
 def find(files: Sequence[File], options: Options) -> Found:
-    for info in files:
-        if info.location.parts[-2:] != ("meta", "info.json"):
-            continue
-        own = files_under(info.location.parents[1], files)
+    described = (file for file in files if file.location.parts[-2:] == ("meta", "info.json"))
+    infos = {file.location.parents[1]: file for file in described}
+    for root, own in files_under(infos, files).items():
         yield from own.values()
-        try:
-            yield from _tasks(info, own, options)
-        except Exception as error:
-            yield Task.broken([info], error)
+        yield from or_broken(_tasks(infos[root], own, options), [infos[root]])
 
 
 def _tasks(file: File, own: Mapping[str, File], options: Options) -> Found:
-    info = file.read_json()
+    with expecting("a LeRobot data set's meta folder"):
+        info = file.read_json()
+        dataset, notes = _data_set(file, info, own, options)
+        rows = list(_records(own, r"meta/episodes\.jsonl|meta/episodes/.*\.parquet"))
+        stated = int(info["total_episodes"])
+        entries, missing, moved = _entries(file, info, rows, own, dataset, options)
+    yield from notes
+    yield Note("Episodes found in another data file than meta/episodes names", moved, warning=True)
+    if len(rows) < stated:
+        cause = f"states {stated} episodes, and meta/episodes lists {len(rows)}"
+        yield Task.broken([file], bad(file, cause, "Finish the download"))
+    if missing:
+        paths = list(dict.fromkeys(path for absent in missing for path in absent))
+        cause = (
+            f"a partial download: {len(missing)} of {len(missing) + len(entries)} episodes lack "
+            f"files, namely {some_of(paths)}"
+        )
+        remedy = "Finish the download, or drop cameras with --fields"
+        yield Task.broken([file], bad(file, cause, remedy))
+    for some in _runs(entries):
+        used = [f for e in some for f in (e.table, *(span.file for span in e.videos.values()))]
+        ids, steps = [entry.id for entry in some], sum(entry.length for entry in some)
+        read_some = partial(read, dataset, some)
+        yield Task(ids[0], list(dict.fromkeys([*used, file])), read_some, ids, steps, dataset.fps)
+
+
+def _data_set(
+    file: File, info: Mapping[str, Any], own: Mapping[str, File], options: Options
+) -> tuple[DataSet, list[Note]]:
     version, storage = info["codebase_version"], info.get("storage_format") or "lerobot"
     if not version.startswith(("v2.", "v3.")) or storage not in ("lerobot", "parquet"):
         cause = f"is LeRobot {version} stored as {storage!r}; only v2 and v3 with Parquet are read"
         raise bad(file, cause, "Export it with LeRobot as v3")
-    features = info["features"]
-    named = field_names(features)
-    chosen = options.choose(named.values())
-    names = {key: name for key, name in named.items() if name in chosen}
-    for key in [key for key in names if _is_unsupported(features[key])]:
-        del names[key]
-        yield Note(f"Left out {key!r}: depth video and annotations are not read", warning=True)
-    cameras = [key for key in names if features[key]["dtype"] == "video"]
-    dataset = DataSet(features, names, _task_texts(own), float(info["fps"]))
-    rows = list(_records(own, r"meta/episodes\.jsonl|meta/episodes/.*\.parquet"))
-    if len(rows) < info["total_episodes"]:
-        cause = f"states {info['total_episodes']} episodes, and meta/episodes lists {len(rows)}"
-        yield Task.broken([file], bad(file, cause, "Finish the download"))
-    prefix, missing, entries, incomplete = file.location.parents[1].name, [], [], 0
+    features, fps = info["features"], float(info["fps"])
+    if not 0 < fps < math.inf:
+        raise bad(file, f"states {fps} frames a second", "Correct it")
+    named, renamed = field_names(features)
+    chosen = [key for key, name in named.items() if name in options.choose(named.values())]
+    unread = [key for key in chosen if _is_unsupported(features[key])]
+    names = {key: named[key] for key in chosen if key not in unread}
+    notes = [*renamed, *left_out(unread, "depth video and annotations are not read", warning=True)]
+    shapes = [features[key]["shape"] for key in names if features[key]["dtype"] != "video"]
+    return DataSet(features, names, _task_texts(own), fps, int(sum(map(math.prod, shapes)))), notes
+
+
+def _entries(
+    file: File,
+    info: Mapping[str, Any],
+    rows: Sequence[Mapping[str, Any]],
+    own: Mapping[str, File],
+    dataset: DataSet,
+    options: Options,
+) -> tuple[list[Entry], list[list[str]], int]:
+    """The whole episodes, the files that each other lacks, and how many were not where listed."""
+    cameras = [key for key in dataset.names if dataset.features[key]["dtype"] == "video"]
+    homes = _homes(own) if info["codebase_version"].startswith("v3.") else {}
+    entries, missing, moved = [], [], 0
     for row in sorted(rows, key=lambda row: row["episode_index"]):
-        episode = f"{prefix}/episode_{row['episode_index']}"
+        number = int(row["episode_index"])
+        episode = f"{file.location.parents[1].name}/episode_{number}"
         if not options.wants(episode):
             continue
         paths = {key: _path(file, info, row, key) for key in [None, *cameras]}
+        if len(found := homes.get(number, [])) == 1 and found != [paths[None]]:
+            paths[None], moved = found[0], moved + 1
         if absent := [path for path in paths.values() if path not in own]:
-            missing += absent
-            incomplete += 1
+            missing.append(absent)
             continue
-        starts = {key: row.get(f"videos/{key}/from_timestamp", 0) for key in cameras}
-        videos = {key: (own[paths[key]], round(starts[key] * dataset.fps)) for key in cameras}
+        videos = {
+            key: Span(
+                own[paths[key]],
+                float(row.get(f"videos/{key}/from_timestamp", 0)),
+                float(row.get(f"videos/{key}/to_timestamp", math.inf)),
+            )
+            for key in cameras
+        }
         metadata = {"tasks": row.get("tasks"), "robot_type": info.get("robot_type")}
         entries.append(
-            Entry(episode, row["episode_index"], row["length"], own[paths[None]], videos, metadata)
+            Entry(episode, number, int(row["length"]), own[paths[None]], videos, metadata)
         )
-    if missing:
-        cause = (
-            f"a partial download: {incomplete} of {incomplete + len(entries)} episodes lack files, "
-            f"namely {some_of(list(dict.fromkeys(missing)))}"
-        )
-        yield Task.broken(
-            [file], bad(file, cause, "Finish the download, or drop cameras with --fields")
-        )
-    for some in _runs(entries):
-        used = [f for e in some for f in (e.table, *(video for video, _ in e.videos.values()))]
-        ids, steps = [entry.id for entry in some], sum(entry.length for entry in some)
-        read_some = partial(read, dataset, some)
-        yield Task(ids[0], list(dict.fromkeys([*used, file])), read_some, ids, steps, dataset.fps)
+    return entries, missing, moved
+
+
+def _homes(own: Mapping[str, File]) -> dict[int, list[str]]:
+    """The tables that have rows of each episode. LeRobot 0.4's converter lists some wrongly."""
+    homes = defaultdict(list)
+    for path, file in own.items():
+        if path.startswith("data/") and file.suffix == ".parquet":
+            # Damage is reported with the episodes that it costs.
+            with suppress(BadReplayError), open_parquet(file, "lerobot") as table:
+                for number in set(whole_column(table, "episode_index").tolist()):
+                    homes[number].append(path)
+    return homes
 
 
 def _is_unsupported(feature: Mapping[str, Any]) -> bool:
@@ -88,14 +142,18 @@ def _is_unsupported(feature: Mapping[str, Any]) -> bool:
 
 
 def _runs(entries: Sequence[Entry]) -> Iterator[list[Entry]]:
-    run: list[Entry] = []
-    for entry in entries:
-        if run and (entry.table != run[0].table or sum(e.length for e in run) >= _STEPS_PER_TASK):
+    for _, group in itertools.groupby(entries, key=lambda entry: entry.table):
+        some = list(group)
+        # A task may decode its table from the start, which only video makes a small share.
+        share = 0 if some[0].videos else sum(entry.length for entry in some) // _TASKS_PER_TABLE
+        run, steps = [], 0
+        for entry in some:
+            run.append(entry)
+            if (steps := steps + entry.length) >= max(_STEPS_PER_TASK, share):
+                yield run
+                run, steps = [], 0
+        if run:
             yield run
-            run = []
-        run.append(entry)
-    if run:
-        yield run
 
 
 def _records(own: Mapping[str, File], pattern: str) -> Iterator[dict[str, Any]]:
@@ -108,10 +166,9 @@ def _records(own: Mapping[str, File], pattern: str) -> Iterator[dict[str, Any]]:
                 yield from table.read(columns, use_threads=False).to_pylist()
             continue
         for number, line in numbered_lines(file):
-            try:
-                yield json.loads(line)
-            except ValueError as error:
-                raise explained(file, error, f", line {number}") from error
+            with blaming(file, f", line {number}"):
+                record = json.loads(line)
+            yield record
 
 
 def _task_texts(own: Mapping[str, File]) -> tuple[str, ...]:
@@ -124,17 +181,24 @@ def _path(file: File, info: Mapping[str, Any], row: Mapping[str, Any], camera: s
     """Where an episode's table, or one camera's video, should be."""
     template = info["video_path" if camera else "data_path"]
     section = f"videos/{camera}" if camera else "data"
+    chunk = row["episode_index"] // info.get("chunks_size", 1000)
+    values = {
+        "episode_index": row["episode_index"],
+        "episode_chunk": chunk,
+        "video_key": camera,
+        "chunk_index": row.get(f"{section}/chunk_index", chunk),  # some v2 writers spell it so
+        "file_index": row.get(f"{section}/file_index"),
+    }
     for _, name, spec, conversion in string.Formatter().parse(template):
-        plain = name in _PLACEHOLDERS and not conversion and re.fullmatch(r"(0?\d?d)?", spec or "")
+        plain = name in values and not conversion and re.fullmatch(r"(0?\d?d)?", spec or "")
         if name is not None and not plain:
             raise bad(file, f"the path {template!r} has an unknown placeholder", "Correct it")
-    path: str = template.format(
-        episode_index=row["episode_index"],
-        episode_chunk=row["episode_index"] // info.get("chunks_size", 1000),
-        video_key=camera,
-        chunk_index=row.get(f"{section}/chunk_index"),
-        file_index=row.get(f"{section}/file_index"),
-    )
+        if name is not None and values[name] is None:
+            raise bad(file, f"the path {template!r} needs {name}, which meta/ lacks", "Correct it")
+    path: str = template.format(**values)
     if not is_inside(path):
         raise bad(file, f"the path {path!r} leads outside the data set's folder", "Correct it")
     return path
+
+
+FORMAT = Format("lerobot", find)

@@ -1,18 +1,29 @@
 """Reading LeRobot episodes: rows from a table, and frames from each camera's video."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
+from functools import cache
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from replaytool.fields import Array, Coded, is_under
-from replaytool.sources.base import Bad, End, Event, Steps, bad, explained
+from replaytool.fields import Array, Coded
+from replaytool.sources.base import Bad, End, Event, Note, Steps, or_bad
+from replaytool.sources.blame import (
+    MalformedError,
+    blaming,
+    expecting,
+)
 from replaytool.sources.decoders import arrow, images
 from replaytool.sources.decoders.rows import rows_per_block
 from replaytool.sources.files import File
+from replaytool.sources.lerobot.frames import Span, frame_times
+from replaytool.sources.naming import distinct
+
+if TYPE_CHECKING:
+    from replaytool.sources.decoders.video import Video
 
 _BOOKKEEPING = ("index", "frame_index", "episode_index")
 _RENAMED = {
@@ -29,6 +40,7 @@ class DataSet:
     names: Mapping[str, str]  # the field of each feature that is to be read
     tasks: tuple[str, ...]
     fps: float
+    step_values: int  # in the table, as its features state
 
 
 @dataclass(frozen=True)
@@ -37,52 +49,68 @@ class Entry:
     number: int
     length: int
     table: File
-    videos: Mapping[str, tuple[File, int]]  # each camera's file, and the first frame in it
+    videos: Mapping[str, Span]
     metadata: Mapping[str, Any]
 
 
-def field_names(features: Mapping[str, Any]) -> dict[str, str]:
-    names: dict[str, str] = {}
-    for key in sorted(features):
-        if key in _BOOKKEEPING:
-            continue
+def field_names(features: Mapping[str, Any]) -> tuple[Mapping[str, str], Sequence[Note]]:
+    wanted = {}
+    for key in sorted(features.keys() - _BOOKKEEPING):
         name = _RENAMED.get(key, key.replace(".", "/"))
         if name.split("/")[0] not in ("observation", "action", "reward", "info"):
             seen = features[key]["dtype"] in ("image", "video")
             name = f"observation/{name}" if seen else f"info/{name.removeprefix('next/')}"
-        # A field cannot hold others, as `action` beside `action.gripper` would need.
-        clashes = any(is_under(name, taken) for taken in names.values())
-        names[key] = f"info/{key}" if clashes else name
-    return names
+        wanted[key] = name
+    return distinct(wanted)
+
+
+def whole_column(table: Any, key: str) -> Array:
+    if key not in table.schema_arrow.names:
+        raise MalformedError(f"lacks the column {key!r}")
+    column = table.read([key], use_threads=False).column(0).combine_chunks()
+    values = next(iter(arrow.arrays(column, table.schema_arrow.field(key), key).values()))
+    if values.dtype.kind not in "iuf" or values.size != len(column):
+        raise MalformedError(f"{key!r} does not hold a number for each row")
+    return values.reshape(-1)
 
 
 def read(dataset: DataSet, entries: Sequence[Entry]) -> Iterator[Event]:
-    with arrow.open_parquet(entries[0].table, "lerobot") as table:
-        numbers = [
-            table.read_row_group(group, ["episode_index"], use_threads=False).column(0).to_numpy()
-            for group in range(table.num_row_groups)
-        ]
-        cursor = _Cursor(table, [len(group) for group in numbers])
-        owners = np.concatenate(numbers)
+    from replaytool.sources.decoders.video import open_video
+
+    file = entries[0].table
+    with arrow.open_parquet(file, "lerobot") as table, ExitStack() as stack:
+        video_of = cache(lambda video: stack.enter_context(open_video(video)))
+        owners, counts = whole_column(table, "episode_index"), whole_column(table, "frame_index")
+        has_stamps = "timestamp" in table.schema_arrow.names
+        stamps = whole_column(table, "timestamp") if has_stamps else counts / dataset.fps
+        order = np.argsort(owners, kind="stable")
+        in_order, cursor = owners[order], _Cursor(table)
+
+        def episode(entry: Entry) -> Iterator[Event]:
+            rows = order[
+                in_order.searchsorted(entry.number) : in_order.searchsorted(entry.number, "right")
+            ]
+            if not len(rows) or len(rows) != entry.length or rows[-1] - rows[0] >= len(rows):
+                raise MalformedError(f"lacks the {entry.length} consecutive rows that meta/ lists")
+            if (counts[rows] != np.arange(len(rows))).any():
+                raise MalformedError("its frames are out of order")
+            batches = cursor.batches(int(rows[0]), int(rows[-1]) + 1)
+            yield from _episode(dataset, entry, batches, stamps[rows], video_of)
+
         for entry in entries:
-            try:
-                rows = np.flatnonzero(owners == entry.number)
-                if not len(rows) or len(rows) != entry.length or rows[-1] - rows[0] >= len(rows):
-                    cause = f"lacks the {entry.length} consecutive rows of episode {entry.number}"
-                    raise bad(entry.table, cause)
-                yield from _episode(dataset, entry, cursor.batches(int(rows[0]), int(rows[-1]) + 1))
-            except Exception as error:
-                cursor = _Cursor(table, [len(group) for group in numbers])
-                reason = explained(entry.table, error, f", episode {entry.number}")
-                yield Bad(str(reason), [entry.id])
+            for event in or_bad(episode(entry), file, f", episode {entry.number}", entry.id):
+                if isinstance(event, Bad):
+                    cursor = _Cursor(table)
+                yield event
 
 
 class _Cursor:
     """Ranges of a table's rows. Ranges in rising order decode each row group once."""
 
-    def __init__(self, table: Any, group_sizes: Sequence[int]) -> None:
+    def __init__(self, table: Any) -> None:
         self._table = table
-        self._borders = np.cumsum([0, *group_sizes])
+        sizes = [table.metadata.row_group(n).num_rows for n in range(table.num_row_groups)]
+        self._borders = np.cumsum([0, *sizes])
         self._coming: Iterator[Any] = iter(())
         self._batch: Any = None
         self._start = self._stop = 0
@@ -95,48 +123,74 @@ class _Cursor:
             self._start = self._stop = int(self._borders[group])
         while start < stop:
             while start >= self._stop:
-                self._batch = next(self._coming)
+                self._batch = next(self._coming, None)
+                if self._batch is None:
+                    raise MalformedError("holds fewer rows than it states")
                 self._start, self._stop = self._stop, self._stop + len(self._batch)
             piece = self._batch.slice(start - self._start, stop - start)
             start += len(piece)
             yield piece
 
 
-def _episode(dataset: DataSet, entry: Entry, batches: Iterator[Any]) -> Iterator[Event]:
-    from replaytool.sources.decoders.video import open_video
+def _episode(
+    dataset: DataSet,
+    entry: Entry,
+    batches: Iterator[Any],
+    stamps: Array,
+    video_of: Callable[[File], "Video"],
+) -> Iterator[Event]:
+    cameras, notes, seen = {}, [], 0
+    for key, span in entry.videos.items():
+        video = video_of(span.file)
+        with blaming(span.file, f", episode {entry.number}"):
+            times, rule = frame_times(video, span, stamps, dataset.fps)
+        cameras[key] = video, times
+        notes += rule
+    step = rows_per_block(
+        dataset.step_values + sum(math.prod(v.shape) for v, _ in cameras.values())
+    )
+    for rows in (b.slice(start, step) for b in batches for start in range(0, len(b), step)):
+        fields: dict[str, Array | Coded] = {}
+        for key, name in dataset.names.items():
+            if key in cameras:
+                video, times = cameras[key]
+                fields[name] = video.read_at(times[seen : seen + len(rows)])
+            else:
+                fields[name] = _column(dataset, rows, key)
+        seen += len(rows)
+        yield Steps(entry.id, fields)
+    # LeRobot's recorders set next.done at a time limit too.
+    done, success = (_last_flag(rows, key) for key in ("next.done", "next.success"))
+    yield End(entry.id, terminated=done and success, metadata=entry.metadata)
+    if done and not success:
+        yield Note("Episodes with next.done and no next.success, so not known to terminate", 1)
+    yield from (*notes, *(note for video, _ in cameras.values() for note in video.notes()))
 
-    shapes = [dataset.features[key]["shape"] for key in dataset.names]
-    step = rows_per_block(sum(math.prod(shape) for shape in shapes))
-    done, seen = False, 0
-    with ExitStack() as stack:
-        videos = {
-            key: stack.enter_context(open_video(file)) for key, (file, _) in entry.videos.items()
-        }
-        for key, video in videos.items():
-            video.seek(entry.videos[key][1], dataset.fps)
-        for rows in (b.slice(start, step) for b in batches for start in range(0, len(b), step)):
-            if (rows.column("frame_index").to_numpy() != np.arange(seen, seen + len(rows))).any():
-                raise bad(entry.table, f"the frames of episode {entry.number} are out of order")
-            seen += len(rows)
-            fields = {
-                name: videos[key].read(len(rows)) if key in videos else _column(dataset, rows, key)
-                for key, name in dataset.names.items()
-            }
-            if "next.done" in rows.schema.names:
-                done = bool(np.any(rows.column("next.done")[-1].as_py()))
-            yield Steps(entry.id, fields)
-    yield End(entry.id, terminated=done, metadata=entry.metadata)
+
+def _last_flag(rows: Any, key: str) -> bool:
+    return key in rows.schema.names and bool(np.any(rows.column(key)[-1].as_py()))
 
 
 def _column(dataset: DataSet, rows: Any, key: str) -> Array | Coded:
+    if key not in rows.schema.names:
+        raise MalformedError(f"lacks the column {key!r}, which meta/info.json lists")
     column, feature = rows.column(key), dataset.features[key]
     if feature["dtype"] == "image":
-        return np.stack(
-            [images.decode(data, "lerobot") for data in column.field("bytes").to_pylist()]
-        )
-    [values] = arrow.arrays(column, rows.schema.field(key), key).values()
+        with expecting("a column of embedded images"):
+            embedded = [bytes(data) for data in column.field("bytes").to_pylist()]
+        frames = [images.decode(data, "lerobot") for data in embedded]
+        if len({(frame.shape, frame.dtype) for frame in frames}) > 1:
+            raise MalformedError(f"the images of {key!r} differ in shape")
+        return np.stack(frames)
+    leaves = arrow.arrays(column, rows.schema.field(key), key)
+    if (values := leaves.get(key)) is None:
+        raise MalformedError(f"{key!r} holds records, not arrays", "Leave it out with --fields")
     if key == "task_index":
-        if not 0 <= values.min() <= values.max() < len(dataset.tasks):
-            raise ValueError(f"task {values.max()} is not in meta/tasks")
+        if values.dtype.kind not in "iu" or not 0 <= values.min() <= values.max() < len(
+            dataset.tasks
+        ):
+            raise MalformedError(f"task {values.max()} is not in meta/tasks")
         return Coded(values.reshape(-1), dataset.tasks)
-    return values.reshape(-1) if list(feature["shape"]) == [1] else values
+    return (
+        values.reshape(-1) if list(feature["shape"]) == [1] and values.size == len(rows) else values
+    )

@@ -3,13 +3,19 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
-from replaytool.sources.base import Found, Options, Task, bad, explained
-from replaytool.sources.decoders.hdf5 import is_hdf5, open_hdf5, root_keys
+from replaytool.errors import BadReplayError
+from replaytool.sources.base import Format, Found, Options, Task, or_broken
+from replaytool.sources.blame import (
+    bad,
+    blaming,
+    expecting,
+)
+from replaytool.sources.decoders.hdf5 import is_hdf5, names_in, open_hdf5, root_keys
 from replaytool.sources.files import File
 from replaytool.sources.minari.episodes import Shapes, leaf_shapes, read_hdf5, read_tables
 
@@ -30,21 +36,15 @@ def find(files: Sequence[File], options: Options) -> Found:
             payloads.append(file)
     for file in payloads:
         metadata = described.pop(file.folder, None) if file.location.stem == "main_data" else None
-        try:
-            yield from _hdf5_tasks(file, metadata, options)
-        except Exception as error:
-            yield Task.broken([file], error)
+        yield from or_broken(_hdf5_tasks(file, metadata, options), [file])
     for folder, episodes in tables.items():
         metadata = described.pop(folder)
-        try:
-            yield from _table_tasks(metadata, episodes, described, options)
-        except Exception as error:
-            yield Task.broken([metadata, *(f for parts in episodes.values() for f in parts)], error)
+        every = [metadata, *(file for parts in episodes.values() for file in parts)]
+        yield from or_broken(_table_tasks(metadata, episodes, described, options), every)
     for folder, file in described.items():
         if folder.name == "data" and b'"total_episodes"' in file.read(1 << 20):
-            yield Task.broken(
-                [file], bad(file, "describes a Minari data set whose data is missing")
-            )
+            cause = "describes a Minari data set whose data is missing"
+            yield Task.broken([file], bad(file, cause, "Finish the download"))
 
 
 def _holds_episodes(file: File, options: Options) -> bool:
@@ -52,50 +52,49 @@ def _holds_episodes(file: File, options: Options) -> bool:
         return True
     try:
         return any(map(_GROUP.fullmatch, root_keys(file)))
-    except Exception:
+    except BadReplayError:
         return False  # reported by the last HDF5 format to look at it
 
 
-def _description(file: File) -> dict[str, Any]:
-    try:
-        return dict(file.read_json())
-    except Exception as error:
-        raise explained(file, error) from error
+class _Description(NamedTuple):
+    """What a data set states of itself. Counts are 0 where it does not."""
+
+    prefix: str
+    shapes: Shapes
+    episodes: int
+    steps: int
 
 
-def _prefix(file: File, description: dict[str, Any]) -> str:
+def _describe(file: File, attributes: Mapping[str, Any] | None = None) -> _Description:
+    """From metadata.json or, for an old data set, from the `attributes` of its payload."""
     folder = file.folder.parent if file.folder.name == "data" else file.folder
-    return str(description.get("dataset_id") or folder.name)
+    with blaming(file), expecting("a data set's metadata"):
+        stated = file.read_json() if attributes is None else attributes
+        shapes: Shapes = {}
+        for name in ("observation", "action"):
+            if space := stated.get(f"{name}_space"):
+                shapes |= leaf_shapes(json.loads(space), name)
+        counts = (int(stated.get(key) or 0) for key in ("total_episodes", "total_steps"))
+        return _Description(str(stated.get("dataset_id") or folder.name), shapes, *counts)
 
 
-def _shapes(description: dict[str, Any]) -> Shapes:
-    shapes: Shapes = {}
-    for name in ("observation", "action"):
-        if space := description.get(f"{name}_space"):
-            shapes |= leaf_shapes(json.loads(space), name)
-    return shapes
-
-
-def _missing(
-    file: File, description: dict[str, Any], numbers: Sequence[int], options: Options
-) -> Found:
-    stated = int(description.get("total_episodes") or 0)
-    if len(numbers) < stated and not options.include:
-        cause = f"states {stated} episodes, and only {len(numbers)} are there"
+def _missing(file: File, stated: int, found: int, options: Options) -> Found:
+    if found < stated and not options.include:
+        cause = f"states {stated} episodes, and only {found} are there"
         yield Task.broken([file], bad(file, cause, "Finish the download"))
 
 
 def _hdf5_tasks(file: File, metadata: File | None, options: Options) -> Found:
     with open_hdf5(file) as root:
-        description = _description(metadata) if metadata else dict(root.attrs)
-        numbers = sorted(int(name[8:]) for name in root if _GROUP.fullmatch(name))
+        description = _describe(metadata) if metadata else _describe(file, dict(root.attrs))
+        numbers = sorted(int(name[8:]) for name in names_in(root) if _GROUP.fullmatch(name))
     files = [file, metadata] if metadata else [file]
-    prefix = _prefix(file, description) if file.location.stem == "main_data" else file.stem
-    shapes = _shapes(description)
+    prefix = description.prefix if file.location.stem == "main_data" else file.stem
+    shapes = description.shapes
     yield from files
-    yield from _missing(files[-1], description, numbers, options)
+    yield from _missing(files[-1], description.episodes, len(numbers), options)
     wanted = [n for n in numbers if options.wants(f"{prefix}/episode_{n}")]
-    mean_length = int(description.get("total_steps") or 0) / max(1, len(numbers))
+    mean_length = description.steps / max(1, len(numbers))
     for start in range(0, len(wanted), _EPISODES_PER_TASK):
         ids = [f"{prefix}/episode_{n}" for n in wanted[start : start + _EPISODES_PER_TASK]]
         steps = round(mean_length * len(ids)) or None
@@ -108,12 +107,14 @@ def _table_tasks(
     described: dict[PurePosixPath, File],
     options: Options,
 ) -> Found:
-    description = _description(metadata)
-    prefix, shapes = _prefix(metadata, description), _shapes(description)
-    yield from _missing(metadata, description, list(episodes), options)
-    mean_length = round(int(description.get("total_steps") or 0) / len(episodes)) or None
+    prefix, shapes, stated_episodes, stated_steps = _describe(metadata)
+    yield from _missing(metadata, stated_episodes, len(episodes), options)
+    mean_length = round(stated_steps / len(episodes)) or None
     for number, parts in sorted(episodes.items()):
         episode, own = f"{prefix}/episode_{number}", described.pop(parts[0].folder, None)
         files = [*parts, metadata, *([own] if own else [])]
         read = partial(read_tables, parts, own, episode, shapes)
         yield Task(episode, files, read, [episode], mean_length)
+
+
+FORMAT = Format("minari", find, optional=("info",))

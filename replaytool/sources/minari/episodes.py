@@ -1,6 +1,7 @@
 """Reading Minari episodes: T+1 observations and infos, and T of everything else."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -8,16 +9,27 @@ import numpy as np
 
 from replaytool.errors import require
 from replaytool.fields import Array, is_observation
-from replaytool.sources.base import Bad, End, Event, Note, bad, explained
+from replaytool.sources.base import End, Event, Note, or_bad
+from replaytool.sources.blame import MalformedError, bad, blaming, expecting
 from replaytool.sources.decoders import arrow, images
-from replaytool.sources.decoders.hdf5 import child, leaves, open_hdf5
-from replaytool.sources.decoders.rows import Rows, flags, lengths_text, observation_at, steps
+from replaytool.sources.decoders.hdf5 import child, leaves, names_in, open_hdf5
+from replaytool.sources.decoders.rows import (
+    Arrays,
+    Rows,
+    flags,
+    length_of,
+    lengths_text,
+    observation_at,
+    steps,
+)
 from replaytool.sources.files import File
+from replaytool.sources.naming import distinct, left_out
 
 Shapes: TypeAlias = dict[str, tuple[int, ...]]
 
 _NAMES = {"observations": "observation", "actions": "action", "rewards": "reward", "infos": "info"}
 _FLAGS = ("terminations", "truncations")
+_TUPLE_MEMBER = re.compile(r"/_index_(?=\d+(/|$))")
 _MAX_FINAL_INFO_VALUES = 16
 
 
@@ -36,7 +48,7 @@ def leaf_shapes(space: Mapping[str, Any], name: str) -> Shapes:
 
 def _field_name(key: str) -> str:
     head, slash, rest = key.partition("/")
-    return _NAMES.get(head, head) + slash + rest.replace("_index_", "")
+    return _NAMES.get(head, head) + _TUPLE_MEMBER.sub("/", slash + rest)
 
 
 class _Jpegs:
@@ -48,8 +60,10 @@ class _Jpegs:
         self.shape = (rows.shape[0], *(shape or self._decode(rows[:1][0]).shape))
 
     def __getitem__(self, rows: slice) -> Array:
-        images = np.stack([self._decode(row) for row in self._rows[rows]])
-        return images.reshape(-1, *self.shape[1:])
+        frames = [self._decode(row) for row in self._rows[rows]]
+        if any(frame.size != math.prod(self.shape[1:]) for frame in frames):
+            raise MalformedError(f"a JPEG image does not have the shape {self.shape[1:]}")
+        return np.stack(frames).reshape(-1, *self.shape[1:])
 
     @staticmethod
     def _decode(row: Any) -> Array:
@@ -59,11 +73,11 @@ class _Jpegs:
 def _decoded(name: str, rows: Rows, shapes: Shapes) -> Rows:
     """Whether a leaf is JPEG shows in the leaf itself: old files do not say."""
     shape = shapes.get(name)
-    if rows.shape[1:] == shape or not rows.shape[0] or name.startswith("info/"):
+    if rows.shape[1:] == shape or not length_of(rows) or name.startswith("info/"):
         return rows
     if rows.dtype.hasobject or (rows.dtype == np.uint8 and len(rows.shape) == 2):
         first = rows[:1][0]
-        if not isinstance(first, str) and bytes(first[:3]) == b"\xff\xd8\xff":
+        if isinstance(first, bytes | np.ndarray) and bytes(first[:3]) == b"\xff\xd8\xff":
             return _Jpegs(rows, shape)
     if shape is not None and isinstance(rows, np.ndarray) and rows[0].size == math.prod(shape):
         return rows.reshape(-1, *shape)
@@ -86,12 +100,15 @@ def _end(
     final = None
     if row is not None:
         final = observation_at(columns, row)
+        infos = {n: r for n, r in columns.items() if n.startswith("info/") and r.shape[0] > row}
+        large = [
+            n for n, rows in infos.items() if math.prod(rows.shape[1:]) > _MAX_FINAL_INFO_VALUES
+        ]
+        yield from left_out(large, "only at the final observation, as too large for metadata")
         last_info = {
             name.removeprefix("info/"): rows[row : row + 1][0]
-            for name, rows in columns.items()
-            if name.startswith("info/")
-            and rows.shape[0] > row
-            and math.prod(rows.shape[1:]) <= _MAX_FINAL_INFO_VALUES
+            for name, rows in infos.items()
+            if name not in large
         }
         metadata |= {"final_info": last_info} if last_info else {}
     yield End(episode, terminations[-1], truncations[-1], final, metadata)
@@ -101,32 +118,34 @@ def read_hdf5(file: File, episodes: Sequence[str], shapes: Shapes) -> Iterator[E
     with open_hdf5(file) as root:
         for episode in episodes:
             name = episode.rpartition("/")[2]
-            try:
-                yield from _hdf5_episode(f"{file}, {name}", episode, child(root, name), shapes)
-            except Exception as error:
-                yield Bad(str(explained(file, error, f", {name}")), [episode])
+            yield from or_bad(
+                _hdf5_episode(episode, root, name, shapes), file, f", {name}", episode
+            )
 
 
-def _hdf5_episode(where: str, episode: str, group: Any, shapes: Shapes) -> Iterator[Event]:
-    arrays = leaves(group)
-    ends = [flags(arrays.pop(key)) for key in _FLAGS]
-    length, columns = len(ends[0]), {}
+def _hdf5_episode(episode: str, root: Any, name: str, shapes: Shapes) -> Iterator[Event]:
+    arrays = leaves(group := child(root, name))
+    ends = [flags(arrays.take(key)) for key in _FLAGS]
+    length, wanted = len(ends[0]), {}
     for key, rows in arrays.items():
         name = _field_name(key)
         if name.split("/")[0] not in _NAMES.values():
             name = f"info/{name}"
-        per_step = rows.shape[:1] in ((length,), (length + 1,)) and 0 not in rows.shape
-        if name.startswith("info/") and not per_step:
-            yield Note(f"Left out {key!r}, which has no row for each step")
-        else:
-            columns[name] = _decoded(name, rows, shapes)
-    observed = {rows.shape[0] for name, rows in columns.items() if is_observation(name)}
-    taken = {r.shape[0] for name, r in columns.items() if name.startswith(("action", "reward"))}
-    if not length or taken != {length} or observed not in ({length}, {length + 1}):
-        raise bad(where, f"{length} steps do not fit its arrays: {lengths_text(columns)}")
+        per_step = length_of(rows) in (length, length + 1) and 0 not in rows.shape
+        if per_step or not name.startswith("info/"):
+            wanted[key] = name
+    names, renamed = distinct(wanted)
+    yield from (*renamed, *left_out(arrays.keys() - wanted.keys(), "not per step"))
+    columns = {name: _decoded(name, arrays[key], shapes) for key, name in names.items()}
+    observed = {length_of(rows) for name, rows in columns.items() if is_observation(name)}
+    taken = {length_of(r) for name, r in columns.items() if name.startswith(("action", "reward"))}
+    if not length or {len(ends[1]), *taken} != {length} or observed not in ({length}, {length + 1}):
+        raise MalformedError(f"{length} steps do not fit its arrays: {lengths_text(columns)}")
     yield from steps(episode, columns, 0, length)
     attributes = group.attrs
-    metadata = {key: attributes[key] for key in attributes if key.startswith(("seed", "options"))}
+    metadata = {
+        key: attributes[key] for key in names_in(attributes) if key.startswith(("seed", "options"))
+    }
     yield from _end(episode, ends, columns, length if observed != {length} else None, metadata)
 
 
@@ -137,21 +156,17 @@ def read_tables(
     held: Any = None  # the last row so far, which may be the filler
     ends: list[list[Array]] = [[], []]
     for file in parts:
-        try:
+        with blaming(file):
             for batch in _record_batches(file):
                 for rows in (held, batch.slice(0, len(batch) - 1)):
                     if rows is not None and len(rows):
                         columns = _table_columns(rows, rows.schema.names, shapes)
                         for flags_so_far, key in zip(ends, _FLAGS, strict=True):
-                            flags_so_far.append(flags(columns.pop(key)))
+                            flags_so_far.append(flags(columns.take(key)))
                         yield from steps(episode, columns, 0, len(rows))
                 held = batch.slice(len(batch) - 1)
-        except Exception as error:
-            raise explained(file, error) from error
-    try:
+    with blaming(described or parts[0]), expecting("an episode's metadata"):
         description = dict(described.read_json()) if described else {}
-    except Exception as error:
-        raise explained(described or parts[0], error) from error
     length = sum(map(len, ends[0]))
     if not length or description.get("total_steps", length) != length:
         raise bad(
@@ -176,8 +191,8 @@ def _record_batches(file: File) -> Iterator[Any]:
                 yield batch
 
 
-def _table_columns(batch: Any, keys: Any, shapes: Shapes) -> dict[str, Rows]:
-    columns: dict[str, Rows] = {}
+def _table_columns(batch: Any, keys: Any, shapes: Shapes) -> Arrays[Rows]:
+    columns: Arrays[Rows] = Arrays()
     for key in keys:
         found = arrow.arrays(batch.column(key), batch.schema.field(key), _field_name(key))
         columns |= {name: _decoded(name, rows, shapes) for name, rows in found.items()}

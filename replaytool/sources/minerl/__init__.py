@@ -11,9 +11,24 @@ from typing import Any
 
 import numpy as np
 
-from replaytool.sources.base import End, Event, Found, Note, Options, Steps, Task, bad, explained
+from replaytool.sources.base import (
+    End,
+    Event,
+    Format,
+    Found,
+    Note,
+    Options,
+    Steps,
+    Task,
+    or_broken,
+)
+from replaytool.sources.blame import (
+    REFETCH,
+    bad,
+    blaming,
+)
 from replaytool.sources.decoders.npy import open_npz
-from replaytool.sources.decoders.rows import lengths_text, rows_per_block
+from replaytool.sources.decoders.rows import length_of, lengths_text, rows_per_block
 from replaytool.sources.files import File
 from replaytool.sources.minerl import keys
 
@@ -59,7 +74,9 @@ def find(files: Sequence[File], options: Options) -> Found:
     for folder, found in streams.items():
         yield from found.values()
         first = next(iter(found.values()))
-        if not (unpacked and first.member and "download" in first.name.split("/")):
+        if unpacked and first.member and "download" in first.name.split("/"):
+            yield Note("Streams passed over in the downloader's archives, beside unpacked ones", 1)
+        else:
             by_id[f"{_environment(folder)}/{folder.name}"].append(found)
     for episode, copies in sorted(by_id.items()):
         if not options.wants(episode):
@@ -70,10 +87,7 @@ def find(files: Sequence[File], options: Options) -> Found:
             )
             continue
         for found in copies:
-            try:
-                yield _task(episode, found, options)
-            except Exception as error:
-                yield Task.broken(list(found.values()), error, episode)
+            yield from or_broken(_task(episode, found, options), list(found.values()), episode)
 
 
 def _environment(folder: PurePosixPath) -> str:
@@ -83,7 +97,7 @@ def _environment(folder: PurePosixPath) -> str:
     return folder.parent.name
 
 
-def _task(episode: str, found: dict[str, File], options: Options) -> Task:
+def _task(episode: str, found: dict[str, File], options: Options) -> Found:
     for name in _NAMES:
         if name not in found:
             other = next(iter(found.values()))
@@ -94,9 +108,9 @@ def _task(episode: str, found: dict[str, File], options: Options) -> Task:
     with open_npz(stream.arrays) as arrays:
         if "reward" not in arrays:
             raise bad(stream.arrays, "has no 'reward', so it is not a MineRL episode")
-        length = arrays["reward"].shape[0]
+        length = length_of(arrays["reward"])
         names = {POV, *keys.field_names({key: rows.shape for key, rows in arrays.items()})}
-    return Task(
+    yield Task(
         episode,
         list(found.values()),
         partial(read, stream, metadata, options),
@@ -109,10 +123,8 @@ def _task(episode: str, found: dict[str, File], options: Options) -> Task:
 
 
 def _metadata(file: File) -> dict[str, Any]:
-    try:
+    with blaming(file):
         metadata = file.read_json()
-    except Exception as error:
-        raise explained(file, error) from error
     if not isinstance(metadata, dict):
         raise bad(file, "holds no JSON object")
     for key in ("duration_steps", "true_video_frame_count"):
@@ -124,13 +136,13 @@ def _metadata(file: File) -> dict[str, Any]:
 def read(stream: Stream, metadata: dict[str, Any], options: Options) -> Iterator[Event]:
     with open_npz(stream.arrays) as arrays:
         raw = {key: rows.load() for key, rows in arrays.items()}
+        length = length_of(arrays["reward"])
+        rows = {key: length + key.startswith(("observation", "monitor")) for key in raw}
+        if not length or any(length_of(values) != rows[key] for key, values in raw.items()):
+            cause = f"needs T rewards and actions and T+1 observations, but {lengths_text(raw)}"
+            raise bad(stream.arrays, cause)
         version = _data_version(stream, raw)
         fields = keys.fields(raw)
-    length = len(raw["reward"])
-    extra_row = {key: key.startswith(("observation", "monitor")) for key in raw}
-    if not length or any(values.shape[:1] != (length + extra_row[k],) for k, values in raw.items()):
-        cause = f"needs T rewards and actions and T+1 observations, but {lengths_text(raw)}"
-        raise bad(stream.arrays, cause)
     final = {name: rows[length:] for name, rows in fields.items() if name.startswith("observation")}
     if options.needs(POV):
         for event in _with_frames(stream, metadata, fields, length):
@@ -157,7 +169,7 @@ def _with_frames(
         raise bad(stream.video, f"has {total} frames, and {length} steps need {length + 1}")
     if total < stated:
         cause = f"has {total} frames where metadata.json states {stated}, so its end may be lost"
-        raise bad(stream.video, cause)
+        raise bad(stream.video, cause, REFETCH)
     if total > stated:
         yield Note("Videos with more frames than their metadata states", 1, warning=True)
     lead_in = total - length - 1
@@ -170,6 +182,7 @@ def _with_frames(
             yield Steps(stream.id, {POV: video.read(stop - start), **block})
         video.skip(1)
         video.expect_end()
+        yield from video.notes()
     yield Note("Frames dropped from the start of videos, which align at the end", lead_in)
 
 
@@ -182,3 +195,8 @@ def _data_version(stream: Stream, raw: dict[str, Any]) -> int:
     if any(key.startswith(("observation$compass$", "observation$equipped_items$")) for key in raw):
         return 4
     return 4 if stream.id.rpartition("/")[2].startswith("v4_") else 3
+
+
+FORMAT = Format(
+    "minerl", find, fallback=lambda files: any(f.location.name == "recording.mp4" for f in files)
+)

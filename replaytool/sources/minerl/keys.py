@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from replaytool.fields import Array, Coded
+from replaytool.sources.blame import MalformedError
 
 Fields: TypeAlias = dict[str, Array | Coded]
 
@@ -55,7 +56,7 @@ def field_names(shapes: Mapping[str, tuple[int, ...]]) -> list[str]:
         elif len(shape) == 2 and shape[1] in _INVENTORIES:
             names += [f"{_INVENTORY}/{item}" for item in _INVENTORIES[shape[1]]]
         else:
-            raise ValueError(f"no MineRL environment has an inventory of shape {shape}")
+            raise MalformedError(f"no MineRL environment has an inventory of shape {shape}")
     return names
 
 
@@ -63,6 +64,10 @@ def fields(arrays: Mapping[str, Array]) -> Fields:
     named: dict[str, Array] = {}
     for key, values in arrays.items():
         names = field_names({key: values.shape})
+        if repeated := named.keys() & names:
+            raise MalformedError(
+                f"{key!r} is another spelling of {repeated.pop()!r}, which it has too"
+            )
         if _name(key) == _INVENTORY:
             named |= zip(names, values.T, strict=True)
         else:
@@ -90,7 +95,7 @@ def _enums(named: Mapping[str, Array]) -> Mapping[str, tuple[str, ...]]:
 def _coded(name: str, values: Array, words: tuple[str, ...]) -> Coded:
     if values.dtype.kind in "iu":
         if values.size and not 0 <= values.min() <= values.max() < len(words):
-            raise ValueError(f"{name!r} has a code outside 0 to {len(words) - 1}")
+            raise MalformedError(f"{name!r} has a code outside 0 to {len(words) - 1}")
         return Coded(values, words)
     found, places = np.unique(values.astype(str), return_inverse=True)
     words = tuple(dict.fromkeys([*words, *found.tolist()]))

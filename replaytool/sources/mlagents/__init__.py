@@ -13,7 +13,18 @@ import numpy as np
 
 from replaytool.errors import BadReplayError
 from replaytool.fields import Array
-from replaytool.sources.base import End, Event, Found, Note, Options, Steps, Task
+from replaytool.sources.base import (
+    End,
+    Event,
+    Format,
+    Found,
+    Note,
+    Options,
+    Steps,
+    Task,
+    or_broken,
+)
+from replaytool.sources.blame import MalformedError
 from replaytool.sources.decoders.rows import rows_per_block
 from replaytool.sources.files import File
 from replaytool.sources.mlagents import sensors
@@ -36,13 +47,14 @@ def find(files: Sequence[File], options: Options) -> Found:
     for file in files:
         if _is_demo(file):
             prefix = re.sub(r"(?i)\.demo$", "", file.stem)
-            try:
-                with open_demo(file) as demo:
-                    # A record takes some bytes, even gzipped, so a larger count is damage.
-                    steps = min(demo.meta.number_steps, file.size) or None
-                yield Task(file.name, [file], partial(read, file, prefix), steps=steps)
-            except BadReplayError as error:
-                yield Task.broken([file], error)
+            yield from or_broken(_task(file, prefix), [file])
+
+
+def _task(file: File, prefix: str) -> Found:
+    with open_demo(file) as demo:
+        # A record takes some bytes, even gzipped, so a larger count is damage.
+        steps = min(demo.meta.number_steps, file.size) or None
+    yield Task(file.name, [file], partial(read, file, prefix), steps=steps)
 
 
 def _is_demo(file: File) -> bool:
@@ -64,11 +76,11 @@ class Recording:
             self.num_continuous, self.num_discrete = spec.continuous, spec.discrete
             self.num_choices = sum(spec.branches)
         elif brain.is_continuous:
-            self.num_continuous, self.num_discrete, self.num_choices = sizes[0], 0, 0
+            self.num_continuous, self.num_discrete, self.num_choices = sum(sizes[:1]), 0, 0
         else:
             self.num_continuous, self.num_discrete, self.num_choices = 0, len(sizes), sum(sizes)
         if not 0 <= self.num_choices <= 1 << 20:
-            raise ValueError(f"it states {self.num_choices} discrete choices")
+            raise MalformedError(f"it states {self.num_choices} discrete choices")
         self.is_paired: bool | None = None
 
     def __iter__(self) -> Iterator[Record]:
@@ -147,6 +159,9 @@ def read(file: File, prefix: str) -> Iterator[Event]:
             if block.rewards:
                 yield Steps(episode, block.take())
             yield End(episode, final=block.observation(previous), metadata=metadata)
+        yield Note(
+            "Action masks of the wrong size, stored as all false", block.odd_masks, warning=True
+        )
         if demo.crashed:
             lost = ", and its last record is cut off" * demo.cut_short
             text = f"{file}: the recording crashed{lost}. Its whole records were read"
@@ -168,6 +183,7 @@ class _Block:
         self._layout = [(reading.shape, reading.is_png) for reading in first.readings]
         step_bytes = sum(4 * math.prod(shape) for shape, _ in self._layout) + recording.num_choices
         self._capacity = min(rows_per_block(step_bytes), _MAX_BLOCK_RECORDS)
+        self.odd_masks = 0
         self._clear()
 
     def _clear(self) -> None:
@@ -186,7 +202,7 @@ class _Block:
         recording = self._recording
         sizes = len(acted.continuous), len(acted.discrete)
         if sizes != (recording.num_continuous, recording.num_discrete):
-            raise ValueError(f"an action has {sum(sizes)} values, which does not fit the brain")
+            raise MalformedError(f"an action has {sum(sizes)} values, which does not fit the brain")
         self._seen.append(self._values(seen))
         self._continuous += acted.continuous
         self._discrete += acted.discrete
@@ -194,6 +210,7 @@ class _Block:
         self._group_rewards.append(outcome.group_reward)
         if choices := recording.num_choices:
             mask = seen.info.action_mask
+            self.odd_masks += len(mask) not in (0, choices)
             self._masks += bytes(mask) if len(mask) == choices else bytes(choices)
 
     def take(self) -> dict[str, Array]:
@@ -206,7 +223,7 @@ class _Block:
         if recording.num_discrete:
             indices = np.array(self._discrete, np.float64).reshape(count, -1)
             if not (np.abs(indices) < 2**31).all():
-                raise ValueError("a discrete action is not a number")
+                raise MalformedError("a discrete action is not a number")
             fields["action/discrete" if hybrid else "action"] = indices.astype(np.int32)
         if recording.num_choices:
             fields["info/action_mask"] = np.frombuffer(self._masks, bool).reshape(count, -1)
@@ -220,7 +237,7 @@ class _Block:
 
     def _values(self, record: Record) -> list[bytes]:
         if [(reading.shape, reading.is_png) for reading in record.readings] != self._layout:
-            raise ValueError("a record has other sensors than the first")
+            raise MalformedError("a record has other sensors than the first")
         return [
             sensors.decode(reading).pixels(number not in self._fractional).tobytes()
             if reading.is_png
@@ -235,3 +252,6 @@ class _Block:
             data = b"".join([step[number] for step in steps])
             fields[self._names[number]] = np.frombuffer(data, dtype).reshape(len(steps), *shape)
         return fields
+
+
+FORMAT = Format("mlagents", find)

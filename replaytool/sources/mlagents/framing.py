@@ -5,7 +5,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from replaytool.sources.base import MAX_RECORD_BYTES, explained
+from replaytool.sources.base import MAX_RECORD_BYTES
+from replaytool.sources.blame import (
+    MalformedError,
+    explained,
+)
 from replaytool.sources.files import File
 from replaytool.sources.mlagents.messages import message_class
 
@@ -23,10 +27,19 @@ class Demo:
 
     def read_header(self) -> None:
         slot = self._stream.read(HEADER_BYTES)
+        if len(slot) < HEADER_BYTES:
+            raise EOFError("it ends inside its header")
+        if slot[0] >= HEADER_BYTES:
+            if not slot.startswith((b"\x08\x01\x12", b"\x12"), 1):
+                raise MalformedError("does not start as a demonstration does")
+            raise MalformedError(
+                f"its header overflows its {HEADER_BYTES} bytes, as its name is too long",
+                "Record it again with a name of at most 16 characters",
+            )
         self._meta = slot[1 : 1 + slot[0]]
         self.meta = message_class("Meta").FromString(self._meta)
         if self.meta.api_version not in (0, 1) or self.meta.number_steps < 0:
-            raise ValueError(f"its header has the unknown API version {self.meta.api_version}")
+            raise MalformedError(f"its header has the unknown API version {self.meta.api_version}")
         self._end = HEADER_BYTES
         brain = self._record()
         if brain is None:
@@ -51,7 +64,7 @@ class Demo:
         rest = self._stream.read(HEADER_BYTES)
         self.has_trailer = bool(rest)
         if not self._meta.startswith(rest):
-            raise ValueError(f"it goes on past the {self.meta.number_steps} records it states")
+            raise MalformedError(f"it goes on past the {self.meta.number_steps} records it states")
 
     def _records_to_the_end(self) -> Iterator[bytes]:
         if self._stream.read(HEADER_BYTES) == self._meta:
@@ -74,7 +87,7 @@ class Demo:
             if byte[0] < 0x80:
                 break
         if size > MAX_RECORD_BYTES:
-            raise ValueError(f"a record of {size} bytes is past the limit of 512 MiB")
+            raise MalformedError(f"a record of {size} bytes is past the limit of 512 MiB")
         record: bytes = read(size)
         if len(record) < size:
             raise EOFError("it ends inside a record")

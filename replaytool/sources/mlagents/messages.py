@@ -34,7 +34,7 @@ _MESSAGES = {
 
 @cache
 def message_class(name: str) -> Any:
-    factory = require("google.protobuf.message_factory", "mlagents")
+    factory = require("google.protobuf.message_factory", "mlagents", having="GetMessageClass")
     return factory.GetMessageClass(_pool().FindMessageTypeByName(f"demo.{name}"))
 
 

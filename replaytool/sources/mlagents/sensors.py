@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replaytool.fields import Array
+from replaytool.sources.blame import MalformedError
 from replaytool.sources.decoders import images
 from replaytool.sources.mlagents.messages import message_class
 
@@ -25,12 +26,16 @@ def readings(info: Any, cameras: Sequence[Any]) -> list[Reading]:
     """A record's sensors in a fixed order, without those that hold nothing."""
     found = []
     if info.pngs:
+        if len(cameras) != len(info.pngs):
+            raise MalformedError(f"a record has {len(info.pngs)} images for {len(cameras)} cameras")
         for camera, png in zip(cameras, info.pngs, strict=True):
             channels = 1 if camera.gray_scale else 3
             found.append(Reading((camera.height, camera.width, channels), png, True))
     has_vector = False
     for sensor in info.observations:
         shape = tuple(sensor.shape)
+        if min(shape, default=0) < 0:
+            raise MalformedError(f"a sensor has the shape {shape}")
         if size := math.prod(shape):
             data = sensor.png if sensor.compression else _floats(sensor.floats, size)
             mapping = tuple(sensor.channel_mapping) if sensor.compression else ()
@@ -48,7 +53,7 @@ def _floats(message: bytes, count: int) -> bytes:
         return message[prefix:]  # one packed run, as every recorder writes it
     values = np.array(message_class("Floats").FromString(message).data, "<f4")
     if len(values) != count:
-        raise ValueError(f"an observation has {len(values)} values for a shape of {count}")
+        raise MalformedError(f"an observation has {len(values)} values for a shape of {count}")
     return values.tobytes()
 
 
@@ -85,15 +90,17 @@ class Image(NamedTuple):
 def decode(reading: Reading) -> Image:
     """The image in the shape that the record states: HWC before ML-Agents 1.0, and CHW since."""
     planes = [images.decode(png, "mlagents", "RGB") for png in images.split_pngs(reading.data)]
+    if len({plane.shape for plane in planes}) != 1:
+        raise MalformedError("a sensor has no image, or images of several sizes")
     decoded = planes[0] if len(planes) == 1 else np.concatenate(planes, axis=2)
     channels_last = reading.shape[:2] == decoded.shape[:2]
     if len(reading.shape) != 3 or not (channels_last or reading.shape[1:] == decoded.shape[:2]):
-        raise ValueError(f"a PNG of {decoded.shape[:2]} pixels does not fit {reading.shape}")
+        raise MalformedError(f"a PNG of {decoded.shape[:2]} pixels does not fit {reading.shape}")
     count = reading.shape[2 if channels_last else 0]
     mapping = reading.mapping or ((0, 0, 0) if count == 1 else range(min(count, decoded.shape[2])))
     counts = np.bincount([target for target in mapping if 0 <= target < len(mapping)])
     if len(counts) != count or not counts.all() or len(mapping) > decoded.shape[2]:
-        raise ValueError(f"the channel mapping {tuple(mapping)} does not fit {reading.shape}")
+        raise MalformedError(f"the channel mapping {tuple(mapping)} does not fit {reading.shape}")
     sources = [[i for i, target in enumerate(mapping) if target == k] for k in range(count)]
     if counts.max() == 1:
         in_order = list(mapping) == list(range(decoded.shape[2]))

@@ -3,6 +3,7 @@
 import io
 import pickletools
 import re
+import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -11,15 +12,18 @@ from typing import Any
 import numpy as np
 
 from replaytool.fields import Array, flatten
-from replaytool.sources.base import Event, Found, Note, Options, Task, bad
+from replaytool.sources.base import Event, Format, Found, Note, Options, Task
+from replaytool.sources.blame import MalformedError, bad, expecting
 from replaytool.sources.decoders import pickles, transitions
 from replaytool.sources.decoders.rows import rows_per_block
 from replaytool.sources.decoders.transitions import Borders, Transitions
 from replaytool.sources.files import File
 from replaytool.sources.mushroom.saves import Samples, load_samples
+from replaytool.sources.naming import left_out
 
 PICKLE_SUFFIXES = (".pkl", ".pickle")
 _ARRAY_OF_OBJECTS = re.compile(rb"\x93NUMPY.*'\|O'.*'shape': \(\d", re.DOTALL)
+_WHAT = "a MushroomRL data set"
 _OPENERS = ("EMPTY_LIST", "LIST", "MARK")
 _BOOKKEEPING = ("PROTO", "FRAME", "MEMOIZE", "PUT", "BINPUT")
 
@@ -27,11 +31,32 @@ _BOOKKEEPING = ("PROTO", "FRAME", "MEMOIZE", "PUT", "BINPUT")
 def find(files: Sequence[File], options: Options) -> Found:
     for file in files:
         # Any pickle is tried if the user named the format. Otherwise it must look the part.
-        named = file.suffix in PICKLE_SUFFIXES and (options.format or file.impostor())
-        saved = file.suffix == ".msh" or "config" in file.zip_names
-        objects = _ARRAY_OF_OBJECTS.match(file.head)
-        if named or saved or objects or _starts_like_a_data_set(file):
+        is_pickle = file.suffix in PICKLE_SUFFIXES
+        if file.suffix == ".msh" and not file.zip_names and not file.head.startswith(b"\x80"):
+            yield Task.broken([file], zipfile.BadZipFile("it is not a whole zip archive"))
+        elif is_pickle and (impostor := file.impostor()):
+            yield Task.broken([file], bad(file, *impostor))
+        elif (is_pickle and options.format) or _looks_the_part(file):
             yield Task(file.name, [file], partial(read, file))
+
+
+def _looks_the_part(file: File) -> bool:
+    is_array = _ARRAY_OF_OBJECTS.match(file.head) is not None
+    return file.suffix == ".msh" or is_array or _is_save(file) or _starts_like_a_data_set(file)
+
+
+def _is_save(file: File) -> bool:
+    """Whether this is a zip that MushroomRL saved, whatever its name. It is read as a whole."""
+    if "config" not in file.zip_names:
+        return False
+    with (
+        suppress(Exception),
+        file.open_seekable() as stream,
+        zipfile.ZipFile(stream) as archive,
+        archive.open("config") as config,
+    ):
+        return b"save_attributes" in config.read(1 << 20)
+    return False
 
 
 def _starts_like_a_data_set(file: File) -> bool:
@@ -48,13 +73,15 @@ def _starts_like_a_data_set(file: File) -> bool:
 
 
 def read(file: File) -> Iterator[Event]:
-    streams = load_samples(file)
+    with expecting(_WHAT):
+        streams = load_samples(file)
     if not any(len(samples.order) for samples in streams):
         remedy = "Save the agent or memory again with full_save=True"
         raise bad(file, "holds no transitions, as MushroomRL leaves them out by default", remedy)
     for number, samples in enumerate(streams):
         if len(samples.order) and samples.order[0]:
             yield Note("Ring buffers put in time order; their first episode may lack its start", 1)
+        yield from left_out(samples.unread, "not an array of numbers with a row for each step")
         prefix = file.stem if len(streams) == 1 else f"{file.stem}/env_{number}"
         yield from transitions.episodes(prefix, _blocks(samples))
 
@@ -62,32 +89,36 @@ def read(file: File) -> Iterator[Event]:
 def _blocks(samples: Samples) -> Iterator[Transitions]:
     if not len(samples.order):
         return
-    first = _stack(samples.states, samples.order[:1], "observation")
+    first = _block(samples, samples.order[:1]).fields
     step = rows_per_block(sum(values.nbytes for values in first.values()))
     for start in range(0, len(samples.order), step):
-        rows = samples.order[start : start + step]
-        fields = _stack(samples.states, rows, "observation")
-        fields |= _stack(samples.actions, rows, "action")
-        # A list holds whichever of int, float and NumPy scalar the environment gave at each step.
-        reward = _stack(samples.rewards, rows, "reward")["reward"].reshape(len(rows))
-        is_typed = isinstance(samples.rewards, np.ndarray)
-        fields["reward"] = reward if is_typed else reward.astype(float)
-        fields |= {f"info/{key}": values[rows] for key, values in samples.infos.items()}
-        absorbing, last = (
-            _stack(column, rows, "flag")["flag"].reshape(len(rows)) != 0
-            for column in (samples.absorbing, samples.last)
-        )
-        successors = _stack(samples.next_states, rows, "observation")
-        yield Transitions(fields, successors, Borders(last | absorbing, absorbing, last))
+        yield _block(samples, samples.order[start : start + step])
+
+
+@expecting(_WHAT)
+def _block(samples: Samples, rows: Array) -> Transitions:
+    fields = _stack(samples.states, rows, "observation") | _stack(samples.actions, rows, "action")
+    # A list holds whichever of int, float and NumPy scalar the environment gave at each step.
+    reward = _stack(samples.rewards, rows, "reward")["reward"].reshape(len(rows))
+    fields["reward"] = reward if isinstance(samples.rewards, np.ndarray) else reward.astype(float)
+    fields |= {f"info/{key}": values[rows] for key, values in samples.infos.items()}
+    absorbing, last = (
+        _stack(column, rows, "flag")["flag"].reshape(len(rows)) != 0
+        for column in (samples.absorbing, samples.last)
+    )
+    successors = _stack(samples.next_states, rows, "observation")
+    return Transitions(fields, successors, Borders(last | absorbing, absorbing, last))
 
 
 def _stack(column: Any, rows: Array, name: str) -> dict[str, Array]:
     if isinstance(column, np.ndarray) and not column.dtype.hasobject:
         return {name: column[rows]}
     steps = [flatten(_expanded(column[row]), name) for row in rows.tolist()]
+    if any(step.keys() != steps[0].keys() for step in steps):
+        raise MalformedError(f"the steps differ in the keys of their {name}")
     stacked = {key: np.array([step[key] for step in steps]) for key in steps[0]}
     if any(values.dtype.kind not in "biuf" for values in stacked.values()):
-        raise ValueError(f"a step's {name} is not made of numbers")
+        raise MalformedError(f"a step's {name} is not made of numbers")
     return stacked
 
 
@@ -95,3 +126,11 @@ def _expanded(value: Any) -> Any:
     """LazyFrames share their frames between steps, and are stacked only as each block is read."""
     frames = pickles.attributes(value).get("_frames")
     return value if frames is None else np.stack(frames)
+
+
+FORMAT = Format(
+    "mushroom",
+    find,
+    keeps_whole=_is_save,
+    fallback=lambda files: len(files) == 1 and files[0].suffix in PICKLE_SUFFIXES,
+)

@@ -8,7 +8,12 @@ from typing import IO, Any
 import numpy as np
 
 from replaytool.fields import Array
-from replaytool.sources.base import MAX_EXPANDED_BYTES, bad, explained
+from replaytool.sources.base import MAX_EXPANDED_BYTES
+from replaytool.sources.blame import (
+    MalformedError,
+    bad,
+    explained,
+)
 from replaytool.sources.decoders import pickles
 from replaytool.sources.decoders.npy import NpyRows, read_header
 from replaytool.sources.files import File
@@ -16,6 +21,7 @@ from replaytool.sources.files import File
 _COLUMNS = ("_states", "_actions", "_rewards", "_next_states", "_absorbing", "_last")
 # In a SumTree, `_tree` holds priorities and `_data` the samples, so the order matters.
 _HOLDERS = ("_replay_memory", "_data_list", "_dataset", "_data", "_tree")
+_INFOS = ("_info", "_episode_info")  # of version 2
 _TORCH_DTYPES = {
     "Double": "<f8",
     "Float": "<f4",
@@ -28,6 +34,7 @@ _TORCH_DTYPES = {
     "Bool": "?",
 }
 _MAX_ZIP_RATIO = 100
+_CLASSES = r"mushroom(_rl)?\.[\w.]+"
 
 
 @dataclass
@@ -42,6 +49,7 @@ class Samples:
     last: Any
     order: Array
     infos: dict[str, Array] = field(default_factory=dict)
+    unread: list[str] = field(default_factory=list)
 
 
 def load_samples(file: File) -> list[Samples]:
@@ -52,7 +60,7 @@ def load_samples(file: File) -> list[Samples]:
         try:
             if file.head.startswith(b"\x93NUMPY"):
                 read_header(stream)
-            saved = pickles.load(stream)
+            saved = pickles.load(stream, classes=_CLASSES)
         except Exception as error:
             raise explained(file, error, f", byte {stream.tell()}") from error
     return _samples(file, saved)
@@ -77,6 +85,8 @@ def _samples(file: File, saved: Any) -> list[Samples]:
     else:
         cause = f"holds a {type(saved).__name__}, not MushroomRL's transitions"
         raise bad(file, cause, "Pickle what Core.evaluate or CollectDataset.get returns")
+    for each in streams:
+        each.unread += [name for name in _INFOS if name in list(members)]
     if members.get("_full"):  # a ring buffer, whose oldest row is the next to be overwritten
         return [replace(each, order=np.roll(each.order, -members["_idx"])) for each in streams]
     if members.get("_idx") is not None:
@@ -94,7 +104,7 @@ def _from_columns(members: Mapping[str, Any]) -> list[Samples]:
     # Past `_len`, arrays hold uninitialised memory.
     length = members.get("_len", len(columns[0]))
     if not 0 <= length <= min(map(len, columns)):
-        raise ValueError(f"it counts {length} steps, more than its arrays hold")
+        raise MalformedError(f"it counts {length} steps, more than its arrays hold")
     mask = members.get("_mask")
     if mask is None:
         return [_of(columns, np.arange(length))]
@@ -110,6 +120,7 @@ def _with_infos(samples: Samples, infos: Mapping[str, Any]) -> Samples:
             stacked = np.array(values)
             if stacked.dtype.kind in "biuf" and stacked.size:
                 samples.infos[str(key)] = stacked
+    samples.unread += [str(key) for key in infos if str(key) not in samples.infos]
     return samples
 
 
@@ -121,7 +132,7 @@ class _Saved(Mapping[str, Any]):
         # The config of an agent names its class, which may be the user's own.
         is_agent = not folder and any("_replay_memory." in name for name in archive.namelist())
         with self._open(f"{folder}config") as stream:
-            config = pickles.load(stream, any_class=is_agent)
+            config = pickles.load(stream, classes=".*" if is_agent else _CLASSES)
         self._methods = {key: how.rstrip("!") for key, how in config["save_attributes"].items()}
         self._values = dict(config["primitive_dictionary"])
 
@@ -147,9 +158,11 @@ class _Saved(Mapping[str, Any]):
             with self._open(name) as stream:
                 if method == "numpy":
                     return NpyRows(stream, self._archive.getinfo(name).file_size).load(limit=None)
-                return _tensor(stream) if method == "torch" else pickles.load(stream)
+                return (
+                    _tensor(stream) if method == "torch" else pickles.load(stream, classes=_CLASSES)
+                )
         except KeyError as error:  # or `get` would take damage for absence
-            raise ValueError(f"{name} lacks {error}") from error
+            raise MalformedError(f"{name} lacks {error}") from error
 
     def _open(self, name: str) -> IO[bytes]:
         return _member(self._archive, name)
@@ -158,7 +171,7 @@ class _Saved(Mapping[str, Any]):
 def _member(archive: zipfile.ZipFile, name: str) -> IO[bytes]:
     info = archive.getinfo(name)
     if info.file_size > max(MAX_EXPANDED_BYTES, _MAX_ZIP_RATIO * info.compress_size):
-        raise ValueError(f"{name} expands to {info.file_size} bytes, which is past the limit")
+        raise MalformedError(f"{name} expands to {info.file_size} bytes, which is past the limit")
     return archive.open(info)
 
 

@@ -1,31 +1,50 @@
 """Plain `.npz` files: one episode each, or many end to end with flags between them."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from replaytool.fields import is_observation
-from replaytool.sources.base import End, Event, Found, Note, Options, Steps, Task, bad
+from replaytool.sources.base import (
+    End,
+    Event,
+    Format,
+    Found,
+    Note,
+    Options,
+    Steps,
+    Task,
+    or_broken,
+)
+from replaytool.sources.blame import bad
 from replaytool.sources.decoders import transitions
 from replaytool.sources.decoders.npy import is_npz, npz_keys, open_npz
 from replaytool.sources.decoders.rows import lengths_text, observation_at, steps
-from replaytool.sources.decoders.transitions import Borders, choose_borders
+from replaytool.sources.decoders.transitions import TERMINAL, Borders, choose_borders
 from replaytool.sources.files import File
+from replaytool.sources.naming import distinct
 from replaytool.sources.npz.keys import Understood, is_step_data, understand
 
 Reader = Callable[[File, Options], Iterator[Event]]
 
 
-def finder(fits: Callable[[File, set[str]], bool], read: Reader) -> Callable[..., Found]:
-    """A `find` for the npz files whose keys fit, or for all if the user named the format."""
+def npz_format(name: str, fits: Callable[[File, set[str]], bool], read: Reader) -> Format:
+    """A format for the npz files whose keys fit, or for all if the user names it."""
 
     def find(files: Sequence[File], options: Options) -> Found:
         for file in files:
             if is_npz(file) and (options.format or fits(file, npz_keys(file))):
-                yield Task(file.name, [file], partial(read, file, options))
+                yield from or_broken(task(file, options), [file])
 
-    return find
+    def task(file: File, options: Options) -> Found:
+        if not npz_keys(file):
+            with open_npz(file):  # to learn why
+                pass
+        yield Task(file.name, [file], partial(read, file, options))
+
+    return Format(name, find)
 
 
 def read(file: File, options: Options) -> Iterator[Event]:
@@ -45,7 +64,9 @@ def split(file: File, found: Understood, options: Options) -> Iterator[Event]:
     truncated = found.flags.get("truncated")
     done = found.flags.get("done", nothing)
     terminated = found.flags.get("terminated", done if truncated is None else done & ~truncated)
-    borders, rule, keep_terminals = choose_borders(terminated, truncated, options, goal_flags=False)
+    borders, notes, keep_terminals = choose_borders(
+        terminated, truncated, options, goal_flags=False
+    )
     if options.split_on in ("auto", "both"):
         first = np.r_[found.flags.get("first", nothing)[1:], False]
         ended = found.flags.get("last", nothing) | (done & ~terminated)
@@ -53,10 +74,12 @@ def split(file: File, found: Understood, options: Options) -> Iterator[Event]:
             borders.last | first | ended, borders.terminated, borders.truncated | ended
         )
     if keep_terminals:
-        columns["info/terminal"] = terminated
+        names, renamed = distinct({name: name for name in columns} | {"terminals": TERMINAL})
+        columns[names["terminals"]] = terminated
+        notes += renamed
     stops = [*(np.flatnonzero(borders.last[:-1]) + 1).tolist(), length]
     if len(stops) > 1 or keep_terminals:
-        yield rule
+        yield from notes
     observed = {name: rows for name, rows in columns.items() if is_observation(name)}
     extra = {rows.shape[0] - length for rows in observed.values()} or {0}
     if len(extra) > 1 or not extra <= {0, 1, len(stops)}:
@@ -97,4 +120,8 @@ def _by_rows(
 
 
 # A file whose keys cannot be read is taken too, so that its damage is reported.
-find = finder(lambda file, keys: not keys or any(map(is_step_data, keys)), read)
+FORMAT = replace(
+    npz_format("npz", lambda file, keys: not keys or any(map(is_step_data, keys)), read),
+    flags=("split_on", "max_episode_steps"),
+    fallback=lambda files: any(file.suffix == ".npz" for file in files),
+)

@@ -1,17 +1,21 @@
 """Flat `.npz` conventions that look like plain episodes and are not."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import numpy as np
 
+from replaytool.errors import BadReplayError
 from replaytool.fields import Array
-from replaytool.sources.base import End, Event, Note, Options, bad
+from replaytool.sources.base import End, Event, Note, Options
+from replaytool.sources.blame import bad, expecting
 from replaytool.sources.decoders import transitions
 from replaytool.sources.decoders.npy import NpyRows, open_npz
 from replaytool.sources.decoders.rows import Rows, blocks, flags, observation_at, steps
 from replaytool.sources.decoders.transitions import Borders, Transitions
 from replaytool.sources.files import File
-from replaytool.sources.npz import finder, split
+from replaytool.sources.naming import left_out
+from replaytool.sources.npz import npz_format, split
 from replaytool.sources.npz.keys import understand
 
 _OGBENCH_KEYS = {"observations", "actions", "terminals"}
@@ -22,7 +26,7 @@ def _shapes(file: File) -> dict[str, tuple[int, ...]]:
     try:
         with open_npz(file) as arrays:
             return {key: rows.shape for key, rows in arrays.items()}
-    except Exception:
+    except BadReplayError:
         return {}  # the plain reader will report it
 
 
@@ -40,12 +44,10 @@ def read_ogbench(file: File, options: Options) -> Iterator[Event]:
             finals.append(found.length - 1)
         part = "validation" if file.stem.endswith("-val") else "train"
         for number, (before, final) in enumerate(zip([-1, *finals], finals, strict=False)):
-            if final > before + 1:
-                episode = f"{file.stem}/episode_{number}"
-                yield from steps(episode, found.columns, before + 1, final)
-                yield End(
-                    episode, False, False, observation_at(found.columns, final), {"split": part}
-                )
+            episode = f"{file.stem}/episode_{number}"
+            yield from steps(episode, found.columns, before + 1, final)
+            yield End(episode, False, False, observation_at(found.columns, final), {"split": part})
+    yield found.note()
     yield Note(
         "Read as OGBench, where 'terminals' marks the row of a final observation. If it marks "
         "your last action instead, pass --format npz"
@@ -76,14 +78,21 @@ def read_stable_baselines(file: File, options: Options) -> Iterator[Event]:
             cause = "its observations are paths of image files, which are not followed"
             raise bad(file, cause, "Load the images into 'obs', and save it again")
         found = understand(file, {k: rows for k, rows in arrays.items() if k != "episode_returns"})
+        if "first" not in found.flags:
+            cause = "its 'episode_starts' is missing, or holds pickled Python objects"
+            raise bad(file, cause, "Save it again with episode_starts as an array of bools")
         if "episode_returns" in arrays and "reward" in found.columns:
             starts = np.flatnonzero(found.flags["first"])
-            sums = np.add.reduceat(found.columns["reward"][:].astype(float), starts)
-            stated = arrays["episode_returns"].load().reshape(-1)
+            with expecting("an expert file"):
+                sums = np.add.reduceat(found.columns["reward"][:].astype(float), starts).ravel()
+                stated = arrays["episode_returns"].load().astype(float).ravel()
             if len(sums) != len(stated) or not np.allclose(sums, stated, rtol=1e-3, atol=1e-3):
                 yield Note(f"{file}: the rewards do not add up to 'episode_returns'", warning=True)
         yield Note("Read as a Stable-Baselines expert file, which does not say how episodes end")
-        yield from (e for e in split(file, found, options) if not isinstance(e, Note))
+        yield found.note()
+        for event in split(file, found, options):
+            if not isinstance(event, Note) or event.warning or event.amount:
+                yield event
 
 
 def _read_buffer(file: File, arrays: Mapping[str, NpyRows]) -> Iterator[Event]:
@@ -92,15 +101,17 @@ def _read_buffer(file: File, arrays: Mapping[str, NpyRows]) -> Iterator[Event]:
         cause = "a Stable-Baselines3 buffer, without the 'pos' and 'full' that give its time order"
         raise bad(file, cause, "Save it again with pos=buffer.pos and full=buffer.full")
     capacity, count = arrays["dones"].shape
-    position = int(arrays["pos"].load().item())
+    with expecting("a replay buffer"):
+        position, is_full = int(arrays["pos"].load().item()), arrays["full"].load().item()
     if not 0 <= position <= capacity:
         raise bad(file, f"'pos' is {position}, outside a buffer of {capacity}")
-    spans = [(position, capacity), (0, position)][0 if arrays["full"].load().item() else 1 :]
+    spans = [(position, capacity), (0, position)][0 if is_full else 1 :]
     columns: dict[str, Rows] = {
         name: arrays[f"{name}s"] for name in ("observation", "action", "reward")
     }
-    done = arrays["dones"].load() != 0
-    timeout = done & (arrays["timeouts"].load() != 0 if "timeouts" in arrays else False)
+    with expecting("a replay buffer"):
+        done = arrays["dones"].load() != 0
+        timeout = done & (arrays["timeouts"].load() != 0 if "timeouts" in arrays else False)
 
     def stream(env: int) -> Iterator[Transitions]:
         for rows in (rows for span in spans for rows in blocks(columns, *span)):
@@ -112,6 +123,9 @@ def _read_buffer(file: File, arrays: Mapping[str, NpyRows]) -> Iterator[Event]:
             )
 
     yield Note("Read as a Stable-Baselines3 replay buffer, in time order for each environment")
+    yield from left_out(
+        arrays.keys() - _BUFFER_KEYS - {"timeouts", "pos", "full"}, "not a buffer's"
+    )
     for env in range(count):
         yield from transitions.episodes(f"{file.stem}/env_{env}", stream(env))
 
@@ -120,8 +134,10 @@ def read_imitation(file: File, options: Options) -> Iterator[Event]:
     with open_npz(file) as arrays:
         per_episode = ("indices", "terminal")
         found = understand(file, {k: rows for k, rows in arrays.items() if k not in per_episode})
-        cuts: Array = arrays["indices"].load().astype(np.int64)
-        stops, terminal = [*cuts.tolist(), found.length], arrays["terminal"].load().tolist()
+        with expecting("a file of trajectories"):
+            cuts: Array = arrays["indices"].load().astype(np.int64).reshape(-1)
+            stops = [*cuts.tolist(), found.length]
+            terminal = arrays["terminal"].load().reshape(len(stops)).tolist()
         rising = (np.diff([0, *stops]) > 0).all()
         if not rising or arrays["obs"].shape[0] != found.length + len(stops):
             raise bad(file, "'indices' does not fit the lengths of 'obs' and 'acts'")
@@ -134,8 +150,11 @@ def read_imitation(file: File, options: Options) -> Iterator[Event]:
     yield Note("imitation sets 'terminal' at time limits too, so it is kept as metadata only")
 
 
-find_ogbench = finder(_is_ogbench, read_ogbench)
-find_stable_baselines = finder(_is_stable_baselines, read_stable_baselines)
-find_imitation = finder(
-    lambda _, keys: keys >= {"obs", "acts", "indices", "terminal"}, read_imitation
+OGBENCH = npz_format("ogbench", _is_ogbench, read_ogbench)
+STABLE_BASELINES = replace(
+    npz_format("stable-baselines", _is_stable_baselines, read_stable_baselines),
+    flags=("split_on", "max_episode_steps"),
+)
+IMITATION = npz_format(
+    "imitation", lambda _, keys: keys >= {"obs", "acts", "indices", "terminal"}, read_imitation
 )

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from replaytool.fields import Array
-from replaytool.sources.base import Note, bad
+from replaytool.sources.base import Note
+from replaytool.sources.blame import bad
 from replaytool.sources.decoders.npy import NpyRows
 from replaytool.sources.decoders.rows import Rows, flags, lengths_text, squeezed
 from replaytool.sources.files import File

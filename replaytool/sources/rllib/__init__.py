@@ -6,12 +6,20 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from replaytool.errors import BadReplayError
-from replaytool.sources.base import Bad, Event, Found, Note, Options, Task, explained
+from replaytool.sources.base import (
+    Bad,
+    Event,
+    Format,
+    Found,
+    Note,
+    Options,
+    Task,
+)
 from replaytool.sources.decoders.arrow import is_parquet, open_parquet
 from replaytool.sources.decoders.lines import text_head
 from replaytool.sources.files import File, natural_key
 from replaytool.sources.rllib.assembly import Assembler
-from replaytool.sources.rllib.batches import read_json, read_parquet
+from replaytool.sources.rllib.records import Records
 
 _OUTPUT = re.compile(r"output-(.*)_worker-(\d+)_(\d+)\.json", re.IGNORECASE)
 _RUN = re.compile(r"run-(\d+)-\d+")
@@ -25,14 +33,14 @@ _RUN_LOGS = ("params.json", "result.json")
 def find(files: Sequence[File], options: Options) -> Found:
     """A task for each worker's files, since an episode can go on from one into the next."""
     groups: dict[str, list[File]] = defaultdict(list)
-    outputs = []
+    outputs, unopened = [], dict[File, BadReplayError]()
     for file in files:
         folder, _, name = file.name.rpartition("/")
         if file.member and folder.endswith(file.path.stem):
             folder = folder.rpartition("/")[0]  # one of a run's files, zipped
         if match := _OUTPUT.fullmatch(name):
             outputs.append((folder, int(match[2]), match[1], int(match[3]), file))
-        elif _is_parquet(file) if is_parquet(file) else _is_json(file):
+        elif _is_parquet(file, unopened) if is_parquet(file) else _is_json(file):
             if run := _RUN.fullmatch(file.folder.name):
                 groups[f"{folder.rpartition('/')[0]}/worker-{int(run[1])}"].append(file)
             elif re.fullmatch(r".*_\d{6}_\d{6}(-\d+)?", file.location.stem):  # Ray Data's pieces
@@ -48,8 +56,13 @@ def find(files: Sequence[File], options: Options) -> Found:
         known[:] = [*(run for run in known if run[1] != group), (number, group)]
         groups[group].append(file)
     for group in sorted(groups, key=lambda name: natural_key(_START_TIME.sub("", name))):
-        prefix = group.lstrip("/")
-        yield Task(prefix, groups[group], partial(read, prefix, groups[group], options))
+        prefix, own = group.lstrip("/"), groups[group]
+        if len(own) == 1 and own[0] in unopened:  # known early, so its folder is no mixture
+            yield Task.broken(own, unopened[own[0]])
+        else:
+            yield Task(prefix, own, partial(read, prefix, own, options))
+    if groups:
+        yield from (file for file in files if file.location.name == "params.pkl")
 
 
 def _is_json(file: File) -> bool:
@@ -69,38 +82,51 @@ def _is_record(line: bytes) -> bool:
     return not line.rstrip().endswith(b"}") or bool(_EPISODIC.search(line))
 
 
-def _is_parquet(file: File) -> bool:
+def _is_parquet(file: File, unopened: dict[File, BadReplayError]) -> bool:
     try:
         with open_parquet(file, "rllib") as table:
             names = set(table.schema_arrow.names)
-    except BadReplayError:
+    except BadReplayError as error:
+        unopened[file] = error
         return True  # so that the damage is reported
     is_wrapped = names in ({"item"}, {"value"})
     return is_wrapped or "policy_batches" in names or names >= {"obs", "actions"}
 
 
 def read(prefix: str, files: Sequence[File], options: Options) -> Iterator[Event]:
-    assembler, policies, left_out = Assembler(prefix), set(), set()
-    for file in files:
-        try:
-            if file.impostor() and file.size:
-                raise ValueError
-            for item in read_parquet(file) if is_parquet(file) else read_json(file):
-                if isinstance(item, Bad):
-                    yield item
-                    assembler.note_damage(f"{file}.")
-                    continue
-                policies.add(item.policy)
-                if options.policy in (None, item.policy):
-                    left_out.update(item.left_out)
-                    yield from assembler.add(item)
-        except Exception as error:
-            yield Bad(str(explained(file, error)))
+    assembler, policies, unread = Assembler(prefix), set[str](), set[str]()
+    records = Records(files, options.switch("square_columns"))
+    for file, item in records:
+        if isinstance(item, Bad):
+            yield item
             assembler.note_damage(f"{file}.")
+            continue
+        policies.add(item.policy)
+        if options.policy in (None, item.policy):
+            unread.update(item.left_out)
+            yield from item.notes
+            yield from assembler.add(item)
     yield from assembler.finish()
-    if left_out:
+    if unread:
+        names = ", ".join(sorted(unread))
+        yield Note(f"Columns left out, as they are derived, not arrays, or have nulls: {names}")
+    guesses = {pair for reader in records.columns.values() for pair in reader.guesses.items()}
+    for name, by_member in sorted(guesses):
+        taken, other = ("member of a Tuple", "rows") if by_member else ("row", "members")
         yield Note(
-            f"Columns left out, as they are derived or not arrays: {', '.join(sorted(left_out))}"
+            f"{name!r} is square in every line, and was taken to have a list for each {taken}. "
+            f"If it does not, pass --option square_columns={other}",
+            warning=True,
         )
     if len(policies) > 1 or (options.policy and policies - {options.policy}):
-        yield Note(f"Policies found: {', '.join(sorted(policies))}. Convert just one with --policy")
+        text = f"Policies found: {', '.join(sorted(policies))}. Convert just one with --policy"
+        yield Note(text, warning=options.policy is not None and options.policy not in policies)
+
+
+FORMAT = Format(
+    "rllib",
+    find,
+    options={"square_columns": ("rows", "members")},
+    flags=("policy",),
+    optional=("info",),
+)

@@ -2,18 +2,18 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from replaytool.fields import Array
+from replaytool.reader.order import random_words
 from replaytool.sources.base import Bad, End, Event, Note, Steps
 from replaytool.sources.decoders.transitions import cut, differs
 from replaytool.sources.rllib.batches import DEFAULT_POLICY, Batch
 
 _MAX_WAITING_BYTES = 32 << 20
-_HASHED_BYTES = 64
-_MULTIPLIERS = np.cumprod(np.full(_HASHED_BYTES, 0x9E3779B1, np.uint32), dtype=np.uint32)
 _DUPLICATES = "Rows dropped because RLlib wrote them twice"
 
 
@@ -48,10 +48,10 @@ class Trajectory:
     name: str
     first_t: int
     copy: int
-    hashes: bytes = b""
+    hashes: bytearray = field(default_factory=bytearray)
     ended: bool = False
     void: bool = False  # part of it was in a damaged record
-    suspect: bool = False  # a record was damaged since its last fragment
+    damages: int = 0  # how many records had been damaged when its last fragment came
     successor: Mapping[str, Array] | None = None
     echo: list[Fragment] = field(default_factory=list)  # a repeat that has not caught up yet
 
@@ -80,7 +80,8 @@ def fragments(batch: Batch) -> Iterator[tuple[Key, Fragment]]:
         last |= t[1:] != t[:-1] + 1
     if successors:
         last |= differs(cut(successors, slice(-1)), cut(fields, slice(1, None)))
-    stops, hashes = [*(np.flatnonzero(last) + 1).tolist(), count], _row_hashes(fields)
+    stops = [*(np.flatnonzero(last) + 1).tolist(), count]
+    hashes = _row_hashes(fields, successors, np.stack([terminated, truncated], 1))
     for start, stop in zip([0, *stops], stops, strict=False):
         rows = slice(start, stop)
         episode, agent, first_t = (v if v is None else v[start].item() for v in (ids, agents, t))
@@ -107,15 +108,24 @@ def _grouped(labels: list[Array], t: Array | None) -> Array | None:
     return np.lexsort((t, groups))
 
 
-def _row_hashes(fields: Mapping[str, Array]) -> bytes:
-    """Enough of each row to tell a repeat from another episode under the same id."""
-    total = np.zeros(len(fields["reward"]), np.uint32)
-    for name, values in fields.items():
-        if not name.startswith("info/"):
-            data = np.ascontiguousarray(values).reshape(len(values), -1).view(np.uint8)
-            sample = data[:, :: -(-data.shape[1] // _HASHED_BYTES) | 1]
-            total = total * np.uint32(31) + sample @ _MULTIPLIERS[: sample.shape[1]]
-    return total.tobytes()
+def _row_hashes(
+    fields: Mapping[str, Array], successors: Mapping[str, Array], endings: Array
+) -> bytes:
+    """Four bytes of each whole row, to tell a repeat from another episode under the same id."""
+    columns = {name: values for name, values in fields.items() if not name.startswith("info/")}
+    columns |= {f"next_{name}": values for name, values in successors.items()}
+    total = np.zeros(len(endings), np.uint64)
+    for name, values in (columns | {"ending": endings}).items():
+        data = np.ascontiguousarray(values).reshape(len(values), -1).view(np.uint8)
+        words = data if data.shape[1] % 4 else data.view(np.uint32)
+        total += np.einsum("ij,j->i", words, _multipliers(name, words.shape[1]))
+    # Multiply-shift hashing: only the high half depends on every bit.
+    return (total >> np.uint64(32)).astype(np.uint32).tobytes()
+
+
+@lru_cache(maxsize=64)
+def _multipliers(name: str, count: int) -> Array:
+    return random_words(count, name)
 
 
 class Assembler:
@@ -127,6 +137,7 @@ class Assembler:
         self._waiting: dict[Key, dict[int, Fragment]] = {}
         self._waiting_bytes = 0
         self._damage: str | None = None
+        self._damages = 0
         self._any_ending = False
 
     def add(self, batch: Batch) -> Iterator[Event]:
@@ -141,23 +152,28 @@ class Assembler:
                 continue
             yield from self._place(key, fragment)
             waiting = self._waiting.get(key, {})
-            while waiting and min(waiting) <= self._trajectories[key].next_t:
-                self._waiting_bytes -= _nbytes(waiting[min(waiting)])
-                yield from self._place(key, waiting.pop(min(waiting)))
+            for t in sorted(waiting):
+                if t > self._trajectories[key].next_t:
+                    break
+                self._waiting_bytes -= _nbytes(waiting[t])
+                yield from self._place(key, waiting.pop(t))
         if self._waiting_bytes > _MAX_WAITING_BYTES:
             yield from self._give_up_waiting()
 
     def note_damage(self, reason: str) -> None:
         self._damage = reason
-        for trajectory in self._trajectories.values():
-            trajectory.suspect = not trajectory.ended
+        self._damages += 1
+
+    def _is_suspect(self, trajectory: Trajectory) -> bool:
+        return not trajectory.ended and trajectory.damages < self._damages
 
     def finish(self) -> Iterator[Event]:
         yield from self._give_up_waiting()
         for key, trajectory in self._trajectories.items():
             if trajectory.echo:
                 yield Note(_DUPLICATES, sum(fragment.length for fragment in trajectory.echo))
-            yield from self._abandon(key, trajectory, lost=trajectory.suspect and self._any_ending)
+            lost = self._is_suspect(trajectory) and self._any_ending
+            yield from self._abandon(key, trajectory, lost)
 
     def _give_up_waiting(self) -> Iterator[Event]:
         waiting, self._waiting, self._waiting_bytes = self._waiting, {}, 0
@@ -183,18 +199,21 @@ class Assembler:
             if repeated == fragment.length:
                 return
             fragment, t = fragment.after(repeated), known.next_t
+        suspect = self._is_suspect(known)
         follows = t == known.next_t and not known.ended
         # With neither step numbers nor next observations, nothing shows what damage has taken.
-        blind = fragment.t is None and not known.successor and known.suspect
+        blind = fragment.t is None and not known.successor and suspect
         if follows and not blind and not _jumps(known, fragment):
             yield from self._extend(key, known, fragment)
             return
-        if follows and not known.suspect:
+        if follows and not suspect:
             yield Note("Episodes ended where 'new_obs' is not the next 'obs'", 1, warning=True)
         # Another episode under the same id, or the same one after steps that are missing.
         echo = known.echo if known.echo and known.echo[-1].t == t - known.echo[-1].length else []
-        yield from self._abandon(key, known, lost=known.suspect)
-        gap = t > known.next_t or (follows and known.suspect)
+        if not echo:
+            yield Note(_DUPLICATES, sum(earlier.length for earlier in known.echo))
+        yield from self._abandon(key, known, lost=suspect)
+        gap = t > known.next_t or (follows and suspect)
         yield from self._begin(key, [*echo, fragment], known.copy + 1, gap)
 
     def _time_of(self, key: Key, fragment: Fragment, known: Trajectory) -> int:
@@ -220,7 +239,7 @@ class Assembler:
         trajectory = self._trajectories[key] = Trajectory(f"{self._prefix}/{name}", first_t, copy)
         if gap and self._damage:
             trajectory.void = True
-            yield Bad(f"{trajectory.name}: lost its start to the damage in {self._damage}")
+            yield Bad(f"{trajectory.name}: lost its start to the bad record in {self._damage}")
         elif gap:
             yield Note(
                 "Episodes that start midway, after steps RLlib did not write", 1, warning=True
@@ -230,7 +249,7 @@ class Assembler:
 
     def _extend(self, key: Key, trajectory: Trajectory, fragment: Fragment) -> Iterator[Event]:
         trajectory.hashes += fragment.hashes
-        trajectory.suspect = False
+        trajectory.damages = self._damages
         trajectory.successor = {n: values[-1:].copy() for n, values in fragment.successors.items()}
         if not trajectory.void:
             yield Steps(trajectory.name, fragment.fields)
@@ -243,7 +262,7 @@ class Assembler:
             return
         if lost and not trajectory.void:
             trajectory.void = True
-            reason = f"{trajectory.name}: lost steps to the damage in {self._damage}"
+            reason = f"{trajectory.name}: lost steps to the bad record in {self._damage}"
             yield Bad(reason, [trajectory.name])
         yield from self._end(key, trajectory, False, False)
 

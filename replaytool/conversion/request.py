@@ -1,0 +1,83 @@
+"""Everything that the user asked of a conversion, checked."""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeAlias
+
+from replaytool.arguments import Names, as_names, as_path, integer
+from replaytool.conversion.report import Estimate, Progress
+from replaytool.errors import ArgumentError, ArgumentTypeError
+from replaytool.sources.base import SPLIT_RULES, Format, Options
+from replaytool.store.blueprint import Compress
+
+Sources: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
+
+@dataclass(frozen=True)
+class Request:
+    """`format` is the user's own, if one was given. `options` has its name."""
+
+    sources: list[Path]
+    output: Path
+    options: Options
+    format: Format | None
+    compress: Compress
+    skip_bad: bool
+    overwrite: bool
+    append: bool
+    jobs: int
+    executor: Executor | None
+    scheduler: str | None
+    on_estimate: Callable[[Estimate], None]
+    on_progress: Callable[[Progress], None]
+
+    def __post_init__(self) -> None:
+        if (rule := self.options.split_on) not in SPLIT_RULES:
+            raise ArgumentError(f"split_on is {rule!r}. Choose one of: {', '.join(SPLIT_RULES)}.")
+        if self.executor is not None and not hasattr(self.executor, "submit"):
+            raise ArgumentTypeError(
+                f"{self.executor!r} is not an executor. For a count, pass jobs."
+            )
+        if self.executor is not None and self.scheduler is not None:
+            raise ArgumentError("An executor and a scheduler exclude each other. Pass one.")
+        for path in self.sources:
+            if path.resolve().is_relative_to(self.output):
+                raise ArgumentError(
+                    f"{self.output}: the output is, or holds, the input {path}. Choose another."
+                )
+
+
+def source_paths(sources: Sources) -> list[Path]:
+    if not isinstance(sources, str | os.PathLike | Iterable):
+        raise ArgumentTypeError(f"Expected a path or a list of paths, not {sources!r}.")
+    several = [sources] if isinstance(sources, str | os.PathLike) else list(sources)
+    if not several:
+        raise ArgumentError("There is no source. Give at least one folder, archive or file.")
+    return list(dict.fromkeys(Path(os.path.abspath(as_path(path))) for path in several))
+
+
+def parse_size(size: Sequence[int] | str) -> tuple[int, int]:
+    """A height and width, given as a pair or as "HxW"."""
+    if isinstance(size, str) and (match := re.fullmatch(r"\s*(\d+)\s*[xX]\s*(\d+)\s*", size)):
+        size = int(match[1]), int(match[2])
+    if not isinstance(size, tuple | list) or len(size) != 2:
+        raise ArgumentError(f"{size!r} is not a size. Give the height and width, like 128x128.")
+    return integer("height", size[0], 1, 16384), integer("width", size[1], 1, 16384)
+
+
+def selection(argument: str, names: Names | None) -> tuple[str, ...]:
+    """An empty list chooses nothing, so it must not pass for no choice at all."""
+    chosen = () if names is None else tuple(as_names(argument, names))
+    if names is not None and not chosen:
+        raise ArgumentError(f"{argument} is empty. Name at least one, or pass None for all.")
+    return chosen
+
+
+def switches(options: Mapping[str, object] | None) -> tuple[tuple[str, str], ...]:
+    if not isinstance(options, Mapping | None):
+        raise ArgumentTypeError(f'options takes a dict like {{"name": "value"}}, not {options!r}.')
+    return tuple(sorted((str(name), str(value)) for name, value in (options or {}).items()))

@@ -1,0 +1,65 @@
+"""The list of formats: those built in, and those that installed packages add."""
+
+from dataclasses import replace
+from importlib.metadata import entry_points
+
+from replaytool.sources import (
+    d4rl,
+    diffusion_policy,
+    dreamer,
+    lerobot,
+    minari,
+    minerl,
+    mlagents,
+    mushroom,
+    npz,
+    own,
+    rllib,
+    robomimic,
+    vpt,
+)
+from replaytool.sources.base import Format, Note
+from replaytool.sources.npz import dialects
+
+ENTRY_POINTS = "replaytool.formats"
+
+# Each format sees the files that those before it left, so the more particular come first.
+FORMATS = {
+    format.name: format
+    for format in (
+        own.FORMAT,
+        lerobot.FORMAT,
+        diffusion_policy.FORMAT,
+        vpt.FORMAT,
+        minerl.FORMAT,
+        minari.FORMAT,
+        robomimic.FORMAT,
+        d4rl.FORMAT,
+        dreamer.CHUNKS,
+        dreamer.EPISODES,
+        dialects.OGBENCH,
+        dialects.STABLE_BASELINES,
+        dialects.IMITATION,
+        npz.FORMAT,
+        mlagents.FORMAT,
+        rllib.FORMAT,
+        mushroom.FORMAT,
+    )
+}
+
+
+def all_formats(given: Format | None = None) -> tuple[dict[str, Format], list[Note]]:
+    """The user's own first, and a warning for each installed one that cannot be used."""
+    formats, notes = {given.name: given} if given else {}, []
+    for entry in sorted(entry_points(group=ENTRY_POINTS), key=lambda entry: entry.name):
+        try:
+            if entry.name in FORMATS:
+                raise ValueError("a built-in format has that name")
+            formats.setdefault(entry.name, replace(entry.load(), name=entry.name))
+        except Exception as error:
+            text = f"The installed format {entry.name!r} cannot be used ({entry.value}: {error})"
+            notes.append(Note(text, warning=True))
+    for name, format in FORMATS.items():
+        # A program may have added a bare `find` function.
+        formats.setdefault(name, format if isinstance(format, Format) else Format(name, format))
+    return formats, notes

@@ -1,0 +1,45 @@
+"""Giving each of a replay's arrays a field of its own, and saying what was not kept."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
+
+from replaytool.sources.base import Note
+from replaytool.units import some_of
+
+
+def distinct(wanted: Mapping[str, str]) -> tuple[Mapping[str, str], tuple[Note, ...]]:
+    """The field of each key: the one it wants, or one under `info` if an earlier key has that."""
+    return _distinct(tuple(wanted.items()))
+
+
+@lru_cache(maxsize=8)  # formats ask for each episode
+def _distinct(wanted: tuple[tuple[str, str], ...]) -> tuple[dict[str, str], tuple[Note, ...]]:
+    names: dict[str, str] = {}
+    fields, groups, notes = set[str](), set[str](), []
+
+    def is_free(name: str) -> bool:
+        # A field cannot hold others, as `action` beside `action/gripper` would need.
+        return name not in fields and name not in groups and fields.isdisjoint(_parents(name))
+
+    # A key that is to be under `info` as it is spelled has nowhere else to go.
+    for key, name in sorted(wanted, key=lambda pair: pair[1] != f"info/{pair[0]}"):
+        flat = key.replace("/", ".")
+        others = (
+            f"{group}/{flat}{'_' * n}" for n in itertools.count() for group in ("info", "other")
+        )
+        names[key] = next(filter(is_free, itertools.chain([name], others)))
+        fields.add(names[key])
+        groups.update(_parents(names[key]))
+        if names[key] != name:
+            notes.append(Note(f"{key!r} is stored as {names[key]!r}, since {name!r} is taken"))
+    return {key: names[key] for key, _ in wanted}, tuple(notes)
+
+
+def _parents(name: str) -> Iterator[str]:
+    return itertools.accumulate(name.split("/")[:-1], lambda parent, part: f"{parent}/{part}")
+
+
+def left_out(keys: Iterable[str], why: str, warning: bool = False) -> Iterator[Note]:
+    if names := sorted(map(repr, keys)):
+        yield Note(f"Left out {some_of(names, 12)}: {why}", warning=warning)

@@ -1,0 +1,109 @@
+"""The shape of the code, as docs/code.md describes it."""
+
+import ast
+import graphlib
+import re
+
+import pytest
+from helpers import ROOT
+
+from replaytool.sources import FORMATS
+
+# A package imports only from those after it, and from the modules at the top.
+ORDER = ["cli", "compat", "toy", "show", "verification", "conversion"]
+ORDER += ["sources", "store", "reader", "layout"]
+ENTRANCES = {"replaytool", "replaytool.__main__"}
+FORMAT_HOMES = {
+    "minerl": "sources.minerl compat.minerl toy",
+    "vpt|basalt": "sources.vpt sources.minerl",
+    "lerobot": "sources.lerobot",
+    "diffusion.policy": "sources.diffusion_policy",
+    "minari": "sources.minari",
+    "robomimic": "sources.robomimic",
+    "d4rl|d3rlpy": "sources.d4rl",
+    "dreamer": "sources.dreamer",
+    "ogbench|stable.baselines|imitation": "sources.npz.dialects",
+    "ml-?agents": "sources.mlagents",
+    "rllib": "sources.rllib",
+    "mushroom": "sources.mushroom compat.mushroom",
+}
+
+TEXTS = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(
+        ".__init__"
+    ): path.read_text()
+    for path in (ROOT / "replaytool").rglob("*.py")
+}
+TREES = {module: ast.parse(text) for module, text in TEXTS.items()}
+
+
+def package(module):
+    return [*module.split("."), ""][1]
+
+
+def imports(module):
+    """Each module that is imported, with the name taken from it. Late imports count too."""
+    for node in ast.walk(TREES[module]):
+        if isinstance(node, ast.ImportFrom):
+            assert not node.level, module
+            for each in node.names:
+                inner = f"{node.module}.{each.name}"
+                yield (inner, "") if inner in TREES else (node.module, each.name)
+        elif isinstance(node, ast.Import):
+            yield from ((each.name, "") for each in node.names)
+
+
+GRAPH = {module: {used for used, _ in imports(module) if used in TREES} for module in TREES}
+
+
+def test_imports_run_one_way():
+    def rank(module):
+        return ORDER.index(package(module)) if package(module) in ORDER else len(ORDER)
+
+    assert {package(m) for m in TREES if m.count(".") > 1} <= set(ORDER)
+    for module in GRAPH.keys() - ENTRANCES:
+        assert [u for u in GRAPH[module] if rank(u) < rank(module) or u in ENTRANCES] == [], module
+
+
+def test_there_is_no_cycle():
+    assert len(list(graphlib.TopologicalSorter(GRAPH).static_order())) == len(TREES)
+
+
+def test_only_the_command_line_imports_click_and_rich():
+    users = {m for m in TREES for used, _ in imports(m) if used.split(".")[0] in ("click", "rich")}
+    assert set(map(package, users)) == {"cli"}
+
+
+def private_names(module, kinds):
+    for node in ast.walk(TREES[module]):
+        if isinstance(node, ast.Attribute) and isinstance(node.ctx, kinds):
+            name = node.attr
+        else:
+            name = node.name if isinstance(node, ast.FunctionDef) and kinds is ast.Store else ""
+        if re.fullmatch(r"_[a-z]\w*", name):
+            yield name
+
+
+def test_no_package_reaches_into_anothers_private_names():
+    defined = {}
+    for module in TREES:
+        defined.setdefault(package(module), set()).update(private_names(module, ast.Store))
+    everyones = set().union(*defined.values())
+    for module in TREES:
+        assert [name for used, name in imports(module) if used in TREES and name[:1] == "_"] == []
+        foreign = everyones - defined[package(module)]
+        assert foreign & set(private_names(module, ast.Load)) == set(), module
+
+
+@pytest.mark.parametrize("pattern", FORMAT_HOMES)
+def test_only_a_formats_own_modules_name_it(pattern):
+    homes = (
+        *(f"replaytool.{home}" for home in FORMAT_HOMES[pattern].split()),
+        "replaytool.sources.formats",
+    )
+    naming = [module for module, text in TEXTS.items() if re.search(pattern, text, re.IGNORECASE)]
+    assert naming and [module for module in naming if not module.startswith(homes)] == []
+
+
+def test_that_covers_every_format_but_those_named_for_a_container():
+    assert [n for n in FORMATS if not re.search("|".join(FORMAT_HOMES), n)] == ["replaytool", "npz"]
