@@ -14,7 +14,7 @@ from helpers import lengths, values
 from numpy.testing import assert_array_equal
 
 from replaytool import ReplayError, convert
-from replaytool.sources.base import RefusedError
+from replaytool.sources.blame import RefusedError
 from replaytool.sources.decoders import pickles
 
 NAMES = {

@@ -320,3 +320,57 @@ def test_dreamer_files_are_never_taken_for_plain_ones(corpus, tmp_path, saved, c
         "reward",
         "info/achievement_x",
     ]
+
+
+@pytest.mark.usefixtures("any_block_size")
+@pytest.mark.parametrize("row", range(1, 6))
+def test_an_unflagged_break_ends_an_episode_wherever_the_blocks_are_cut(saved, converted, row):
+    seen = SEEN + 100 * (np.arange(7) >= row)[:, None]
+    following = np.concatenate([SEEN[1 : row + 1], seen[row + 1 :]])
+    store = converted(saved(obs=seen[:6], next_obs=following, actions=ACTS))
+    assert lengths(store) == [row, 6 - row]
+    assert_array_equal(values(store, "next_observation"), following)
+
+
+DREAMED = {"action": np.arange(4), "reward": np.arange(4.0), "discount": [1, 1, 1, 0]}
+
+
+def test_dreamers_dict_observations_stay_together(saved, converted):
+    seen = {"observation": np.arange(4), "goal": np.arange(20, 24), "image": np.array([{}] * 4)}
+    store = converted(saved("a-4", **DREAMED, **seen))
+    assert values(store, "observation/goal").tolist() == [20, 21, 22]
+    assert store.episodes[0].final_observation == {
+        "observation/goal": 23,
+        "observation/observation": 3,
+    }
+    assert "Left out 'image': pickled" in notes(store)
+
+
+def test_a_lone_observation_keeps_its_name_beside_a_skill(saved, converted):
+    store = converted(saved("a-4", **DREAMED, observation=np.arange(4), skill=np.arange(4)))
+    assert list(store.fields) == ["observation", "action", "reward", "info/discount", "info/skill"]
+
+
+def test_dreamers_latents_are_no_observations(saved, converted):
+    t = np.arange(4)
+    marks = {"is_first": t == 0, "is_last": t == 3, "is_terminal": t == 3}
+    name = f"20240601T120000F000001-{'a' * 22}-{'0' * 22}-4"
+    store = converted(saved(name, **marks, vector=t, action=t, reward=t, deter=t, stoch=t))
+    assert list(store.fields) == ["observation/vector", "action", "reward"]
+    assert "Left out 'deter', 'stoch'" in notes(store)
+
+
+def test_a_cut_off_file_among_ogbenchs_is_named(saved, tmp_path, out):
+    whole = saved("a", observations=SEEN[:6], actions=ACTS, terminals=THIRD | LAST)
+    (tmp_path / "a-val.npz").write_bytes(whole.read_bytes()[:200])
+    with pytest.raises(ReplayError, match="a-val.npz: cut off"):
+        convert(tmp_path, out)
+    report = convert(tmp_path, out, skip_bad=True)
+    assert (report.formats, report.num_episodes, report.num_steps) == (["ogbench"], 2, 4)
+
+
+def test_a_file_of_another_type_is_not_called_damaged(tmp_path, out):
+    with open(tmp_path / "a.npz", "wb") as file:
+        np.save(file, SEEN)
+    with pytest.raises(ReplayError, match=r"cannot be parsed \(File is not a zip file\)"):
+        convert(tmp_path / "a.npz", out)

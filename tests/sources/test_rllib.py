@@ -286,3 +286,81 @@ def test_a_column_that_expands_past_the_limit_is_refused(run, out, monkeypatch):
         bomb = base64.b64encode(lz4.frame.compress(bytes(40 << 20), store_size=store_size)).decode()
         with pytest.raises(ReplayError, match="line 1: .*expands past the limit"):
             convert(run([fragment(1, 0, 2) | {"obs": bomb}]), out)
+
+
+def test_episodes_that_differ_in_any_one_value_are_no_duplicates(run, converted):
+    grids = np.eye(300)[:, None].repeat(2, 1)
+    lines = [fragment(0, 0, 2, done=True) | {"obs": g.tolist(), "new_obs": None} for g in grids]
+    assert converted(run(lines)).num_episodes == 300
+
+
+def test_nor_are_those_that_differ_in_how_they_end(run, converted):
+    ending = {"terminateds": [False, False], "truncateds": [False, True]}
+    lines = [fragment(0, 0, 2, done=True)] * 2 + [fragment(0, 0, 2) | ending]
+    lines.append(lines[-1] | {"new_obs": [[1], [9]]})
+    store = converted(run(lines))
+    assert [e.ending for e in store.episodes] == ["terminated", "truncated", "truncated"]
+
+
+def paired(eps_id, count, by_member):
+    pairs = np.arange(count)[:, None] + [0, 10]
+    return fragment(eps_id, 0, count, True) | {
+        "actions": (pairs.T if by_member else pairs).tolist()
+    }
+
+
+@pytest.mark.parametrize("counts", [[2, 3], [3, 2]])
+@pytest.mark.parametrize("by_member", [False, True])
+def test_other_lines_settle_a_square_column(run, converted, counts, by_member):
+    store = converted(run([paired(n, count, by_member) for n, count in enumerate(counts)]))
+    found = [values(store, f"action/{n}") for n in "01"] if by_member else values(store, "action").T
+    assert (found[1] - found[0]).tolist() == [10] * 5 and "square" not in notes(store)
+
+
+def test_a_column_that_is_square_throughout_names_its_option(run, converted):
+    store = converted(run([paired(0, 2, True)]))
+    assert values(store, "action/1").tolist() == [10, 11] and "square_columns=rows" in notes(store)
+    store = converted(run([paired(0, 2, False)]), options={"square_columns": "rows"})
+    assert values(store, "action").tolist() == [[0, 10], [1, 11]] and "square" not in notes(store)
+
+
+@pytest.mark.parametrize("tabular", [False, True])
+def test_rewards_may_be_absent(run, converted, tabular):
+    line = {key: column for key, column in fragment(7, 0, 3, True).items() if key != "rewards"}
+    store = converted(run(as_rows(line) if tabular else [line]))
+    assert (list(store.fields), lengths(store)) == (["observation", "action"], [3])
+    assert store.episodes[0].terminated
+
+
+@pytest.mark.parametrize("tabular", [False, True])
+@pytest.mark.parametrize("row", [0, 2])
+@pytest.mark.parametrize("value", [None, "NA", "1.5"])
+@pytest.mark.parametrize("key", ["obs", "actions", "rewards", "dones", "t"])
+def test_a_value_that_is_no_number_is_named(run, out, key, value, row, tabular):
+    line = fragment(1, 0, 3, True)
+    line[key][row] = [value] if key == "obs" else value
+    told = f"line {row + 1 if tabular else 1}: '{key}' holds {json.dumps(value)}, not a number"
+    with pytest.raises(ReplayError, match=told):
+        convert(run(as_rows(line) if tabular else [line]), out)
+
+
+def test_printed_arrays_are_refused_as_such(run, out):
+    line = fragment(1, 0, 3)
+    for lines in (
+        [line | {"obs": "[[0.]\n [1.]\n [2.]]"}],
+        as_rows(line | {"obs": ["[0. 1.]"] * 3}),
+    ):
+        with pytest.raises(ReplayError, match="'obs' is printed text.*may have lost digits"):
+            convert(run(lines), out)
+
+
+def test_an_info_with_nulls_is_mentioned_and_costs_no_episode(run, converted):
+    lines = [fragment(1, 0, 2) | {"p": [0.5, 0.5]}, fragment(1, 2, 4, True) | {"p": [None, 0.5]}]
+    for form in (lines, [row for line in lines[::-1] for row in as_rows(line)]):
+        store = converted(run(form))
+        assert lengths(store) == [4] and "have nulls: p" in notes(store)
+
+
+def test_whole_numbers_in_one_line_and_fractions_in_the_next(run, converted):
+    store = converted(run([fragment(1, 0, 2), fragment(1, 2, 3, True) | {"actions": [0.5]}]))
+    assert values(store, "action").tolist() == [0, 1, 0.5]

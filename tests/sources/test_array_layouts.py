@@ -1,0 +1,163 @@
+"""HDF5 and Zarr data sets as their libraries really leave them, built here."""
+
+import json
+
+import h5py
+import numpy as np
+import pytest
+import zarr
+from helpers import lengths, notes, values
+
+from replaytool import ReplayError, convert
+from replaytool.sources.naming import distinct
+
+T = np.arange(6.0)
+FLAT = {"observations": T[:, None], "actions": T, "rewards": T}
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(arrays):
+        with h5py.File(tmp_path / "a.hdf5", "w") as file:
+            file.update(arrays)
+        return tmp_path / "a.hdf5"
+
+    return save
+
+
+def minari(*episodes):
+    arrays = {}
+    for number, given in enumerate(episodes):
+        usual = {"actions": [0, 0], "rewards": [0, 0], "observations/x": T[:3]}
+        usual |= {"terminations": [False, True], "truncations": [False, False]}
+        arrays |= {f"episode_{number}/{key}": rows for key, rows in (usual | given).items()}
+    return arrays
+
+
+def test_minaris_sparse_rewards_are_all_kept(saved, converted):
+    store = converted(saved(minari({}, {"rewards": [0, 0.9]}, {})), skip_bad=True)
+    assert [each.total_reward for each in store.episodes] == [0, 0.9, 0]
+
+
+def test_only_a_whole_name_marks_a_member_of_a_tuple(saved, converted):
+    keys = ["left_index_tip", "_index_0/_index_1", "_index_x"]
+    store = converted(saved(minari({f"observations/{key}": T[:3] for key in keys})))
+    assert {"observation/left_index_tip", "observation/0/1", "observation/_index_x"} < {
+        *store.fields
+    }
+
+
+def test_infos_that_only_some_episodes_have_are_left_out_unless_asked_for(saved, converted, out):
+    some = {"infos/x": T[:3], "infos/goal": T[:3], "infos/size": T[:3]}
+    path = saved(minari(some, {"infos/x": [1, 2, 3], "infos/size": np.ones((3, 2))}, some))
+    store = converted(path)
+    assert (lengths(store), list(store.fields)[3:]) == ([2, 2, 2], ["info/x"])
+    assert "'info/goal' was left out" in notes(store) and "'info/size' was left" in notes(store)
+    with pytest.raises(ReplayError, match="no field 'info/goal'"):
+        convert(path, out, fields=["action", "info/goal"])
+
+
+@pytest.mark.parametrize(
+    "arrays",
+    [
+        minari({"infos/x": T[:2], "x": T[1:3]}),
+        FLAT | {"terminals": T == 5, "timeouts": T < 0, "infos/x": T, "x": T + 1},
+        {"data/demo_0/actions": T, "data/demo_0/dones": T, "data/demo_0/done": T + 1},
+    ],
+)
+def test_no_array_takes_anothers_name(saved, converted, arrays):
+    store = converted(saved(arrays))
+    firsts = [values(store, name)[0] for name in store.fields if name.startswith(("info", "other"))]
+    assert sorted(firsts) == [0, 1] and "is taken" in notes(store)
+
+
+def test_distinct_names_never_nest():
+    wanted = {"a": "action", "a.b": "action/b", "i": "info", "j": "info/j", "k": "info/j/k"}
+    names, told = distinct(wanted)
+    assert list(names.values()) == ["action", "info/a.b", "info/i", "info/j", "info/k"]
+    assert len(told) == 3
+
+
+def test_d3rlpy_1_is_split_on_its_episode_terminals_alone(saved, converted):
+    flags = {"terminals": [0, 1, 1, 0, 0, 0], "episode_terminals": [0, 0, 1, 0, 0, 1]}
+    store = converted(saved(FLAT | flags | {"version": "1.0", "discrete_action": False}))
+    assert [(len(e), e.ending) for e in store.episodes] == [(3, "terminated"), (3, "truncated")]
+
+
+@pytest.mark.parametrize("setting", ["create_mask", "discrete_action"])
+def test_d3rlpy_0_has_its_rewards_one_row_late(saved, converted, setting):
+    flags = {"terminals": T == 3, "episode_terminals": (T == 3) | (T == 5), setting: False}
+    store = converted(saved(FLAT | flags | {"rewards": [0, 1, 2, 3, 0, 4]}))
+    assert [e["reward"].tolist() for e in store.episodes] == [[1, 2, 3], [4]]
+    assert [e["next_observation"].ravel().tolist() for e in store.episodes] == [[1, 2, 3], [5]]
+    assert [e.ending for e in store.episodes] == ["terminated", "truncated"]
+
+
+def test_terminals_that_end_nothing_come_with_advice(saved, converted):
+    store = converted(saved(FLAT | {"terminals": (T > 1) & (T < 5), "timeouts": T == 5}))
+    assert "add 'info/terminal' to the sampler's fields" in notes(store)
+
+
+def test_neighbouring_timeouts_are_a_warning(saved, out):
+    path = saved(FLAT | {"terminals": T < 0, "timeouts": (T == 2) | (T == 3)})
+    [warning] = convert(path, out).warnings
+    assert "--split-on" in warning and "one-step episodes" in warning
+
+
+def test_arrays_beside_a_demo_become_metadata(saved, converted):
+    beside = {
+        "src_demo_inds": [4] * 6,
+        "initial_state/joints": np.ones((1, 2)),
+        "mesh": np.ones(999),
+    }
+    arrays = {"actions": T, "obs/x": T} | beside
+    store = converted(saved({f"data/demo_0/{key}": rows for key, rows in arrays.items()}))
+    metadata = store.episodes[0].metadata
+    assert (metadata["src_demo_inds"], metadata["initial_state/joints"]) == ([4] * 6, [[1, 1]])
+    assert list(store.fields) == ["observation/x", "action"] and "'mesh'" in notes(store)
+
+
+@pytest.mark.parametrize("layout", [{"chunks": True}, {}])
+@pytest.mark.parametrize("keys", [[*FLAT, "terminals"], ["data/demo_0/actions"], minari({})])
+def test_a_size_that_hdf5_only_declares_is_refused(tmp_path, out, keys, layout):
+    with h5py.File(tmp_path / "a.hdf5", "w") as file:
+        for key in keys:
+            file.create_dataset(key, (10**12,), "f4", **layout)
+    with pytest.raises(ReplayError, match="most of it was never written"):
+        convert(tmp_path / "a.hdf5", out)
+
+
+def test_nor_can_npz_declare_one(tmp_path, out):
+    np.savez(tmp_path / "a.npz", action=np.zeros((10**12, 0)))
+    with pytest.raises(ReplayError, match="most of it was never written"):
+        convert(tmp_path / "a.npz", out)
+
+
+@pytest.fixture(params=[2, 3])
+def sparse(tmp_path, request):
+    """zarr-python writes no file for a chunk of fill values."""
+    group = zarr.open_group(tmp_path / "a.zarr", mode="w", zarr_format=request.param)
+    group.create_array("data/action", data=np.arange(12.0).reshape(6, 2), chunks=(4, 1))
+    group.create_array("data/reward", data=np.where(T == 5, 1, -1), chunks=(2,), fill_value=-1)
+    group.create_array("meta/episode_ends", data=np.array([2, 6]))
+    return group
+
+
+def test_chunks_of_fill_values_are_read_with_a_warning(sparse, tmp_path, converted, out):
+    store = converted(tmp_path / "a.zarr")
+    assert values(store, "reward").tolist() == [-1] * 5 + [1]
+    assert values(store, "action").ravel().tolist() == list(range(12))
+    assert "missing_chunks=refuse): 2" in notes(store)
+    with pytest.raises(ReplayError, match="0: missing"):
+        convert(tmp_path / "a.zarr", out, options={"missing_chunks": "refuse"})
+
+
+def test_a_size_that_zarr_only_declares_is_refused(sparse, tmp_path, out):
+    for name in ("data/action", "data/reward"):
+        [meta] = [
+            p for p in (tmp_path / "a.zarr" / name).iterdir() if p.name in (".zarray", "zarr.json")
+        ]
+        stated = json.loads(meta.read_text())
+        meta.write_text(json.dumps(stated | {"shape": [10**12, *stated["shape"][1:]]}))
+    with pytest.raises(ReplayError, match="most of it was never written"):
+        convert(tmp_path / "a.zarr", out)

@@ -1,0 +1,165 @@
+"""LeRobot data sets as recorders and converters really leave them, built here."""
+
+import io
+import json
+
+import av
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from helpers import lengths, notes, values
+from PIL import Image
+
+from replaytool import ReplayError, convert
+
+CAMERA = "observation.image"
+
+
+def save(path, columns):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(pa.table(columns), path)
+
+
+@pytest.fixture
+def build(tmp_path):
+    """A version 3 set. Each episode is its timestamps; `spans` are (from, to) in one video."""
+    root = tmp_path / "set"
+
+    def write(episodes, spans=(), files=None, listed=None, columns=None, features=None, **info):
+        numbers = np.repeat(range(len(episodes)), list(map(len, episodes)))
+        table = {
+            "episode_index": numbers,
+            "frame_index": np.concatenate([np.arange(len(each)) for each in episodes]),
+            "timestamp": np.concatenate(episodes).astype(np.float32),
+            **(columns or {}),
+        }
+        files = np.array(files or [0] * len(episodes))
+        for file in set(files):
+            rows = np.flatnonzero(files[numbers] == file)
+            save(
+                root / f"data/0/{file}.parquet",
+                {k: pa.array(v).take(rows) for k, v in table.items()},
+            )
+        index = {"episode_index": range(len(episodes)), "length": list(map(len, episodes))}
+        index["data/file_index"] = listed or files
+        described = {key: {"dtype": "float32", "shape": [1]} for key in table} | (features or {})
+        if spans:
+            described[CAMERA] = {"dtype": "video", "shape": [16, 16, 3]}
+            for edge, times in zip(("from", "to"), zip(*spans, strict=True), strict=True):
+                index[f"videos/{CAMERA}/{edge}_timestamp"] = times
+        save(root / "meta/episodes/0.parquet", index)
+        stated = {"codebase_version": "v3.0", "fps": 10, "total_episodes": len(episodes)}
+        stated |= {"data_path": "data/{chunk_index}/{file_index}.parquet", "video_path": "a.mp4"}
+        (root / "meta/info.json").write_text(json.dumps(stated | {"features": described} | info))
+        return root
+
+    return write
+
+
+def film(root, count, fps=10, pix_fmt="yuv420p", rotation=0):
+    """Frame n is flat grey 6n. Key frames are rare, and frames are decoded out of order."""
+    with av.open(root / "a.mp4", "w") as container:
+        options = {"g": "7", "bf": "3", "b_strategy": "0", "sc_threshold": "0", "qp": "4"}
+        stream = container.add_stream("libx264", fps, options, width=16, height=16, pix_fmt=pix_fmt)
+        if rotation:
+            stream.set_display_rotation(rotation)
+        for number in range(count):
+            grey = np.full((16, 16, 3), 6 * number, np.uint8)
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(grey, "rgb24")))
+        container.mux(stream.encode())
+    return root
+
+
+def shown(store):
+    means = [each["observation/image"].mean(axis=(1, 2, 3)) for each in store.episodes]
+    return [np.rint(each / 6).astype(int).tolist() for each in means]
+
+
+def times(count):
+    return np.arange(count) / 10
+
+
+@pytest.mark.parametrize("first", range(1, 16))
+def test_an_episode_may_start_at_any_frame(build, converted, first):
+    spans = [(0, first / 10), (first / 10, 2.0)]
+    root = film(build([times(first), times(20 - first)], spans), 20)
+    assert shown(converted(root)) == [list(range(first)), list(range(first, 20))]
+    assert shown(converted(root, include="episode_1")) == [list(range(first, 20))]
+
+
+@pytest.mark.parametrize(
+    ("stamps", "frames", "fps", "expected", "told"),
+    [
+        (times(4) + 0.5, 12, 10, [5, 6, 7, 8], "picked by timestamp"),
+        (times(4), 12, 20, [0, 2, 4, 6], "picked by timestamp"),
+        (times(4) + 0.01, 12, 30, [0, 3, 6, 9], "picked by timestamp"),
+        ([0, 0.1, 0.4, 0.5], 12, 10, [0, 1, 4, 5], "picked by timestamp"),
+        ([0, 0.13, 0.27, 0.38], 5, 10, [0, 1, 2, 3], "timestamps stray"),
+        (times(4) + 9000, 4, 10, [0, 1, 2, 3], "timestamps stray"),
+        (times(4), 6, 10, [0, 1, 2, 3], "which no row shows: 2"),
+    ],
+)
+def test_timestamps_pick_the_frames(build, converted, stamps, frames, fps, expected, told):
+    store = converted(film(build([stamps], [(0, frames / fps)]), frames, fps))
+    assert shown(store) == [expected] and told in notes(store)
+
+
+def test_timestamps_that_fit_no_frames_are_refused(build, out):
+    with pytest.raises(ReplayError, match="timestamps do not fit the 12 frames"):
+        convert(film(build([times(4) + 5], [(0, 1.2)]), 12), out)
+
+
+def test_an_episode_never_ends_on_the_next_ones_frames(build, converted, out):
+    root = film(build([times(5), times(3)], [(0, 0.4), (0.4, 0.7)]), 7)
+    with pytest.raises(ReplayError, match="episode 0: its video span has 4 frames for 5 rows"):
+        convert(root, out)
+    assert shown(converted(root, skip_bad=True)) == [[4, 5, 6]]
+
+
+@pytest.mark.parametrize(
+    ("how", "told"), [({"rotation": 90}, "turned by 90"), ({"pix_fmt": "yuv420p10le"}, "10 bits")]
+)
+def test_what_a_player_would_show_otherwise_is_mentioned(build, converted, how, told):
+    assert told in notes(converted(film(build([times(3)], [(0, 0.3)]), 3, **how)))
+
+
+def test_done_is_an_ending_only_with_success_and_no_column_hides_another(build, converted):
+    flags = {"next.done": [True, True, False], "next.success": [True, False, False]}
+    store = converted(build([times(1)] * 3, columns=flags | {"success": [False, False, True]}))
+    assert [each.ending for each in store.episodes] == ["terminated", "unfinished", "unfinished"]
+    assert values(store, "info/next.success").tolist() == flags["next.success"]
+    assert values(store, "info/success").tolist() == [False, False, True]
+    assert "'next.success' is stored as 'info/next.success'" in notes(store)
+
+
+def test_an_episode_is_found_in_another_file_than_is_listed(build, converted):
+    store = converted(build([times(2), times(3), times(1)], files=[0, 1, 1], listed=[0, 0, 1]))
+    assert lengths(store) == [2, 3, 1] and "another data file" in notes(store)
+
+
+def test_depth_images_are_read_from_tiff(build, converted):
+    depth = np.arange(900, 964, dtype=np.uint16).reshape(8, 8)
+    Image.fromarray(depth).save(tiff := io.BytesIO(), "TIFF")
+    columns = {"observation.depth": [{"bytes": tiff.getvalue(), "path": ""}]}
+    features = {"observation.depth": {"dtype": "image", "shape": [8, 8, 1]}}
+    store = converted(build([times(1)], columns=columns, features=features))
+    assert values(store, "observation/depth").tolist() == [depth.tolist()]
+
+
+@pytest.mark.parametrize(
+    ("info", "message"),
+    [
+        ({"features": {"speed": {"dtype": "float32", "shape": [1]}}}, "lacks the column 'speed'"),
+        ({"features": {"timestamp": {}}}, "lacks 'dtype'"),
+        ({"fps": "ten"}, "not laid out as"),
+        ({"data_path": "{video_key}"}, "needs video_key"),
+    ],
+)
+def test_odd_metadata_is_named_and_not_called_damage(build, out, info, message):
+    root = build([times(2)])
+    stated = json.loads((root / "meta/info.json").read_text())
+    (root / "meta/info.json").write_text(json.dumps(stated | info))
+    with pytest.raises(ReplayError, match=message) as caught:
+        convert(root, out)
+    assert "Download" not in str(caught.value)
