@@ -68,7 +68,12 @@ def _plot(draw: Any, font: Any, curve: Curve, values: Array, top: int, marks: li
     draw.text((_LEFT - 6, top - 1), _one_line(high_label), _FAINT, font, "ra")
     draw.text((_LEFT - 6, bottom + 2), _one_line(low_label), _FAINT, font, "rd")
     levels = bottom - 3 - np.nan_to_num(heights(values)) * (_ROW_HEIGHT - 6)
-    edges = _LEFT + np.linspace(0, _PLOT_WIDTH, len(values) + 1)
+    if len(levels) > 4 * _PLOT_WIDTH:  # a column of pixels shows only its extremes
+        columns = np.arange(_PLOT_WIDTH) * len(levels) // _PLOT_WIDTH
+        levels = np.stack(
+            [f.reduceat(levels, columns) for f in (np.minimum, np.maximum)], 1
+        ).ravel()
+    edges = _LEFT + np.linspace(0, _PLOT_WIDTH, len(levels) + 1)
     points = np.stack([edges.repeat(2)[1:-1], levels.repeat(2)], 1).ravel().tolist()
     draw.line(points, _REWARD if curve.label == "reward" else _OTHER, 2 if len(values) < 300 else 1)
 
