@@ -8,13 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from replaytool.errors import (
-    DamagedStoreError,
-    NotFoundError,
-    ReplayError,
-    damaged,
-    unreadable,
-)
+from replaytool.errors import DamagedStoreError, NotFoundError, ReplayError, damaged, unreadable
 from replaytool.layout.arrays import ArraySpec
 from replaytool.layout.codecs import Raw, Zstd
 from replaytool.layout.names import is_inside

@@ -7,11 +7,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from replaytool.arguments import Names, as_path, integer, is_flag
-from replaytool.errors import (
-    ArgumentError,
-    UnknownNameError,
-    nearest,
-)
+from replaytool.errors import ArgumentError, UnknownNameError, nearest
 from replaytool.fields import Field, expand
 from replaytool.layout.manifest import ACCOUNTS
 from replaytool.reader.episodes import Episode, Episodes

@@ -9,16 +9,7 @@ from functools import partial
 import numpy as np
 
 from replaytool.fields import Array, is_under
-from replaytool.sources.base import (
-    End,
-    Event,
-    Format,
-    Found,
-    Note,
-    Options,
-    Task,
-    or_broken,
-)
+from replaytool.sources.base import End, Event, Format, Found, Note, Options, Task, or_broken
 from replaytool.sources.blame import bad
 from replaytool.sources.decoders import transitions
 from replaytool.sources.decoders.hdf5 import is_hdf5, leaves, open_hdf5, root_keys

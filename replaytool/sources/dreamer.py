@@ -9,22 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from replaytool.fields import Array, is_observation, is_under
-from replaytool.sources.base import (
-    Bad,
-    End,
-    Event,
-    Format,
-    Found,
-    Note,
-    Options,
-    Steps,
-    Task,
-)
-from replaytool.sources.blame import (
-    MalformedError,
-    bad,
-    explained,
-)
+from replaytool.sources.base import Bad, End, Event, Format, Found, Note, Options, Steps, Task
+from replaytool.sources.blame import MalformedError, bad, explained
 from replaytool.sources.decoders.npy import NpyRows, is_npz, npz_keys, open_npz
 from replaytool.sources.decoders.rows import (
     Rows,

@@ -13,22 +13,8 @@ import numpy as np
 
 from replaytool.errors import ArgumentError
 from replaytool.fields import Array
-from replaytool.sources.base import (
-    End,
-    Event,
-    Format,
-    Found,
-    Note,
-    Options,
-    Steps,
-    Task,
-    or_broken,
-)
-from replaytool.sources.blame import (
-    bad,
-    expecting,
-    explained,
-)
+from replaytool.sources.base import End, Event, Format, Found, Note, Options, Steps, Task, or_broken
+from replaytool.sources.blame import bad, expecting, explained
 from replaytool.sources.decoders import images
 from replaytool.sources.decoders.lines import numbered_lines, text_head
 from replaytool.sources.decoders.rows import rows_per_block

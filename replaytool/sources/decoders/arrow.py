@@ -10,12 +10,7 @@ import numpy as np
 from replaytool.errors import require
 from replaytool.fields import Array
 from replaytool.sources.base import MAX_EXPANDED_BYTES
-from replaytool.sources.blame import (
-    DamagedError,
-    MalformedError,
-    blaming,
-    expecting,
-)
+from replaytool.sources.blame import DamagedError, MalformedError, blaming, expecting
 from replaytool.sources.decoders.pickles import loads
 from replaytool.sources.decoders.rows import rows_per_block
 from replaytool.sources.files import File

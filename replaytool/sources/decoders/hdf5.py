@@ -10,11 +10,7 @@ import numpy as np
 
 from replaytool.errors import require
 from replaytool.fields import Array
-from replaytool.sources.blame import (
-    MalformedError,
-    RefusedError,
-    blaming,
-)
+from replaytool.sources.blame import MalformedError, RefusedError, blaming
 from replaytool.sources.decoders.rows import MAX_ABSENT_BYTES, Arrays, Rows, check_present
 from replaytool.sources.files import File
 

@@ -16,10 +16,7 @@ import numpy as np
 
 from replaytool.fields import Array
 from replaytool.sources.base import MAX_EXPANDED_BYTES
-from replaytool.sources.blame import (
-    RefusedError,
-    expecting,
-)
+from replaytool.sources.blame import RefusedError, expecting
 
 _PLAIN_DTYPE = re.compile(r"[<>|=]?[biufcUSO]\d{0,6}")
 _MARKERS = re.compile(r"(numpy|torch)\.(u?int|float|bool|double|long|half)\w*|torch\.\w+Storage")

@@ -12,14 +12,7 @@ from av.video.reformatter import VideoReformatter
 
 from replaytool.fields import Array
 from replaytool.sources.base import Note
-from replaytool.sources.blame import (
-    REFETCH,
-    DamagedError,
-    MalformedError,
-    bad,
-    blaming,
-    explained,
-)
+from replaytool.sources.blame import REFETCH, DamagedError, MalformedError, bad, blaming, explained
 from replaytool.sources.files import File
 
 # PyAV 18, the last for Python 3.11, refuses a video whose tags are not UTF-8 unless told not to.

@@ -14,11 +14,7 @@ from typing import Any
 from replaytool.errors import BadReplayError
 from replaytool.layout.names import is_inside
 from replaytool.sources.base import Format, Found, Note, Options, Task, or_broken
-from replaytool.sources.blame import (
-    bad,
-    blaming,
-    expecting,
-)
+from replaytool.sources.blame import bad, blaming, expecting
 from replaytool.sources.decoders.arrow import open_parquet
 from replaytool.sources.decoders.lines import numbered_lines
 from replaytool.sources.files import File, files_under

@@ -11,11 +11,7 @@ import numpy as np
 
 from replaytool.fields import Array, Coded
 from replaytool.sources.base import Bad, End, Event, Note, Steps, or_bad
-from replaytool.sources.blame import (
-    MalformedError,
-    blaming,
-    expecting,
-)
+from replaytool.sources.blame import MalformedError, blaming, expecting
 from replaytool.sources.decoders import arrow, images
 from replaytool.sources.decoders.rows import rows_per_block
 from replaytool.sources.files import File

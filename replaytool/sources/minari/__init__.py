@@ -10,11 +10,7 @@ from typing import Any, NamedTuple
 
 from replaytool.errors import BadReplayError
 from replaytool.sources.base import Format, Found, Options, Task, or_broken
-from replaytool.sources.blame import (
-    bad,
-    blaming,
-    expecting,
-)
+from replaytool.sources.blame import bad, blaming, expecting
 from replaytool.sources.decoders.hdf5 import is_hdf5, names_in, open_hdf5, root_keys
 from replaytool.sources.files import File
 from replaytool.sources.minari.episodes import Shapes, leaf_shapes, read_hdf5, read_tables

@@ -11,22 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from replaytool.sources.base import (
-    End,
-    Event,
-    Format,
-    Found,
-    Note,
-    Options,
-    Steps,
-    Task,
-    or_broken,
-)
-from replaytool.sources.blame import (
-    REFETCH,
-    bad,
-    blaming,
-)
+from replaytool.sources.base import End, Event, Format, Found, Note, Options, Steps, Task, or_broken
+from replaytool.sources.blame import REFETCH, bad, blaming
 from replaytool.sources.decoders.npy import open_npz
 from replaytool.sources.decoders.rows import length_of, lengths_text, rows_per_block
 from replaytool.sources.files import File

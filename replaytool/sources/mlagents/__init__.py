@@ -13,17 +13,7 @@ import numpy as np
 
 from replaytool.errors import BadReplayError
 from replaytool.fields import Array
-from replaytool.sources.base import (
-    End,
-    Event,
-    Format,
-    Found,
-    Note,
-    Options,
-    Steps,
-    Task,
-    or_broken,
-)
+from replaytool.sources.base import End, Event, Format, Found, Note, Options, Steps, Task, or_broken
 from replaytool.sources.blame import MalformedError
 from replaytool.sources.decoders.rows import rows_per_block
 from replaytool.sources.files import File

@@ -6,10 +6,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from replaytool.sources.base import MAX_RECORD_BYTES
-from replaytool.sources.blame import (
-    MalformedError,
-    explained,
-)
+from replaytool.sources.blame import MalformedError, explained
 from replaytool.sources.files import File
 from replaytool.sources.mlagents.messages import message_class
 

@@ -9,11 +9,7 @@ import numpy as np
 
 from replaytool.fields import Array
 from replaytool.sources.base import MAX_EXPANDED_BYTES
-from replaytool.sources.blame import (
-    MalformedError,
-    bad,
-    explained,
-)
+from replaytool.sources.blame import MalformedError, bad, explained
 from replaytool.sources.decoders import pickles
 from replaytool.sources.decoders.npy import NpyRows, read_header
 from replaytool.sources.files import File

@@ -7,17 +7,7 @@ from functools import partial
 import numpy as np
 
 from replaytool.fields import is_observation
-from replaytool.sources.base import (
-    End,
-    Event,
-    Format,
-    Found,
-    Note,
-    Options,
-    Steps,
-    Task,
-    or_broken,
-)
+from replaytool.sources.base import End, Event, Format, Found, Note, Options, Steps, Task, or_broken
 from replaytool.sources.blame import bad
 from replaytool.sources.decoders import transitions
 from replaytool.sources.decoders.npy import is_npz, npz_keys, open_npz

@@ -6,15 +6,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from replaytool.errors import BadReplayError
-from replaytool.sources.base import (
-    Bad,
-    Event,
-    Format,
-    Found,
-    Note,
-    Options,
-    Task,
-)
+from replaytool.sources.base import Bad, Event, Format, Found, Note, Options, Task
 from replaytool.sources.decoders.arrow import is_parquet, open_parquet
 from replaytool.sources.decoders.lines import text_head
 from replaytool.sources.files import File, natural_key
