@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from replaytool.errors import ReplayError
 from replaytool.fields import Field
+from replaytool.moved import leave_forwarding_addresses
 from replaytool.reader.batches import Batches
 from replaytool.reader.episodes import Episode
 from replaytool.reader.lanes import Lanes
@@ -54,6 +55,8 @@ _LAZY = {
     "create_store": "replaytool.store.writer",
     "verify": "replaytool.verification.run",
 }
+
+leave_forwarding_addresses()
 
 
 def __getattr__(name: str) -> Any:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from helpers import episode, files_of, notes, values, write_npz, write_store
+from helpers import episode, files_of, lengths, notes, values, write_npz, write_store
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
@@ -38,6 +38,8 @@ def write_rewards(folder, *rewards, first=0):
         ([[0, 0], [0], [0, 0.9], [1]], "float64"),
         ([np.int8([-1]), np.uint8([200]), [True], np.int32([9])], "int32"),
         ([[3], np.uint64([2**64 - 1])], "uint64"),
+        ([[3], [-1], np.uint64([1]), [-2]], "int64"),
+        ([[0.0], [2**60 + 1], [4]], "int64"),
         ([np.float32([0.1]), [0.1], np.float16([np.inf])], "float64"),
     ],
 )
@@ -81,6 +83,34 @@ def test_an_append_takes_the_stores_dtype_and_never_skips_for_want_of_it(tmp_pat
     assert values(open_store(tmp_path / "new.zarr"), "reward").tolist() == [1, 2, 3, 0.9]
 
 
+def test_nor_where_only_an_episodes_last_block_needs_more(tmp_path, out, monkeypatch):
+    monkeypatch.setattr("replaytool.sources.decoders.rows._MAX_BLOCK_ROWS", 2)
+    convert(data := write_rewards(tmp_path / "data", np.float32([1])), out)
+    with pytest.raises(ReplayError, match="cannot widen"):
+        convert(write_rewards(data, [0, 0, 0.1], first=1), out, append=True, skip_bad=True)
+
+
+def test_a_next_observation_saved_more_precisely_is_no_break(tmp_path, converted):
+    seen = np.arange(5) / 10
+    np.savez(tmp_path / "a.npz", obs=np.float32(seen[:4]), next_obs=seen[1:], action=[0] * 4)
+    assert lengths(converted(tmp_path / "a.npz")) == [4]
+
+
+def test_a_resumed_run_forgets_what_a_removed_file_taught(tmp_path, out, many_rounds):
+    data, seen = write_rewards(tmp_path / "data", [0], [1], [2], [3], [0.5]), []
+
+    def stop(progress):
+        seen.append(progress.steps)
+        if seen.count(3) == 2:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        convert(data, out, on_progress=stop)
+    (data / "4.npz").unlink()
+    convert(data, out)
+    assert open_store(out).fields["reward"].dtype == "int64"
+
+
 def test_a_resumed_run_remembers_what_it_had_widened(tmp_path, out, many_rounds):
     data = write_rewards(tmp_path / "data", [0], [0.5], [1], [2], [3])
 
@@ -113,6 +143,11 @@ def copied(data, out):
     write_npz(data, [2], first=3)
 
 
+def harmed(data, out):
+    copied(data, out)
+    (out / "steps/reward/c.0").unlink()
+
+
 def changed(data, out):
     convert(data, out)
     write_npz(data, [2], first=1)
@@ -128,6 +163,7 @@ def changed(data, out):
         (copied, {"append": True}),
         (copied, {"append": True, "compress": True}),
         (changed, {"append": True}),
+        (harmed, {"append": True}),
         (lambda data, out: write_rewards(data.parent / "b", [0], [0.5]), {"compress": True}),
         (lambda data, out: None, {"exclude": ["ep1", "ep7"]}),
     ],

@@ -485,3 +485,24 @@ def test_growing_images_takes_no_more_memory_than_shrinking_them(tmp_path, out):
     assert_array_equal(
         open_store(out).episodes[0]["observation"][39], cv2.resize(frames[39], (1000, 900))
     )
+
+
+def test_a_new_file_is_not_taken_for_a_change_of_one_with_a_like_id(data, out):
+    convert(data, out)
+    (data / "ep0").mkdir()
+    np.savez(data / "ep0/episode_0.npz", **episode(7, 4))
+    assert convert(data, out, append=True).num_episodes == 1
+
+
+def test_a_store_is_read_in_pieces_however_small_its_files(tmp_path, out, monkeypatch):
+    monkeypatch.setattr("replaytool.sources.own._TASK_BYTES", 300_000)
+    seen = []
+    convert(write_store(tmp_path / "a.zarr", [300] * 4).path, out, on_progress=seen.append)
+    assert {300, 600, 900} <= {progress.steps for progress in seen}
+
+
+def test_equal_steps_under_other_metadata_merge_with_a_note_and_verify(tmp_path, converted):
+    for name in "ab":
+        with create_store(tmp_path / f"runs/{name}.zarr") as writer:
+            writer.add_episode({"action": [1]}, metadata={"run": name})
+    assert "Already in the store, so not added: 1" in notes(converted(tmp_path / "runs"))

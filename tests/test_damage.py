@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import numpy as np
 import pytest
-from helpers import cli, contents, write_npz, write_store
+from helpers import cli, contents, episode, write_npz, write_store
 
 from replaytool import ReplayError, convert, create_store, open_store, verify
 from replaytool.verification.files import Inspection
@@ -201,3 +201,14 @@ def test_an_overwrite_while_a_store_is_verified_is_called_that(out):
     write_store(out, [5])
     with pytest.raises(ReplayError, match="overwritten while it was checked"):
         verify(out, on_progress=lambda _, done: done == 1 and write_store(out, [5], overwrite=True))
+
+
+@pytest.mark.parametrize("table", ["returns", "metadata.jsonl"])
+def test_nor_do_their_episode_tables(tmp_path, out, table):
+    write_store(out, [5])
+    other = shutil.copytree(out, tmp_path / "other.zarr")
+    for path, number in ((out, 1), (other, 22)):
+        with create_store(path, append=True) as writer:
+            writer.add_episode(episode(number, 5), metadata={"n": number})
+    shutil.copy(other / f"episodes/{table}/c.0", out / f"episodes/{table}")
+    assert len(verify(out).damage) == 1

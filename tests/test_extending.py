@@ -15,7 +15,7 @@ from replaytool import Format, ReplayError, convert, open_store, verify
 from replaytool.conversion import plan
 from replaytool.errors import BadReplayError, ReaderError
 from replaytool.sources import FORMATS
-from replaytool.sources.base import Bad, End, Options, Steps, Task
+from replaytool.sources.base import Bad, End, Note, Options, Steps, Task
 
 PAGE = (ROOT / "docs/extending.md").read_text()
 CODE = re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1]
@@ -163,13 +163,28 @@ def test_a_bad_episode_is_reported_and_can_be_skipped(scripted, events, message)
     assert message in reason and "damaged" not in reason and "Download" not in reason
 
 
+def test_numpys_numbers_serve_as_amounts(scripted):
+    assert "Seen: 2." in scripted(Note("Seen", np.int64(2))).notes
+
+
 def test_an_episode_of_no_steps_is_mentioned_and_an_excluded_one_is_not(scripted):
     empty = Steps("empty", {"observation": np.zeros(0, int)}), End("empty")
     report = scripted(*empty, Bad("torn", ["odd"]), exclude="odd")
     assert report.warnings == ["Episodes dropped, as they have no step: 1."]
 
 
-@pytest.mark.parametrize("event", [lambda: {}["key"], lambda: 1 // 0, lambda: None.x, 7, End(7)])
+@pytest.mark.parametrize(
+    "event",
+    [
+        lambda: {}["key"],
+        lambda: 1 // 0,
+        lambda: None.x,
+        7,
+        End(7),
+        End("a", [False]),
+        Bad("late", "good"),
+    ],
+)
 def test_a_fault_of_the_format_is_not_blamed_on_the_file(scripted, event):
     with pytest.raises(ReaderError, match=r"the code that reads it failed \(\w+Error") as caught:
         scripted(event, skip_bad=True)

@@ -225,3 +225,25 @@ def test_the_default_of_jobs_keeps_to_a_cpu_quota(tmp_path, monkeypatch, groups,
     monkeypatch.setattr(system, "_CGROUPS", tmp_path)
     monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(64))
     assert system.usable_cores() == cores
+
+
+def test_reading_imports_nothing_behind_the_back_of_a_fork(out):
+    write_store(out, [40], compress=["observation/frame"])
+    python(
+        """
+        import sys
+        from replaytool import open_store, system
+
+        unguarded = []
+        sys.addaudithook(
+            lambda event, details: event == "import"
+            and not system._importing._is_owned()
+            and unguarded.append(details[0])
+        )
+        store = open_store(sys.argv[1])
+        store.summary(episodes=True), store.statistics(), store.episodes[0].metadata
+        list(store.select("*0").sequences(4, pad=(1, 1)).batches(9)), list(store.lanes(1, 9))
+        assert unguarded == []
+        """,
+        out,
+    )

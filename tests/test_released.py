@@ -97,3 +97,11 @@ def test_commands_keep_their_options_and_formats(facts):
     for command, options in facts["commands"].items():
         assert set(options) <= set(now[command]), command
     assert set(facts["formats"]) <= set(FORMATS)
+
+
+@pytest.mark.parametrize(
+    "name", ["conversion.verify Verdict", "store.damage Finding", "store.schema Kind"]
+)
+def test_classes_that_moved_are_found_by_old_pickles(name):
+    module, kind = name.split()
+    assert pickle.loads(f"creplaytool.{module}\n{kind}\n.".encode()).__name__ == kind

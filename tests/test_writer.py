@@ -328,3 +328,22 @@ def test_a_store_states_a_frame_rate_only_while_it_is_true(out):
     assert write_store(out, [2], first=1, append=True).fps == 20
     with pytest.warns(UserWarning, match="fps=20.0, so with episodes at fps=60.0"):
         assert write_store(out, [2], first=2, append=True, fps=60).fps is None
+
+
+def test_threads_that_follow_one_another_carry_on_one_episode(out):
+    with create_store(out) as writer:
+        for action in range(3):
+            (thread := threading.Thread(target=writer.add_step, args=({"action": action},))).start()
+            thread.join()
+        writer.add_step({"action": 3})
+        writer.end_episode()
+    assert lengths(open_store(out)) == [4]
+
+
+def test_live_threads_that_take_turns_at_one_episode_are_warned(out):
+    with ThreadPoolExecutor(1) as other, pytest.warns(UserWarning, match="took turns"):
+        writer = create_store(out)
+        other.submit(writer.add_step, {"action": 0}).result()
+        writer.add_step({"action": 1})
+        writer.end_episode()
+        writer.close()

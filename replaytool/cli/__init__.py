@@ -19,6 +19,11 @@ from replaytool.version import VERSION
 
 
 class _Group(click.Group):
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        """The process's entrance. Around the command itself there is nothing to tidy."""
+        signal.signal(signal.SIGTERM, lambda number, frame: os._exit(130))
+        return super().__call__(*arguments, **keywords)
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             with interrupts.heeding(signal.SIGTERM):  # which is how schedulers pre-empt

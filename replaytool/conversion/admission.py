@@ -27,17 +27,21 @@ class Admission:
         self.catalog = Catalog(start.tables, request.compress, published)
         self._sources, self._request = plan.sources, request
         self._tally, self._agreement = start.tally, start.agreement
-        self._first_seen: dict[Outline, Schema] = {}
+        self._unchanged = set(start.unchanged)
+        self._seen: dict[Outline, Schema] = {}
 
     def survey(self, outcome: Outcome) -> None:
         """Raise `Disagreement` as soon as an outcome shows one, since all is then read again."""
-        schemas = [table.schema for table in outcome.spooled.tables]
-        if self.catalog.schema:
-            self._agreement.reconcile(self.catalog.schema, schemas)
-            return
-        for schema in schemas:
-            first = self._first_seen.setdefault(self._agreement.outline(schema), schema)
-            self._agreement.reconcile(first, schemas)
+        agreement, schemas = self._agreement, [table.schema for table in outcome.spooled.tables]
+        if chosen := self.catalog.schema:
+            others = (schema for schema in schemas if schema != chosen)
+            alike = [
+                each for each in others if agreement.outline(each) == agreement.outline(chosen)
+            ]
+            agreement.reconcile([chosen, *alike])
+        else:
+            firsts = [self._seen.setdefault(agreement.outline(each), each) for each in schemas]
+            agreement.reconcile([*firsts, *schemas])
 
     def admit(self, batch: Sequence[Done]) -> list[Admitted]:
         """The episodes that fit the store and are new to it."""
@@ -80,27 +84,23 @@ class Admission:
                 yield number, name
 
     def _misfit(self, planned: PlannedTask, episode_id: str, schema: Schema) -> str:
-        """Why an episode is bad. One that only needs a wider store is not, so that is raised."""
-        expected, agreement = self.catalog.schema, self._agreement
-        cause = f"{planned.task.files[0]}: episode {episode_id!r} {difference(schema, expected)}"
-        is_alike = agreement.outline(schema) == agreement.outline(expected)
-        if agreement.is_fixed and is_alike and schema.keys() == expected.keys():
-            raise ReplayError(
-                f"{cause}, and an append cannot widen the store's dtypes",
-                remedy=f"Convert {self._request.output} and these replays into a new store",
-            )
-        others = "the store's episodes" if agreement.is_fixed else "the other episodes"
+        mismatch = difference(schema, self.catalog.schema)
+        cause = f"{planned.task.files[0]}: episode {episode_id!r} {mismatch}"
+        others = "the store's episodes" if self._agreement.is_fixed else "the other episodes"
         remedy = "Give it a store of its own, or make them agree with --fields or --resize"
         return f"{cause}, unlike {others}. {remedy}."
 
     def _name(self, planned: PlannedTask, episode_id: str, content: int) -> str | None:
         """The episode's id in the store, or None if the store has it already."""
         path, format = self._sources[planned.source]
-        place = self.catalog.place_from(path, episode_id, content)
+        place = self.catalog.place_from(path, planned.task.files[0].stem, episode_id, content)
         if not place.is_new:
             self._tally.already_present += 1
+            self._unchanged.add(episode_id)
             return None
-        if not format.is_derived and self.catalog.has_changed(path, place):
+        # An id that an unchanged replay accounts for is merely taken.
+        may_have_changed = not format.is_derived and episode_id not in self._unchanged
+        if may_have_changed and self.catalog.has_changed(path, place):
             raise ReplayError(
                 f"{planned.task.files[0]}: episode {episode_id!r} has changed since it was "
                 "converted, or was then read with other options or an older release",

@@ -5,23 +5,26 @@ left out. What that schema is shows only on reading, so the conversion starts ag
 of one, and from then on gives it to every block.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import reduce
+from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
 
+from replaytool.errors import ReplayError
 from replaytool.fields import Array, Coded, in_order, is_under
 from replaytool.images import image_axes
-from replaytool.schema import TEXT, Kind, Schema, Values
+from replaytool.schema import TEXT, Kind, Schema, Values, difference
 from replaytool.sources.base import Note
 
 Outline: TypeAlias = frozenset[tuple[str, tuple[int, ...], bool]]
 
 
 class Disagreement(Exception):
-    """The episodes must be read again, and given the schema that is this exception's argument."""
+    """The episodes must be read again, and given the schemas that are its arguments."""
 
 
 @dataclass(frozen=True)
@@ -29,15 +32,17 @@ class Agreement:
     """`schemas` are those learnt so far. A published store's `is_fixed`, and nothing is learnt.
 
     `optional` names the groups of fields that may be left out, unless `asked_for` by name.
+    `appends_to` is the store that must hold every episode which differs only in dtype.
     """
 
     optional: tuple[str, ...] = ()
     asked_for: tuple[str, ...] = ()
     schemas: tuple[Schema, ...] = ()
     is_fixed: bool = False
+    appends_to: Path | None = None
 
-    def with_schemas(self, schemas: Iterable[Schema]) -> "Agreement":
-        return replace(self, schemas=tuple(schemas))
+    def learning(self, *schemas: Schema) -> "Agreement":
+        return replace(self, schemas=(*self.schemas, *schemas))
 
     def outline(self, schema: Schema) -> Outline:
         """Equal for schemas that can be brought to agree."""
@@ -51,31 +56,56 @@ class Agreement:
         outline = self.outline(schema) if self.schemas else None
         return next((s for s in reversed(self.schemas) if self.outline(s) == outline), None)
 
-    def reconcile(self, first: Schema, others: Iterable[Schema]) -> None:
-        """Raise `Disagreement` if reading again would bring more of these schemas to agree."""
-        unequal = [schema for schema in others if schema != first]
-        if self.is_fixed or not unequal:
-            return
-        alike = [schema for schema in unequal if self.outline(schema) == self.outline(first)]
-        target = self.target(first)
-        if alike and (common := reduce(_common, [*alike, first], target or first)) != target:
-            raise Disagreement(common)
+    def proposals(self, schemas: Iterable[Schema]) -> list[Schema]:
+        """What to learn, if reading again would bring more of these schemas to agree."""
+        by_outline: dict[Outline, list[Schema]] = defaultdict(list)
+        for items in dict.fromkeys(tuple(schema.items()) for schema in schemas):
+            by_outline[self.outline(dict(items))].append(dict(items))
+        found = (self._proposal(alike) for alike in by_outline.values() if len(alike) > 1)
+        return [] if self.is_fixed else [schema for schema in found if schema is not None]
+
+    def reconcile(self, schemas: Iterable[Schema]) -> None:
+        if proposals := self.proposals(schemas):
+            raise Disagreement(*proposals)
+
+    def _proposal(self, alike: list[Schema]) -> Schema | None:
+        """The widest dtypes. If some values do not fit those, their own; failing that, back."""
+        target = self.target(alike[0])
+        widest = reduce(_common, alike, target or alike[0])
+        if widest != target:
+            return widest if self.schemas.count(widest) < 2 else None
+        stubborn = {n: k for each in alike for n, k in each.items() if k != widest.get(n, k)}
+        return None if widest | stubborn in self.schemas else widest | stubborn
 
     def conformed(self, block: Mapping[str, Values], target: Schema) -> dict[str, Values]:
         """As much of the target as can be had with no change of value."""
         kept = {k: v for k, v in block.items() if k in target or not self._is_optional(k)}
         for name, values in kept.items():
-            wanted = target[name].dtype if name in target else TEXT
-            if isinstance(values, Coded) or values.dtype.kind not in "biufc" or wanted == TEXT:
+            if isinstance(values, Coded) or values.dtype.kind not in "biufc" or name not in target:
                 continue
-            if values.dtype != wanted and (
-                self.is_fixed or _wider(values.dtype.name, wanted) == wanted
-            ):
-                kept[name] = _cast(values, wanted)
+            wanted = target[name].dtype
+            if wanted != TEXT and values.dtype != wanted:
+                wider = Kind(_wider(values.dtype.name, wanted), target[name].shape)
+                if self.is_fixed or any(schema.get(name) == wider for schema in self.schemas):
+                    kept[name] = _cast(values, wanted)
         return kept
 
+    def check_held(self, where: str, conformed: Schema, target: Schema) -> None:
+        """An episode that needs a wider store is not bad, so it must not be skipped."""
+        if (
+            self.appends_to
+            and conformed != target
+            and _common(conformed, target).keys() == target.keys()
+        ):
+            raise ReplayError(
+                f"{where} {difference(conformed, target)}, and an append cannot widen the store",
+                remedy=f"Convert {self.appends_to} and these replays into a new store",
+            )
+
     def _is_optional(self, name: str) -> bool:
-        return name not in self.asked_for and any(is_under(name, group) for group in self.optional)
+        asked = (each for each in self.asked_for if each not in self.optional)
+        is_in_group = any(is_under(name, group) for group in self.optional)
+        return is_in_group and not any(is_under(name, each) for each in asked)
 
 
 def changes(given: Schema, conformed: Schema) -> Iterator[Note]:
@@ -112,7 +142,7 @@ def _wider(first: str, second: str) -> str:
 
 def _cast(values: Array, dtype: str) -> Array:
     """The values in another dtype, or as they are if any would change."""
-    if values.dtype.kind == "c" != np.dtype(dtype).kind:
+    if values.dtype.kind == "c" and np.dtype(dtype).kind != "c":
         return values
     with np.errstate(all="ignore"):
         cast = values.astype(dtype)

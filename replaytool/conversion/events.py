@@ -3,63 +3,77 @@
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
 from replaytool import interrupts
 from replaytool.conversion.agreement import Agreement, changes
 from replaytool.errors import ArgumentError, UnknownNameError
-from replaytool.fields import Coded, is_observation
+from replaytool.fields import Coded, is_observation, is_under
 from replaytool.images import image_axes, resize
 from replaytool.schema import Schema, Values, kinds_of
 from replaytool.sources.base import Bad, End, Event, Note, Options, Steps, Task
 from replaytool.sources.blame import bad, explained
 from replaytool.sources.decoders.rows import rows_per_block
 
+_NO_STEP = Note("Episodes dropped, as they have no step", 1, warning=True)
+
 
 def events(task: Task, options: Options, agreement: Agreement) -> Iterator[Event]:
     """The events of the wanted episodes. Each that begins has an `End`, or is named by a `Bad`."""
     if task.problem:
         return iter([Bad(task.problem)])
-    return _agreeing(_shaped(_wanted(task, options), task, options), agreement)
+    return _agreeing(_shaped(_wanted(task, options, agreement), task, options), task, agreement)
 
 
-def _wanted(task: Task, options: Options) -> Iterator[Event]:
+def _wanted(task: Task, options: Options, agreement: Agreement) -> Iterator[Event]:
     begun: dict[str, None] = {}
     void: set[str] = set()
+    ended: set[str] = set()
+    needed = [name for name in options.fields if name.partition("/")[0] in agreement.optional]
+
+    def spoilt(episode: str, cause: str, remedy: str) -> Bad:
+        void.add(episode)
+        return Bad(str(bad(f"{task.files[0]}, episode {episode!r}", cause, remedy)), [episode])
+
     try:
         for event in _checked(task):
             if isinstance(event, Note):
                 yield event
             elif isinstance(event, Bad):
+                if late := [e for e in event.episodes if e in ended and e not in begun]:
+                    raise TypeError(f"a Bad for {late[0]!r} must come before its End")
                 void.update(event.episodes)
                 for episode in event.episodes:
                     begun.pop(episode, None)
                 if not event.episodes or any(map(options.wants, event.episodes)):
                     yield event
-            elif event.episode in void or not (
-                event.episode in begun or options.wants(event.episode)
+            elif (episode := event.episode) in void or not (
+                episode in begun or options.wants(episode)
             ):
                 continue
-            elif isinstance(event, Steps):
-                begun[event.episode] = None
-                yield event
-            elif event.episode in begun:
-                del begun[event.episode]
-                yield event
+            elif isinstance(event, End):
+                ended.add(episode)
+                yield event if episode in begun else _NO_STEP
+                begun.pop(episode, None)
+            elif lacking := [n for n in needed if not any(is_under(f, n) for f in event.fields)]:
+                begun.pop(episode, None)
+                yield spoilt(episode, f"lacks {lacking[0]!r}", "Choose other --fields")
             else:
-                yield Note("Episodes dropped, as they have no step", 1, warning=True)
+                begun[episode] = None
+                yield event
     except Exception as error:
         yield Bad(str(explained(task.files[0], error)), list(begun))
         return
     for episode in begun:
-        where = f"{task.files[0]}, episode {episode!r}"
-        reason = bad(where, "has steps and no end", "Its format must yield an End for it")
-        yield Bad(str(reason), [episode])
+        yield spoilt(episode, "has steps and no end", "Its format must yield an End for it")
+    unseen = (e for e in task.episodes or () if e not in ended and e not in void)
+    yield Note("Episodes that were listed and not found", sum(map(options.wants, unseen)), True)
 
 
 def _checked(task: Task) -> Iterator[Event]:
-    """The task's own events, with arrays for values, and without blocks of no rows."""
+    """The task's own events in plain types, and without blocks of no rows."""
     stream = iter(task.read())
     while True:
         interrupts.check()
@@ -68,10 +82,6 @@ def _checked(task: Task) -> Iterator[Event]:
             event = next(stream, stream)
         if event is stream:
             return
-        if not isinstance(event, Steps | End | Note | Bad):
-            raise TypeError(
-                f"a task must yield Steps, End, Note or Bad, not {type(event).__name__}"
-            )
         if isinstance(event, Steps | End) and not isinstance(event.episode, str):
             raise TypeError(f"an episode's id must be a string, not {event.episode!r}")
         if isinstance(event, Steps):
@@ -79,9 +89,23 @@ def _checked(task: Task) -> Iterator[Event]:
             if not fields or any(map(len, fields.values())):
                 yield Steps(event.episode, fields)
         elif isinstance(event, End):
-            yield event._replace(final=_arrays(event.final or {}) or None)
-        else:
+            ending = _flag(event.terminated), _flag(event.truncated)
+            yield End(event.episode, *ending, _arrays(event.final or {}) or None, event.metadata)
+        elif isinstance(event, Bad):
+            episodes = [event.episodes] if isinstance(event.episodes, str) else event.episodes
+            yield Bad(str(event.reason), episodes)
+        elif isinstance(event, Note):
             yield event
+        else:
+            raise TypeError(
+                f"a task must yield Steps, End, Note or Bad, not {type(event).__name__}"
+            )
+
+
+def _flag(value: Any) -> bool:
+    if isinstance(value, str | list | tuple) or getattr(value, "size", 1) != 1:
+        raise TypeError("an End takes one flag for the whole episode")
+    return bool(value)
 
 
 def _arrays(block: Mapping[str, Values]) -> dict[str, Values]:
@@ -138,7 +162,7 @@ def _resized(
         yield {name: values[rows] for name, values in block.items()} | resized
 
 
-def _agreeing(stream: Iterator[Event], agreement: Agreement) -> Iterator[Event]:
+def _agreeing(stream: Iterator[Event], task: Task, agreement: Agreement) -> Iterator[Event]:
     schemas: dict[str, Schema] = {}  # of each open episode's first block
     notes: dict[str, set[Note]] = {}
 
@@ -150,7 +174,9 @@ def _agreeing(stream: Iterator[Event], agreement: Agreement) -> Iterator[Event]:
                 block = agreement.conformed(block, target)
                 kinds = rest | kinds_of(block)
                 notes.setdefault(episode, set()).update(changes(given, kinds))
-            agreement.reconcile(schemas.setdefault(episode, kinds), [kinds])
+                agreement.check_held(f"{task.files[0]}: episode {episode!r}", kinds, target)
+            if (first := schemas.setdefault(episode, kinds)) != kinds:
+                agreement.reconcile([first, kinds])
         return block
 
     for event in stream:

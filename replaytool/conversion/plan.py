@@ -31,7 +31,7 @@ class PlannedTask(NamedTuple):
 
     @property
     def input_bytes(self) -> int:
-        return sum(file.size for file in self.task.files)
+        return self.task.nbytes or sum(file.size for file in self.task.files)
 
 
 @dataclass
@@ -42,8 +42,9 @@ class Plan:
 
     @property
     def optional(self) -> tuple[str, ...]:
-        """The groups of fields that only some episodes may have."""
-        return tuple(sorted({name for source in self.sources for name in source.format.optional}))
+        """The groups of fields that every source's format lets episodes lack."""
+        groups = [set(source.format.optional) for source in self.sources]
+        return tuple(sorted(set.intersection(*groups)))
 
 
 def make_plan(

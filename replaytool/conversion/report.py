@@ -19,8 +19,9 @@ class Notes:
             self.add(note)
 
     def add(self, note: Note) -> None:
-        if note.amount is not None and (earlier := self._by_text.get(note.text)):
-            note = note._replace(amount=note.amount + (earlier.amount or 0))
+        if note.amount is not None:
+            earlier = self._by_text.get(note.text, Note(note.text)).amount or 0
+            note = Note(note.text, int(note.amount) + earlier, bool(note.warning))
         if note.amount != 0:
             self._by_text[note.text] = note
 

@@ -1,14 +1,16 @@
 """Where a run starts: afresh, after what a store already has, or at an earlier run's checkpoint."""
 
 import hashlib
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from replaytool.conversion.agreement import Agreement
-from replaytool.conversion.plan import Plan, PlannedTask
+from replaytool.conversion.plan import Plan, PlannedTask, joint_hash
 from replaytool.conversion.report import Notes, Tally
 from replaytool.conversion.request import Request
 from replaytool.layout.manifest import FINGERPRINTS, Manifest, read_manifest
+from replaytool.layout.shards import check_files
 from replaytool.layout.tables import Tables, checked_tables
 from replaytool.schema import Kind, Schema
 from replaytool.sources.base import Note
@@ -26,6 +28,7 @@ class Start:
     base: Manifest | None = None
     tables: Tables | None = None
     resumed_episodes: int = 0
+    unchanged: Sequence[str] = ()  # ids of the tasks that were passed over
 
 
 class Checkpoints:
@@ -36,31 +39,36 @@ class Checkpoints:
         sources = [(source.path, source.format.name) for source in plan.sources]
         self._hash = hashlib.blake2b(ascii((VERSION, request.compress, sources)).encode())
         self._hashed = 0
+        self._whole_plan = joint_hash(planned.fingerprint for planned in start.tasks)
 
     def progress(self) -> dict[str, Any]:
         tally, schemas = self._start.tally, self._start.agreement.schemas
-        return {"identity": self._identity(tally), "tally": tally.to_json(), "schemas": schemas}
+        identity = self._identity(tally, schemas)
+        return {"identity": identity, "tally": tally.to_json(), "schemas": schemas}
 
     def restored(self, progress: Any) -> Start | None:
         start = self._start
         try:
-            tally, schemas = Tally.from_json(progress["tally"]), map(_schema, progress["schemas"])
+            tally = Tally.from_json(progress["tally"])
+            schemas = tuple(map(_schema, progress["schemas"]))
         except (KeyError, TypeError):
             return None
-        same = progress.get("identity") == self._identity(tally)
+        same = progress.get("identity") == self._identity(tally, schemas)
         grown = tally.complete and tally.tasks_done != len(start.tasks)
         stricter = tally.skipped and not self._request.skip_bad
         if not same or grown or stricter:
             return None
-        agreement = start.agreement.with_schemas(schemas)
-        return Start(start.tasks, tally, agreement, start.base, None, tally.num_episodes)
+        agreement = replace(start.agreement, schemas=schemas)
+        return replace(start, tally=tally, agreement=agreement, resumed_episodes=tally.num_episodes)
 
-    def _identity(self, tally: Tally) -> str:
+    def _identity(self, tally: Tally, schemas: Sequence[Schema]) -> str:
         """Equal for two runs exactly if their first tasks give the same staged store."""
         for planned in self._start.tasks[self._hashed : tally.tasks_done]:
             self._hash.update(planned.fingerprint.encode())
         self._hashed = tally.tasks_done
-        return self._hash.hexdigest()
+        # What was learnt may be owed to any task, done or not.
+        is_learnt = schemas and not self._start.agreement.is_fixed
+        return self._hash.hexdigest() + (self._whole_plan if is_learnt else "")
 
 
 def begin(plan: Plan, request: Request, transaction: Transaction | None) -> Start:
@@ -68,6 +76,8 @@ def begin(plan: Plan, request: Request, transaction: Transaction | None) -> Star
     if transaction is None:
         if check_output(request.output, request.overwrite, request.append) and request.append:
             base = read_manifest(request.output)
+            for array in base.arrays.values():
+                check_files(request.output, array, base.store_id)
             return afresh(plan, request, checked_tables(request.output, base))
         return afresh(plan, request, None)
     journal = transaction.journal()
@@ -96,13 +106,15 @@ def afresh(plan: Plan, request: Request, published: Tables | None) -> Start:
     # Sources that are unchanged since they entered the store are not even read.
     converted = set(published.lines(FINGERPRINTS))
     known = [planned.task for planned in plan.tasks if planned.fingerprint in converted]
-    tally.already_present = sum(options.wants(e) for task in known for e in task.episodes or ())
+    unchanged = [e for task in known for e in task.episodes or () if options.wants(e)]
+    tally.already_present = len(unchanged)
     if unlisted := sum(task.episodes is None for task in known):
         tally.notes.add(Note("Files passed over, as the store has all their episodes", unlisted))
         tally.matched = [*options.include, *options.exclude]  # for all that is known
     tasks = [planned for planned in plan.tasks if planned.fingerprint not in converted]
-    agreement = Agreement(plan.optional, options.fields, (published.manifest.schema,), True)
-    return Start(tasks, tally, agreement, published.manifest, published)
+    schemas = (published.manifest.schema,)
+    agreement = Agreement(plan.optional, options.fields, schemas, True, request.output)
+    return Start(tasks, tally, agreement, published.manifest, published, unchanged=unchanged)
 
 
 def _restored(journal: Journal, plan: Plan, request: Request, start: Start) -> Start | None:

@@ -165,11 +165,15 @@ class Conversion:
     def _history(self) -> dict[str, list[object]]:
         report, base, tally = self._report(), self._start.base, self._tally
         counts = zip(self._plan.sources, tally.per_source, strict=True)
+        repeats = [f"Already in the store, so not added: {tally.already_present:,}."]
         account = history.account(
             base.num_episodes if base else 0,
             [(source.path, source.format.name, count) for source, count in counts],
             self._request.options.to_json(),
-            *(report.num_steps, report.notes, report.warnings, report.skipped),
+            report.num_steps,
+            report.notes + repeats * bool(tally.already_present),
+            report.warnings,
+            report.skipped,
         )
         failed = set(tally.failed_tasks)
         whole = [

@@ -19,6 +19,7 @@ from replaytool.conversion.request import (
 )
 from replaytool.conversion.resume import afresh, begin
 from replaytool.conversion.rounds import Conversion
+from replaytool.conversion.survey import surveyed
 from replaytool.conversion.workers import WorkerDiedError
 from replaytool.errors import BadReplayError, DiskError, ReplayError, explaining_paths
 from replaytool.sources.base import Format, Options
@@ -28,6 +29,7 @@ from replaytool.store.transaction import Transaction, check_output, work_folder
 
 # After bad input, less work than this is cheaper to redo than to leave lying about.
 _WORTH_KEEPING_BYTES = 256 << 20
+_SURVEY_AT_RESTART = 3
 
 
 @interrupts.heeding()
@@ -123,6 +125,7 @@ def _carry_out(plan: Plan, request: Request, transaction: Transaction | None) ->
     conversion, keep_work = None, True
     try:
         start = begin(plan, request, transaction)
+        restarts = 0
         while True:
             conversion = Conversion(plan, request, start, transaction)
             try:
@@ -130,7 +133,9 @@ def _carry_out(plan: Plan, request: Request, transaction: Transaction | None) ->
                 keep_work = False
                 return report
             except Disagreement as learnt:
-                agreement = start.agreement.with_schemas([*start.agreement.schemas, *learnt.args])
+                agreement = start.agreement.learning(*learnt.args)
+            if (restarts := restarts + 1) == _SURVEY_AT_RESTART:
+                agreement = surveyed(plan, request, agreement)
             start = afresh(plan, request, None)
             start.agreement = agreement
             if transaction:

@@ -8,6 +8,7 @@ import numpy as np
 from replaytool.fields import Array
 from replaytool.layout.manifest import ACCOUNTS, ENDING_NAMES
 from replaytool.reader.index import EpisodeIndex
+from replaytool.system import late_import
 
 _BINS = 16
 
@@ -66,6 +67,7 @@ def _distribution(values: Array) -> dict[str, Any] | None:
     values = values[np.abs(values) < 1e300]  # finite, and still so when added up
     if not len(values):
         return None
+    late_import("numpy.ma")  # which np.median would import with no care for forks
     least, most = values.min().item(), values.max().item()
     bins = ((values - least) / ((most - least) or 1) * _BINS).astype(int).clip(0, _BINS - 1)
     return {

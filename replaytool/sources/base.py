@@ -4,6 +4,7 @@ A `Format` picks out the files that are its own and lists the work as tasks. Rea
 a stream of events, in which episodes may interleave.
 """
 
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple, TypeAlias
@@ -128,6 +129,11 @@ class Task:
     environment: str | None = None
     field_names: frozenset[str] = field(default_factory=frozenset)
     problem: str | None = None
+    nbytes: int | None = None  # what it reads, where the sizes of its files do not show that
+
+    def __post_init__(self) -> None:
+        self.steps = None if self.steps is None else int(self.steps)
+        self.fps = float(self.fps) if self.fps and 0 < self.fps < math.inf else None
 
     @classmethod
     def broken(cls, files: Sequence[File], error: Exception, episode: str | None = None) -> "Task":

@@ -117,7 +117,7 @@ def reader_failed(where: object, error: Exception) -> ReaderError:
 def _shows_damage(file: File, error: Exception) -> bool:
     if isinstance(error, json.JSONDecodeError):
         stops_short = re.fullmatch(r"[\w.+-]*\s*", error.doc[error.pos :]) is not None
-        is_open = error.doc.lstrip().startswith(("{", "[")) and error.msg != "Extra data"
+        is_open = re.match(r'\s*\{\s*"', error.doc) is not None and error.msg != "Extra data"
         return is_open and (stops_short or error.msg.startswith("Unterminated string"))
     if isinstance(error, zipfile.BadZipFile):
         return file.head.startswith(b"PK") or "CRC" in str(error)

@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from replaytool.fields import Array, is_under
-from replaytool.sources.base import End, Event, Format, Found, Note, Options, Task, or_broken
+from replaytool.sources.base import Event, Format, Found, Note, Options, Task, or_broken
 from replaytool.sources.blame import bad
 from replaytool.sources.decoders import transitions
 from replaytool.sources.decoders.hdf5 import is_hdf5, leaves, open_hdf5, root_keys
@@ -18,11 +18,9 @@ from replaytool.sources.decoders.rows import (
     flags,
     length_of,
     lengths_text,
-    observation_at,
     squeezed,
-    steps,
 )
-from replaytool.sources.decoders.transitions import TERMINAL, Borders
+from replaytool.sources.decoders.transitions import TERMINAL, Borders, episodes_with_final_rows
 from replaytool.sources.files import File
 from replaytool.sources.naming import distinct, left_out
 
@@ -69,9 +67,18 @@ def read(file: File, options: Options) -> Iterator[Event]:
         columns = {name: arrays[key] for key, name in names.items()}
         if "reward" in columns:
             columns["reward"] = squeezed(columns["reward"])
-        yield from (*notes, *renamed)
-        if _is_d3rlpy_0(settings, columns, borders):
-            yield from _late_rewards(file, columns, borders)
+        yield from (*arrays.notes, *notes, *renamed)
+        may_be_late = "timeouts" not in marks and not successors and "reward" in columns
+        if may_be_late and _has_late_rewards(settings, columns["reward"], borders, options):
+            if options.max_episode_steps or options.split_on != "auto":
+                cause = "is from d3rlpy 0, whose own flags mark the rows of final observations"
+                raise bad(file, cause, "Drop --split-on and --max-episode-steps")
+            yield from episodes_with_final_rows(file.stem, columns, borders, {"reward": 1})
+            yield Note(
+                "Read as d3rlpy 0: rewards moved one row earlier, and last rows are final "
+                "observations. If the file is not, pass --option rewards=in_step",
+                warning="create_mask" not in settings and not options.switch("rewards"),
+            )
         else:
             stream = transitions.from_columns(columns, successors, borders)
             yield from transitions.episodes(file.stem, stream)
@@ -113,25 +120,18 @@ def _borders(
     return transitions.choose_borders(terminals, timeouts, options, goal_flags=True)
 
 
-def _is_d3rlpy_0(settings: set[str], columns: Mapping[str, Rows], borders: Borders) -> bool:
-    """Its earliest files lack `create_mask`, but show themselves by a filler for a first reward."""
-    if "version" in settings or not settings or "reward" not in columns:
+def _has_late_rewards(
+    settings: set[str], rewards: Rows, borders: Borders, options: Options
+) -> bool:
+    """d3rlpy 0's earliest files lack `create_mask`, but have a filler for each first reward."""
+    if told := options.switch("rewards"):
+        return told == "late"
+    if "version" in settings or not settings & {"create_mask", "discrete_action"}:
         return False
     firsts = np.flatnonzero(np.r_[True, borders.last][:-1]).tolist()
-    return "create_mask" in settings or not any(columns["reward"][n : n + 1].any() for n in firsts)
+    return "create_mask" in settings or not any(rewards[n : n + 1].any() for n in firsts)
 
 
-def _late_rewards(file: File, columns: Mapping[str, Rows], borders: Borders) -> Iterator[Event]:
-    """A row has the reward that led to it, and an episode's last row is its final observation."""
-    finals = np.flatnonzero(np.r_[borders.last[:-1], True][: len(borders.last)]).tolist()
-    for number, (before, final) in enumerate(zip([-1, *finals], finals, strict=False)):
-        episode = f"{file.stem}/episode_{number}"
-        yield from steps(episode, columns, before + 1, final, {"reward": 1})
-        ending = borders.terminated[final], borders.truncated[final]
-        yield End(episode, *ending, observation_at(columns, final))
-    yield Note(
-        "Read as d3rlpy 0: rewards moved one row earlier, and last rows are final observations"
-    )
-
-
-FORMAT = Format("d4rl", find, flags=("split_on", "max_episode_steps"))
+FORMAT = Format(
+    "d4rl", find, options={"rewards": ("in_step", "late")}, flags=("split_on", "max_episode_steps")
+)

@@ -37,10 +37,11 @@ _CHOOSE = "Pass --format dreamer-v2, dreamer-v3 or npz to say how its rows align
 def _name(key: str, keys: Collection[str]) -> str:
     if key == "reward" or is_under(key, "action"):
         return key
-    if key.startswith("action_"):
+    if key.startswith("action_") and "action" not in keys:
         return f"action/{key}"
     # Crafter logs much besides the image, and only the image is observed.
-    is_logged = _INFO.fullmatch(key) or ("done" in keys and key not in ("image", "observation"))
+    is_crafter = "done" in keys and "is_first" not in keys
+    is_logged = _INFO.fullmatch(key) or (is_crafter and key not in ("image", "observation"))
     is_skill = key in _SKILLS and "observation" in keys
     return f"info/{key}" if is_logged or is_skill else f"observation/{key}"
 
@@ -75,7 +76,9 @@ def _columns(
 def _is_episode(file: File, keys: set[str]) -> bool:
     crafter = re.search(r"-ach\d+-len\d+$", file.stem) or any("achievement_" in key for key in keys)
     marked = crafter or "discount" in keys or keys >= {"is_first", "is_terminal"}
-    return "action" in keys and bool(marked or keys >= {"is_first", "is_last"})
+    return any(is_under(key, "action") for key in keys) and bool(
+        marked or keys >= {"is_first", "is_last"}
+    )
 
 
 def find_episodes(files: Sequence[File], options: Options) -> Found:
@@ -90,8 +93,8 @@ def read_episode(file: File, told: bool) -> Iterator[Event]:
     with open_npz(file) as arrays:
         columns, notes = _columns(file, arrays)
         yield from notes
-        length = length_of(arrays["action"]) - 1
-        filler = not any(_is_set(arrays[key][:1]) for key in ("action", "reward") if key in arrays)
+        taken = [rows for name, rows in columns.items() if name.startswith(("action", "reward"))]
+        length, filler = length_of(taken[0]) - 1, not any(_is_set(rows[:1]) for rows in taken)
         named = re.search(rf"(-|_|len)({length}|{length + 1})$", file.stem)
         plain = filler and (named or "discount" not in arrays or "is_first" in arrays)
         if not told and not plain:
@@ -164,6 +167,8 @@ def read_chain(chain: Sequence[Chunk]) -> Iterator[Event]:
                     continue
                 if carried and _outline(carried) != _outline(rows):
                     raise MalformedError("its arrays differ from those of the chunk before it")
+                if not carried and not rows["is_first"][0]:
+                    yield Note("Episodes that lack their start, as earlier chunks are gone", 1)
                 if carried:
                     rows = {key: np.concatenate([carried[key], rows[key]]) for key in rows}
                 carried = cut(rows, slice(-1, None))
@@ -181,6 +186,8 @@ def read_chain(chain: Sequence[Chunk]) -> Iterator[Event]:
                         ending = marks["is_terminal"][final], marks["is_last"][final]
                         yield End(episode, *ending, observation_at(rows, final))
                         number, started = number + 1, False
+                    elif final < count - 1 and marks["is_first"][final]:
+                        yield Note("Episodes dropped, as they have no step", 1, warning=True)
         except Exception as error:
             yield Bad(str(explained(chunk.file, error)), [f"{prefix}/episode_{number}"])
             number, started, carried = number + 1, False, {}

@@ -40,7 +40,8 @@ def _tasks(root: File, index: EpisodeIndex, options: Options) -> Iterator[Task]:
         some = index.pick(wanted[start:stop])
         name, steps = f"{root.folder.name}/{some.ids[0]}", int(some.lengths.sum())
         read_some = partial(read, some, some.ids, options)
-        yield Task(name, [root], read_some, some.ids, steps, index.snapshot.manifest.fps)
+        fps = index.snapshot.manifest.fps
+        yield Task(name, [root], read_some, some.ids, steps, fps, nbytes=steps * step_bytes)
 
 
 def read(index: EpisodeIndex, ids: Sequence[str], options: Options) -> Iterator[Event]:

@@ -7,6 +7,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from replaytool.fields import is_observation
 from replaytool.sources.base import (
     End,
@@ -51,6 +53,7 @@ def _tasks(file: File, options: Options) -> Found:
     with open_hdf5(file) as root:
         data = child(root, "data")
         names = [name for name in names_in(data) if name.startswith("demo_")]
+        others = [name for name in names_in(data) if not name.startswith("demo_")]
         masks = leaves(child(root, "mask")) if "mask" in root else {}
         with expecting("a mask of demos"):
             members = {mask: set(rows[:].astype(str).tolist()) for mask, rows in masks.items()}
@@ -61,6 +64,7 @@ def _tasks(file: File, options: Options) -> Found:
             fps = float(arguments["env_kwargs"]["control_freq"])
     if names:
         yield file
+        yield from left_out(others, "not named as a demo", warning=True)
     demos = [
         (name, {**shared, "masks": sorted(mask for mask in members if name in members[mask])})
         for name in sorted(names, key=natural_key)
@@ -104,10 +108,11 @@ def _demo(
             wanted[key] = name
     names, renamed = distinct(wanted)
     columns = {n: squeezed(arrays[k]) if n == "reward" else arrays[k] for k, n in names.items()}
-    small = {key: rows[()] for key, rows in beside.items() if _is_small(rows)}  # type: ignore[index]
+    kept = [key for key, rows in beside.items() if _is_small(rows) and key not in metadata]
+    small = {key: np.asarray(beside[key]) for key in kept}
     if small:
         yield Note(f"Kept as metadata, since they are not per step: {some_of(sorted(small), 12)}")
-    yield from (*renamed, *left_out(beside.keys() - small.keys(), "not per step"))
+    yield from (*arrays.notes, *renamed, *left_out(beside.keys() - small.keys(), "not per step"))
     if not any(map(is_observation, columns)):
         yield Note("Demos with simulator states (info/states) but no observations", 1, warning=True)
     yield from steps(episode, columns, 0, length)
@@ -118,4 +123,4 @@ def _is_small(rows: Rows) -> bool:
     return rows.dtype.kind in "biuf" and math.prod(rows.shape) <= _MAX_METADATA_VALUES
 
 
-FORMAT = Format("robomimic", find)
+FORMAT = Format("robomimic", find, optional=("info",))

@@ -14,7 +14,7 @@ import numpy as np
 from replaytool.errors import ArgumentError
 from replaytool.fields import Array
 from replaytool.sources.base import End, Event, Format, Found, Note, Options, Steps, Task, or_broken
-from replaytool.sources.blame import bad, expecting, explained
+from replaytool.sources.blame import MalformedError, bad, expecting, explained
 from replaytool.sources.decoders import images
 from replaytool.sources.decoders.lines import numbered_lines, text_head
 from replaytool.sources.decoders.rows import rows_per_block
@@ -150,17 +150,17 @@ def read_inputs(file: File) -> tuple[dict[str, Array], list[Note]]:
             down = {_ACTION_OF_KEY.get(key) for key in keyboard.get("keys", [])}
             unmapped += None in down
             down = (down | {_ACTION_OF_BUTTON.get(button) for button in held}) - {None}
-            motion = float(mouse.get("dy", 0)), float(mouse.get("dx", 0))
+            motion = _number(mouse, "dy"), _number(mouse, "dx")
             columns["info/is_null"].append(not down and motion == (0, 0))
             if tick.get("hotbar", slot) != slot:  # the wheel changes the slot with no key
-                slot = tick["hotbar"]
+                slot = int(_number(tick, "hotbar"))
                 down.add(f"hotbar.{slot + 1}")
             columns["buttons"].append([button in down for button in _BUTTONS])
             columns["action/camera"].append(motion)
             columns["info/gui_open"].append(bool(tick.get("isGuiOpen")))
-            columns["info/mouse_position"].append([float(mouse.get(axis, 0)) for axis in "xy"])
+            columns["info/mouse_position"].append([_number(mouse, axis) for axis in "xy"])
             for key in _STATE.keys() & tick.keys():
-                columns[key].append(tick[key])
+                columns[key].append(_number(tick, key))
         buttons = np.array(columns.pop("buttons"), np.int64)
         state = {key: np.array(columns.pop(key), _STATE[key]) for key in _STATE if key in columns}
     fields = {name: np.array(values) for name, values in columns.items()}
@@ -173,6 +173,13 @@ def read_inputs(file: File) -> tuple[dict[str, Array], list[Note]]:
         *left_out(state.keys() - whole.keys(), "only some lines have it"),
     ]
     return fields | {f"info/{key}": values for key, values in whole.items()}, notes
+
+
+def _number(values: dict[str, Any], key: str) -> float:
+    try:
+        return float(values.get(key, 0))
+    except (TypeError, ValueError):
+        raise MalformedError(f"{key!r} is {json.dumps(values[key])[:40]}, not a number") from None
 
 
 @contextmanager

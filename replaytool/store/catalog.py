@@ -16,8 +16,6 @@ from replaytool.schema import Schema
 from replaytool.store.blueprint import Compress, compressed_fields, empty_store
 from replaytool.system import cached
 
-_FIRST_OF_SEVERAL = "/episode_0"
-
 
 def digest(length: int, ending: int, checksums: Sequence[int]) -> int:
     """Equal for episodes with equal steps, endings and final observations."""
@@ -68,13 +66,13 @@ class Catalog:
         is_new = self._contents.get(episode_id) != content
         return Place(episode_id, is_new, [episode_id] if is_new and episode_id in self else ())
 
-    def place_from(self, source: Path, episode_id: str, content: int) -> Place:
+    def place_from(self, source: Path, file_id: str, episode_id: str, content: int) -> Place:
         """For a source's episode, which gets the source's name in front if its id is taken."""
         place = self._walk(source, episode_id, content)
         # A file's only episode has the file's id, and is its episode 0 once the file has grown.
-        twin = episode_id.removesuffix(_FIRST_OF_SEVERAL)
-        twin = twin if twin != episode_id else episode_id + _FIRST_OF_SEVERAL
-        if place.is_new and twin in self._published:
+        first = f"{file_id}/episode_0"
+        twin = {file_id: first, first: file_id}.get(episode_id)
+        if place.is_new and twin is not None and twin in self._published:
             other = self._walk(source, twin, content)
             if not other.is_new:
                 return other

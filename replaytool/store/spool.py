@@ -47,7 +47,9 @@ class OpenEpisode:
 
 def metadata_text(metadata: Mapping[str, Any] | None) -> str:
     def plain(value: Any) -> Any:
-        if isinstance(value, np.ndarray | np.generic):
+        if isinstance(value, np.floating):
+            return float(value)  # a long double has no Python type
+        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind != "c":
             return value.tolist()
         if isinstance(value, Path):
             return str(value)

@@ -47,6 +47,9 @@ class Writer:
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
         self._open: dict[threading.Thread, OpenEpisode | None] = {}
+        self._is_concurrent = False
+        self._enders: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+        self._has_ended = False
         weakref.finalize(self, recording.close)
 
     def add_episode(
@@ -72,7 +75,7 @@ class Writer:
         """Add one step to the open episode: the observation, the action taken, its reward."""
         with self._recording.exclusive():
             block = {name: value[None] for name, value in self._arrays(step).items()}
-            thread = threading.current_thread()
+            thread = self._claim()
             self._open[thread] = self._recording.add(self._open.get(thread), block)
             self._recording.commit_if_due()
 
@@ -95,7 +98,8 @@ class Writer:
             final = self._final(final_observation)
             try:
                 added = self._recording.end(episode, *ending, final, id, metadata)
-                self._open[thread] = None
+                self._open[thread], self._has_ended = None, True
+                self._enders.add(thread)
             finally:
                 self._drop_spent_episodes()
             self._recording.commit_if_due()
@@ -119,6 +123,14 @@ class Writer:
                     self._recording.end(episode)
             finally:
                 self._recording.close()
+        strays = [t for t, episode in self._open.items() if episode and t not in self._enders]
+        if strays and self._is_concurrent and self._has_ended:
+            warnings.warn(
+                f"{self._recording.path}: the steps of {strays[0].name} were never ended, and are "
+                "an episode of their own. If threads took turns at one episode, it is now split: "
+                "add all its steps from one thread.",
+                stacklevel=2,
+            )
         if not self._recording.num_episodes:
             message = f"{self._recording.path}: no episode was added, so no store was written."
             warnings.warn(message, stacklevel=2)
@@ -171,11 +183,23 @@ class Writer:
         self._recording.commit_if_due()
         return added
 
+    def _claim(self) -> threading.Thread:
+        """This thread. One that ended while it alone added steps hands its episode on to it."""
+        thread = threading.current_thread()
+        if self._open.get(thread) is None:
+            busy = [each for each, episode in self._open.items() if episode]
+            if busy and not self._is_concurrent and not busy[0].is_alive():
+                self._open[thread] = self._open.pop(busy[0])
+            elif busy:
+                self._is_concurrent = True
+        return thread
+
     def _thread_to_end(self) -> threading.Thread:
-        """This one, unless it never adds steps and only one other has an open episode."""
+        """This one, unless it is not one of several actors and only one has an open episode."""
         thread = threading.current_thread()
         busy = [each for each, episode in self._open.items() if episode]
-        return busy[0] if thread not in self._open and len(busy) == 1 else thread
+        may_end_any = thread not in self._open or not self._is_concurrent
+        return busy[0] if may_end_any and len(busy) == 1 else thread
 
     def _drop_spent_episodes(self) -> None:
         """Those that an error tore, and the empty places of threads that have ended."""

@@ -66,8 +66,10 @@ class Inspection:
         faults = [f for array in tables for _, f in self._shards(array, None, advance)]
         faults = faults or self._table_faults()
         yield from faults
-        for name in manifest.fields:
-            yield from self._field(name, advance, by_episode=not faults)
+        for name, stored in manifest.fields.items():
+            yield from (found := self._field(name, advance, by_episode=not faults))
+            if name == "reward" and not stored.categories and not found and not faults:
+                yield from self._wrong_returns()
 
     def _metadata_problem(self, name: str, expected: bytes) -> str | None:
         found, earlier = b"", None
@@ -97,13 +99,41 @@ class Inspection:
         try:
             _ = tables.lengths, tables.ids
             for path in manifest.arrays:
-                if path.endswith(".jsonl") and path != layout.EPISODE_METADATA:
+                if path.endswith(".jsonl"):
                     tables.lines(path)
-            if tables.metadata_ends[-1] != manifest.arrays[layout.EPISODE_METADATA].rows:
+            borders = np.flatnonzero(tables.read(layout.EPISODE_METADATA) == ord("\n")) + 1
+            if not np.array_equal(borders, tables.metadata_ends):
                 raise damaged(self._root / layout.METADATA_ENDS, "it does not fit the metadata")
         except DamagedStoreError as error:
             return [Finding(str(error), str(self._root / "episodes"))]
         return []
+
+    def _wrong_returns(self) -> Iterator[Finding]:
+        tables = self._tables
+        sums, sizes = np.zeros((2, len(tables.ends)))
+        with np.errstate(all="ignore"):
+            for episodes, block in self._blocks("reward"):
+                values = block.real.astype(float).reshape(len(block), -1)
+                np.add.at(sums, episodes, values.sum(axis=1))
+                np.add.at(sizes, episodes, np.abs(values).sum(axis=1))
+            wrong = np.flatnonzero(np.abs(sums - tables.returns) > 1e-6 * sizes)
+        if len(wrong):
+            path, ids = self._root / layout.RETURNS, [tables.ids[number] for number in wrong]
+            yield Finding(
+                str(damaged(path, "it is not the sum of the rewards")), str(path), None, ids
+            )
+
+    def _blocks(self, name: str) -> Iterator[tuple[Array, Array]]:
+        """A field's rows, with each one's episode."""
+        array = self._manifest.arrays[self._manifest.fields[name].steps]
+        column = Column(self._root, array, self._manifest.store_id)
+        step = max(1, BLOCK_BYTES // max(8, array.row_bytes))
+        for start in range(0, array.rows, step):
+            rows = np.arange(start, min(start + step, array.rows))
+            yield (
+                self._tables.ends.searchsorted(rows, "right"),
+                column.copy(start, start + len(rows)),
+            )
 
     def _field(self, name: str, advance: Callable[[int], None], by_episode: bool) -> list[Finding]:
         """Each shard against its checksum and, in the same pass, each episode against its own."""
@@ -169,19 +199,12 @@ class Inspection:
             yield Finding(f"Not part of the store, and never read: {some_of(strays)}.{cause}")
 
     def _non_finite(self, name: str) -> Finding:
-        array = self._manifest.arrays[self._manifest.fields[name].steps]
-        column, step = (
-            Column(self._root, array, self._manifest.store_id),
-            BLOCK_BYTES // array.row_bytes or 1,
-        )
         nans = infinities = 0
         episodes: set[int] = set()
-        for start in range(0, array.rows, step):
-            block = column.copy(start, min(start + step, array.rows))
+        for owners, block in self._blocks(name):
             nan, infinite = np.isnan(block), np.isinf(block)
             nans, infinities = nans + int(nan.sum()), infinities + int(infinite.sum())
-            rows = start + np.flatnonzero((nan | infinite).reshape(len(block), -1).any(axis=1))
-            episodes.update(self._tables.ends.searchsorted(rows, "right").tolist())
+            episodes.update(owners[(nan | infinite).reshape(len(block), -1).any(axis=1)].tolist())
         message = f"{counted(nans, 'NaN value')} and {counted(infinities, 'infinite value')}."
         return Finding(message, None, name, [self._tables.ids[n] for n in sorted(episodes)])
 

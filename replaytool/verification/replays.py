@@ -27,11 +27,15 @@ from replaytool.store.vocabulary import as_text
 from replaytool.system import cached
 from replaytool.verification.files import Finding
 
+_METADATA = "the metadata differs from that"
+
 
 @dataclass
 class Compared:
     matched: list[int] = field(default_factory=list)  # numbers of the store's episodes
     differences: list[Finding] = field(default_factory=list)
+    relabelled: list[Finding] = field(default_factory=list)  # only the metadata differs
+    equal: list[str] = field(default_factory=list)
     absent: list[str] = field(default_factory=list)
     misfits: list[str] = field(default_factory=list)  # absent, and the store could not hold them
     unreadable: list[str] = field(default_factory=list)
@@ -87,9 +91,11 @@ class CompareJob:
         if candidate.fault:
             cause, field_name = candidate.fault
             message = f"{self.store.path}: {cause} in {task.files[0]}."
-            result.differences.append(
+            (result.relabelled if cause == _METADATA else result.differences).append(
                 Finding(message, str(task.files[0]), field_name, [candidate.episode.id])
             )
+        else:
+            result.equal.append(candidate.episode.id)
 
 
 class _Counterparts:
@@ -103,7 +109,7 @@ class _Counterparts:
         if not self._catalog.is_contested(self._part.source, name):
             return name
         content = self._contents[name].popleft() if self._contents.get(name) else 0
-        place = self._catalog.place_from(self._part.source, name, content)
+        place = self._catalog.place_from(self._part.source, self._task.files[0].stem, name, content)
         return next(reversed(place.rivals), None) if place.is_new else place.id
 
     def fits(self, name: str) -> bool:
@@ -169,7 +175,7 @@ class _Candidate:
             if witness.first_difference(name, "final", episode.index, values) is not None:
                 yield "the final observation differs from that", name
         if json.dumps(json.loads(metadata_text(event.metadata))) != json.dumps(episode.metadata):
-            yield "the metadata differs from that", None
+            yield _METADATA, None
 
 
 class _Witness:

@@ -21,6 +21,7 @@ from replaytool.reader.index import index_of
 from replaytool.reader.store import Store, open_store
 from replaytool.sources.base import Format, Options
 from replaytool.sources.files import closing_archives
+from replaytool.sources.formats import all_formats
 from replaytool.units import counted
 from replaytool.verification.files import Finding, Inspection
 from replaytool.verification.replays import CompareJob, Replays
@@ -52,7 +53,7 @@ def verify(
     against: Sources | None = None,
     *,
     jobs: int = 1,
-    format: Format | None = None,
+    format: str | Format | None = None,
     on_progress: Callable[[str, float], None] = lambda stage, fraction: None,
 ) -> Verdict:
     """Check every byte of a store against its checksums, and its values against replays.
@@ -74,36 +75,43 @@ def verify(
         done += size
         on_progress("Checksums", done / total)
 
-    verdict = Verdict(list(inspection.damage(advance)))
-    with suppress(DamagedStoreError):
-        if read_manifest(root).store_id != manifest.store_id:
-            raise ReplayError(f"{root}: was overwritten while it was checked. Verify it again.")
-    if verdict.ok:
-        verdict.remarks += inspection.remarks()
-        if paths:
-            _compare(open_store(root, mmap=False), paths, format, jobs, verdict, on_progress)
+    try:
+        verdict = Verdict(list(inspection.damage(advance)))
+        if verdict.ok:
+            verdict.remarks += inspection.remarks()
+            if paths:
+                _compare(open_store(root, mmap=False), paths, format, jobs, verdict, on_progress)
+    finally:
+        with suppress(DamagedStoreError):
+            if read_manifest(root).store_id != manifest.store_id:
+                raise ReplayError(f"{root}: was overwritten while it was checked. Verify it again.")
     return verdict
 
 
 def _compare(
     store: Store,
     paths: list[Path],
-    format: Format | None,
+    format: str | Format | None,
     jobs: int,
     verdict: Verdict,
     on_progress: Callable[[str, float], None],
 ) -> None:
     history = list(contributions(index_of(store).snapshot.tables))
+    given = format if isinstance(format, Format) else None
+    known = all_formats(given)[0]
     parts: list[Replays] = []
     with_skips: set[Path] = set()
     expected: set[int] = set()
     for path, own in _histories(paths, history):
         expected.update(*([each.episodes for each in own] or [range(store.num_episodes)]))
+        if unknown := [each.format for each in own if each.episodes and each.format not in known]:
+            cause = f"{path}: was converted as {unknown[0]!r}, and there is no such format"
+            raise ReplayError(cause, remedy="Install it, or pass its Format to verify")
         with_skips.update(path for each in own if each.skipped_any)
-        unrecorded = Options(format=format.name if format else None)
+        unrecorded = Options(format=format.name if isinstance(format, Format) else format)
         for options in dict.fromkeys([Options.from_json(e.options) for e in own] or [unrecorded]):
-            parts += _parts(store, path, options, format)
-    matched: set[int] = set()
+            parts += _parts(store, path, options, given)
+    matched, equal, relabelled = set[int](), set[str](), list[Finding]()
     size = -(-len(parts) // _MAX_JOBS) or 1
     work = [CompareJob(store, parts[start : start + size]) for start in range(0, len(parts), size)]
     with start_workers(jobs, len(work)) as workers:
@@ -111,6 +119,8 @@ def _compare(
         for number, (part, result) in enumerate(zip(parts, results, strict=True), 1):
             skipped = part.source in with_skips
             matched.update(result.matched)
+            equal.update(result.equal)
+            relabelled += result.relabelled
             verdict.damage += result.differences
             # What the conversion said it had skipped is not damage.
             if absent := result.absent + ([] if skipped else result.misfits):
@@ -119,6 +129,8 @@ def _compare(
             findings = verdict.remarks if skipped else verdict.damage
             findings += map(Finding, result.unreadable)
             on_progress("Replays", number / len(parts))
+    # Of an episode that several replays hold, the store has the first one's metadata.
+    verdict.damage += [each for each in relabelled if each.episodes[0] not in equal]
     verdict.compared_episodes = len(matched)
     others = set(range(store.num_episodes)) - expected
     for numbers, findings, what in (

@@ -8,7 +8,7 @@ import pytest
 import zarr
 from helpers import lengths, notes, values
 
-from replaytool import ReplayError, convert
+from replaytool import ReplayError, convert, create_store, open_store
 from replaytool.sources.naming import distinct
 
 T = np.arange(6.0)
@@ -53,8 +53,25 @@ def test_infos_that_only_some_episodes_have_are_left_out_unless_asked_for(saved,
     store = converted(path)
     assert (lengths(store), list(store.fields)[3:]) == ([2, 2, 2], ["info/x"])
     assert "'info/goal' was left out" in notes(store) and "'info/size' was left" in notes(store)
-    with pytest.raises(ReplayError, match="no field 'info/goal'"):
+    with pytest.raises(ReplayError, match="episode_1': lacks 'info/goal'"):
         convert(path, out, fields=["action", "info/goal"])
+    assert converted(path, fields=["action", "info/goal"], skip_bad=True).num_episodes == 2
+
+
+def test_a_source_whose_infos_may_differ_costs_no_other_its_own(saved, converted, tmp_path):
+    steps = {"observation/x": T[:3], "action": [0, 0], "reward": [0, 0], "info/x": [1, 2]}
+    with create_store(tmp_path / "a.zarr") as writer:
+        writer.add_episode(steps)
+    assert "info/x" in converted([tmp_path / "a.zarr", saved(minari({}))], skip_bad=True).fields
+
+
+def test_many_infos_that_differ_take_only_a_few_readings(saved, out, monkeypatch):
+    monkeypatch.setattr("replaytool.sources.minari._EPISODES_PER_TASK", 1)
+    monkeypatch.setattr("replaytool.conversion.plan._GROUP_BYTES", 1)
+    path = saved(minari(*({f"infos/{k}": T[:3] for k in range(13) if k != n} for n in range(12))))
+    starts = []
+    convert(path, out, on_progress=lambda now: now.steps or starts.append(now))
+    assert list(open_store(out).fields)[3:] == ["info/12"] and len(starts) == 4
 
 
 @pytest.mark.parametrize(
@@ -161,3 +178,15 @@ def test_a_size_that_zarr_only_declares_is_refused(sparse, tmp_path, out):
         meta.write_text(json.dumps(stated | {"shape": [10**12, *stated["shape"][1:]]}))
     with pytest.raises(ReplayError, match="most of it was never written"):
         convert(tmp_path / "a.zarr", out)
+
+
+def test_a_file_with_timeouts_is_never_taken_for_d3rlpy_0(saved, converted):
+    marks = {"terminals": T < 0, "timeouts": T == 2, "discrete_action": True}
+    assert lengths(converted(saved(FLAT | marks | {"rewards": 0 * T}))) == [3, 3]
+
+
+def test_chunks_that_were_never_written_are_mentioned(saved, converted):
+    path = saved(FLAT | {"terminals": T < 0, "timeouts": T == 2})
+    with h5py.File(path, "a") as file:
+        file.create_dataset("infos/image", (6, 1 << 18), "u1", chunks=(1, 1 << 18))[0] = 1
+    assert "Parts of 'infos/image' were never written" in notes(converted(path))

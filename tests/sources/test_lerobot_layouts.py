@@ -57,10 +57,17 @@ def build(tmp_path):
     return write
 
 
-def film(root, count, fps=10, pix_fmt="yuv420p", rotation=0):
+def film(root, count, fps=10, pix_fmt="yuv420p", rotation=0, more=()):
     """Frame n is flat grey 6n. Key frames are rare, and frames are decoded out of order."""
     with av.open(root / "a.mp4", "w") as container:
-        options = {"g": "7", "bf": "3", "b_strategy": "0", "sc_threshold": "0", "qp": "4"}
+        options = {
+            "g": "7",
+            "bf": "3",
+            "b_strategy": "0",
+            "sc_threshold": "0",
+            "qp": "4",
+            **dict(more),
+        }
         stream = container.add_stream("libx264", fps, options, width=16, height=16, pix_fmt=pix_fmt)
         if rotation:
             stream.set_display_rotation(rotation)
@@ -80,10 +87,12 @@ def times(count):
     return np.arange(count) / 10
 
 
+@pytest.mark.parametrize(("fps", "more"), [(10, {}), (1, {"x264-params": "open-gop=1"})])
 @pytest.mark.parametrize("first", range(1, 16))
-def test_an_episode_may_start_at_any_frame(build, converted, first):
-    spans = [(0, first / 10), (first / 10, 2.0)]
-    root = film(build([times(first), times(20 - first)], spans), 20)
+def test_an_episode_may_start_at_any_frame(build, converted, first, fps, more):
+    spans = [(0, first / fps), (first / fps, 20 / fps)]
+    stamps = [np.arange(count) / fps for count in (first, 20 - first)]
+    root = film(build(stamps, spans, fps=fps), 20, fps, more=more)
     assert shown(converted(root)) == [list(range(first)), list(range(first, 20))]
     assert shown(converted(root, include="episode_1")) == [list(range(first, 20))]
 
@@ -97,6 +106,8 @@ def test_an_episode_may_start_at_any_frame(build, converted, first):
         ([0, 0.1, 0.4, 0.5], 12, 10, [0, 1, 4, 5], "picked by timestamp"),
         ([0, 0.13, 0.27, 0.38], 5, 10, [0, 1, 2, 3], "timestamps stray"),
         (times(4) + 9000, 4, 10, [0, 1, 2, 3], "timestamps stray"),
+        ([0, 0.103, 0.402, 0.499], 8, 10, [0, 1, 4, 5], "picked by timestamp"),
+        (times(4) + 9000, 5, 10, [0, 1, 2, 3], "timestamps stray"),
         (times(4), 6, 10, [0, 1, 2, 3], "which no row shows: 2"),
     ],
 )
@@ -163,3 +174,11 @@ def test_odd_metadata_is_named_and_not_called_damage(build, out, info, message):
     with pytest.raises(ReplayError, match=message) as caught:
         convert(root, out)
     assert "Download" not in str(caught.value)
+
+
+def test_what_meta_does_not_list_is_mentioned(build, converted):
+    root = build([times(2)])
+    rows = {"episode_index": [0, 0, 5], "frame_index": [0, 1, 0], "timestamp": [0, 0.1, 0]}
+    save(root / "data/0/0.parquet", rows | {"next.reward": [0, 1, 2]})
+    told = notes(converted(root))
+    assert "Left out 'next.reward'" in told and "Left out 'episode_5'" in told

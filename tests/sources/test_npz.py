@@ -374,3 +374,8 @@ def test_a_file_of_another_type_is_not_called_damaged(tmp_path, out):
         np.save(file, SEEN)
     with pytest.raises(ReplayError, match=r"cannot be parsed \(File is not a zip file\)"):
         convert(tmp_path / "a.npz", out)
+
+
+def test_a_mask_of_actions_is_one_of_dreamers_observations(saved, converted):
+    store = converted(saved("a-4", **DREAMED, image=np.arange(4), action_mask=np.arange(10, 14)))
+    assert values(store, "observation/action_mask").tolist() == [10, 11, 12]

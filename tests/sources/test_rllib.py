@@ -364,3 +364,19 @@ def test_an_info_with_nulls_is_mentioned_and_costs_no_episode(run, converted):
 def test_whole_numbers_in_one_line_and_fractions_in_the_next(run, converted):
     store = converted(run([fragment(1, 0, 2), fragment(1, 2, 3, True) | {"actions": [0.5]}]))
     assert values(store, "action").tolist() == [0, 1, 0.5]
+
+
+def test_rows_with_nothing_to_count_them_by_are_not_taken_for_batches(tmp_path, out):
+    pq.write_table(pa.table({"obs": [[1, 2]] * 3, "actions": [[1, 2]] * 3}), tmp_path / "a.parquet")
+    with pytest.raises(ReplayError, match="by which to count its rows"):
+        convert(tmp_path / "a.parquet", out)
+
+
+def test_dones_at_a_truncation_is_no_termination(run, converted):
+    line = fragment(1, 0, 2, True) | {"truncateds": [False, True]}
+    assert converted(run([line])).episodes[0].ending == "truncated"
+
+
+def test_text_may_look_like_a_number_once_it_is_known_for_text(run, converted):
+    lines = [fragment(n, 0, 1, True) | {"actions": [word]} for n, word in enumerate(["go", "7"])]
+    assert values(converted(run(lines)), "action").tolist() == ["go", "7"]

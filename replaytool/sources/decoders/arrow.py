@@ -51,7 +51,10 @@ def arrays(column: Any, field: Any, name: str) -> dict[str, Array]:
     if pa.types.is_struct(column.type):
         found: dict[str, Array] = {}
         for member, values in zip(column.type, column.flatten(), strict=True):
-            found |= arrays(values, member, f"{name}/{member.name}")
+            part = arrays(values, member, f"{name}/{member.name}")
+            if twice := found.keys() & part.keys():
+                raise MalformedError(f"two of its arrays are called {twice.pop()!r}", "Rename one")
+            found |= part
         return found
     shape = [len(column)]
     while isinstance(column, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):

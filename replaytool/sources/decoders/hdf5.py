@@ -10,9 +10,11 @@ import numpy as np
 
 from replaytool.errors import require
 from replaytool.fields import Array
+from replaytool.sources.base import Note
 from replaytool.sources.blame import MalformedError, RefusedError, blaming
-from replaytool.sources.decoders.rows import MAX_ABSENT_BYTES, Arrays, Rows, check_present
+from replaytool.sources.decoders.rows import Arrays, Rows, check_present
 from replaytool.sources.files import File
+from replaytool.units import some_of
 
 _SMALL_BYTES = 1 << 20
 _MAX_DEPTH = 32
@@ -65,6 +67,7 @@ def leaves(group: Any, skip: tuple[str, ...] = ()) -> Arrays[Rows]:
     if not isinstance(group, h5py.Group):
         raise MalformedError(f"{group.name!r} is not a group")
     found: Arrays[Rows] = Arrays()
+    unwritten: list[str] = []
 
     def visit(parent: Any, prefix: str) -> None:
         if prefix.count("/") > _MAX_DEPTH:
@@ -79,10 +82,27 @@ def leaves(group: Any, skip: tuple[str, ...] = ()) -> Arrays[Rows]:
             if isinstance(node, h5py.h5g.GroupID):
                 visit(node, f"{path}/")
             elif isinstance(node, h5py.h5d.DatasetID):
-                found[path] = _rows(node, path, h5py)
+                found[path] = rows = _rows(node, path, h5py)
+                if _is_partly_unwritten(node, path, rows, h5py):
+                    unwritten.append(repr(path))
 
     visit(group.id, "")
+    if unwritten:
+        text = f"Parts of {some_of(unwritten)} were never written, and read as the fill value"
+        found.notes = [Note(text, warning=True)]
     return found
+
+
+def _is_partly_unwritten(node: Any, path: str, rows: Rows, h5py: Any) -> bool:
+    """Chunks that were never written take no room, and would read as zeros without end."""
+    itemsize = rows.dtype.itemsize
+    if math.prod(max(size, 1) for size in rows.shape) * itemsize < _SMALL_BYTES:
+        return False
+    present, properties = node.get_storage_size(), node.get_create_plist()
+    if properties.get_layout() == h5py.h5d.CHUNKED:
+        present = node.get_num_chunks() * math.prod(properties.get_chunk()) * itemsize
+    check_present(path, rows.shape, itemsize, present)
+    return bool(present < math.prod(rows.shape) * itemsize)
 
 
 def _check_link(group_id: Any, name: bytes, h5py: Any) -> None:
@@ -101,12 +121,6 @@ def _rows(node: Any, path: str, h5py: Any) -> Rows:
     shape, dtype = node.shape, node.dtype
     if shape is None:
         return np.zeros(0)
-    if math.prod(max(size, 1) for size in shape) * dtype.itemsize > MAX_ABSENT_BYTES:
-        # Chunks that were never written take no room, and read as zeros without end.
-        present = node.get_storage_size()
-        if properties.get_layout() == h5py.h5d.CHUNKED:
-            present = node.get_num_chunks() * math.prod(properties.get_chunk()) * dtype.itemsize
-        check_present(path, shape, dtype.itemsize, present)
     if dtype.kind not in "biuf" or not 0 < math.prod(shape) * dtype.itemsize < _SMALL_BYTES:
         lazy: Rows = h5py.Dataset(node)
         return lazy

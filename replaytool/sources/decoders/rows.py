@@ -1,13 +1,13 @@
 """Streaming episodes out of arrays that are read a slice at a time."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
 from replaytool.fields import BLOCK_BYTES, Array, is_observation
-from replaytool.sources.base import MAX_EXPANDED_BYTES, Steps
+from replaytool.sources.base import MAX_EXPANDED_BYTES, Note, Steps
 from replaytool.sources.blame import MalformedError
 
 MAX_ABSENT_BYTES = 64 << 20
@@ -106,18 +106,26 @@ def lengths_text(columns: Mapping[str, Rows]) -> str:
     return ", ".join(f"{name!r} has {length_of(rows)}" for name, rows in columns.items())
 
 
-def check_present(name: str, shape: tuple[int, ...], itemsize: int, present_bytes: int) -> None:
+def check_present(
+    name: str,
+    shape: tuple[int, ...],
+    itemsize: int,
+    present_bytes: int,
+    remedy: str = "Save only the rows that were filled",
+) -> None:
     """Refuse a large array that a file mostly only declares, before anything is spent on it."""
     declared = math.prod(max(size, 1) for size in shape) * max(itemsize, 1)
     if declared - present_bytes > max(MAX_ABSENT_BYTES, present_bytes):
         raise MalformedError(
             f"{name!r} is declared with the shape {shape}, and most of it was never written",
-            "Save only the rows that were filled",
+            remedy,
         )
 
 
 class Arrays(dict[str, R]):
     """A file's arrays by key. One that is asked for and absent is the file's fault."""
+
+    notes: Sequence[Note] = ()  # about how they were read
 
     def __missing__(self, key: str) -> R:
         raise MalformedError(f"lacks the array {key!r}")

@@ -9,7 +9,7 @@ from replaytool.fields import Array, is_observation
 from replaytool.schema import difference
 from replaytool.sources.base import End, Event, Note, Options, Steps
 from replaytool.sources.blame import MalformedError
-from replaytool.sources.decoders.rows import Rows, blocks
+from replaytool.sources.decoders.rows import Rows, blocks, observation_at, steps
 
 _NOT_NUMBERS = {"S": "bytes", "U": "text", "O": "objects", "V": "records"}
 TERMINAL = "info/terminal"
@@ -43,6 +43,10 @@ def differs(first: Mapping[str, Array], second: Mapping[str, Array]) -> Array:
     unequal = []
     for name, a in first.items():
         b = second[name]
+        if a.dtype != b.dtype and a.dtype.kind == b.dtype.kind == "f":
+            # One of the two was rounded as it was saved.
+            narrower = min(a.dtype, b.dtype, key=lambda dtype: dtype.itemsize)
+            a, b = a.astype(narrower), b.astype(narrower)
         mismatch = a != b
         if a.dtype.kind == "f" and mismatch.any():
             mismatch &= ~(np.isnan(a) & np.isnan(b))
@@ -112,6 +116,22 @@ def episodes(
         yield End(f"{prefix}/episode_{number}", final=pending or None, metadata=metadata)
     if breaks:
         yield Note("Episodes ended at an unflagged break in the observations", breaks)
+
+
+def episodes_with_final_rows(
+    prefix: str,
+    columns: Mapping[str, Rows],
+    borders: Borders,
+    shifts: Mapping[str, int] | None = None,
+    metadata: Mapping[str, Any] | None = None,
+) -> Iterator[Event]:
+    """Episodes whose last row holds nothing but the final observation, and what is shifted."""
+    finals = np.flatnonzero(np.r_[borders.last[:-1], True][: len(borders.last)]).tolist()
+    for number, (before, final) in enumerate(zip([-1, *finals], finals, strict=False)):
+        episode = f"{prefix}/episode_{number}"
+        yield from steps(episode, columns, before + 1, final, shifts)
+        ending = borders.terminated[final], borders.truncated[final]
+        yield End(episode, *ending, observation_at(columns, final), metadata)
 
 
 def choose_borders(

@@ -3,13 +3,14 @@
 import math
 import struct
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import IO, Any
 
 import av
 import numpy as np
 from av.video.reformatter import VideoReformatter
 
+from replaytool.errors import BadReplayError
 from replaytool.fields import Array
 from replaytool.sources.base import Note
 from replaytool.sources.blame import REFETCH, DamagedError, MalformedError, bad, blaming, explained
@@ -17,7 +18,7 @@ from replaytool.sources.files import File
 
 # PyAV 18, the last for Python 3.11, refuses a video whose tags are not UTF-8 unless told not to.
 _ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__[:3] == "18." else {}
-_REORDERED_SECONDS = 2
+_REORDERED_FRAMES = 17  # how far the order of decoding can stray from that of showing
 
 
 class Video:
@@ -36,6 +37,7 @@ class Video:
         self._frames = container.decode(stream)
         self.shape = stream.codec_context.height, stream.codec_context.width, 3
         self.fps = float(stream.average_rate or 0)
+        self._lead = _REORDERED_FRAMES / self.fps if self.fps else math.inf
         self.stated_frames = stream.frames
         self.position = self._rotation = self._bits = 0
         self._tick, self._time = float(stream.time_base or 1), -math.inf
@@ -56,14 +58,13 @@ class Video:
         """When each frame from `start` up to `stop` is shown, in seconds. Nothing is decoded."""
         found = []
         with blaming(self._file):
-            # Packets are in the order of decoding, which may stray a little from that of showing.
-            self._seek(start - _REORDERED_SECONDS)
+            self._seek(start - self._lead)
             for packet in self._container.demux(self._stream):
                 if packet.size and not packet.is_discard and packet.pts is not None:
                     found.append(packet.pts * self._tick)
-                    if found[-1] > stop + _REORDERED_SECONDS:
+                    if found[-1] > stop + self._lead:
                         break
-        self._time = math.inf  # the decoder must seek before it goes on
+        self._time = math.inf  # so that the decoder seeks before it goes on
         times = np.sort(np.array(found, float))
         return times[(start <= times) & (times < stop)]
 
@@ -101,21 +102,32 @@ class Video:
         return frames.reshape(count, *self.shape)
 
     def _frame_at(self, time: float) -> av.VideoFrame:
-        # A seek lands on a key frame by its time of decoding, which can be shown too late.
-        for lead in (None, 0, _REORDERED_SECONDS):
+        # A key frame may be shown too late, or need the frames before it. Only a failure in
+        # decoding from the start shows damage.
+        for lead in (None, 0, self._lead, math.inf):
             if lead is not None:
                 with blaming(self._file):
                     self._seek(time - lead)
-            while self._time < time:
-                frame = self._next()
-                self._time = (frame.pts or 0) * self._tick
-                if self._time == time:
-                    return frame
+            with nullcontext() if lead == math.inf else suppress(BadReplayError):
+                while self._time < time:
+                    frame = self._next()
+                    self._time = (frame.pts or 0) * self._tick
+                    if self._time == time:
+                        return frame
         raise bad(self._file, f"gives no frame at {time:g} s, where its index lists one")
 
     def _seek(self, time: float) -> None:
-        self._container.seek(round(time / self._tick) if time > 0 else 0, stream=self._stream)
-        self._frames, self._time = self._container.decode(self._stream), -math.inf
+        offset = round(min(time / self._tick, 2**62)) if time > 0 else 0
+        self._container.seek(offset, stream=self._stream)
+        self._frames, self._time = self._from_key_frame(), -math.inf
+
+    def _from_key_frame(self) -> Iterator[av.VideoFrame]:
+        """Frames shown before it may refer to those that the seek passed over."""
+        first = None
+        for packet in self._container.demux(self._stream):
+            first = packet.pts if first is None else first
+            if packet.pts is None or first is None or packet.pts >= first:
+                yield from self._stream.decode(packet)
 
     def _next(self) -> av.VideoFrame:
         try:

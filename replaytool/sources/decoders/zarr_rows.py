@@ -46,7 +46,10 @@ class ZarrRows:
             present = sum(name[-1].isdigit() for name in names)
             self.num_filled = max(0, math.prod(grid) - present) * self._fills
             if self._fills and not missing_chunks:
-                check_present(path, self.shape, self.dtype.itemsize, present * self._chunk_bytes)
+                remedy = "If it is meant to be so sparse, pass --option missing_chunks=fill"
+                check_present(
+                    path, self.shape, self.dtype.itemsize, present * self._chunk_bytes, remedy
+                )
         self._held: tuple[int, Array] | None = None
 
     def _describe(self, meta: Mapping[str, Any]) -> None:
@@ -56,7 +59,7 @@ class ZarrRows:
             meta.get("dimension_separator") or ".",
             meta.get("prefix", ()),
         )
-        self._fill_value = meta.get("fill_value") or 0
+        self._fill_value = meta.get("fill_value")
         self._codecs = [c for c in (meta["compressor"], *(meta["filters"] or [])[::-1]) if c]
         if unknown := [codec["id"] for codec in self._codecs if codec["id"] not in _CODECS]:
             remedy = "Write the array again with Blosc, or leave it out with --fields"
@@ -99,6 +102,8 @@ class ZarrRows:
         file = self._files.get(f"{self._path}/{key}")
         if file is None:
             if self._fills:
+                if not self._fill_value:
+                    return np.zeros(self._chunks, self.dtype)
                 with blaming(self._meta), expecting("Zarr's fill value"):
                     return np.full(self._chunks, self._fill_value, self.dtype)
             raise bad(
@@ -119,7 +124,11 @@ class ZarrRows:
 def _as_format_2(meta: Mapping[str, Any]) -> dict[str, Any]:
     """Decoding needs no codec's settings, which its streams carry themselves."""
     first, *rest = meta["codecs"]
-    is_plain = first["name"] == "bytes"
+    if first["name"] != "bytes" or not isinstance(meta["data_type"], str):
+        cause = f"holds {meta['data_type']} coded as {first['name']}, which is not supported"
+        raise MalformedError(
+            cause, "Write it again as plain numbers, or leave it out with --fields"
+        )
     is_big = first.get("configuration", {}).get("endian") == "big"
     keys = meta["chunk_key_encoding"]
     is_default = keys["name"] == "default"
@@ -130,7 +139,7 @@ def _as_format_2(meta: Mapping[str, Any]) -> dict[str, Any]:
         "order": "C",
         "fill_value": meta["fill_value"],
         "compressor": None,
-        "filters": [{"id": codec["name"]} for codec in (rest if is_plain else [first])],
+        "filters": [{"id": codec["name"]} for codec in rest],
         "dimension_separator": keys.get("configuration", {}).get(
             "separator", "/" if is_default else "."
         ),

@@ -14,7 +14,7 @@ from typing import Any
 from replaytool.errors import BadReplayError
 from replaytool.layout.names import is_inside
 from replaytool.sources.base import Format, Found, Note, Options, Task, or_broken
-from replaytool.sources.blame import bad, blaming, expecting
+from replaytool.sources.blame import MalformedError, bad, blaming, expecting
 from replaytool.sources.decoders.arrow import open_parquet
 from replaytool.sources.decoders.lines import numbered_lines
 from replaytool.sources.files import File, files_under
@@ -41,7 +41,9 @@ def _tasks(file: File, own: Mapping[str, File], options: Options) -> Found:
         dataset, notes = _data_set(file, info, own, options)
         rows = list(_records(own, r"meta/episodes\.jsonl|meta/episodes/.*\.parquet"))
         stated = int(info["total_episodes"])
-        entries, missing, moved = _entries(file, info, rows, own, dataset, options)
+        homes = _homes(own) if info["codebase_version"].startswith("v3.") else {}
+        notes += _unlisted(file, info, rows, own, homes)
+        entries, missing, moved = _entries(file, info, rows, own, homes, dataset, options)
     yield from notes
     yield Note("Episodes found in another data file than meta/episodes names", moved, warning=True)
     if len(rows) < stated:
@@ -86,12 +88,12 @@ def _entries(
     info: Mapping[str, Any],
     rows: Sequence[Mapping[str, Any]],
     own: Mapping[str, File],
+    homes: Mapping[int, list[str]],
     dataset: DataSet,
     options: Options,
 ) -> tuple[list[Entry], list[list[str]], int]:
     """The whole episodes, the files that each other lacks, and how many were not where listed."""
     cameras = [key for key in dataset.names if dataset.features[key]["dtype"] == "video"]
-    homes = _homes(own) if info["codebase_version"].startswith("v3.") else {}
     entries, missing, moved = [], [], 0
     for row in sorted(rows, key=lambda row: row["episode_index"]):
         number = int(row["episode_index"])
@@ -119,15 +121,34 @@ def _entries(
     return entries, missing, moved
 
 
+def _unlisted(
+    file: File,
+    info: Mapping[str, Any],
+    rows: Sequence[Mapping[str, Any]],
+    own: Mapping[str, File],
+    homes: Mapping[int, list[str]],
+) -> Iterator[Note]:
+    if homes:
+        names = [f"episode_{n}" for n in homes.keys() - {row["episode_index"] for row in rows}]
+    else:
+        names = list(_tables(own).keys() - {_path(file, info, row, None) for row in rows})
+    return left_out(names, "in data/, but not in meta/episodes", warning=True)
+
+
+def _tables(own: Mapping[str, File]) -> dict[str, File]:
+    return {
+        path: f for path, f in own.items() if path.startswith("data/") and f.suffix == ".parquet"
+    }
+
+
 def _homes(own: Mapping[str, File]) -> dict[int, list[str]]:
     """The tables that have rows of each episode. LeRobot 0.4's converter lists some wrongly."""
     homes = defaultdict(list)
-    for path, file in own.items():
-        if path.startswith("data/") and file.suffix == ".parquet":
-            # Damage is reported with the episodes that it costs.
-            with suppress(BadReplayError), open_parquet(file, "lerobot") as table:
-                for number in set(whole_column(table, "episode_index").tolist()):
-                    homes[number].append(path)
+    for path, file in _tables(own).items():
+        # Damage is reported with the episodes that it costs.
+        with suppress(BadReplayError), open_parquet(file, "lerobot") as table:
+            for number in set(whole_column(table, "episode_index").tolist()):
+                homes[number].append(path)
     return homes
 
 
@@ -170,6 +191,8 @@ def _records(own: Mapping[str, File], pattern: str) -> Iterator[dict[str, Any]]:
 def _task_texts(own: Mapping[str, File]) -> tuple[str, ...]:
     rows = _records(own, r"meta/tasks\.(jsonl|parquet)")
     texts = {row["task_index"]: row.get("task", row.get("__index_level_0__")) for row in rows}
+    if texts.keys() != set(range(len(texts))):
+        raise MalformedError("the tasks in meta/tasks are not numbered from 0 with no gap")
     return tuple(str(texts[number]) for number in range(len(texts)))
 
 

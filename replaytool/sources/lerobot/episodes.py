@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING, Any
@@ -16,7 +16,7 @@ from replaytool.sources.decoders import arrow, images
 from replaytool.sources.decoders.rows import rows_per_block
 from replaytool.sources.files import File
 from replaytool.sources.lerobot.frames import Span, frame_times
-from replaytool.sources.naming import distinct
+from replaytool.sources.naming import distinct, left_out
 
 if TYPE_CHECKING:
     from replaytool.sources.decoders.video import Video
@@ -77,8 +77,11 @@ def read(dataset: DataSet, entries: Sequence[Entry]) -> Iterator[Event]:
     with arrow.open_parquet(file, "lerobot") as table, ExitStack() as stack:
         video_of = cache(lambda video: stack.enter_context(open_video(video)))
         owners, counts = whole_column(table, "episode_index"), whole_column(table, "frame_index")
-        has_stamps = "timestamp" in table.schema_arrow.names
-        stamps = whole_column(table, "timestamp") if has_stamps else counts / dataset.fps
+        stamps = counts / dataset.fps
+        with suppress(MalformedError):  # without numbers there, frames go with rows in order
+            stamps = whole_column(table, "timestamp") if entries[0].videos else stamps
+        unlisted = set(table.schema_arrow.names) - dataset.features.keys() - set(_BOOKKEEPING)
+        yield from left_out(unlisted, "columns that meta/info.json does not list", warning=True)
         order = np.argsort(owners, kind="stable")
         in_order, cursor = owners[order], _Cursor(table)
 

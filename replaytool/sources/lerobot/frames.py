@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 _EXACT_SECONDS = 1e-3
 _BY_COUNT = "Videos whose frames go with the rows in order, though the rows' timestamps stray"
-_BY_TIME = "Videos whose frames were picked by timestamp, as they start early or have another rate"
+_BY_TIME = "Videos whose frames were picked by timestamp, not taken in order"
 
 
 class Span(NamedTuple):
@@ -42,11 +42,15 @@ def frame_times(video: "Video", span: Span, stamps: Array, fps: float) -> tuple[
     is_exact = rises and bool((errors <= _EXACT_SECONDS + stamps * 2.0**-22).all())
     period = float(np.median(np.diff(times))) if len(times) > 1 else 1 / fps
     keeps_step = abs(period * fps - 1) < 0.02 and abs(stamps[0]) < slack
-    notes = [Note("Video frames left out, which no row shows", len(times) - count)]
-    if not is_exact and (len(times) == count or keeps_step):
-        return times[:count], [*notes, Note(_BY_COUNT, 1)]
-    if not rises or not (errors <= period / 2 + _EXACT_SECONDS).all():
+    fits = rises and bool((errors <= period / 2 + _EXACT_SECONDS).all())
+    spare = len(times) - count
+    notes = [Note("Video frames left out, which no row shows", spare)]
+    # Recorders that write wall-clock times add one frame for each row.
+    is_one_each = not spare or (spare == 1 and (keeps_step or not fits))
+    if is_exact or (fits and not is_one_each):
+        return times[nearest], [*notes, Note(_BY_TIME, int(nearest[-1] != count - 1))]
+    if not is_one_each and not keeps_step:
         raise MalformedError(
             f"its {count} rows' timestamps do not fit the {len(times)} frames of its video span"
         )
-    return times[nearest], [*notes, Note(_BY_TIME, int(nearest[-1] != count - 1))]
+    return times[:count], [*notes, Note(_BY_COUNT, 1, warning=spare > 0)]

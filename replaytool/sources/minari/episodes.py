@@ -135,7 +135,7 @@ def _hdf5_episode(episode: str, root: Any, name: str, shapes: Shapes) -> Iterato
         if per_step or not name.startswith("info/"):
             wanted[key] = name
     names, renamed = distinct(wanted)
-    yield from (*renamed, *left_out(arrays.keys() - wanted.keys(), "not per step"))
+    yield from (*arrays.notes, *renamed, *left_out(arrays.keys() - wanted.keys(), "not per step"))
     columns = {name: _decoded(name, arrays[key], shapes) for key, name in names.items()}
     observed = {length_of(rows) for name, rows in columns.items() if is_observation(name)}
     taken = {length_of(r) for name, r in columns.items() if name.startswith(("action", "reward"))}

@@ -15,7 +15,7 @@ from replaytool.fields import Array, flatten
 from replaytool.sources.base import Event, Format, Found, Note, Options, Task
 from replaytool.sources.blame import MalformedError, bad, expecting
 from replaytool.sources.decoders import pickles, transitions
-from replaytool.sources.decoders.rows import rows_per_block
+from replaytool.sources.decoders.rows import flags, rows_per_block
 from replaytool.sources.decoders.transitions import Borders, Transitions
 from replaytool.sources.files import File
 from replaytool.sources.mushroom.saves import Samples, load_samples
@@ -103,8 +103,8 @@ def _block(samples: Samples, rows: Array) -> Transitions:
     fields["reward"] = reward if isinstance(samples.rewards, np.ndarray) else reward.astype(float)
     fields |= {f"info/{key}": values[rows] for key, values in samples.infos.items()}
     absorbing, last = (
-        _stack(column, rows, "flag")["flag"].reshape(len(rows)) != 0
-        for column in (samples.absorbing, samples.last)
+        flags(_stack(column, rows, name)[name])
+        for name, column in (("absorbing", samples.absorbing), ("last", samples.last))
     )
     successors = _stack(samples.next_states, rows, "observation")
     return Transitions(fields, successors, Borders(last | absorbing, absorbing, last))

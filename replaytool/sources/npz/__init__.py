@@ -60,6 +60,8 @@ def split(file: File, found: Understood, options: Options) -> Iterator[Event]:
     if options.split_on in ("auto", "both"):
         first = np.r_[found.flags.get("first", nothing)[1:], False]
         ended = found.flags.get("last", nothing) | (done & ~terminated)
+        if ((first | ended) & ~borders.last)[:-1].any():
+            notes.append(Note("They were also split where other keys mark a start or an end"))
         borders = Borders(
             borders.last | first | ended, borders.terminated, borders.truncated | ended
         )

@@ -39,20 +39,24 @@ def _is_ogbench(file: File, keys: set[str]) -> bool:
 def read_ogbench(file: File, options: Options) -> Iterator[Event]:
     with open_npz(file) as arrays:
         found = understand(file, arrays)
-        finals = np.flatnonzero(flags(arrays["terminals"])).tolist()
-        if found.length - 1 not in finals:
-            finals.append(found.length - 1)
-        part = "validation" if file.stem.endswith("-val") else "train"
-        for number, (before, final) in enumerate(zip([-1, *finals], finals, strict=False)):
-            episode = f"{file.stem}/episode_{number}"
-            yield from steps(episode, found.columns, before + 1, final)
-            yield End(episode, False, False, observation_at(found.columns, final), {"split": part})
+        last = flags(arrays["terminals"])
+        if len(last) != found.length:
+            raise bad(file, f"'terminals' has {len(last)} rows for {found.length} actions")
+        metadata = found.metadata | {
+            "split": "validation" if file.stem.endswith("-val") else "train"
+        }
+        borders = Borders(last, np.zeros_like(last), np.zeros_like(last))
+        yield from transitions.episodes_with_final_rows(
+            file.stem, found.columns, borders, None, metadata
+        )
     yield found.note()
     yield Note(
         "Read as OGBench, where 'terminals' marks the row of a final observation. If it marks "
         "your last action instead, pass --format npz"
     )
-    yield Note("Filler actions dropped, one in the row of each final observation", len(finals))
+    yield Note(
+        "Filler actions dropped, one in the row of each final observation", int(last[:-1].sum()) + 1
+    )
 
 
 def _is_buffer(shapes: Mapping[str, tuple[int, ...]]) -> bool:
@@ -111,7 +115,8 @@ def _read_buffer(file: File, arrays: Mapping[str, NpyRows]) -> Iterator[Event]:
     }
     with expecting("a replay buffer"):
         done = arrays["dones"].load() != 0
-        timeout = done & (arrays["timeouts"].load() != 0 if "timeouts" in arrays else False)
+        timeouts = arrays["timeouts"].load().reshape(done.shape) if "timeouts" in arrays else 0
+        timeout = done & (timeouts != 0)
 
     def stream(env: int) -> Iterator[Transitions]:
         for rows in (rows for span in spans for rows in blocks(columns, *span)):
@@ -145,7 +150,9 @@ def read_imitation(file: File, options: Options) -> Iterator[Event]:
             episode = f"{file.stem}/episode_{number}"
             yield from steps(episode, found.columns, start, stop, {"observation": number})
             final = observation_at(found.columns, stop + number)
-            yield End(episode, final=final, metadata={"terminal": terminal[number]})
+            yield End(
+                episode, final=final, metadata=found.metadata | {"terminal": terminal[number]}
+            )
     yield found.note()
     yield Note("imitation sets 'terminal' at time limits too, so it is kept as metadata only")
 

@@ -12,7 +12,7 @@ from replaytool.errors import require
 from replaytool.fields import Array
 from replaytool.sources.base import Note
 from replaytool.sources.blame import MalformedError
-from replaytool.sources.decoders import pickles
+from replaytool.sources.decoders import pickles, rows
 from replaytool.sources.decoders.transitions import check_successors
 from replaytool.sources.rllib.columns import Columns
 from replaytool.sources.rllib.packing import is_packed, unpack
@@ -22,7 +22,7 @@ DEFAULT_POLICY = "default_policy"
 SCALARS = ("rewards", "t", "eps_id", "dones", "terminateds", "truncateds")
 STRUCTURE = {*SCALARS, "type", "count", "obs", "new_obs", "actions"}
 STRUCTURE |= {"agent_index", "agent_id", "module_id", "unroll_id"}
-_NOT_STEPS = re.compile(r"infos|seq_lens|state_(in|out).*|prev_(actions|rewards)")
+_NOT_STEPS = re.compile(r"infos|seq_lens|state_(in|out)(_\d+)?|prev_(actions|rewards)")
 _ONLY_DONES = Note("'dones' counts as terminated, although time limits may have set it")
 
 
@@ -46,12 +46,10 @@ def from_columns(
     given: Mapping[str, Any], policy: str, reader: Columns, by_row: bool = False
 ) -> Iterator[Batch]:
     """`by_row` says that the columns were gathered from single transitions."""
-    counted: Any = next(
-        (given[key] for key in (*SCALARS, "obs") if _has_rows(given.get(key))), None
-    )
+    counted: Any = next((given[key] for key in SCALARS if _has_rows(given.get(key))), None)
     counted = unpack(counted) if is_packed(counted) else counted
     if counted is None:
-        raise MalformedError("has no column of rewards or observations")
+        raise MalformedError(f"has no list of {', '.join(SCALARS)} by which to count its rows")
     if not (count := len(counted)):
         return
 
@@ -77,9 +75,9 @@ def from_columns(
             raise MalformedError(f"{key!r} holds {values.dtype} values")
         return values
 
-    def flags(*keys: str) -> Array:
-        found = [values for key in keys if (values := scalars(key, "biuf")) is not None]
-        return found[0] != 0 if found else np.zeros(count, bool)
+    def flags(key: str) -> Array:
+        values = scalars(key, "biuf")
+        return np.zeros(count, bool) if values is None else rows.flags(values)
 
     fields = leaves("obs", "observation") | leaves("actions", "action")
     if "rewards" in given:
@@ -99,7 +97,8 @@ def from_columns(
             left_out.append(key)
     agents = scalars("agent_id" if has("agent_id") else "agent_index", "iuU")
     ids, t = scalars("eps_id", "iuUf"), scalars("t", "iu")
-    endings = flags("terminateds", "dones"), flags("truncateds")
+    truncated = flags("truncateds")
+    endings = flags("terminateds") if has("terminateds") else flags("dones") & ~truncated, truncated
     notes = (_ONLY_DONES,) if endings[0].any() and not has("terminateds") else ()
     yield Batch(policy, fields, successors, *endings, ids, agents, t, left_out, notes)
 
@@ -130,13 +129,13 @@ def from_chunk(packed: bytes, reader: Columns) -> Iterator[Batch]:
     if count <= 0:
         return
 
-    def leaves(buffer: Mapping[str, Any], name: str, rows: int) -> dict[str, Array]:
+    def leaves(buffer: Mapping[str, Any], name: str, length: int) -> dict[str, Array]:
         data, lookback = buffer["data"], buffer["lookback"]
-        if not buffer["finalized"] and len(data) != lookback + rows:
-            raise MalformedError(f"{name!r} has {len(data) - lookback} rows, not {rows}")
+        if not buffer["finalized"] and len(data) != lookback + length:
+            raise MalformedError(f"{name!r} has {len(data) - lookback} rows, not {length}")
         is_whole = buffer["finalized"]
         found = (
-            reader.whole(data, name, lookback + rows) if is_whole else reader.stacked(data, name)
+            reader.whole(data, name, lookback + length) if is_whole else reader.stacked(data, name)
         )
         return {path: values[lookback:] for path, values in found.items()}
 

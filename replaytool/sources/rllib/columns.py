@@ -39,6 +39,7 @@ class Columns:
         self.is_by_member: dict[str, bool] = {}
         self.guesses: dict[str, bool] = {}
         self.numeric: set[str] = set()
+        self._text: set[str] = set()
         self._told, self._look_ahead = told, look_ahead
 
     def whole(self, value: Any, name: str, count: int) -> dict[str, Array]:
@@ -48,7 +49,9 @@ class Columns:
         if isinstance(value, Mapping):
             return _merged(self.whole(part, f"{name}/{key}", count) for key, part in value.items())
         if not isinstance(value, list | tuple | np.ndarray):
-            raise OddValueError(name, 0, value)
+            if isinstance(value, str) and _PRINTED_ARRAY.match(value):
+                raise OddValueError(name, 0, value)
+            raise MalformedError(f"{name!r} is one value, not a column")
         if isinstance(value, tuple) or (
             isinstance(value, list) and self._has_members(value, name, count)
         ):
@@ -92,7 +95,9 @@ class Columns:
         if name in self.numeric or key in _NUMBERS or not all(isinstance(v, str) for v in leaves):
             return False
         is_disguised = (_QUOTED_NUMBER.fullmatch(v) or _PRINTED_ARRAY.match(v) for v in leaves)
-        return key not in _VALUES or not all(is_disguised)
+        if key not in _VALUES or not all(is_disguised):
+            self._text.add(name)
+        return name in self._text
 
     def _has_members(self, parts: list[Any], name: str, count: int) -> bool:
         if len(parts) != count:
@@ -146,4 +151,9 @@ def _odd_values(rows: Sequence[Any], name: str) -> Iterator[OddValueError]:
 
 
 def _merged(parts: Iterable[dict[str, Array]]) -> dict[str, Array]:
-    return {name: values for part in parts for name, values in part.items()}
+    merged: dict[str, Array] = {}
+    for part in parts:
+        if twice := merged.keys() & part.keys():
+            raise MalformedError(f"two of its arrays are called {twice.pop()!r}", "Rename one")
+        merged |= part
+    return merged
