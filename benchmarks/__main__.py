@@ -6,7 +6,7 @@ import tempfile
 from importlib import import_module
 from pathlib import Path
 
-SECTIONS = ("reading", "sampling", "scale", "growth", "video", "frameworks", "datasets")
+SECTIONS = ("reading", "sampling", "scale", "growth", "video", "cameras", "frameworks", "datasets")
 
 
 def main(names: list[str]) -> int:

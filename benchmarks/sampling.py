@@ -111,7 +111,7 @@ def cold_cache(folder: Path, episodes: int) -> None:
     )
 
 
-def _atari(path: Path) -> None:
+def record_atari(path: Path) -> None:
     import ale_py
     import gymnasium
 
@@ -130,7 +130,7 @@ def _atari(path: Path) -> None:
 
 def compression(folder: Path) -> None:
     """84x84 grey frames of Pong under random play."""
-    _atari(folder / "atari.zarr")
+    record_atari(folder / "atari.zarr")
     convert(folder / "atari.zarr", folder / "packed.zarr", compress=True)
     raw, packed = (
         sum(f.stat().st_size for f in (folder / name / "steps/observation").iterdir())

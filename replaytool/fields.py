@@ -1,7 +1,7 @@
 """Field names: how they nest, and how one selects others."""
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -25,9 +25,11 @@ class Field:
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     categories: list[str] | None = None
+    codec: str = field(default="raw", compare=False)
 
     def __repr__(self) -> str:
         text = "" if self.categories is None else f", {len(self.categories)} categories"
+        text += "" if self.codec == "raw" else f", {self.codec}"
         return f"Field({self.name!r}, shape={self.shape}, dtype={self.dtype}{text})"
 
 
@@ -65,9 +67,9 @@ def expand(wanted: Names, available: Collection[str]) -> list[str]:
     """The available fields that the wanted names select: each itself, and all under it."""
     chosen: dict[str, None] = {}
     for name in as_names("fields", wanted):
-        matches = [field for field in available if is_under(field, name)]
+        matches = [each for each in available if is_under(each, name)]
         if not matches:
-            groups = {field.split("/")[0] for field in available}
+            groups = {each.split("/")[0] for each in available}
             raise UnknownNameError(
                 f"There is no field {name!r}. {nearest(name, {*available, *groups})} "
                 f"The fields are: {', '.join(available)}."

@@ -8,6 +8,7 @@ import numpy as np
 
 from replaytool.errors import ArgumentError
 from replaytool.fields import Array, Coded, in_order
+from replaytool.jpeg import Jpegs
 from replaytool.units import some_of
 
 DTYPES = frozenset(
@@ -23,7 +24,7 @@ TEXT = "text"
 CODE_DTYPE = "int64"
 MAX_FIELDS = 4096
 
-Values: TypeAlias = Array | Coded
+Values: TypeAlias = Array | Coded | Jpegs
 
 
 class Kind(NamedTuple):
@@ -53,7 +54,7 @@ def kind_of(name: str, values: Values) -> Kind:
     if isinstance(values, Coded):
         return Kind(TEXT, values.codes.shape[1:])
     dtype = _DTYPE_NAMES.get(values.dtype) or _DTYPE_NAMES.get(values.dtype.newbyteorder())
-    if dtype is None and not _is_text(values):
+    if dtype is None and not _is_text(np.asarray(values)):
         raise ArgumentError(
             f"{name!r} holds {values.dtype} values, and a field takes only numbers, booleans or "
             "text of one shape",

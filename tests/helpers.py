@@ -33,6 +33,12 @@ def episode(number, length, final=True):
     }
 
 
+def pictures(count, height=24, width=40, first=0):
+    """Smooth colour frames that drift slowly, as a camera's do."""
+    t, y, x, c = np.ogrid[first : first + count, :height, :width, :3]
+    return (128 + 90 * np.sin((x + t / 2) / 9 + c) * np.cos(y / 7 + c)).astype(np.uint8)
+
+
 def write_store(path, lengths, first=0, **options):
     with create_store(path, **options) as writer:
         for number, length in enumerate(lengths, first):

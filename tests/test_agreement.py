@@ -174,7 +174,7 @@ def test_a_dry_run_says_what_the_real_run_will_do(tmp_path, out, prepare, option
 
     def outcome(**more):
         try:
-            return replace(convert(source, out, **options, **more), estimate=None)
+            return replace(convert(source, out, **options, **more), estimate=None, codec_bytes={})
         except ReplayError as error:
             return str(error)
 

@@ -67,6 +67,13 @@ def test_a_conversion_survives_losing_a_worker(cluster, tmp_path, out):
     assert verify(out).ok
 
 
+def test_jpeg_is_encoded_on_a_cluster(cluster, tmp_path, out):
+    data, codec = write_npz(tmp_path / "data", [300] * 4), "observation/frame=jpeg"
+    command = [sys.executable, "-m", "replaytool", "convert", data, out, "--codec", codec]
+    subprocess.run([*command, "--scheduler", cluster[0]], check=True, capture_output=True)
+    assert contents(out) == contents(convert(data, tmp_path / "local.zarr", codec=codec).output)
+
+
 def test_a_bad_replay_on_a_cluster_is_reported_as_anywhere(cluster, tmp_path, out):
     data = write_npz(tmp_path / "data", [300] * 4)
     (data / "ep1.npz").write_bytes(b"PK")

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +11,7 @@ import pytest
 import tensorstore
 import xarray
 import zarr
-from helpers import ROOT, cli, contents, episode, write_store
+from helpers import ROOT, cli, contents, episode, pictures, values, write_store
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
@@ -72,15 +73,39 @@ def test_a_store_of_every_released_format_opens_whole_and_grows(tmp_path, versio
     store = open_store(path)
     assert store.episodes["run/1"].metadata == {"note": "é"}
     assert store.conversions[0]["sources"][0]["format"] == "replaytool"
+    assert store.summary()["format_version"] == version
+    codecs = {name: field.codec for name, field in store.fields.items()}
     assert contents(write_store(path, [2], first=2, append=True)) == contents(
-        write_store(tmp_path / "new.zarr", [5, 3, 2])
+        write_store(tmp_path / "new.zarr", [5, 3, 2], codec=codecs)
     )
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="zarr's JPEG plug-in needs Python 3.12")
+def test_zarr_reads_jpeg_arrays_through_its_plug_in(out, small_shards):
+    colour = pictures(300)
+    layouts = {"last": colour, "first": colour.transpose(0, 3, 1, 2), "grey": colour[..., 0]}
+    layouts |= {"grey_last": colour[..., :1], "grey_first": colour[:, None, ..., 0]}
+    steps = {f"observation/{name}": frames for name, frames in layouts.items()}
+    with create_store(out, codec={"observation": "jpeg"}) as writer:
+        writer.add_episode(steps)
+    for path in (out, ROOT / "tests/stores/v2.zarr"):
+        store = open_store(path)
+        lossy = [name for name, field in store.fields.items() if field.codec == "jpeg:90"]
+        assert lossy == (sorted(steps) if path == out else ["observation/frame"])
+        for name in lossy:
+            found = zarr.open_array(path / "steps" / name, mode="r")[:]
+            assert_array_equal(found, values(store, name), strict=True)
+
+
+def test_a_jpeg_arrays_neighbours_need_no_plug_in():
+    group = zarr.open_group(path := ROOT / "tests/stores/v2.zarr", mode="r")
+    assert_array_equal(group["steps/reward"][:], values(open_store(path), "reward"))
 
 
 def test_a_newer_format_is_refused(out):
     write_store(out, [2])
     root = json.loads((out / "zarr.json").read_text())
-    root["attributes"]["replaytool"]["format_version"] += 1
+    root["attributes"]["replaytool"]["format_version"] = FORMAT_VERSION + 1
     (out / "zarr.json").write_text(json.dumps(root))
     with pytest.raises(ReplayError, match="Upgrade replaytool"):
         open_store(out)

@@ -15,8 +15,9 @@ pytestmark = pytest.mark.skipif(
 
 
 @pytest.mark.parametrize(("workers", "method"), [(0, None), (2, "fork"), (2, "spawn")])
-def test_a_data_loader_over_sequences(out, workers, method):
-    write_store(out, [40, 30])
+@pytest.mark.parametrize("codec", ["raw", "jpeg"])
+def test_a_data_loader_over_sequences(out, workers, method, codec):
+    write_store(out, [40, 30], codec={"observation/frame": codec})
     python(
         f"""
         import sys, warnings
@@ -24,7 +25,8 @@ def test_a_data_loader_over_sequences(out, workers, method):
         from replaytool import open_store
 
         warnings.filterwarnings("ignore", ".*(multi-threaded|worker processes in total).*")
-        sequences = open_store(sys.argv[1]).sequences(8, fields=["observation", "is_last"])
+        store = open_store(sys.argv[1], threads=2)
+        sequences = store.sequences(8, fields=["observation", "is_last"])
         options = dict(num_workers={workers}, multiprocessing_context={method!r})
         loader = DataLoader(sequences, batch_size=5, shuffle=True, **options)
         for epoch in range(2):

@@ -73,9 +73,19 @@ def _names(context: click.Context, option: click.Parameter, texts: tuple[str, ..
 @click.option(
     "--resize", metavar="HxW", callback=_size, help="Resize images, like OpenCV's linear filter."
 )
-@click.option("--compress", is_flag=True, help="Compress every large field with Zstd.")
 @click.option(
-    "--compress-field", multiple=True, metavar="NAME", callback=_names, help="Compress just these."
+    "--codec",
+    multiple=True,
+    metavar="[FIELD=]CODEC",
+    help="raw, zstd, or for cameras jpeg or jpeg:QUALITY. [default: raw]",
+)
+@click.option("--compress", is_flag=True, help="The same as --codec zstd.")
+@click.option(
+    "--compress-field",
+    multiple=True,
+    metavar="NAME",
+    callback=_names,
+    help="The same as --codec NAME=zstd.",
 )
 @click.option(
     "--format", metavar="NAME", callback=_format, help="Read this format. [default: detect it]"
@@ -140,10 +150,16 @@ def run_conversion(
     began = time.monotonic()
     doing = "Rehearsing" if options.get("dry_run") else "Converting"
     first: list[int] = []  # steps that a resumed run starts from do not count towards its rate
+    warned: set[str] = set()
 
     def announce(size: "Estimate") -> None:
         stored = size_text(size.compressed_bytes or size.raw_bytes)
         tell(f"{doing} about {counted(size.num_steps, 'step')}, into about {stored}.")
+
+    def warn(warning: str) -> None:
+        if warning not in warned:
+            tell(f"Warning: {warning}", "yellow")
+        warned.add(warning)
 
     with progress() as update:
 
@@ -159,6 +175,7 @@ def run_conversion(
             jobs=jobs or usable_cores(),
             on_estimate=announce,
             on_progress=advance,
+            on_advice=warn,
             **options,
         )
     if options.get("dry_run"):
@@ -169,7 +186,7 @@ def run_conversion(
         say(f"Already in the store, so not added: {counted(report.already_present, 'episode')}.")
     print_account(report.notes, report.skipped)
     for warning in report.warnings:
-        tell(f"Warning: {warning}", "yellow")
+        warn(warning)
 
 
 def _counts(report: "Report") -> str:
@@ -184,9 +201,11 @@ def _print_plan(report: "Report", output: Path) -> None:
             for name, kind in size.fields.items()
         ]
         table(("Field", "Shape", "Dtype", "Size"), rows, right=[3])
-        packed = size_text(size.compressed_bytes or size.raw_bytes)
-        raw = size_text(size.raw_bytes)
-        say(f"Expected size: {raw}, or about {packed} with compression (from a sample).")
+        sizes = {name: size_text(nbytes) for name, nbytes in report.codec_bytes.items()}
+        say(f"Expected size: {sizes.pop('chosen')}.")
+        if len(sizes) > 1:
+            each = ", ".join(f"{name} {text}" for name, text in sizes.items())
+            say(f"With each --codec, judging by a sample: {each}.")
 
 
 def _print_result(report: "Report", output: Path, seconds: float) -> None:

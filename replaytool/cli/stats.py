@@ -65,7 +65,7 @@ def print_summary(path: Path, figures: dict[str, Any]) -> None:
     table(("", "Min", "Median", "Mean", "Max", "Histogram"), rows, right=range(1, 5))
     say()
     fields = [_field_row(name, field) for name, field in figures["fields"].items()]
-    table(("Field", "Shape", "Dtype", "Range", "On disk"), fields, right=[4])
+    table(("Field", "Shape", "Dtype", "Range", "Codec", "On disk"), fields, right=[5])
     for account in figures["conversions"]:
         say()
         for source in account["sources"]:
@@ -87,10 +87,12 @@ def _histogram(counts: list[int]) -> str:
 
 def _field_row(name: str, field: dict[str, Any]) -> tuple[str, ...]:
     extent = f"{number(field['min'])} to {number(field['max'])}"
+    if field["min"] is None:
+        extent = "-"
     if field["categories"] is not None:
         extent = some_of([word[:24] for word in field["categories"]], 2)
     if field["non_finite"]:
         extent += f", {field['non_finite']:,} not finite"
     dtype = field["dtype"] + " text" * (field["categories"] is not None)
-    size = "zstd " * field["compressed"] + size_text(field["disk_bytes"])
-    return name, shape_text(field["shape"]), dtype, extent, size
+    size = size_text(field["disk_bytes"])
+    return name, shape_text(field["shape"]), dtype, extent, field["codec"], size

@@ -44,3 +44,7 @@ def verify(store: Path | None, against: tuple[Path, ...], jobs: int | None) -> N
     say(f"{path}: every checksum matches.", "green")
     if against:
         say(f"Equal to the replays: {counted(verdict.compared_episodes, 'episode')}.", "green")
+    for name, decibels in verdict.psnr.items():
+        say(
+            f"{name!r} is lossy: each frame is the JPEG of its replay's, at {decibels:.1f} dB PSNR."
+        )

@@ -24,9 +24,10 @@ class Admission:
 
     def __init__(self, plan: Plan, request: Request, start: Start) -> None:
         published = start.base.num_episodes if start.base else 0
-        self.catalog = Catalog(start.tables, request.compress, published)
+        self.catalog = Catalog(start.tables, published)
         self._sources, self._request = plan.sources, request
         self._tally, self._agreement = start.tally, start.agreement
+        self._codecs = start.codecs
         self._unchanged = set(start.unchanged)
         self._seen: dict[Outline, Schema] = {}
 
@@ -47,11 +48,7 @@ class Admission:
         """The episodes that fit the store and are new to it."""
         tally = self._tally
         if not self.catalog.schema:
-            # Most episodes decide, so that one odd first episode does not condemn the rest.
-            votes: Counter[tuple[Any, ...]] = Counter()
-            for table in (table for _, outcome in batch for table in outcome.spooled.tables):
-                votes[tuple(table.schema.items())] += len(table.ids)
-            self.catalog.schema = dict(votes.most_common(1)[0][0]) if votes else {}
+            self._choose_schema(batch)
         admitted = []
         for group, outcome in batch:
             for note in outcome.notes:
@@ -61,9 +58,21 @@ class Admission:
             for table in outcome.spooled.tables:
                 if ids := dict(self._admit_table(group, table)):
                     admitted.append(Admitted(outcome.spooled, table, list(ids), list(ids.values())))
+                    tally.count_frames(admitted[-1])
             tally.matched = sorted({*tally.matched, *outcome.matched})
             tally.tasks_done += len(group)
         return admitted
+
+    def _choose_schema(self, batch: Sequence[Done]) -> None:
+        """Most episodes decide, so that one odd first episode does not condemn the rest."""
+        votes: Counter[tuple[Any, ...]] = Counter()
+        for table in (table for _, outcome in batch for table in outcome.spooled.tables):
+            votes[tuple(table.schema.items())] += len(table.ids)
+        if votes:
+            self.catalog.schema = schema = dict(votes.most_common(1)[0][0])
+            self._codecs.check(schema)
+            for reason in self._codecs.idle(schema):
+                self._tally.notes.add(Note(reason, warning=True))
 
     def _admit_table(
         self, group: Sequence[PlannedTask], table: EpisodeTable

@@ -87,7 +87,7 @@ class Agreement:
             if wanted != TEXT and values.dtype != wanted:
                 wider = Kind(_wider(values.dtype.name, wanted), target[name].shape)
                 if self.is_fixed or any(schema.get(name) == wider for schema in self.schemas):
-                    kept[name] = _cast(values, wanted)
+                    kept[name] = _cast(np.asarray(values), wanted)
         return kept
 
     def check_held(self, where: str, conformed: Schema, target: Schema) -> None:

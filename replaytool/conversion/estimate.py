@@ -2,86 +2,128 @@
 
 import os
 import shutil
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from replaytool.conversion.agreement import Agreement
 from replaytool.conversion.events import events
 from replaytool.conversion.plan import PlannedTask
-from replaytool.conversion.report import Estimate
 from replaytool.errors import ArgumentError, DiskError
-from replaytool.fields import Coded
-from replaytool.schema import TEXT, Schema, schema_of
+from replaytool.fields import Array
+from replaytool.jpeg import Jpegs
+from replaytool.layout.shards import as_bytes
+from replaytool.schema import TEXT, Kind, Schema, Values, kind_of, schema_of
 from replaytool.sources.base import Options, Steps, Task
-from replaytool.store.blueprint import Compress, compressed_fields, step_array
+from replaytool.store.blueprint import step_array
+from replaytool.store.choices import Codecs, Encoding
+from replaytool.store.frames import encode_frames
+from replaytool.system import cached
 from replaytool.units import size_text
 
 _SAMPLED_TASKS = 4
 _SAMPLE_BYTES = 4 << 20
+_FAR_LARGER = 5
+_WORTH_ADVICE_BYTES = 20_000_000
+
+
+class Size(NamedTuple):
+    """The bytes of some steps in a store, and in the spools on their way there."""
+
+    stored: int
+    spooled: int
 
 
 class Sample:
-    """The first steps of a few tasks. Only if `compress` is set is more than a block read."""
+    """The first steps of a few tasks. They are read only when a codec has to be tried."""
 
     def __init__(
-        self,
-        planned: Sequence[PlannedTask],
-        options: Options,
-        agreement: Agreement,
-        compress: Compress,
+        self, planned: Sequence[PlannedTask], options: Options, agreement: Agreement
     ) -> None:
-        self._compress = compress
-        self._sizes: dict[str, list[int]] = defaultdict(lambda: [0, 0])  # encoded, and raw
         tasks = [each.task for each in planned if not each.task.problem]
-        schemas: list[Schema] = []
-        for task in tasks[:: -(-len(tasks) // _SAMPLED_TASKS)] if tasks else []:
-            if schema := self._read(task, options, agreement):
-                schemas.append(schema)
-                if not compress:
+        self._tasks = tasks[:: -(-len(tasks) // _SAMPLED_TASKS)] if tasks else []
+        self._options, self._agreement = options, agreement
+
+    def first_schema(self) -> Schema:
+        return next((schema for task in self._tasks for schema, _ in self._read(task)), {})
+
+    def size(self, schema: Schema, steps: int, codecs: Codecs) -> Size:
+        stored = spooled = 0.0
+        for name, encoding in codecs.encodings(schema).items():
+            step_bytes = self._step_bytes(name, schema[name], encoding)
+            stored += step_bytes
+            spooled += step_bytes if encoding.by_frame else schema[name].nbytes
+        return Size(round(steps * stored), round(steps * spooled))
+
+    def by_codec(self, schema: Schema, steps: int) -> dict[str, int]:
+        """The store's size under each codec that takes any field."""
+        named = {name: Codecs.parse(name) for name in ("raw", "zstd", "jpeg")}
+        useful = {name: codecs for name, codecs in named.items() if not any(codecs.idle(schema))}
+        return {name: self.size(schema, steps, codecs).stored for name, codecs in useful.items()}
+
+    def _step_bytes(self, name: str, kind: Kind, encoding: Encoding) -> float:
+        if encoding.codec.is_plain or kind.dtype == TEXT:
+            return kind.nbytes
+        found = (block.get(name) for block in self._blocks)
+        blocks = [
+            v for v in found if isinstance(v, np.ndarray | Jpegs) and kind_of(name, v) == kind
+        ]
+        if not blocks:
+            return kind.nbytes
+        return sum(_chunk_sizes(name, kind, blocks, encoding)) / sum(map(len, blocks))
+
+    @cached
+    def _blocks(self) -> list[Mapping[str, Values]]:
+        blocks = []
+        for task in self._tasks:
+            size = 0
+            for schema, block in self._read(task):
+                blocks.append(block)
+                size += sum(kind.nbytes * len(block[name]) for name, kind in schema.items())
+                if size >= _SAMPLE_BYTES:
                     break
-        votes = Counter(tuple(schema.items()) for schema in schemas)
-        self.schema: Schema = dict(votes.most_common(1)[0][0]) if votes else {}
+        return blocks
 
-    def estimate(self, schema: Schema, steps: int, episodes: int | None) -> Estimate:
-        ratios = {name: packed / raw for name, (packed, raw) in self._sizes.items() if raw}
-        raw_bytes = steps * sum(kind.nbytes for kind in schema.values())
-        packed = steps * sum(kind.nbytes * ratios.get(name, 1) for name, kind in schema.items())
-        return Estimate(
-            episodes, steps, schema, raw_bytes, round(packed) if self._compress else None
-        )
-
-    def _read(self, task: Task, options: Options, agreement: Agreement) -> Schema:
-        schema: Schema = {}
-        sample: dict[str, bytearray] = defaultdict(bytearray)
-        for event in events(task, options, agreement):
+    def _read(self, task: Task) -> Iterator[tuple[Schema, Mapping[str, Values]]]:
+        for event in events(task, self._options, self._agreement):
             if isinstance(event, Steps):
                 try:
-                    schema = schema or schema_of(event.fields)
+                    schema = schema_of(event.fields)
                 except ArgumentError:
-                    break
-                for name, values in event.fields.items():
-                    if (
-                        name in schema
-                        and schema[name].dtype != TEXT
-                        and not isinstance(values, Coded)
-                    ):
-                        sample[name] += np.ascontiguousarray(values).tobytes()
-                if not self._compress or sum(map(len, sample.values())) >= _SAMPLE_BYTES:
-                    break
-        for name in compressed_fields(schema, self._compress) if schema else ():
-            array, data = (
-                step_array(name, schema[name], True),
-                np.frombuffer(sample[name], np.uint8),
-            )
-            chunks = (
-                data[i : i + array.chunk_bytes] for i in range(0, len(data), array.chunk_bytes)
-            )
-            self._sizes[name][0] += sum(len(array.codec.encode(chunk)) for chunk in chunks)
-            self._sizes[name][1] += len(data)
-        return schema
+                    return
+                yield schema, event.fields
+
+
+def _chunk_sizes(
+    name: str, kind: Kind, blocks: Sequence[Array | Jpegs], encoding: Encoding
+) -> Iterator[int]:
+    if encoding.by_frame:
+        for values in blocks:
+            yield from map(len, encode_frames(values, encoding, 0).chunks)
+        return
+    data = as_bytes(np.ascontiguousarray(np.concatenate(blocks)))
+    size = step_array(name, kind, encoding.codec).chunk_bytes
+    for start in range(0, len(data), size):
+        yield len(encoding.codec.encode(data[start : start + size]))
+
+
+def advice(sample: Sample, schema: Schema, steps: int, planned: Sequence[PlannedTask]) -> str:
+    """What to tell someone whose raw store will be far larger than its source, if it will."""
+    raw = steps * sum(kind.nbytes for kind in schema.values())
+    tasks = [each.task for each in planned]
+    files = {file for task in tasks if not task.nbytes for file in task.files}
+    source = sum(file.size for file in files) + sum(task.nbytes or 0 for task in tasks)
+    if raw < max(_WORTH_ADVICE_BYTES, _FAR_LARGER * source):
+        return ""
+    others = [
+        f"{size_text(size)} with --codec {name}"
+        for name, size in reversed(sample.by_codec(schema, steps).items())
+        if size < 0.9 * raw
+    ]
+    text = f"A raw store takes about {size_text(raw)}, {raw / max(1, source):.0f} times its source."
+    return f"{text} It would take about {', or '.join(others)}." if others else text
 
 
 def stated_counts(planned: Sequence[PlannedTask]) -> tuple[int, int | None] | None:
@@ -94,11 +136,10 @@ def stated_counts(planned: Sequence[PlannedTask]) -> tuple[int, int | None] | No
     return sum(task.steps or 0 for task in tasks), episodes
 
 
-def room_needed(size: Estimate, planned: Sequence[PlannedTask], round_bytes: int) -> int:
+def room_needed(size: Size, steps: int, planned: Sequence[PlannedTask], round_bytes: int) -> int:
     """Beside the store lie the spools of one round, and a task is spooled whole."""
     longest = max((each.task.steps or 0 for each in planned), default=0)
-    spools = round_bytes + size.raw_bytes * longest // max(1, size.num_steps)
-    return (size.compressed_bytes or size.raw_bytes) + min(size.raw_bytes, spools)
+    return size.stored + min(size.spooled, round_bytes + size.spooled * longest // max(1, steps))
 
 
 def room_problem(output: Path, needed: float) -> str | None:
@@ -112,5 +153,5 @@ def room_problem(output: Path, needed: float) -> str | None:
     return (
         f"{output}: needs about {size_text(needed)} with its work files, and its disk has "
         f"{size_text(free)} free. Free some space, choose another disk, or shrink it with "
-        "--compress, --resize or --fields"
+        "--codec, --resize or --fields"
     )

@@ -12,6 +12,7 @@ from replaytool.conversion.agreement import Agreement, changes
 from replaytool.errors import ArgumentError, UnknownNameError
 from replaytool.fields import Coded, is_observation, is_under
 from replaytool.images import image_axes, resize
+from replaytool.jpeg import Jpegs
 from replaytool.schema import Schema, Values, kinds_of
 from replaytool.sources.base import Bad, End, Event, Note, Options, Steps, Task
 from replaytool.sources.blame import bad, explained
@@ -110,7 +111,7 @@ def _flag(value: Any) -> bool:
 
 def _arrays(block: Mapping[str, Values]) -> dict[str, Values]:
     """A single value counts as one row."""
-    return {k: v if isinstance(v, Coded) else np.atleast_1d(v) for k, v in block.items()}
+    return {k: v if isinstance(v, Coded | Jpegs) else np.atleast_1d(v) for k, v in block.items()}
 
 
 def _shaped(stream: Iterator[Event], task: Task, options: Options) -> Iterator[Event]:
@@ -137,9 +138,9 @@ def _shaped(stream: Iterator[Event], task: Task, options: Options) -> Iterator[E
             yield event
 
 
-def _images(block: Mapping[str, Values]) -> dict[str, tuple[np.ndarray, tuple[int, int]]]:
+def _images(block: Mapping[str, Values]) -> dict[str, tuple[int, int]]:
     return {
-        name: (values, axes)
+        name: axes
         for name, values in block.items()
         if not isinstance(values, Coded) and (axes := image_axes(values.shape[1:], values.dtype))
     }
@@ -149,7 +150,8 @@ def _resized(
     block: Mapping[str, Values], size: tuple[int, int], whole: bool = False
 ) -> Iterator[dict[str, Values]]:
     """The block with its images resized, in pieces that are bounded even if the images grow."""
-    images, count = _images(block), max(map(len, block.values()))
+    images = {name: (np.asarray(block[name]), axes) for name, axes in _images(block).items()}
+    count = max(map(len, block.values()))
     pixel_bytes = sum(
         frames[:1].nbytes // math.prod(frames.shape[axis + 1] for axis in axes)
         for frames, axes in images.values()

@@ -4,7 +4,7 @@ import json
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from replaytool.conversion.agreement import Agreement
@@ -16,6 +16,7 @@ from replaytool.layout.manifest import ending_of
 from replaytool.sources.base import Bad, End, Note, Options, Steps, Task
 from replaytool.sources.blame import bad
 from replaytool.store import disk
+from replaytool.store.choices import Codecs
 from replaytool.store.spool import OpenEpisode, Spool, metadata_text
 from replaytool.store.spooled import Spooled
 
@@ -43,6 +44,7 @@ class SpoolJob:
     options: Options
     agreement: Agreement
     skip_bad: bool
+    codecs: Codecs = field(default_factory=Codecs)
     folder: Path | None = None
 
     def __call__(self, tick: Callable[[int], None] = lambda steps: None) -> Outcome:
@@ -54,7 +56,7 @@ class SpoolJob:
             with disk.writing(folder):
                 folder.mkdir(exist_ok=True)
         notes, skipped = Notes(), []
-        with closing(Spool(folder)) as spool:
+        with closing(Spool(folder, self.codecs)) as spool:
             for number, event in self._spool(spool, tick):
                 if isinstance(event, Note):
                     notes.add(event)

@@ -20,6 +20,7 @@ class Meter:
         self._by_steps = all(planned.task.steps is not None for planned in tasks)
         self._total = max(1, self._weight(tasks))
         self._before = self._done = self._total - self._weight(tasks[done:])
+        self.new_steps = 0
         self._steps, self._report, self._shown = steps, report, Progress(0, 0.0)
         self.tick(0)
 
@@ -33,6 +34,7 @@ class Meter:
     def advance(self, tasks: Sequence[PlannedTask], steps: int) -> None:
         self._done += self._weight(tasks)
         self._steps += steps
+        self.new_steps += steps
         self.tick(0)
 
     def tick(self, running: int) -> None:

@@ -46,6 +46,12 @@ class Plan:
         groups = [set(source.format.optional) for source in self.sources]
         return tuple(sorted(set.intersection(*groups)))
 
+    @property
+    def jpeg_fields(self) -> frozenset[str]:
+        """Those that every source has as JPEG by its user's choice, so that they stay so."""
+        each = [planned.task.jpeg_fields for planned in self.tasks if not planned.task.problem]
+        return frozenset.intersection(*each) if each else frozenset()
+
 
 def make_plan(
     paths: Sequence[Path], options: Options, output: Path, given: Format | None = None

@@ -6,8 +6,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from replaytool.errors import ReplayError
+from replaytool.jpeg import psnr
 from replaytool.schema import Schema
 from replaytool.sources.base import Note, Options
+from replaytool.store.frames import Frames
+from replaytool.store.spooled import Admitted
+from replaytool.units import counted
 
 
 class Notes:
@@ -53,7 +57,11 @@ class Progress(NamedTuple):
 
 @dataclass
 class Report:
-    """The counts are of what this conversion added, or with `dry_run` would add."""
+    """The counts are of what this conversion added, or with `dry_run` would add.
+
+    `psnr` has the decibels of each field that was encoded with a loss. A dry run has
+    `codec_bytes`: the store's size under each codec, and as "chosen" under those asked for.
+    """
 
     output: Path
     formats: list[str]
@@ -65,6 +73,8 @@ class Report:
     already_present: int = 0
     resumed_episodes: int = 0
     estimate: Estimate | None = None
+    psnr: dict[str, float] = field(default_factory=dict)
+    codec_bytes: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass
@@ -80,24 +90,31 @@ class Tally:
     failed_tasks: list[int] = field(default_factory=list)
     notes: Notes = field(default_factory=Notes)
     matched: list[str] = field(default_factory=list)  # the globs that have fitted an id
+    frames: dict[str, Frames] = field(default_factory=dict)
     complete: bool = False
 
     @property
     def num_episodes(self) -> int:
         return sum(self.per_source)
 
+    def count_frames(self, admitted: Admitted) -> None:
+        for name in admitted.table.frames:
+            self.frames[name] = self.frames.get(name, Frames()).join(admitted.frames(name))
+
     def to_json(self) -> dict[str, Any]:
         return {**vars(self), "notes": list(self.notes)}
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Tally":
-        return cls(**{**saved, "notes": Notes(Note(*note) for note in saved["notes"])})
+        notes = Notes(Note(*note) for note in saved["notes"])
+        frames = {name: Frames.from_json(each) for name, each in saved["frames"].items()}
+        return cls(**{**saved, "notes": notes, "frames": frames})
 
     def report(self, output: Path, formats: Iterable[str]) -> Report:
         unfinished = Note(
             "Episodes left unfinished (cut off, or the source gives no ending)", self.unfinished
         )
-        notes = Notes([*self.notes, unfinished])
+        notes = Notes([*self.notes, unfinished, *self._frame_notes()])
         return Report(
             output,
             list(dict.fromkeys(formats)),
@@ -107,7 +124,21 @@ class Tally:
             notes.lines(warnings=True),
             self.skipped,
             self.already_present,
+            psnr=self._psnr(),
         )
+
+    def _psnr(self) -> dict[str, float]:
+        return {name: psnr(f.error / f.measured) for name, f in self.frames.items() if f.measured}
+
+    def _frame_notes(self) -> Iterator[Note]:
+        for name, decibels in self._psnr().items():
+            frames = self.frames[name]
+            yield Note(
+                f"{name!r} is lossy JPEG, with a PSNR of {decibels:.1f} dB on {frames.measured:,} "
+                f"of the {counted(frames.encoded, 'frame')} encoded"
+            )
+        for name, frames in self.frames.items():
+            yield Note(f"Frames of {name!r} kept as the source's own JPEG files", frames.kept)
 
 
 def warn_of_idle_globs(options: Options, tally: Tally) -> None:

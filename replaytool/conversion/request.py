@@ -12,7 +12,7 @@ from replaytool.arguments import Names, as_names, as_path, integer
 from replaytool.conversion.report import Estimate, Progress
 from replaytool.errors import ArgumentError, ArgumentTypeError
 from replaytool.sources.base import SPLIT_RULES, Format, Options
-from replaytool.store.blueprint import Compress
+from replaytool.store.choices import Codecs
 
 Sources: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -25,7 +25,7 @@ class Request:
     output: Path
     options: Options
     format: Format | None
-    compress: Compress
+    codecs: Codecs
     skip_bad: bool
     overwrite: bool
     append: bool
@@ -34,6 +34,7 @@ class Request:
     scheduler: str | None
     on_estimate: Callable[[Estimate], None]
     on_progress: Callable[[Progress], None]
+    on_advice: Callable[[str], None]
 
     def __post_init__(self) -> None:
         if (rule := self.options.split_on) not in SPLIT_RULES:

@@ -14,6 +14,7 @@ from replaytool.layout.shards import check_files
 from replaytool.layout.tables import Tables, checked_tables
 from replaytool.schema import Kind, Schema
 from replaytool.sources.base import Note
+from replaytool.store.choices import Codecs
 from replaytool.store.transaction import Journal, Transaction, check_output
 from replaytool.version import VERSION
 
@@ -25,6 +26,7 @@ class Start:
     tasks: list[PlannedTask]
     tally: Tally
     agreement: Agreement
+    codecs: Codecs
     base: Manifest | None = None
     tables: Tables | None = None
     resumed_episodes: int = 0
@@ -37,7 +39,7 @@ class Checkpoints:
     def __init__(self, plan: Plan, request: Request, start: Start) -> None:
         self._request, self._start = request, start
         sources = [(source.path, source.format.name) for source in plan.sources]
-        self._hash = hashlib.blake2b(ascii((VERSION, request.compress, sources)).encode())
+        self._hash = hashlib.blake2b(ascii((VERSION, start.codecs, sources)).encode())
         self._hashed = 0
         self._whole_plan = joint_hash(planned.fingerprint for planned in start.tasks)
 
@@ -102,7 +104,9 @@ def begin(plan: Plan, request: Request, transaction: Transaction | None) -> Star
 def afresh(plan: Plan, request: Request, published: Tables | None) -> Start:
     options, tally = request.options, Tally([0] * len(plan.sources), notes=Notes(plan.notes))
     if published is None:
-        return Start(plan.tasks, tally, Agreement(plan.optional, options.fields))
+        kept = () if options.resize else filter(options.needs, plan.jpeg_fields)
+        codecs = request.codecs.inheriting(kept)
+        return Start(plan.tasks, tally, Agreement(plan.optional, options.fields), codecs)
     # Sources that are unchanged since they entered the store are not even read.
     converted = set(published.lines(FINGERPRINTS))
     known = [planned.task for planned in plan.tasks if planned.fingerprint in converted]
@@ -114,7 +118,10 @@ def afresh(plan: Plan, request: Request, published: Tables | None) -> Start:
     tasks = [planned for planned in plan.tasks if planned.fingerprint not in converted]
     schemas = (published.manifest.schema,)
     agreement = Agreement(plan.optional, options.fields, schemas, True, request.output)
-    return Start(tasks, tally, agreement, published.manifest, published, unchanged=unchanged)
+    codecs = request.codecs.following(published.manifest)
+    return Start(
+        tasks, tally, agreement, codecs, published.manifest, published, unchanged=unchanged
+    )
 
 
 def _restored(journal: Journal, plan: Plan, request: Request, start: Start) -> Start | None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from replaytool import interrupts
 from replaytool.conversion.admission import Admission, Done
-from replaytool.conversion.estimate import Sample, room_needed, room_problem, stated_counts
+from replaytool.conversion.estimate import Sample, advice, room_needed, room_problem, stated_counts
 from replaytool.conversion.jobs import OUTCOME, SpoolJob
 from replaytool.conversion.meter import Meter
 from replaytool.conversion.plan import Plan, PlannedTask, grouped, joint_hash
@@ -24,10 +24,12 @@ from replaytool.conversion.workers import Workers, start_workers
 from replaytool.errors import ReplayError
 from replaytool.layout import history
 from replaytool.layout.manifest import ACCOUNTS, FINGERPRINTS
+from replaytool.schema import Schema
 from replaytool.sources.base import Note
 from replaytool.store import disk
-from replaytool.store.blueprint import compressed_fields
+from replaytool.store.blueprint import empty_store
 from replaytool.store.catalog import joint_fps
+from replaytool.store.choices import Codecs
 from replaytool.store.spooled import Admitted
 from replaytool.store.staging import Staging
 from replaytool.store.transaction import Transaction
@@ -49,12 +51,15 @@ class Conversion:
         self._admission = Admission(plan, request, start)
         self._checkpoints = Checkpoints(plan, request, start)
         self._remaining = start.tasks[start.tally.tasks_done :]
+        self._sample = Sample(self._remaining, request.options, start.agreement)
+        self._advice = ""
         self._resumed_episodes = start.resumed_episodes
         self._rates = [planned.task.fps for planned in plan.tasks if not planned.task.problem]
         self._rates += [start.base.fps] if start.base else []
 
     def run(self) -> Report:
-        request, transaction, size = self._request, self._transaction, None
+        request, transaction = self._request, self._transaction
+        size, codec_bytes = None, dict[str, int]()
         if not self._tally.complete:
             groups = list(grouped(self._remaining))
             jobs = self._spool_jobs(groups)
@@ -68,29 +73,29 @@ class Conversion:
                 for admitted in self._rounds(groups, jobs, workers):
                     if transaction and staging and self._tally.num_episodes:
                         self._stage(admitted, transaction, staging)
-                size = None if transaction else self._final_size(workers)
+                if not transaction and self._tally.num_episodes:
+                    size, codec_bytes = self._final_size(workers)
         interrupts.check()
         if transaction and self._tally.num_episodes:
             transaction.commit()
         request.on_progress(Progress(self._tally.num_steps, 1.0))
-        return replace(self._report(), resumed_episodes=self._resumed_episodes, estimate=size)
+        report = replace(self._report(), estimate=size, codec_bytes=codec_bytes)
+        report.resumed_episodes = self._resumed_episodes
+        report.warnings += [self._advice] if self._advice else []
+        return report
 
     def _spool_jobs(self, groups: Sequence[Sequence[PlannedTask]]) -> list[SpoolJob]:
         """The jobs, with the scratch folder cleared of all but their finished spools."""
-        request, agreement = self._request, self._start.agreement
+        request, agreement, codecs = self._request, self._start.agreement, self._start.codecs
+        reading = request.options, agreement, request.skip_bad, codecs
         scratch = self._transaction.scratch if self._transaction else None
-        settings = joint_hash([VERSION, repr(agreement)])
+        settings = joint_hash([VERSION, repr(agreement), repr(codecs)])
 
         def folder(group: Sequence[PlannedTask]) -> Path | None:
             names = [settings, *(f"{planned.source} {planned.fingerprint}" for planned in group)]
             return scratch and scratch / joint_hash(names)
 
-        jobs = [
-            SpoolJob(
-                [p.task for p in group], request.options, agreement, request.skip_bad, folder(group)
-            )
-            for group in groups
-        ]
+        jobs = [SpoolJob([p.task for p in group], *reading, folder(group)) for group in groups]
         useful = {job.folder for job in jobs}
         for path in list(scratch.iterdir()) if scratch else []:
             if path not in useful or not (path / OUTCOME).exists():
@@ -102,7 +107,7 @@ class Conversion:
     ) -> Iterator[list[Admitted]]:
         """The episodes of each round. Their spools last until the next is asked for."""
         request, tally = self._request, self._tally
-        is_sized = self._check_stated_size(workers) or bool(request.compress)
+        is_sized = self._check_stated_size(workers)
         meter = Meter(self._start.tasks, tally.tasks_done, tally.num_steps, request.on_progress)
         batch: list[Done] = []
         spent: list[Path] = []
@@ -113,8 +118,8 @@ class Conversion:
             meter.advance(group, sum(int(each.sum()) for each in lengths))
             self._resumed_episodes += sum(map(len, lengths)) * outcome.reused
             self.spooled_bytes += outcome.spooled.nbytes
-            if not is_sized and self.spooled_bytes >= ROUND_BYTES // 8:
-                self._check_room(self.spooled_bytes * meter.remaining_per_done)
+            if not is_sized and lengths and self.spooled_bytes >= ROUND_BYTES // 8:
+                self._check_likely_size(outcome.spooled.tables[0].schema, meter)
                 is_sized = True
             batch.append((group, outcome))
             spent += [job.folder] if job.folder else []
@@ -134,7 +139,10 @@ class Conversion:
             return ROUND_BYTES
         manifest = self._transaction.manifest if self._transaction else None
         arrays = manifest.arrays.values() if manifest else []
-        rewritten = sum(array.rows % array.shard_rows * array.row_bytes for array in arrays)
+        rewritten = sum(
+            array.rows % array.shard_rows * array.row_bytes // array.codec.usual_gain
+            for array in arrays
+        )
         return max(_round_bytes(workers), _NEW_PER_REWRITTEN * rewritten)
 
     def _conclude(self) -> None:
@@ -146,9 +154,6 @@ class Conversion:
             if self._start.base is None:
                 raise nothing_to_store(request.sources, options, tally)
             return
-        is_idle = not compressed_fields(self._admission.catalog.schema, request.compress)
-        if request.compress and is_idle and self._start.base is None:
-            tally.notes.add(Note("No field has 1 KiB a step, so none is compressed", warning=True))
         if len(rates := dict.fromkeys(self._rates)) > 1:
             found = ", ".join(f"{rate:g}" if rate else "unknown" for rate in rates)
             tally.notes.add(
@@ -156,7 +161,8 @@ class Conversion:
             )
 
     def _stage(self, admitted: list[Admitted], transaction: Transaction, staging: Staging) -> None:
-        transaction.manifest = transaction.manifest or self._admission.catalog.blank_store(None)
+        schema = self._admission.catalog.schema
+        transaction.manifest = transaction.manifest or empty_store(schema, self._start.codecs, None)
         staging.add(admitted, self._history() if self._tally.complete else {})
         if self._tally.complete:
             transaction.manifest = replace(transaction.manifest, fps=joint_fps(self._rates))
@@ -186,39 +192,56 @@ class Conversion:
 
     def _check_stated_size(self, workers: Workers) -> bool:
         """If every task states its steps, refuse a disk that is too small before starting."""
-        request, counts = self._request, stated_counts(self._remaining)
-        if counts is None:
+        counts = stated_counts(self._remaining)
+        if counts is None or not (schema := self._sample.first_schema()):
             return False
-        sample = Sample(self._remaining, request.options, self._start.agreement, request.compress)
-        if not sample.schema:
-            return False
-        size = sample.estimate(sample.schema, *counts)
-        needed = room_needed(size, self._remaining, _round_bytes(workers))
+        steps, episodes = counts
+        size = self._sample.size(schema, steps, self._start.codecs)
+        needed = room_needed(size, steps, self._remaining, _round_bytes(workers))
         if self._transaction:  # an earlier run's spools will be used, so they need no more room
             needed -= sum(map(os.path.getsize, self._transaction.scratch.rglob("*")))
         self._check_room(needed)
-        request.on_estimate(size)
+        packed = None if self._is_raw(schema) else size.stored
+        self._request.on_estimate(Estimate(episodes, steps, schema, _raw(schema, steps), packed))
+        self._advise(schema, steps)
         return True
+
+    def _check_likely_size(self, schema: Schema, meter: Meter) -> None:
+        """Judge the tasks that are still to come by those that are done."""
+        to_come = round(meter.new_steps * meter.remaining_per_done)
+        self._check_room(self._sample.size(schema, to_come, self._start.codecs).stored)
+        self._advise(schema, meter.new_steps + to_come)
+
+    def _is_raw(self, schema: Schema) -> bool:
+        return all(each.codec.is_plain for each in self._start.codecs.encodings(schema).values())
+
+    def _advise(self, schema: Schema, steps: int) -> None:
+        if self._start.codecs == Codecs():
+            self._advice = advice(self._sample, schema, steps, self._remaining)
+        if self._advice:
+            self._request.on_advice(self._advice)
 
     def _check_room(self, needed: float) -> None:
         """A dry run says this once, at its end."""
         if (problem := room_problem(self._request.output, needed)) and self._transaction:
             raise ReplayError(f"{problem}.")
 
-    def _final_size(self, workers: Workers) -> Estimate | None:
-        """A dry run's result: the size with and without compression."""
-        request, tally = self._request, self._tally
-        if not tally.num_episodes:
-            return None
-        sample = Sample(
-            self._remaining, request.options, self._start.agreement, request.compress or True
-        )
-        size = sample.estimate(self._admission.catalog.schema, tally.num_steps, tally.num_episodes)
-        asked = size if request.compress else size._replace(compressed_bytes=None)
-        needed = room_needed(asked, self._remaining, _round_bytes(workers))
-        if problem := room_problem(request.output, needed):
+    def _final_size(self, workers: Workers) -> tuple[Estimate, dict[str, int]]:
+        """A dry run's result: the size as asked for, and under each codec."""
+        tally, schema = self._tally, self._admission.catalog.schema
+        steps = tally.num_steps
+        size = self._sample.size(schema, steps, self._start.codecs)
+        needed = room_needed(size, steps, self._remaining, _round_bytes(workers))
+        if problem := room_problem(self._request.output, needed):
             tally.notes.add(Note(problem, warning=True))
-        return size
+        sizes = self._sample.by_codec(schema, steps)
+        packed = sizes.get("zstd", size.stored) if self._is_raw(schema) else size.stored
+        estimate = Estimate(tally.num_episodes, steps, schema, _raw(schema, steps), packed)
+        return estimate, {"chosen": size.stored} | sizes
+
+
+def _raw(schema: Schema, steps: int) -> int:
+    return steps * sum(kind.nbytes for kind in schema.values())
 
 
 def _round_bytes(workers: Workers) -> int:

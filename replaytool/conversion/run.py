@@ -24,7 +24,7 @@ from replaytool.conversion.workers import WorkerDiedError
 from replaytool.errors import BadReplayError, DiskError, ReplayError, explaining_paths
 from replaytool.sources.base import Format, Options
 from replaytool.sources.files import closing_archives
-from replaytool.store.blueprint import Compress
+from replaytool.store.choices import CodecArgument, Codecs, Compress
 from replaytool.store.transaction import Transaction, check_output, work_folder
 
 # After bad input, less work than this is cheaper to redo than to leave lying about.
@@ -44,6 +44,7 @@ def convert(
     exclude: Names | None = None,
     fields: Names | None = None,
     resize: Sequence[int] | str | None = None,
+    codec: CodecArgument = None,
     compress: Compress = False,
     format: str | Format | None = None,
     options: Mapping[str, object] | None = None,
@@ -59,17 +60,17 @@ def convert(
     cursor: str | os.PathLike[str] | None = None,
     on_estimate: Callable[[Estimate], None] = lambda estimate: None,
     on_progress: Callable[[Progress], None] = lambda progress: None,
+    on_advice: Callable[[str], None] = lambda warning: None,
 ) -> Report:
     """Convert one source, or a list of them, into a store. The arguments are the command's flags.
 
     `output` holds a complete store or none. After a crash, the same call carries on from the
     episodes already done. Work runs in this process, on `jobs` new ones, or on `executor`;
-    the arrays are the same either way. `format` may be a `Format` of your own.
+    the arrays are the same either way. `format` may be a `Format` of your own. `on_advice` hears,
+    before the store is written, that it will be far larger than its source.
     """
     if max_episode_steps is not None:
         max_episode_steps = integer("max_episode_steps", max_episode_steps, 1)
-    if compress and compress is not True:
-        compress = tuple(as_names("compress", compress))
     reading = Options(
         format=format.name if isinstance(format, Format) else format,
         include=selection("include", include),
@@ -87,7 +88,7 @@ def convert(
         output=(target := as_path(output).resolve()),
         options=reading,
         format=format if isinstance(format, Format) else None,
-        compress=compress or False,
+        codecs=Codecs.parse(codec, compress),
         skip_bad=skip_bad,
         overwrite=overwrite,
         append=append,
@@ -96,6 +97,7 @@ def convert(
         scheduler=scheduler,
         on_estimate=on_estimate,
         on_progress=on_progress,
+        on_advice=on_advice,
     )
     if dry_run or not target.name or not work_folder(target).exists():
         check_output(target, overwrite, append)  # early, unless a crashed run may explain it

@@ -32,10 +32,9 @@ class ArraySpec:
     ) -> "ArraySpec":
         """Choose the geometry of a new array. It depends on the row alone, never on the count."""
         row_bytes = np.dtype(dtype).itemsize * math.prod(row_shape)
-        chunk = min(CHUNK_BYTES // row_bytes, max_chunk)
-        chunk = _power_of_two(max(chunk, codec.least_chunk_rows(row_bytes)))
+        chunk = _power_of_two(codec.chunk_rows(row_bytes, min(CHUNK_BYTES // row_bytes, max_chunk)))
         # A power of two makes most shards whole pages, which can be mapped side by side.
-        shard = max(chunk, _power_of_two(SHARD_BYTES // row_bytes))
+        shard = max(chunk, _power_of_two(SHARD_BYTES * codec.least_gain // row_bytes))
         return cls(path, dtype, row_shape, chunk, min(shard, chunk * MAX_CHUNKS_PER_SHARD), codec)
 
     @cached
@@ -46,7 +45,7 @@ class ArraySpec:
     def nbytes(self) -> int:
         return self.rows * self.row_bytes
 
-    @property
+    @cached
     def chunk_bytes(self) -> int:
         return self.chunk_rows * self.row_bytes
 
@@ -54,7 +53,7 @@ class ArraySpec:
     def shard_bytes(self) -> int:
         return self.shard_rows * self.row_bytes
 
-    @property
+    @cached
     def chunks_per_shard(self) -> int:
         return self.shard_rows // self.chunk_rows
 

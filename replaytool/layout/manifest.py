@@ -10,11 +10,11 @@ from typing import Any
 
 from replaytool.errors import DamagedStoreError, NotFoundError, ReplayError, damaged, unreadable
 from replaytool.layout.arrays import ArraySpec
-from replaytool.layout.codecs import Raw, Zstd
+from replaytool.layout.codecs import Raw, Zstd, codec_named
 from replaytool.layout.names import is_inside
 from replaytool.schema import DTYPES, TEXT, Kind, Schema
 
-FORMAT_VERSION = 1  # the newest that can be read
+FORMAT_VERSION = 2  # the newest that can be read
 METADATA = "zarr.json"
 MAX_METADATA_BYTES = 16 << 20
 
@@ -33,7 +33,7 @@ UNFINISHED, TERMINATED, TRUNCATED = 0, 1, 2
 ENDING_NAMES = {TERMINATED: "terminated", TRUNCATED: "truncated", UNFINISHED: "unfinished"}
 
 _PLAIN_KEYS = ("store_id", "num_episodes", "num_steps", "fps")
-_VERSION_1_CODECS = (Raw(), Zstd(level=3))  # by the value of "compressed"
+_VERSION_1_CODECS = (Raw(), Zstd())  # by the value of "compressed"
 
 
 def ending_of(terminated: bool, truncated: bool) -> int:
@@ -55,7 +55,7 @@ class StoredField:
 
 @dataclass(frozen=True)
 class Manifest:
-    """A store keeps the `version` it was made with, and the `extras` that a later release added."""
+    """`extras` are what a later release added, and are kept."""
 
     store_id: str
     num_episodes: int
@@ -63,8 +63,12 @@ class Manifest:
     fps: float | None
     fields: dict[str, StoredField]
     arrays: dict[str, ArraySpec]
-    version: int = 1
     extras: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def version(self) -> int:
+        """The oldest format that can describe the store, so that most releases can open it."""
+        return 1 if all(array.codec in _VERSION_1_CODECS for array in self.arrays.values()) else 2
 
     @property
     def schema(self) -> Schema:
@@ -95,11 +99,11 @@ class Manifest:
         if body.pop("checksum") != _checksum(body):
             raise ValueError("its checksum does not match")
         members = [member.name for member in dataclasses.fields(StoredField)]
+        del body["format_version"]
         manifest = cls(
             **{key: body.pop(key) for key in _PLAIN_KEYS},
             fields={f["name"]: StoredField(*(f[m] for m in members)) for f in body.pop("fields")},
             arrays={array["path"]: _array_from_json(array) for array in body.pop("arrays")},
-            version=body.pop("format_version"),
             extras=body,
         )
         manifest._check()
@@ -112,6 +116,8 @@ class Manifest:
             sizes = (array.chunk_rows, array.shard_rows, *array.row_shape)
             if min(sizes) < 1 or array.shard_rows % array.chunk_rows:
                 raise ValueError(f"{path!r} has an impossible shape")
+            if array.codec.is_lossy and array.chunk_rows != 1:
+                raise ValueError(f"{path!r} has impossible chunks")
         per_episode = [ENDS, RETURNS, ENDINGS, HAS_FINAL, CHECKSUMS, METADATA_ENDS]
         per_episode += [field.final for field in self.fields.values() if field.final]
         counts = dict.fromkeys(per_episode, self.num_episodes)
@@ -188,13 +194,19 @@ def read_metadata(path: str | Path) -> Any:
 
 
 def _array_to_json(array: ArraySpec) -> dict[str, Any]:
+    if array.codec not in _VERSION_1_CODECS:
+        return _members(array) | {"codec": str(array.codec)}
     stored = {"compressed" if key == "codec" else key: v for key, v in _members(array).items()}
-    return stored | {"compressed": bool(_VERSION_1_CODECS.index(array.codec))}
+    return stored | {"compressed": not array.codec.is_plain}
 
 
 def _array_from_json(stored: dict[str, Any]) -> ArraySpec:
     members = {**stored, "row_shape": tuple(stored["row_shape"])}
-    return ArraySpec(codec=_VERSION_1_CODECS[bool(members.pop("compressed"))], **members)
+    if "codec" in members:
+        codec = codec_named(str(members.pop("codec")), members["dtype"], members["row_shape"])
+    else:
+        codec = _VERSION_1_CODECS[bool(members.pop("compressed"))]
+    return ArraySpec(codec=codec, **members)
 
 
 def _attribute(node: Any) -> dict[str, Any] | None:

@@ -36,14 +36,19 @@ def footer_bytes(array: ArraySpec) -> int:
     return _STAMP.size + _CHECKSUM.size + 16 * array.chunks_per_shard + _CHECKSUM.size
 
 
+def trailer(array: ArraySpec, chunk: bytes | memoryview) -> bytes:
+    """What follows a chunk. It lies in a gap, so that Zarr's chunk is the bare file."""
+    return _CHECKSUM.pack(crc32c(chunk)) if array.codec.is_lossy else b""
+
+
 def footer(
     array: ArraySpec, store_id: str, number: int, rows: int, sizes: list[int], payload_crc: int
 ) -> bytes:
-    """All that follows a payload whose chunks have these `sizes`."""
+    """All that follows a payload whose chunks have these `sizes`, with their trailers."""
     stamp = _STAMP.pack(_MAGIC, *_identity(array, store_id, number), rows, sum(sizes))
     index = np.full((array.chunks_per_shard, 2), _ABSENT, "<u8")
     index[: len(sizes), 0] = np.cumsum(sizes) - sizes
-    index[: len(sizes), 1] = sizes
+    index[: len(sizes), 1] = np.array(sizes) - _CHECKSUM.size * array.codec.is_lossy
     stamp += _CHECKSUM.pack(crc32c(stamp, payload_crc))
     return stamp + index.tobytes() + _CHECKSUM.pack(crc32c(index))
 
@@ -103,13 +108,23 @@ class Shard:
                 raise damaged(self.path, "cut short while it was being read")
             self.read_into(out[done:], offset + done)
 
+    def chunk(self, number: int) -> bytes | memoryview:
+        """The stored form of a chunk."""
+        offset, size = self._index[number].tolist()
+        if offset + size > self.payload_bytes:
+            raise damaged(self.path, f"chunk {number} is missing")
+        if not self.array.codec.is_lossy:
+            return self._read(offset, size)
+        data = memoryview(self._read(offset, size + _CHECKSUM.size))
+        if trailer(self.array, data[:size]) != data[size:]:
+            raise damaged(self.path, f"frame {number} does not match its checksum")
+        return data[:size]
+
     def decode_into(self, out: Array | memoryview, chunk: int) -> None:
         """Fill `out`, which is one whole chunk long, by decoding that chunk."""
-        offset, size = self._index[chunk].tolist()
-        if offset + size > self.payload_bytes:
-            raise damaged(self.path, f"chunk {chunk} is missing")
+        data = self.chunk(chunk)
         try:
-            self.array.codec.decode_into(out, self._read(offset, size))
+            self.array.codec.decode_into(out, data)
         except ValueError as error:
             raise damaged(self.path, f"chunk {chunk} is damaged ({error})") from error
 

@@ -10,6 +10,7 @@ import numpy as np
 from replaytool.fields import Array
 from replaytool.layout.arrays import ArraySpec
 from replaytool.layout.shards import Shard, as_bytes
+from replaytool.reader.decoding import Decoding
 from replaytool.reader.mapping import Residency, map_shards, shard_stride, will_need
 from replaytool.system import cached
 
@@ -29,7 +30,7 @@ class Column:
     """Reads rows of one array.
 
     `mapped` allows views. With a `residency` the array is too large to keep resident, so its
-    views are charged there, and copies bypass the map.
+    views are charged there, and copies bypass the map. `threads` are for decoding.
     """
 
     def __init__(
@@ -39,10 +40,13 @@ class Column:
         store_id: str,
         mapped: bool = False,
         residency: Residency | None = None,
+        threads: int = 1,
     ) -> None:
         self._opened: set[int] = set()
         self.array = array
         self.dtype = np.dtype(array.dtype)
+        self.is_encoded = not array.codec.is_plain
+        self._threads = threads
         self._root = root
         self._store_id = store_id
         self._mapped = mapped
@@ -78,24 +82,56 @@ class Column:
 
     def copy(self, start: int, stop: int) -> Array:
         out = np.empty((stop - start, *self.array.row_shape), self.dtype)
-        self._read_into(as_bytes(out).data, start, stop)
+        decoding = Decoding(self._threads)
+        self._fill(as_bytes(out).data, start, decoding)
+        decoding.finish()
         return out
 
-    def gather(self, rows: Array, out: Array | None = None) -> Array:
-        """Copy the numbered rows, into `out` if it is given."""
+    def gather(self, rows: Array, out: Array | None, decoding: Decoding) -> Array:
+        """Copy the numbered rows, into `out` if it is given, by the time `decoding` finishes."""
         # One batch is not worth mapping a large array for, nor bringing its huge pages in.
         direct, self._untouched = self._untouched, False
         if not direct and self.resident is not None:
             # With mode="raise", NumPy would copy through a temporary buffer.
             return self.resident.take(rows, 0, out, "clip")
         if out is None:
-            out = np.empty((*rows.shape, *self.array.row_shape), self.dtype)
+            out = self.room_for(rows)
         memory, row_bytes, offset = as_bytes(out).data, self.array.row_bytes, 0
         for start, stop in _runs(rows):
             end = offset + (stop - start) * row_bytes
-            self._read_into(memory[offset:end], start, stop)
+            self._fill(memory[offset:end], start, decoding)
             offset = end
         return out
+
+    def gather_where(self, where: Array, rows: Array, out: Array, decoding: Decoding) -> None:
+        """As `out[where] = self.gather(rows)`."""
+        if not self.is_encoded:
+            out[where] = self.gather(rows, None, decoding)
+            return
+        memory, size = as_bytes(out).data, self.array.row_bytes
+        for place, row in zip(np.flatnonzero(where).tolist(), rows.tolist(), strict=True):
+            decoding.want(self, memory[place * size : (place + 1) * size], row)
+
+    def room_for(self, rows: Array) -> Array:
+        return np.empty((*rows.shape, *self.array.row_shape), self.dtype)
+
+    def files(self, start: int, stop: int) -> list[bytes]:
+        """These rows of an array that has a chunk for each, as they are stored."""
+        pieces = self._by_shard(start, stop)
+        return [bytes(shard.chunk(n)) for shard, first, last in pieces for n in range(first, last)]
+
+    def chunk(self, number: int) -> memoryview:
+        # Keeping the last chunk spares a loop over neighbouring rows most of its decoding.
+        last = self._last_chunk
+        if last is None or last[0] != number:
+            last = number, np.empty(self.array.chunk_bytes, np.uint8).data
+            self.decode_into(last[1], number)
+            self._last_chunk = last
+        return last[1]
+
+    def decode_into(self, out: memoryview, number: int) -> None:
+        shard, within = divmod(number, self.array.chunks_per_shard)
+        self._shard(shard).decode_into(out, within)
 
     def prefetch(self, rows: Array) -> None:
         if self.array.nbytes <= _READ_AHEAD_BYTES * len(rows):
@@ -118,35 +154,16 @@ class Column:
         flat = np.frombuffer(span, np.uint8, count * self.array.row_bytes, offset)
         return flat.view(self.dtype).reshape(count, *self.array.row_shape)
 
-    def _read_into(self, out: memoryview, start: int, stop: int) -> None:
-        array = self.array
-        unit = array.shard_rows if array.codec.is_plain else array.chunk_rows
-        row_bytes, offset = array.row_bytes, 0
-        while start < stop:
-            number, first = divmod(start, unit)
-            count = min(stop - start, unit - first)
-            piece = out[offset : offset + count * row_bytes]
-            if array.codec.is_plain:
-                self._shard(number).read_into(piece, first * row_bytes)
-            elif count == unit:
-                self._decode_into(piece, number)
-            else:
-                piece[:] = self._chunk(number)[first * row_bytes : (first + count) * row_bytes]
-            start += count
-            offset += count * row_bytes
-
-    def _chunk(self, number: int) -> memoryview:
-        # Keeping the last chunk spares neighbouring reads, and padding, a second decode.
-        last = self._last_chunk
-        if last is None or last[0] != number:
-            last = number, np.empty(self.array.chunk_bytes, np.uint8).data
-            self._decode_into(last[1], number)
-            self._last_chunk = last
-        return last[1]
-
-    def _decode_into(self, out: memoryview, chunk: int) -> None:
-        number, within = divmod(chunk, self.array.chunks_per_shard)
-        self._shard(number).decode_into(out, within)
+    def _fill(self, out: memoryview, start: int, decoding: Decoding) -> None:
+        if self.is_encoded:
+            decoding.want(self, out, start)
+            return
+        shard_bytes = self.array.shard_bytes
+        number, offset = divmod(start * self.array.row_bytes, shard_bytes)
+        while out:
+            size = shard_bytes - offset
+            self._shard(number).read_into(out[:size], offset)
+            out, number, offset = out[size:], number + 1, 0
 
     def _by_shard(self, start: int, stop: int) -> Iterator[tuple[Shard, int, int]]:
         size = self.array.shard_rows

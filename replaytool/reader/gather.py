@@ -8,6 +8,7 @@ from replaytool.fields import Array, Sample
 from replaytool.reader.buffers import Buffers
 from replaytool.reader.columns import Column
 from replaytool.reader.computed import COMPUTED, Place, origin
+from replaytool.reader.decoding import Decoding
 from replaytool.reader.index import EpisodeIndex
 
 
@@ -39,14 +40,24 @@ class Gather:
                 self._stored.append(reading)
 
     def __call__(self, picks: Picks) -> Sample:
+        decoding = Decoding(self._index.snapshot.threads)
+        batch = self.begin(picks, decoding)
+        decoding.finish()
+        return batch
+
+    def begin(self, picks: Picks, decoding: Decoding) -> Sample:
+        """A batch that is whole once `decoding` has finished, which other gathers may share."""
         rows = picks.rows
-        batch = {name: column.gather(rows, room.lend(rows)) for name, column, room in self._stored}
+        batch = {
+            name: column.gather(rows, room.lend(rows), decoding)
+            for name, column, room in self._stored
+        }
         if self._successors or self._computed:
             index, episodes = self._index, picks.episodes
             steps = rows - index.starts[episodes]
             place = Place(index, episodes, steps, steps == index.lengths[episodes] - 1)
             if self._successors:
-                batch |= self._following(picks, place.is_last)
+                batch |= self._following(picks, place.is_last, decoding)
             for name in self._computed:
                 batch[name] = COMPUTED[name].values(place)
         return batch
@@ -55,14 +66,20 @@ class Gather:
         for column in {each[1] for each in self._stored} | {each[1] for each in self._successors}:
             column.prefetch(picks.rows)
 
-    def _following(self, picks: Picks, is_last: Array) -> Sample:
-        index, rows = self._index, picks.rows + ~is_last
-        batch = {
-            name: column.gather(rows, room.lend(rows)) for name, column, room, _ in self._successors
-        }
+    def _following(self, picks: Picks, is_last: Array, decoding: Decoding) -> Sample:
+        index, rows, batch = self._index, picks.rows + ~is_last, {}
         final = is_last & index.has_final[picks.episodes]
+        numbers = None
         if final.any():
             numbers = index.numbers[np.broadcast_to(picks.episodes, rows.shape)[final]]
-            for name, _, _, finals in self._successors:
-                batch[name][final] = finals.gather(numbers)
+        for name, column, room, finals in self._successors:
+            out = room.lend(rows)
+            if numbers is not None and column.is_encoded:  # which must not fill a place twice
+                out = column.room_for(rows) if out is None else out
+                column.gather_where(~final, rows[~final], out, decoding)
+            else:
+                out = column.gather(rows, out, decoding)
+            if numbers is not None:
+                finals.gather_where(final, numbers, out, decoding)
+            batch[name] = out
         return batch

@@ -109,12 +109,12 @@ class EpisodeIndex:
     def __reduce__(self) -> tuple[Any, ...]:
         snapshot, manifest = self.snapshot, self.snapshot.manifest
         commit = manifest.store_id, manifest.num_episodes, manifest.num_steps
-        options = str(snapshot.path), snapshot.max_resident_bytes, snapshot.mmap
+        options = str(snapshot.path), snapshot.max_resident_bytes, snapshot.mmap, snapshot.threads
         return reopen, (options, commit, self._steps)
 
 
 def reopen(
-    options: tuple[str, int, bool], commit: tuple[str, int, int], steps: tuple[Step, ...]
+    options: tuple[Any, ...], commit: tuple[str, int, int], steps: tuple[Step, ...]
 ) -> EpisodeIndex:
     """The index that was pickled, without what has been appended since."""
     snapshot = Snapshot(Path(options[0]).resolve(), *options[1:])

@@ -11,6 +11,7 @@ from replaytool.errors import ArgumentError, ArgumentTypeError
 from replaytool.fields import Array, Sample
 from replaytool.reader.batches import Batches, Places, Samples
 from replaytool.reader.computed import chosen_fields, origin
+from replaytool.reader.decoding import Decoding
 from replaytool.reader.gather import Gather, Picks
 from replaytool.reader.index import EpisodeIndex, Indexed, index_of
 from replaytool.reader.passes import Schedule
@@ -145,6 +146,7 @@ class Sequences(Samples):
         first = int(index.starts[episode])
         stop = first + int(index.lengths[episode])
         sample: Sample = {}
+        steps, decoding = index.snapshot.steps, Decoding(index.snapshot.threads)
         for group in windows.groups:
             wanted = start + group.offsets
             rows = np.minimum(np.maximum(wanted, first), first + windows.lengths[episode] - 1)
@@ -152,12 +154,14 @@ class Sequences(Samples):
             in_order = bool((rows[1:] - rows[:-1] == 1).all())
             for name in group.gather.names:
                 found = origin(index, name)
-                if in_order and found and high + (shift := found.is_successor) <= stop:
-                    sample[name] = index.snapshot.steps[found.field].read(low + shift, high + shift)
+                is_plain = in_order and found and not steps[found.field].is_encoded
+                if found and is_plain and high + (shift := found.is_successor) <= stop:
+                    sample[name] = steps[found.field].read(low + shift, high + shift)
                 else:
-                    sample |= self._gathers[name](Picks(rows, np.array([episode])))
+                    sample |= self._gathers[name].begin(Picks(rows, np.array([episode])), decoding)
             if group.mask:
                 sample[group.mask] = rows == wanted
+        decoding.finish()
         for values in sample.values():
             values.flags.writeable = False
         return sample

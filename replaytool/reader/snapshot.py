@@ -16,10 +16,11 @@ from replaytool.system import cached
 class Snapshot:
     """Shared by a store and all its subsets. Tables load on first use."""
 
-    def __init__(self, path: Path, max_resident_bytes: int, mmap: bool) -> None:
+    def __init__(self, path: Path, max_resident_bytes: int, mmap: bool, threads: int = 1) -> None:
         self.path = path
         self.max_resident_bytes = max_resident_bytes
         self.mmap = mmap
+        self.threads = threads
         self.manifest = manifest = layout.read_manifest(path)
         self.disk_bytes = {
             name: check_files(path, array, manifest.store_id)
@@ -54,6 +55,7 @@ class Snapshot:
                 manifest.store_id,
                 self.mmap,
                 None if array.path in resident else residency,
+                self.threads,
             )
             for array in arrays
         }
@@ -66,6 +68,7 @@ class Snapshot:
                 self.steps[name].array.row_shape,
                 self.steps[name].dtype,
                 self.tables.lines(field.categories) if field.categories else None,
+                str(self.steps[name].array.codec),
             )
             for name, field in self.manifest.fields.items()
         }

@@ -23,17 +23,22 @@ Selection: TypeAlias = int | str | slice | Iterable[int | str | Episode] | Calla
 
 
 def open_store(
-    path: str | os.PathLike[str], max_resident_bytes: float = 2**30, mmap: bool = True
+    path: str | os.PathLike[str],
+    max_resident_bytes: float = 2**30,
+    mmap: bool = True,
+    threads: int = 1,
 ) -> "Store":
     """Open a store for reading. There is nothing to close.
 
     At most `max_resident_bytes` of the store's files count in this process's resident memory.
     With `mmap=False` nothing is mapped, and sequences are copies made by positional reads.
+    Compressed fields are decoded on up to `threads` threads, which end before each call returns.
     """
     if isinstance(max_resident_bytes, float) and max_resident_bytes.is_integer():
         max_resident_bytes = int(max_resident_bytes)
     budget = integer("max_resident_bytes", max_resident_bytes)
-    return Store(EpisodeIndex(Snapshot(as_path(path).resolve(), budget, bool(mmap))))
+    threads = integer("threads", threads, 1)
+    return Store(EpisodeIndex(Snapshot(as_path(path).resolve(), budget, bool(mmap), threads)))
 
 
 class Store(Indexed):

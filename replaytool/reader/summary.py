@@ -28,6 +28,7 @@ def summary(index: EpisodeIndex, episodes: bool) -> dict[str, Any]:
             "non_finite": stored.non_finite,
             "categories": field.categories,
             "compressed": not snapshot.steps[name].array.codec.is_plain,
+            "codec": field.codec,
             "disk_bytes": sum(snapshot.disk_bytes[path] for path in paths),
         }
     return {

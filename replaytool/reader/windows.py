@@ -8,6 +8,7 @@ import numpy as np
 from replaytool.errors import ArgumentError
 from replaytool.fields import Array, Sample, expand, is_under
 from replaytool.reader.computed import available_fields, usable_lengths
+from replaytool.reader.decoding import Decoding
 from replaytool.reader.gather import Gather, Picks
 from replaytool.reader.index import EpisodeIndex
 from replaytool.system import cached
@@ -89,10 +90,12 @@ class Windows:
             offsets, gather, _ = self.groups[0]
             return gather(Picks(starts + offsets if len(offsets) > 1 else starts, episodes))
         batch: Sample = {}
+        decoding = Decoding(self.index.snapshot.threads)
         for group, picks, mask in self._picks(episodes, starts):
-            batch |= group.gather(picks)
+            batch |= group.gather.begin(picks, decoding)
             if group.mask and mask is not None:
                 batch[group.mask] = mask
+        decoding.finish()
         return batch
 
     def prefetch(self, episodes: Array, starts: Array) -> None:

@@ -10,7 +10,8 @@ from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple, TypeAlias
 
 from replaytool.arguments import matches
-from replaytool.fields import BLOCK_BYTES, Array, Coded, expand, is_under
+from replaytool.fields import BLOCK_BYTES, expand, is_under
+from replaytool.schema import Values
 from replaytool.sources.blame import REFETCH, RefusedError, bad, blaming, explained
 from replaytool.sources.files import File
 
@@ -85,7 +86,7 @@ class Steps(NamedTuple):
     """The next steps of an episode, about `BLOCK_BYTES` at most. The first ones begin it."""
 
     episode: str
-    fields: Mapping[str, Array | Coded]
+    fields: Mapping[str, Values]
 
 
 class End(NamedTuple):
@@ -94,7 +95,7 @@ class End(NamedTuple):
     episode: str
     terminated: bool = False
     truncated: bool = False
-    final: Mapping[str, Array | Coded] | None = None
+    final: Mapping[str, Values] | None = None
     metadata: Mapping[str, Any] | None = None
 
 
@@ -130,6 +131,7 @@ class Task:
     field_names: frozenset[str] = field(default_factory=frozenset)
     problem: str | None = None
     nbytes: int | None = None  # what it reads, where the sizes of its files do not show that
+    jpeg_fields: frozenset[str] = frozenset()  # stored as JPEG even if no codec is asked for
 
     def __post_init__(self) -> None:
         self.steps = None if self.steps is None else int(self.steps)

@@ -1,11 +1,18 @@
 """Giving each of a replay's arrays a field of its own, and saying what was not kept."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+import math
+from collections.abc import Container, Iterable, Iterator, Mapping
 from functools import lru_cache
 
+import numpy as np
+
+from replaytool.fields import Array
 from replaytool.sources.base import Note
+from replaytool.sources.decoders.rows import Rows
 from replaytool.units import some_of
+
+MAX_METADATA_VALUES = 256
 
 
 def distinct(wanted: Mapping[str, str]) -> tuple[Mapping[str, str], tuple[Note, ...]]:
@@ -43,3 +50,18 @@ def _parents(name: str) -> Iterator[str]:
 def left_out(keys: Iterable[str], why: str, warning: bool = False) -> Iterator[Note]:
     if names := sorted(map(repr, keys)):
         yield Note(f"Left out {some_of(names, 12)}: {why}", warning=warning)
+
+
+def as_metadata(
+    arrays: Mapping[str, Rows], taken: Container[str] = ()
+) -> tuple[dict[str, Array], list[Note]]:
+    """Of arrays that have no row for each step, the small ones, and what became of each."""
+    small = {
+        key: np.asarray(rows)
+        for key, rows in arrays.items()
+        if rows.dtype.kind in "biuf"
+        and math.prod(rows.shape) <= MAX_METADATA_VALUES
+        and key not in taken
+    }
+    kept = Note(f"Kept as metadata, since they are not per step: {some_of(sorted(small), 12)}")
+    return small, [*[kept] * bool(small), *left_out(arrays.keys() - small.keys(), "not per step")]

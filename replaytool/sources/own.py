@@ -1,17 +1,21 @@
 """A replaytool store as a source, for merging, subsetting, resizing and recompressing."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
 import numpy as np
 
 from replaytool.errors import BadReplayError, DamagedStoreError
-from replaytool.fields import Array, Coded
+from replaytool.fields import Coded
+from replaytool.jpeg import Jpegs
 from replaytool.layout.checksums import crc32c, word_hashes
+from replaytool.layout.codecs import Jpeg
 from replaytool.layout.manifest import METADATA, is_store
+from replaytool.reader.columns import Column
 from replaytool.reader.episodes import Episode
 from replaytool.reader.index import EpisodeIndex, index_of
 from replaytool.reader.store import open_store
+from replaytool.schema import Values
 from replaytool.sources.base import Bad, End, Event, Format, Found, Options, Steps, Task
 from replaytool.sources.decoders.rows import rows_per_block
 from replaytool.sources.files import File, files_under
@@ -41,7 +45,13 @@ def _tasks(root: File, index: EpisodeIndex, options: Options) -> Iterator[Task]:
         name, steps = f"{root.folder.name}/{some.ids[0]}", int(some.lengths.sum())
         read_some = partial(read, some, some.ids, options)
         fps = index.snapshot.manifest.fps
-        yield Task(name, [root], read_some, some.ids, steps, fps, nbytes=steps * step_bytes)
+        size, lossy = steps * step_bytes, frozenset(_jpeg_codecs(index))
+        yield Task(name, [root], read_some, some.ids, steps, fps, nbytes=size, jpeg_fields=lossy)
+
+
+def _jpeg_codecs(index: EpisodeIndex) -> dict[str, Jpeg]:
+    codecs = {name: column.array.codec for name, column in index.snapshot.steps.items()}
+    return {name: codec for name, codec in codecs.items() if isinstance(codec, Jpeg)}
 
 
 def read(index: EpisodeIndex, ids: Sequence[str], options: Options) -> Iterator[Event]:
@@ -62,37 +72,46 @@ class _Copier:
         self._columns = {name: number for number, name in enumerate(snapshot.fields)}
         self._words = {n: tuple(f.categories) for n, f in snapshot.fields.items() if f.categories}
         self._hashes = {name: word_hashes(words) for name, words in self._words.items()}
+        self._jpeg = _jpeg_codecs(index)
         self._step = rows_per_block(sum(snapshot.steps[name].array.row_bytes for name in names))
 
     def episode(self, position: int, episode_id: str) -> Iterator[Event]:
         index, sums = self._index, dict.fromkeys(self._names, 0)
-        episode = Episode(index, position)
-        for start in range(0, len(episode), self._step):
-            rows = start, min(start + self._step, len(episode))
-            block = {name: index.rows(position, name, *rows) for name in sums}
-            yield Steps(episode_id, self._counted(episode, block, sums))
-        last = episode.final_observation or {}
-        final = self._counted(
-            episode, {name: row[None] for name, row in last.items() if name in sums}, sums
-        )
-        expected = index.snapshot.tables.checksums[index.numbers[position]]
+        episode, snapshot = Episode(index, position), index.snapshot
+        first, number = int(index.starts[position]), int(index.numbers[position])
+        for start in range(first, first + len(episode), self._step):
+            rows = start, min(start + self._step, first + len(episode))
+            yield Steps(episode_id, self._block(episode, snapshot.steps, *rows, sums))
+        finals = snapshot.finals if index.has_final[position] else {}
+        final = self._block(episode, finals, number, number + 1, sums)
         for name, found in sums.items():
-            if found != expected[self._columns[name]]:
+            if found != snapshot.tables.checksums[number, self._columns[name]]:
                 raise self._mismatch(episode, name)
         yield End(episode_id, episode.terminated, episode.truncated, final, episode.metadata)
 
-    def _counted(
-        self, episode: Episode, block: dict[str, Array], sums: dict[str, int]
-    ) -> dict[str, Array | Coded]:
-        """The block with its text as such, once it is added to the checksums."""
-        values: dict[str, Array | Coded] = dict(block)
-        for name, rows in block.items():
+    def _block(
+        self,
+        episode: Episode,
+        columns: Mapping[str, Column],
+        start: int,
+        stop: int,
+        sums: dict[str, int],
+    ) -> dict[str, Values]:
+        """These rows, with text and JPEG files as such, once they are added to the checksums."""
+        block: dict[str, Values] = {}
+        for name in (name for name in sums if name in columns):
+            if codec := self._jpeg.get(name):
+                files = columns[name].files(start, stop)
+                block[name] = Jpegs(files, codec.frame_shape, None, codec.quality, is_stored=True)
+                sums[name] = crc32c(b"".join(files), sums[name])
+                continue
+            block[name] = rows = columns[name].read(start, stop)
             if words := self._words.get(name):
                 if not 0 <= rows.min() <= rows.max() < len(words):
                     raise self._mismatch(episode, name)
-                values[name], rows = Coded(rows, words), self._hashes[name][rows]
+                block[name], rows = Coded(rows, words), self._hashes[name][rows]
             sums[name] = crc32c(np.ascontiguousarray(rows), sums[name])
-        return values
+        return block
 
     def _mismatch(self, episode: Episode, name: str) -> DamagedStoreError:
         cause = f"{name!r} of episode {episode.id!r} does not match its checksum"

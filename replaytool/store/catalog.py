@@ -8,12 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from replaytool.errors import ArgumentError
 from replaytool.layout.history import contributions
-from replaytool.layout.manifest import Manifest
 from replaytool.layout.tables import Tables
 from replaytool.schema import Schema
-from replaytool.store.blueprint import Compress, compressed_fields, empty_store
 from replaytool.system import cached
 
 
@@ -33,11 +30,9 @@ class Place(NamedTuple):
 class Catalog:
     """`tables` are those of the store as staged, and `published` counts its older episodes."""
 
-    def __init__(
-        self, tables: Tables | None, compress: Compress = False, published: int | None = None
-    ) -> None:
+    def __init__(self, tables: Tables | None, published: int | None = None) -> None:
         self.schema: Schema = {}
-        self._tables, self._compress = tables, compress
+        self._tables = tables
         self._contents: dict[str, int] = {}
         self._num_published = published
         self._long_chains: dict[tuple[str, str], tuple[list[str], dict[int, str]]] = {}
@@ -47,7 +42,6 @@ class Catalog:
         columns = tables.lengths.tolist(), tables.endings.tolist(), tables.checksums
         for episode_id, length, ending, row in zip(tables.ids, *columns, strict=True):
             self._contents[episode_id] = digest(length, ending, row.tolist())
-        _check_compression(tables.manifest, compress)
 
     def __len__(self) -> int:
         return len(self._contents)
@@ -88,9 +82,6 @@ class Catalog:
         """Whether it takes an episode's content to tell which id it has."""
         return episode_id not in self or _prefixed(source, episode_id, 1) in self
 
-    def blank_store(self, fps: float | None) -> Manifest:
-        return empty_store(self.schema, self._compress, fps)
-
     def _walk(self, source: Path, episode_id: str, content: int) -> Place:
         if episode_id not in self:
             return Place(episode_id, True)
@@ -126,13 +117,3 @@ def joint_fps(rates: Sequence[float | None]) -> float | None:
 
 def _prefixed(source: Path, episode_id: str, copy: int) -> str:
     return f"{source.stem}{f'~{copy}' * (copy > 1)}/{episode_id}" if copy else episode_id
-
-
-def _check_compression(manifest: Manifest, compress: Compress) -> None:
-    """An append follows the store's compression, and cannot add to it."""
-    for name in compressed_fields(manifest.schema, compress):
-        if manifest.arrays[manifest.fields[name].steps].codec.is_plain:
-            raise ArgumentError(
-                f"The store holds {name!r} uncompressed, and an append cannot change that. Append "
-                "without compression, or convert the store into a new one with --compress."
-            )

@@ -14,8 +14,9 @@ from replaytool.arguments import as_path
 from replaytool.errors import ArgumentError, ArgumentTypeError, ReplayError
 from replaytool.layout.manifest import ending_of
 from replaytool.schema import Schema, Values, difference, kinds_of, schema_of
-from replaytool.store.blueprint import Compress, compressed_fields
+from replaytool.store.blueprint import empty_store
 from replaytool.store.catalog import Catalog, digest, joint_fps
+from replaytool.store.choices import CodecArgument, Codecs, Compress
 from replaytool.store.spool import OpenEpisode, Spool, metadata_text
 from replaytool.store.spooled import Admitted
 from replaytool.store.staging import Staging
@@ -40,25 +41,27 @@ class Recording:
         overwrite: bool = False,
         compress: Compress = False,
         fps: float | None = None,
+        codec: CodecArgument = None,
     ) -> None:
         if fps is not None and not (isinstance(fps, Real) and 0 < fps < math.inf):
             raise ArgumentError(f"fps must be a positive number or None, not {fps!r}.")
         self.path = as_path(path).resolve()
         self.closed = False
-        self._compress, self._fps = compress, None if fps is None else float(fps)
+        self._codecs, self._fps = Codecs.parse(codec, compress), None if fps is None else float(fps)
         self._pid, self._lock = os.getpid(), threading.RLock()
         self._transaction = transaction = Transaction(self.path, overwrite, append)
         try:
             transaction.begin()
             base = transaction.base
-            self._catalog = Catalog(transaction.tables() if base else None, compress)
+            self._catalog = Catalog(transaction.tables() if base else None)
             if base:
+                self._codecs = self._codecs.following(base)
                 self._fps = self._fps_beside(base.fps)
             transaction.forget(spools_too=True)
         except BaseException:
             transaction.close(keep_work=transaction.has_work)
             raise
-        self._spool, self._staging = Spool(transaction.scratch), Staging(transaction)
+        self._spool, self._staging = Spool(transaction.scratch, self._codecs), Staging(transaction)
         self._unstaged: list[Admitted] = []
         self._commit_due = time.monotonic() + COMMIT_SECONDS
 
@@ -97,7 +100,7 @@ class Recording:
         self._check_open()
         if episode is None:
             if not self.schema:
-                compressed_fields(schema_of(block), self._compress)
+                self._codecs.check(schema_of(block))
             elif mismatch := difference(kinds_of(block), self.schema):
                 raise ArgumentError(
                     f"{self.path}: the new episode {mismatch}, unlike the store's other episodes. "
@@ -153,7 +156,8 @@ class Recording:
             Admitted(sealed, t, list(range(len(t.ids))), t.ids) for t in sealed.tables
         ]
         if self._unstaged:
-            transaction.manifest = transaction.manifest or self._catalog.blank_store(self._fps)
+            if transaction.manifest is None:
+                transaction.manifest = empty_store(self.schema, self._codecs, self._fps)
             self._staging.add(self._unstaged, {})
             self._unstaged = []
             transaction.manifest = replace(transaction.manifest, fps=self._fps)

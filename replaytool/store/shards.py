@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO
 
 import numpy as np
 
@@ -14,40 +14,14 @@ from replaytool.errors import DiskError
 from replaytool.fields import Array
 from replaytool.layout.arrays import ArraySpec
 from replaytool.layout.checksums import crc32c
-from replaytool.layout.shards import Shard, footer
+from replaytool.layout.shards import Shard, footer, trailer
 from replaytool.schema import CODE_DTYPE
 from replaytool.store import disk
+from replaytool.store.ranges import Range
 from replaytool.store.spooled import ZEROS
 
 # Linux caches a file in pages as large as its writes. Huge ones are faster to map and to copy from.
 _HUGE_PAGE_BYTES = 2 << 20
-
-
-class Range(NamedTuple):
-    """The extremes of some finite values, and how many others there were."""
-
-    min: float | None = None
-    max: float | None = None
-    non_finite: int = 0
-
-    @classmethod
-    def of(cls, values: Array) -> "Range":
-        if values.dtype.kind == "c":
-            return cls(non_finite=int(np.count_nonzero(~np.isfinite(values))))
-        if values.dtype.kind == "b":
-            values = values.view(np.uint8)
-        with np.errstate(invalid="ignore"):
-            least, most = values.min(), values.max()
-        if np.isfinite(least) and np.isfinite(most):
-            return cls(least.item(), most.item())
-        finite = values[np.isfinite(values)]
-        extremes = cls.of(finite) if len(finite) else cls()
-        return extremes._replace(non_finite=len(values) - len(finite))
-
-    def join(self, other: "Range") -> "Range":
-        known = [value for value in (*self[:2], *other[:2]) if value is not None]
-        non_finite = self.non_finite + other.non_finite
-        return Range(min(known, default=None), max(known, default=None), non_finite)
 
 
 @dataclass
@@ -66,17 +40,22 @@ class ShardJob:
         """Write and sync the shard under a scratch name. Returns it and the new rows' range."""
         with closing(_Encoder(self.array, disk.unique_path(self.scratch))) as encoder:
             if (kept := self.array.rows_in_shard(self.number)) > 0:
-                old = Shard(self.root, self.array, self.store_id, self.number)
-                old.check()  # or a fresh checksum would vouch for damaged rows
-                for piece in old.pieces(kept):
+                for piece in self._old_shard().pieces(kept):
                     for room, done in encoder.rooms(len(piece)):
                         room[:] = piece[done : done + len(room)]
             encoder.start_measuring()
-            runs = np.flatnonzero(np.diff(self.extents["file"])) + 1
-            for extents in np.split(self.extents, runs):
+            for extents in self._extents_by_file():
                 self._copy(extents, encoder)
             encoder.finish(self.store_id, self.number)
         return encoder.file.path, encoder.range
+
+    def _old_shard(self) -> Shard:
+        old = Shard(self.root, self.array, self.store_id, self.number)
+        old.check()  # or a fresh checksum would vouch for damaged rows
+        return old
+
+    def _extents_by_file(self) -> list[Array]:
+        return np.split(self.extents, np.flatnonzero(np.diff(self.extents["file"])) + 1)
 
     def _copy(self, extents: Array, encoder: "_Encoder") -> None:
         if extents["file"][0] == ZEROS:
@@ -87,11 +66,49 @@ class ShardJob:
         with disk.writing(Path(path)), open(path, "rb", buffering=0) as file:
             for offset, size in extents[["offset", "size"]].tolist():
                 for room, done in encoder.rooms(size):
-                    if os.preadv(file.fileno(), [room.data], offset + done) != len(room):
-                        raise DiskError(f"{path}: this work file is cut short. Run again.")
+                    _read_into(room.data, file, offset + done)
                     if lookup is not None:
                         codes = room.view(CODE_DTYPE)
                         codes[:] = lookup[codes]
+
+
+class FrameShardJob(ShardJob):
+    """Each extent is a chunk that is already encoded, so nothing is decoded or encoded again."""
+
+    def __call__(self) -> tuple[Path, Range]:
+        sizes, checksum, pending = [], 0, bytearray()
+        with closing(disk.NewFile(disk.unique_path(self.scratch))) as file:
+            for chunk in self._chunks():
+                if len(pending) >= _HUGE_PAGE_BYTES:
+                    checksum = crc32c(pending, checksum)
+                    file.append(pending)
+                    pending = bytearray()
+                pending += chunk
+                pending += (after := trailer(self.array, chunk))
+                sizes.append(len(chunk) + len(after))
+            place = self.array, self.store_id, self.number
+            file.append(pending + footer(*place, len(sizes), sizes, crc32c(pending, checksum)))
+            file.sync()
+        return file.path, Range()
+
+    def _chunks(self) -> Iterator[bytes | memoryview]:
+        if (kept := self.array.rows_in_shard(self.number)) > 0:
+            yield from map(self._old_shard().chunk, range(kept))
+        for extents in self._extents_by_file():
+            if extents["file"][0] == ZEROS:
+                blank = self.array.codec.encode(np.zeros(self.array.row_bytes, np.uint8))
+                yield from [bytes(blank)] * len(extents)
+                continue
+            path = self.files[int(extents["file"][0])][0]
+            with disk.writing(Path(path)), open(path, "rb", buffering=0) as file:
+                for offset, size in extents[["offset", "size"]].tolist():
+                    _read_into(chunk := np.empty(size, np.uint8).data, file, offset)
+                    yield chunk
+
+
+def _read_into(out: memoryview, file: BinaryIO, offset: int) -> None:
+    if os.preadv(file.fileno(), [out], offset) != len(out):
+        raise DiskError(f"{file.name}: this work file is cut short. Run again.")
 
 
 class _Encoder:

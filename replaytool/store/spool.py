@@ -6,8 +6,9 @@ bytes first go to a spool file, and only their places are remembered.
 
 import copy
 import json
+from array import array
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,9 @@ from replaytool.layout.checksums import crc32c
 from replaytool.layout.shards import as_bytes
 from replaytool.schema import TEXT, Schema, Values, difference, kinds_of, schema_of
 from replaytool.store import disk
+from replaytool.store.choices import Codecs, Encoding
+from replaytool.store.frames import Frames, encode_frames
+from replaytool.store.ranges import Range
 from replaytool.store.spooled import ZEROS, EpisodeTable, Spooled
 from replaytool.store.vocabulary import Vocabulary
 
@@ -29,8 +33,11 @@ _WRITE_BYTES = 256 << 10
 class OpenEpisode:
     """An episode that has not ended yet."""
 
-    def __init__(self, schema: Schema, order: int) -> None:
+    def __init__(self, schema: Schema, encodings: Mapping[str, Encoding], order: int) -> None:
+        """`encodings` are those of the fields that go by frame."""
         self.schema = schema
+        self.encodings = encodings
+        self.frames = dict.fromkeys(encodings, Frames())
         self.order = order
         self.length = 0
         self.total_reward = 0.0
@@ -38,7 +45,7 @@ class OpenEpisode:
         self.torn = False  # a write was interrupted, so the fields may be out of step
         self.buffers = [bytearray() for _ in schema]
         self.checksums = [0] * len(schema)
-        self.extents: list[tuple[int, int, int, int]] = []  # stream, file, offset, size
+        self.extents = array("q")  # stream, file, offset and size, in turn
 
     def check_whole(self) -> None:
         if self.torn:
@@ -70,10 +77,11 @@ class Spool:
     With no folder it keeps only what describes the episodes, which is all that a dry run needs.
     """
 
-    def __init__(self, folder: Path | None) -> None:
+    def __init__(self, folder: Path | None, codecs: Codecs) -> None:
         self.checksum = 0  # of all bytes written so far
         self.finished_bytes = 0  # since the last seal
         self._folder = folder
+        self._codecs = codecs
         self._file: disk.NewFile | None = None
         self._files: list[str] = []
         self._pending = bytearray()
@@ -81,6 +89,7 @@ class Spool:
         self._open: dict[int, OpenEpisode] = {}
         self._begun = 0
         self._last_schema: Schema = {}
+        self._last_encodings: dict[str, Encoding] = {}
         self._tables: dict[tuple[Any, ...], EpisodeTable] = {}
         self._vocabularies: dict[str, Vocabulary] = defaultdict(Vocabulary)
 
@@ -100,7 +109,9 @@ class Spool:
                     remedy="Give every step the same fields",
                 )
         elif kinds != self._last_schema or not kinds:
-            self._last_schema = schema_of(block)
+            encodings = self._codecs.encodings(schema := schema_of(block))
+            self._last_encodings = {name: e for name, e in encodings.items() if e.by_frame}
+            self._last_schema = schema
         lengths = set(map(len, block.values()))
         if len(lengths) > 1:
             found = ", ".join(f"{name!r} has {len(values)}" for name, values in block.items())
@@ -112,10 +123,14 @@ class Spool:
             for other in self._open.values():
                 self._spill(other)
         if episode is None:
-            episode = self._open[self._begun] = OpenEpisode(self._last_schema, self._begun)
+            episode = OpenEpisode(self._last_schema, self._last_encodings, self._begun)
+            self._open[self._begun] = episode
             self._begun += 1
         episode.torn = True
         for number, name in enumerate(episode.schema):
+            if name in episode.encodings:
+                self._store_frames(episode, name, 2 * number, block[name])
+                continue
             data = as_bytes(self._encode(episode, name, block[name])).data
             if len(data) >= _WRITE_BYTES and not episode.buffers[number]:
                 self._store(episode, name, 2 * number, data)
@@ -143,15 +158,19 @@ class Spool:
         episode.check_whole()
         episode = copy.copy(episode)
         episode.has_final = bool(final)
-        episode.extents, episode.checksums = list(episode.extents), list(episode.checksums)
+        episode.extents, episode.checksums = episode.extents[:], list(episode.checksums)
+        episode.frames = dict(episode.frames)
         for number, (name, kind) in enumerate(episode.schema.items()):
             if name not in expected:
                 continue
-            if final is not None:
-                data = as_bytes(self._encode(episode, name, final[name])).data
-                self._store(episode, name, 2 * number + 1, data)
+            stream, by_frame = 2 * number + 1, name in episode.encodings
+            if final is None:
+                episode.extents.extend((stream, ZEROS, 0, 0 if by_frame else kind.nbytes))
+            elif by_frame:
+                self._store_frames(episode, name, stream, final[name])
             else:
-                episode.extents.append((2 * number + 1, ZEROS, 0, kind.nbytes))
+                data = as_bytes(self._encode(episode, name, final[name])).data
+                self._store(episode, name, stream, data)
         return episode
 
     def finish(
@@ -163,8 +182,10 @@ class Spool:
         number = len(table.ids)
         if table.metadata and table.metadata[-1] == metadata:
             metadata = table.metadata[-1]  # one string for a run of equal ones
-        additions: list[tuple[Any, list[Any]]] = [
-            (table.flat_extents, [n for extent in episode.extents for n in (number, *extent)]),
+        extents = zip(*[iter(episode.extents)] * 4, strict=True)
+        additions: list[tuple[Any, Iterable[Any]]] = [
+            *((table.frames.setdefault(name, []), [each]) for name, each in episode.frames.items()),
+            (table.flat_extents, (n for extent in extents for n in (number, *extent))),
             (table.flat_records, [episode.length, ending, episode.has_final, episode.order, task]),
             (table.flat_checksums, episode.checksums),
             (table.returns, [episode.total_reward]),
@@ -179,7 +200,7 @@ class Spool:
             for (column, _), size in zip(additions, sizes, strict=True):
                 del column[size:]
             raise
-        self.finished_bytes += sum(extent[3] for extent in episode.extents)
+        self.finished_bytes += sum(episode.extents[3::4])
         self.discard(episode)
 
     def discard(self, episode: OpenEpisode) -> None:
@@ -197,7 +218,7 @@ class Spool:
 
     def remove_spent_files(self) -> None:
         """Delete the files that no open episode needs. All that was sealed must be stored."""
-        needed = {extent[1] for episode in self._open.values() for extent in episode.extents}
+        needed = {file for episode in self._open.values() for file in episode.extents[1::4]}
         for number, path in enumerate(self._files):
             if path and number not in needed:
                 disk.remove(Path(path))
@@ -211,7 +232,8 @@ class Spool:
     def _encode(self, episode: OpenEpisode, name: str, values: Values) -> Array:
         dtype = episode.schema[name].dtype
         if dtype == TEXT or isinstance(values, Coded):
-            return np.ascontiguousarray(self._vocabularies[name].encode(values))
+            text = values if isinstance(values, Coded) else np.asarray(values)
+            return np.ascontiguousarray(self._vocabularies[name].encode(text))
         return np.ascontiguousarray(values, dtype)
 
     def _spill(self, episode: OpenEpisode) -> None:
@@ -227,7 +249,7 @@ class Spool:
         if not data:
             return
         offset = self._write(data)
-        episode.extents.append((stream, len(self._files) - 1, offset, len(data)))
+        episode.extents.extend((stream, len(self._files) - 1, offset, len(data)))
         kind = episode.schema[name]
         values = np.frombuffer(data, kind.stored_dtype)
         if kind.dtype == TEXT:
@@ -237,7 +259,21 @@ class Spool:
                 episode.total_reward += float(values.real.sum(dtype=np.float64))
         episode.checksums[stream // 2] = crc32c(values, episode.checksums[stream // 2])
 
-    def _write(self, data: memoryview) -> int:
+    def _store_frames(self, episode: OpenEpisode, name: str, stream: int, values: Values) -> None:
+        assert not isinstance(values, Coded)
+        if not len(values):
+            return
+        chunks, content, frames = encode_frames(values, episode.encodings[name], episode.length)
+        for chunk in chunks:
+            offset = self._write(chunk)
+            episode.extents.extend((stream, len(self._files) - 1, offset, len(chunk)))
+        for data in content:
+            episode.checksums[stream // 2] = crc32c(data, episode.checksums[stream // 2])
+        is_final = stream % 2
+        frames = frames._replace(range=Range()) if is_final else frames
+        episode.frames[name] = episode.frames[name].join(frames)
+
+    def _write(self, data: bytes | memoryview) -> int:
         if self._folder is None:
             return 0
         if self._file is None:

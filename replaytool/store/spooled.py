@@ -3,27 +3,34 @@
 import json
 from array import array
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from replaytool.fields import Array
 from replaytool.schema import Kind, Schema
+from replaytool.store.frames import Frames
 
 # `order` says when the episode began, and `task` which task of a conversion read it.
 RECORD = np.dtype([(name, "i8") for name in ("length", "ending", "has_final", "order", "task")])
-# A run of bytes. Field f's steps are stream 2f, and its final observation is stream 2f + 1.
+# A run of bytes, or one chunk of a field that is encoded by frame. Field f's steps are stream 2f,
+# and its final observation is stream 2f + 1.
 EXTENT = np.dtype([(name, "i8") for name in ("episode", "stream", "file", "offset", "size")])
 ZEROS = -1  # the file number of an extent that reads as zeros
 
 
 @dataclass
 class EpisodeTable:
-    """Episodes of one schema. Flat arrays keep a million of them small."""
+    """Episodes of one schema. Flat arrays keep a million of them small.
+
+    `frames` has an entry for each episode under each field that is encoded by frame.
+    """
 
     schema: Schema
     ids: list[str] = field(default_factory=list)
     metadata: list[str] = field(default_factory=list)
+    frames: dict[str, list[Frames]] = field(default_factory=dict)
     flat_records: "array[int]" = field(default_factory=lambda: array("q"))
     flat_extents: "array[int]" = field(default_factory=lambda: array("q"))
     flat_checksums: "array[int]" = field(default_factory=lambda: array("I"))
@@ -68,9 +75,10 @@ class Spooled:
                 {name: Kind(dtype, tuple(shape)) for name, (dtype, shape) in schema.items()},
                 ids,
                 metadata,
+                {name: list(map(Frames.from_json, each)) for name, each in frames.items()},
                 *(array(code, bytes.fromhex(data)) for code, data in arrays),
             )
-            for schema, ids, metadata, *arrays in map(dict.values, stored["tables"])
+            for schema, ids, metadata, frames, *arrays in map(dict.values, stored["tables"])
         ]
         return cls(stored["files"], tables, stored["words"])
 
@@ -83,3 +91,6 @@ class Admitted:
     table: EpisodeTable
     episodes: list[int]
     ids: list[str]
+
+    def frames(self, name: str) -> Frames:
+        return reduce(Frames.join, (self.table.frames[name][n] for n in self.episodes))

@@ -10,11 +10,14 @@ import numpy as np
 from replaytool.fields import Array
 from replaytool.layout import manifest as layout
 from replaytool.layout.arrays import ArraySpec
+from replaytool.layout.codecs import Jpeg
 from replaytool.layout.manifest import Manifest
 from replaytool.layout.shards import as_bytes
 from replaytool.layout.tables import format_line
 from replaytool.store import disk
-from replaytool.store.shards import Range, ShardJob
+from replaytool.store.frames import Frames
+from replaytool.store.ranges import Range
+from replaytool.store.shards import FrameShardJob, ShardJob
 from replaytool.store.spooled import EXTENT, ZEROS, Admitted
 from replaytool.store.transaction import Transaction
 from replaytool.store.vocabulary import Vocabulary
@@ -57,12 +60,12 @@ class Staging:
         """Returns the range of each array's new values."""
         transaction, jobs = self._transaction, []
         for path, added in growth.items():
-            array = manifest.arrays[path]
+            array, job_class = manifest.arrays[path], FrameShardJob if added.frames else ShardJob
             for number, extents in added.by_shard(array):
                 files = {n: added.files[n] for n in set(extents["file"].tolist()) - {ZEROS}}
                 place = manifest.store_id, array, number, transaction.root_of(array, number)
-                jobs.append(ShardJob(*place, files, extents, transaction.scratch))
-        ranges: dict[str, Range] = {}
+                jobs.append(job_class(*place, files, extents, transaction.scratch))
+        ranges = {path: added.frames.range for path, added in growth.items() if added.frames}
         shards = {}
         for job, (written, found) in zip(jobs, self._run(jobs), strict=True):
             shards[f"{job.array.path}/{job.array.shard_name(job.number)}"] = written
@@ -73,10 +76,14 @@ class Staging:
 
 @dataclass
 class Growth:
-    """The bytes to append to one array, as extents of numbered files."""
+    """The bytes to append to one array, as extents of numbered files.
+
+    It has `frames` if each extent is one encoded row.
+    """
 
     files: dict[int, tuple[str, Array | None]] = field(default_factory=dict)
     pieces: list[Array] = field(default_factory=list)
+    frames: Frames | None = None
 
     def add(self, extents: Array, paths: Sequence[str], lookup: Array | None = None) -> None:
         """Append extents whose file numbers index `paths`."""
@@ -88,13 +95,25 @@ class Growth:
             self.files[len(self.files)] = paths[number], lookup
         self.pieces.append(extents)
 
-    @property
-    def nbytes(self) -> int:
-        return sum(int(piece["size"].sum()) for piece in self.pieces)
+    def onto(self, array: ArraySpec) -> ArraySpec:
+        """The array as it will be."""
+        if self.frames is None:
+            size = sum(int(piece["size"].sum()) for piece in self.pieces)
+            return replace(array, rows=array.rows + size // array.row_bytes)
+        codec, quality = array.codec, self.frames.quality
+        if isinstance(codec, Jpeg):
+            is_shared = not array.rows or codec.quality == quality
+            codec = replace(codec, quality=quality if is_shared else None)
+        return replace(array, rows=array.rows + sum(map(len, self.pieces)), codec=codec)
 
     def by_shard(self, array: ArraySpec) -> Iterator[tuple[int, Array]]:
         """The extents that each shard of `array` gains, cut at the shards' borders."""
         extents = np.concatenate(self.pieces)
+        if self.frames:
+            first, taken = divmod(array.rows, array.shard_rows)
+            borders = np.arange(array.shard_rows - taken, len(extents), array.shard_rows)
+            yield from enumerate(np.split(extents, borders), first)
+            return
         stops = array.nbytes + np.cumsum(extents["size"])
         shard_bytes, end = array.shard_bytes, int(stops[-1])
         for number in range(array.nbytes // shard_bytes, -(-end // shard_bytes)):
@@ -128,7 +147,10 @@ def _step_growth(
                 lookup = vocabularies[name].lookup(admitted.spooled.words[name])
             for path, stream in ((stored.steps, next(streams)), (stored.final, next(streams))):
                 if path:
-                    growth.setdefault(path, Growth()).add(stream, admitted.spooled.files, lookup)
+                    added = growth.setdefault(path, Growth())
+                    added.add(stream, admitted.spooled.files, lookup)
+                    if name in admitted.table.frames:
+                        added.frames = (added.frames or Frames()).join(admitted.frames(name))
     return growth
 
 
@@ -172,8 +194,7 @@ def _grown(
 ) -> Manifest:
     arrays, fields = dict(manifest.arrays), {}
     for path, added in growth.items():
-        array = arrays[path]
-        arrays[path] = replace(array, rows=array.rows + added.nbytes // array.row_bytes)
+        arrays[path] = added.onto(arrays[path])
     for name, stored in manifest.fields.items():
         before = Range(stored.min, stored.max, stored.non_finite)
         fields[name] = replace(stored, **before.join(ranges.get(stored.steps, Range()))._asdict())

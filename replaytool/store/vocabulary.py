@@ -6,7 +6,7 @@ import numpy as np
 
 from replaytool.fields import Array, Coded
 from replaytool.layout.checksums import word_hashes
-from replaytool.schema import CODE_DTYPE, Values
+from replaytool.schema import CODE_DTYPE
 
 
 class Vocabulary:
@@ -23,7 +23,7 @@ class Vocabulary:
         """The code of each word; new words are added."""
         return np.array([self._code(word) for word in words], CODE_DTYPE)
 
-    def encode(self, values: Values) -> Array:
+    def encode(self, values: Array | Coded) -> Array:
         if not isinstance(values, Coded):
             return self.lookup(map(as_text, values.ravel().tolist())).reshape(values.shape)
         if self._last is None or self._last[0] is not values.categories:

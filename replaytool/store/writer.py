@@ -13,7 +13,7 @@ import numpy as np
 from replaytool.errors import ArgumentError, ArgumentTypeError
 from replaytool.fields import BLOCK_BYTES, Array, flatten, is_observation
 from replaytool.schema import TEXT
-from replaytool.store.blueprint import Compress
+from replaytool.store.choices import CodecArgument, Compress
 from replaytool.store.recording import Recording
 from replaytool.store.spool import OpenEpisode
 
@@ -25,13 +25,17 @@ def create_store(
     overwrite: bool = False,
     compress: Compress = False,
     fps: float | None = None,
+    codec: CodecArgument = None,
 ) -> "Writer":
     """Open a store for writing; use it in a `with` block.
 
-    `compress` is True for all large fields, or the names of fields. `append=True` adds to the
-    store at `path`, or creates it. `overwrite=True` replaces it at the first commit.
+    `codec` is "raw", "zstd", "jpeg" or "jpeg:Q", or a dict that gives fields theirs. `compress` is
+    Zstd, for all large fields or for those named. `append=True` adds to the store at `path`, or
+    creates it. `overwrite=True` replaces it at the first commit.
     """
-    return Writer(Recording(path, append=append, overwrite=overwrite, compress=compress, fps=fps))
+    return Writer(
+        Recording(path, append=append, overwrite=overwrite, compress=compress, fps=fps, codec=codec)
+    )
 
 
 class Writer:

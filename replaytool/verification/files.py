@@ -150,7 +150,8 @@ class Inspection:
         harmed: list[tuple[range, Finding]] = []
         for path, (starts, stops) in zip(paths, spans, strict=False):
             array = arrays[path]
-            feed = partial(sums.feed, starts * array.row_bytes, stops * array.row_bytes)
+            take = sums.feed_file if array.codec.is_lossy else sums.feed
+            feed = partial(take, starts * array.row_bytes, stops * array.row_bytes)
             for rows, finding in self._shards(array, feed, advance):
                 first, last = stops.searchsorted([rows[0], rows[-1]], "right").tolist()
                 harmed.append((range(first, last + 1), finding))
@@ -217,6 +218,11 @@ def _check(shard: Shard, first: int, rows: int, feed: Feed | None) -> None:
         shard.check()
     elif array.codec.is_plain:
         shard.check(lambda offset, piece: feed(start + offset, piece[: max(0, size - offset)]))
+    elif array.codec.is_lossy:
+        for row in range(rows):
+            with suppress(DamagedStoreError):
+                feed(start + row * array.row_bytes, np.frombuffer(shard.chunk(row), np.uint8))
+        shard.check()
     else:
         buffer = np.empty(array.chunk_bytes, np.uint8)
         for chunk, offset in enumerate(range(0, size, array.chunk_bytes)):
@@ -244,3 +250,9 @@ class _EpisodeSums:
                 data = self._hashes.take(data.view(CODE_DTYPE), mode="clip")
             sums.append(crc32c(data, running))
         self.values[first:last] = sums
+
+    def feed_file(self, starts: Array, stops: Array, offset: int, file: Array) -> None:
+        """As `feed`, for the lossy frame that would lie at `offset` once decoded."""
+        episode = stops.searchsorted(offset, "right")
+        if starts[episode] <= offset:
+            self.values[episode] = crc32c(file, int(self.values[episode]))

@@ -1,4 +1,7 @@
-"""Comparing replays with a store, which zarr-python reads as an independent witness."""
+"""Comparing replays with a store, which zarr-python reads as an independent witness.
+
+JPEG files are the exception, as zarr-python needs a plug-in for them.
+"""
 
 import json
 from collections import defaultdict, deque
@@ -22,10 +25,12 @@ from replaytool.reader.store import Store
 from replaytool.schema import Values, difference, kinds_of
 from replaytool.sources.base import Bad, End, Options, Steps, Task
 from replaytool.store.catalog import Catalog, digest
+from replaytool.store.choices import Codecs
 from replaytool.store.spool import metadata_text
 from replaytool.store.vocabulary import as_text
 from replaytool.system import cached
 from replaytool.verification.files import Finding
+from replaytool.verification.lossy import Loss, compare_frames
 
 _METADATA = "the metadata differs from that"
 
@@ -39,6 +44,7 @@ class Compared:
     absent: list[str] = field(default_factory=list)
     misfits: list[str] = field(default_factory=list)  # absent, and the store could not hold them
     unreadable: list[str] = field(default_factory=list)
+    losses: dict[str, Loss] = field(default_factory=dict)
 
 
 class Replays(NamedTuple):
@@ -61,12 +67,13 @@ class CompareJob:
         for part, result in zip(self.parts, results, strict=True):
             for task in part.tasks:
                 self._compare(task, part, catalog, witness, result)
+            result.losses, witness.losses = witness.losses, {}
         return results
 
     def _compare(
         self, task: Task, part: Replays, catalog: Catalog, witness: "_Witness", result: Compared
     ) -> None:
-        counterparts = _Counterparts(part, task, catalog)
+        counterparts = _Counterparts(part, task, catalog, witness.codecs)
         begun: dict[str, _Candidate | None] = {}
         for event in events(task, part.options, part.agreement):
             if isinstance(event, Bad):
@@ -101,8 +108,8 @@ class CompareJob:
 class _Counterparts:
     """The store's id for each episode of a task. Where ids cannot tell, the task is read twice."""
 
-    def __init__(self, part: Replays, task: Task, catalog: Catalog) -> None:
-        self._part, self._task, self._catalog = part, task, catalog
+    def __init__(self, part: Replays, task: Task, catalog: Catalog, codecs: Codecs) -> None:
+        self._part, self._task, self._catalog, self._codecs = part, task, catalog, codecs
 
     def next_for(self, name: str) -> str | None:
         """An equal episode, or else the last that has taken the id."""
@@ -119,7 +126,7 @@ class _Counterparts:
     def _contents(self) -> dict[str, deque[int]]:
         """The digests of the episodes that the store could hold, by id."""
         part, found = self._part, defaultdict[str, deque[int]](deque)
-        outcome = SpoolJob([self._task], part.options, part.agreement, skip_bad=True)()
+        outcome = SpoolJob([self._task], part.options, part.agreement, True, self._codecs)()
         for table in outcome.spooled.tables:
             if table.schema == self._catalog.schema:
                 records = table.records[["length", "ending"]].tolist()
@@ -185,6 +192,9 @@ class _Witness:
         snapshot = index_of(store).snapshot
         self.schema = snapshot.manifest.schema
         self.starts, self.has_final = index_of(store).starts, snapshot.tables.has_final
+        self.codecs = Codecs().following(snapshot.manifest)
+        self.losses: dict[str, Loss] = {}
+        self._columns = {"steps": snapshot.steps, "final": snapshot.finals}
         self._root: Path = store.path
         self._stored = snapshot.manifest.fields
         self._words = {
@@ -193,11 +203,16 @@ class _Witness:
         self._held: dict[str, tuple[Any, int, Array]] = {}
 
     def first_difference(self, name: str, which: str, start: int, values: Values) -> int | None:
+        column = self._columns[which][name]
+        if column.array.codec.is_lossy and not isinstance(values, Coded):
+            row, loss = compare_frames(column.files(start, start + len(values)), values)
+            self.losses[name] = self.losses.get(name, Loss()).join(loss)
+            return row
         stored = self._rows(getattr(self._stored[name], which), start, start + len(values))
         if isinstance(values, Coded):
             unequal = np.asarray(values.words() != self._words[name][stored])
         elif name in self._words:
-            words = np.frompyfunc(as_text, 1, 1)(values.astype(object))
+            words = np.frompyfunc(as_text, 1, 1)(np.asarray(values, object))
             unequal = np.asarray(words != self._words[name][stored])
         else:
             unequal = as_bytes(np.ascontiguousarray(values, stored.dtype)) != as_bytes(stored)

@@ -15,6 +15,7 @@ from replaytool.conversion.plan import grouped, make_plan
 from replaytool.conversion.request import Sources, source_paths
 from replaytool.conversion.workers import start_workers
 from replaytool.errors import DamagedStoreError, ReplayError, explaining_paths
+from replaytool.jpeg import psnr
 from replaytool.layout.history import Contribution, contributions
 from replaytool.layout.manifest import METADATA, read_manifest
 from replaytool.reader.index import index_of
@@ -24,6 +25,7 @@ from replaytool.sources.files import closing_archives
 from replaytool.sources.formats import all_formats
 from replaytool.units import counted
 from replaytool.verification.files import Finding, Inspection
+from replaytool.verification.lossy import Loss
 from replaytool.verification.replays import CompareJob, Replays
 
 _MAX_JOBS = 64  # each reads the store's whole index
@@ -31,11 +33,15 @@ _MAX_JOBS = 64  # each reads the store's whole index
 
 @dataclass
 class Verdict:
-    """`damage` is what makes the store wrong. `remarks`, such as NaN values, do not."""
+    """`damage` is what makes the store wrong. `remarks`, such as NaN values, do not.
+
+    `psnr` has the decibels, against the replays, of each field that was encoded with a loss.
+    """
 
     damage: list[Finding] = field(default_factory=list)
     remarks: list[Finding] = field(default_factory=list)
     compared_episodes: int = 0
+    psnr: dict[str, float] = field(default_factory=dict)
 
     @property
     def ok(self) -> bool:
@@ -112,6 +118,7 @@ def _compare(
         for options in dict.fromkeys([Options.from_json(e.options) for e in own] or [unrecorded]):
             parts += _parts(store, path, options, given)
     matched, equal, relabelled = set[int](), set[str](), list[Finding]()
+    losses: dict[str, Loss] = defaultdict(Loss)
     size = -(-len(parts) // _MAX_JOBS) or 1
     work = [CompareJob(store, parts[start : start + size]) for start in range(0, len(parts), size)]
     with start_workers(jobs, len(work)) as workers:
@@ -121,6 +128,7 @@ def _compare(
             matched.update(result.matched)
             equal.update(result.equal)
             relabelled += result.relabelled
+            losses |= {name: losses[name].join(loss) for name, loss in result.losses.items()}
             verdict.damage += result.differences
             # What the conversion said it had skipped is not damage.
             if absent := result.absent + ([] if skipped else result.misfits):
@@ -132,6 +140,9 @@ def _compare(
     # Of an episode that several replays hold, the store has the first one's metadata.
     verdict.damage += [each for each in relabelled if each.episodes[0] not in equal]
     verdict.compared_episodes = len(matched)
+    verdict.psnr = {
+        name: psnr(error / frames) for name, (frames, error) in losses.items() if frames
+    }
     others = set(range(store.num_episodes)) - expected
     for numbers, findings, what in (
         (expected - matched, verdict.damage, "that the replays do not hold"),

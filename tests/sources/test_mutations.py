@@ -34,6 +34,12 @@ SOURCES = [
     "datasets/generated/minari/stillimage/hdf5-v0",
     "datasets/samples/d4rl/hopper_medium_replay-v1.hdf5",
     "datasets/samples/robomimic/robomimic_test.hdf5",
+    "collections/generated/aloha/mobile_compressed",
+    "collections/generated/libero/original",
+    "collections/generated/maniskill/v3_no_obs",
+    "collections/generated/rlds/dmlab_like_legacy",
+    "collections/generated/rlds/encodings",
+    "collections/generated/rlds/envlogger_walk",
     "minerl/composed/v1/MineRLObtainDiamond-v0/v1_made_up_player-2_100-301",
 ]
 
@@ -108,6 +114,15 @@ WHOLE_FILES = {
         f"data/demo_0/{key}": T for key in ("actions", "obs/x", "next_obs/x", "dones")
     }
     | {"mask/train": [b"demo_0"]},
+    "libero.hdf5": {
+        f"data/demo_0/{key}": np.ones((6, 7 + (key == "states")))
+        for key in ("actions", "states", "robot_states", "obs/joint_states")
+    }
+    | dict.fromkeys(["data/demo_0/obs/agentview_rgb", "data/demo_0/obs/eye_in_hand_rgb"], T),
+    "aloha.hdf5": dict.fromkeys(["action", "base_action", "observations/qpos"], PAIRS)
+    | {"observations/images/top": np.ones((6, 4, 4, 3), np.uint8)},
+    "maniskill.h5": {f"traj_0/{key}": T for key in ("actions", "rewards", "terminated")}
+    | dict.fromkeys(["traj_0/obs", "traj_0/env_states"], np.ones(7)),
     "minari.hdf5": {f"episode_0/{key}": T for key in ("actions", "rewards", "infos/x")}
     | {"episode_0/observations": np.ones(7)}
     | dict.fromkeys(["episode_0/terminations", "episode_0/truncations"], LAST),

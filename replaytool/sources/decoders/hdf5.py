@@ -1,14 +1,14 @@
 """Opening HDF5 files, and reading nothing from outside them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from replaytool.errors import require
+from replaytool.errors import BadReplayError, require
 from replaytool.fields import Array
 from replaytool.sources.base import Note
 from replaytool.sources.blame import MalformedError, RefusedError, blaming
@@ -42,6 +42,19 @@ def open_hdf5(file: File) -> Iterator[Any]:
 def root_keys(file: File) -> frozenset[str]:
     with open_hdf5(file) as root:
         return frozenset(names_in(root))
+
+
+def with_root_keys(
+    files: Iterable[File], fit: Callable[[frozenset[str]], bool], is_forced: bool
+) -> Iterator[File]:
+    """The HDF5 files whose top names fit. One that does not open is left for others to report."""
+    for file in filter(is_hdf5, files):
+        try:
+            is_wanted = is_forced or fit(root_keys(file))
+        except BadReplayError:
+            continue
+        if is_wanted:
+            yield file
 
 
 def names_in(group: Any) -> list[str]:

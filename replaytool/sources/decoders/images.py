@@ -3,14 +3,21 @@
 import io
 import struct
 import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from replaytool import jpeg
 from replaytool.errors import require
 from replaytool.fields import Array
+from replaytool.jpeg import Jpegs
 from replaytool.sources.blame import MalformedError
 
 MAX_PIXELS = 1 << 26
+JPEG_MAGIC = b"\xff\xd8\xff"
+PNG_MAGIC = b"\x89PNG"
 
 
 def decode(data: bytes, extra: str, mode: str | None = None) -> Array:
@@ -25,6 +32,70 @@ def decode(data: bytes, extra: str, mode: str | None = None) -> Array:
                 raise MalformedError(cause, "Leave its field out with --fields")
             mode = mode or ("RGB" if image.mode == "P" else image.mode)
             return np.asarray(image if image.mode == mode else image.convert(mode))
+
+
+def layout_of(file: bytes, extra: str) -> tuple[tuple[int, ...], np.dtype[Any]]:
+    """The shape and dtype that `decode` would give."""
+    if (stated := _jpeg_shape(file)) is None or stated[0] * stated[1] > MAX_PIXELS:
+        image = decode(file, extra)
+        return image.shape, image.dtype
+    return stated if stated[2] == 3 else stated[:2], np.dtype(np.uint8)
+
+
+@dataclass(frozen=True)
+class Images:
+    """Rows that are each an image file, seen as the images. JPEG files come along where they can.
+
+    `files` gives those of some rows. `other` decodes any that is not a JPEG file of the right size.
+    `is_bgr` says that the files have red and blue exchanged.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    files: Callable[[slice], Sequence[bytes]]
+    other: Callable[[bytes], Array]
+    is_bgr: bool = False
+
+    def __getitem__(self, rows: slice) -> Array | Jpegs:
+        files = self.files(rows)
+        pixels = np.empty((len(files), *self.shape[1:]), self.dtype)
+        kept = [
+            self._decode_into(frame, file, f"image {number} of {self.name!r}")
+            for number, (frame, file) in enumerate(zip(pixels, files, strict=True), rows.start or 0)
+        ]
+        return Jpegs(kept, self.shape[1:], pixels) if any(kept) else pixels
+
+    def _decode_into(self, frame: Array, file: bytes, which: str) -> bytes | None:
+        """Returns the file if every JPEG decoder would give this frame for it."""
+        wanted = (*frame.shape, 1) if frame.ndim == 2 else frame.shape
+        is_bgr = self.is_bgr and wanted[2:] == (3,)
+        stated = _jpeg_shape(file) if self.dtype == np.uint8 else None
+        if stated and wanted in (stated, (*stated[:2], 3)) and not jpeg.is_channel_first(wanted):
+            try:
+                jpeg.decode_into(frame, file, "BGR" if is_bgr else "RGB")
+            except ValueError as error:
+                raise MalformedError(f"{which} is a broken JPEG file ({error})") from error
+            return file if wanted == stated and not is_bgr else None
+        try:
+            image = self.other(file)
+        except (OSError, SyntaxError) as error:
+            raise MalformedError(f"{which} is not a whole PNG or JPEG file") from error
+        if (image.squeeze().shape, image.dtype) != (frame.squeeze().shape, frame.dtype):
+            raise MalformedError(
+                f"{which} is {image.dtype} {image.shape}, not {frame.dtype} {frame.shape}"
+            )
+        frame[:] = (image[..., ::-1] if is_bgr else image).reshape(frame.shape)
+        return None
+
+
+def _jpeg_shape(file: bytes) -> tuple[int, int, int] | None:
+    """None unless it is a JPEG file of a kind that a store can hold."""
+    try:
+        shape = jpeg.stated_shape(file) if file.startswith(JPEG_MAGIC) else None
+    except ValueError:
+        return None
+    return shape if shape and shape[2] in (1, 3) else None
 
 
 def split_pngs(data: bytes) -> list[bytes]:

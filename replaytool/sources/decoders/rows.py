@@ -7,6 +7,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from replaytool.fields import BLOCK_BYTES, Array, is_observation
+from replaytool.schema import Values
 from replaytool.sources.base import MAX_EXPANDED_BYTES, Note, Steps
 from replaytool.sources.blame import MalformedError
 
@@ -24,10 +25,20 @@ class Rows(Protocol):
     def __getitem__(self, rows: slice, /) -> Array: ...
 
 
-R = TypeVar("R", bound=Rows)
+class AnyRows(Protocol):
+    """Rows whose slices may also be coded text, or frames with their JPEG files."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+    def __getitem__(self, rows: slice, /) -> Values: ...
 
 
-def row_bytes(rows: Rows) -> int:
+R = TypeVar("R", bound=AnyRows)
+
+
+def row_bytes(rows: AnyRows) -> int:
     size = math.prod(rows.shape[1:]) * rows.dtype.itemsize
     if size > MAX_EXPANDED_BYTES:
         raise MalformedError(f"one step of shape {rows.shape[1:]} is past the limit of 2 GiB")
@@ -38,14 +49,14 @@ def rows_per_block(step_bytes: int) -> int:
     return min(max(1, BLOCK_BYTES // max(1, step_bytes)), _MAX_BLOCK_ROWS)
 
 
-def blocks(columns: Mapping[str, Rows], start: int, stop: int) -> Iterator[slice]:
+def blocks(columns: Mapping[str, AnyRows], start: int, stop: int) -> Iterator[slice]:
     step = rows_per_block(sum(map(row_bytes, columns.values())))
     return (slice(first, min(first + step, stop)) for first in range(start, stop, step))
 
 
 def steps(
     episode: str,
-    columns: Mapping[str, Rows],
+    columns: Mapping[str, AnyRows],
     start: int,
     stop: int,
     shifts: Mapping[str, int] | None = None,
@@ -62,13 +73,13 @@ def steps(
         )
 
 
-def observation_at(columns: Mapping[str, Rows], row: int) -> dict[str, Array] | None:
+def observation_at(columns: Mapping[str, AnyRows], row: int) -> dict[str, Values] | None:
     return {
         name: rows[row : row + 1] for name, rows in columns.items() if is_observation(name)
     } or None
 
 
-def flags(rows: Rows) -> Array:
+def flags(rows: AnyRows) -> Array:
     """A column of flags, which files hold as bools, ints or floats, and as (N,) or (N, 1)."""
     if not rows.shape or math.prod(rows.shape[1:]) != 1 or rows.dtype.kind not in "biuf":
         raise MalformedError(
@@ -76,7 +87,7 @@ def flags(rows: Rows) -> Array:
         )
     pieces = [np.zeros(0, bool)]
     for block in blocks({"": rows}, 0, rows.shape[0]):
-        if np.isnan(values := rows[block].reshape(-1)).any():
+        if np.isnan(values := np.asarray(rows[block]).reshape(-1)).any():
             raise MalformedError("a flag is NaN")
         pieces.append(values != 0)
     return np.concatenate(pieces)
@@ -97,12 +108,12 @@ def squeezed(rows: Rows) -> Rows:
     return Squeezed(rows) if rows.shape[1:] == (1,) else rows
 
 
-def length_of(rows: Rows) -> int:
+def length_of(rows: AnyRows) -> int:
     """0 for a single value, which has no rows."""
     return rows.shape[0] if rows.shape else 0
 
 
-def lengths_text(columns: Mapping[str, Rows]) -> str:
+def lengths_text(columns: Mapping[str, AnyRows]) -> str:
     return ", ".join(f"{name!r} has {length_of(rows)}" for name, rows in columns.items())
 
 

@@ -24,6 +24,7 @@ from replaytool.sources.naming import left_out
 from replaytool.units import some_of
 
 _STEPS_PER_TASK = 5000
+_VALUES_PER_TASK = 256 << 20
 _TASKS_PER_TABLE = 8
 
 
@@ -57,7 +58,7 @@ def _tasks(file: File, own: Mapping[str, File], options: Options) -> Found:
         )
         remedy = "Finish the download, or drop cameras with --fields"
         yield Task.broken([file], bad(file, cause, remedy))
-    for some in _runs(entries):
+    for some in _runs(entries, dataset):
         used = [f for e in some for f in (e.table, *(span.file for span in e.videos.values()))]
         ids, steps = [entry.id for entry in some], sum(entry.length for entry in some)
         read_some = partial(read, dataset, some)
@@ -79,8 +80,10 @@ def _data_set(
     unread = [key for key in chosen if _is_unsupported(features[key])]
     names = {key: named[key] for key in chosen if key not in unread}
     notes = [*renamed, *left_out(unread, "depth video and annotations are not read", warning=True)]
-    shapes = [features[key]["shape"] for key in names if features[key]["dtype"] != "video"]
-    return DataSet(features, names, _task_texts(own), fps, int(sum(map(math.prod, shapes)))), notes
+    sizes = [0, 0]
+    for feature in map(features.get, names):
+        sizes[feature["dtype"] == "video"] += int(math.prod(feature.get("shape") or ()))
+    return DataSet(features, names, _task_texts(own), fps, *sizes), notes
 
 
 def _entries(
@@ -158,7 +161,8 @@ def _is_unsupported(feature: Mapping[str, Any]) -> bool:
     return feature["dtype"] == "language" or (feature["dtype"] == "video" and bool(is_depth))
 
 
-def _runs(entries: Sequence[Entry]) -> Iterator[list[Entry]]:
+def _runs(entries: Sequence[Entry], dataset: DataSet) -> Iterator[list[Entry]]:
+    most = min(_STEPS_PER_TASK, _VALUES_PER_TASK // max(1, dataset.step_values + dataset.pixels))
     for _, group in itertools.groupby(entries, key=lambda entry: entry.table):
         some = list(group)
         # A task may decode its table from the start, which only video makes a small share.
@@ -166,7 +170,7 @@ def _runs(entries: Sequence[Entry]) -> Iterator[list[Entry]]:
         run, steps = [], 0
         for entry in some:
             run.append(entry)
-            if (steps := steps + entry.length) >= max(_STEPS_PER_TASK, share):
+            if (steps := steps + entry.length) >= max(most, share):
                 yield run
                 run, steps = [], 0
         if run:

@@ -4,12 +4,13 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from replaytool.fields import Array, Coded
+from replaytool.schema import Values
 from replaytool.sources.base import Bad, End, Event, Note, Steps, or_bad
 from replaytool.sources.blame import MalformedError, blaming, expecting
 from replaytool.sources.decoders import arrow, images
@@ -37,6 +38,7 @@ class DataSet:
     tasks: tuple[str, ...]
     fps: float
     step_values: int  # in the table, as its features state
+    pixels: int  # values in the videos
 
 
 @dataclass(frozen=True)
@@ -149,7 +151,7 @@ def _episode(
         dataset.step_values + sum(math.prod(v.shape) for v, _ in cameras.values())
     )
     for rows in (b.slice(start, step) for b in batches for start in range(0, len(b), step)):
-        fields: dict[str, Array | Coded] = {}
+        fields: dict[str, Values] = {}
         for key, name in dataset.names.items():
             if key in cameras:
                 video, times = cameras[key]
@@ -170,17 +172,16 @@ def _last_flag(rows: Any, key: str) -> bool:
     return key in rows.schema.names and bool(np.any(rows.column(key)[-1].as_py()))
 
 
-def _column(dataset: DataSet, rows: Any, key: str) -> Array | Coded:
+def _column(dataset: DataSet, rows: Any, key: str) -> Values:
     if key not in rows.schema.names:
         raise MalformedError(f"lacks the column {key!r}, which meta/info.json lists")
     column, feature = rows.column(key), dataset.features[key]
     if feature["dtype"] == "image":
         with expecting("a column of embedded images"):
             embedded = [bytes(data) for data in column.field("bytes").to_pylist()]
-        frames = [images.decode(data, "lerobot") for data in embedded]
-        if len({(frame.shape, frame.dtype) for frame in frames}) > 1:
-            raise MalformedError(f"the images of {key!r} differ in shape")
-        return np.stack(frames)
+        shape, dtype = images.layout_of(embedded[0], "lerobot")
+        files = embedded.__getitem__, partial(images.decode, extra="lerobot")
+        return images.Images(key, (len(embedded), *shape), dtype, *files)[:]
     leaves = arrow.arrays(column, rows.schema.field(key), key)
     if (values := leaves.get(key)) is None:
         raise MalformedError(f"{key!r} holds records, not arrays", "Leave it out with --fields")

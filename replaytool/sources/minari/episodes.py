@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,6 +15,7 @@ from replaytool.sources.blame import MalformedError, bad, blaming, expecting
 from replaytool.sources.decoders import arrow, images
 from replaytool.sources.decoders.hdf5 import child, leaves, names_in, open_hdf5
 from replaytool.sources.decoders.rows import (
+    AnyRows,
     Arrays,
     Rows,
     flags,
@@ -51,34 +53,24 @@ def _field_name(key: str) -> str:
     return _NAMES.get(head, head) + _TUPLE_MEMBER.sub("/", slash + rest)
 
 
-class _Jpegs:
-    """Rows that are each a JPEG file, seen as the images."""
+def _images(name: str, rows: Rows, shape: tuple[int, ...] | None) -> images.Images:
+    def files(some: slice) -> list[bytes]:
+        return list(map(bytes, rows[some]))
 
-    def __init__(self, rows: Rows, shape: tuple[int, ...] | None) -> None:
-        self._rows = rows
-        self.dtype = np.dtype(np.uint8)
-        self.shape = (rows.shape[0], *(shape or self._decode(rows[:1][0]).shape))
-
-    def __getitem__(self, rows: slice) -> Array:
-        frames = [self._decode(row) for row in self._rows[rows]]
-        if any(frame.size != math.prod(self.shape[1:]) for frame in frames):
-            raise MalformedError(f"a JPEG image does not have the shape {self.shape[1:]}")
-        return np.stack(frames).reshape(-1, *self.shape[1:])
-
-    @staticmethod
-    def _decode(row: Any) -> Array:
-        return images.decode(bytes(row), "minari")
+    shape = shape or images.layout_of(files(slice(1))[0], "minari")[0]
+    other = partial(images.decode, extra="minari")
+    return images.Images(name, (rows.shape[0], *shape), np.dtype(np.uint8), files, other)
 
 
-def _decoded(name: str, rows: Rows, shapes: Shapes) -> Rows:
+def _decoded(name: str, rows: Rows, shapes: Shapes) -> AnyRows:
     """Whether a leaf is JPEG shows in the leaf itself: old files do not say."""
     shape = shapes.get(name)
     if rows.shape[1:] == shape or not length_of(rows) or name.startswith("info/"):
         return rows
     if rows.dtype.hasobject or (rows.dtype == np.uint8 and len(rows.shape) == 2):
         first = rows[:1][0]
-        if isinstance(first, bytes | np.ndarray) and bytes(first[:3]) == b"\xff\xd8\xff":
-            return _Jpegs(rows, shape)
+        if isinstance(first, bytes | np.ndarray) and bytes(first[:3]) == images.JPEG_MAGIC:
+            return _images(name, rows, shape)
     if shape is not None and isinstance(rows, np.ndarray) and rows[0].size == math.prod(shape):
         return rows.reshape(-1, *shape)
     return rows
@@ -87,7 +79,7 @@ def _decoded(name: str, rows: Rows, shapes: Shapes) -> Rows:
 def _end(
     episode: str,
     ends: Sequence[Array],
-    columns: Mapping[str, Rows],
+    columns: Mapping[str, AnyRows],
     row: int | None,
     metadata: dict[str, Any],
 ) -> Iterator[Event]:
@@ -106,7 +98,7 @@ def _end(
         ]
         yield from left_out(large, "only at the final observation, as too large for metadata")
         last_info = {
-            name.removeprefix("info/"): rows[row : row + 1][0]
+            name.removeprefix("info/"): np.asarray(rows[row : row + 1])[0]
             for name, rows in infos.items()
             if name not in large
         }
@@ -191,8 +183,8 @@ def _record_batches(file: File) -> Iterator[Any]:
                 yield batch
 
 
-def _table_columns(batch: Any, keys: Any, shapes: Shapes) -> Arrays[Rows]:
-    columns: Arrays[Rows] = Arrays()
+def _table_columns(batch: Any, keys: Any, shapes: Shapes) -> Arrays[AnyRows]:
+    columns: Arrays[AnyRows] = Arrays()
     for key in keys:
         found = arrow.arrays(batch.column(key), batch.schema.field(key), _field_name(key))
         columns |= {name: _decoded(name, rows, shapes) for name, rows in found.items()}

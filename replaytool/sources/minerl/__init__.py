@@ -134,7 +134,7 @@ def read(stream: Stream, metadata: dict[str, Any], options: Options) -> Iterator
         for event in _with_frames(stream, metadata, fields, length):
             if isinstance(event, Steps):
                 # MineRL repeats the last frame: the one that follows is often a teleport shot.
-                final[POV] = event.fields[POV][-1:]
+                final[POV] = np.asarray(event.fields[POV])[-1:]
             yield event
     else:
         yield Steps(stream.id, {name: rows[:length] for name, rows in fields.items()})

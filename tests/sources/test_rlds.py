@@ -1,0 +1,261 @@
+"""RLDS folders that the tests write with the protobuf library, whole and in every broken state."""
+
+import gzip
+import json
+import shutil
+import struct
+import tracemalloc
+
+import google_crc32c
+import numpy as np
+import pytest
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from helpers import contents, lengths, notes, values
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+from numpy.testing import assert_array_equal
+
+from replaytool import ReplayError, convert, open_store
+from replaytool.sources.rlds import last_row, records
+
+
+def example_class(packed):
+    kinds = descriptor_pb2.FieldDescriptorProto
+    schema = descriptor_pb2.FileDescriptorProto(name="example.proto", syntax="proto2")
+    for name, fields in {
+        "Bytes": [("value", "BYTES", True)],
+        "Floats": [("value", "FLOAT", True)],
+        "Ints": [("value", "INT64", True)],
+        "Feature": [
+            ("bytes", "Bytes", False),
+            ("floats", "Floats", False),
+            ("ints", "Ints", False),
+        ],
+        "Entry": [("key", "STRING", False), ("value", "Feature", False)],
+        "Features": [("feature", "Entry", True)],
+        "Example": [("features", "Features", False)],
+    }.items():
+        message = schema.message_type.add(name=name)
+        for number, (label, kind, repeated) in enumerate(fields, 1):
+            field = message.field.add(name=label, number=number)
+            field.label = kinds.LABEL_REPEATED if repeated else kinds.LABEL_OPTIONAL
+            if kind.isupper():
+                field.type = getattr(kinds, f"TYPE_{kind}")
+            else:
+                field.type, field.type_name = kinds.TYPE_MESSAGE, f".{kind}"
+            if kind in ("FLOAT", "INT64"):
+                field.options.packed = packed
+    (pool := descriptor_pool.DescriptorPool()).Add(schema)
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))
+
+
+EXAMPLES = {packed: example_class(packed) for packed in (True, False)}
+
+
+def record(steps, packed=True):
+    example = EXAMPLES[packed]()
+    for name, rows in steps.items():
+        feature = example.features.feature.add(key=f"steps/{name}").value
+        if rows.dtype.kind == "f":
+            feature.floats.value.extend(rows.ravel().tolist())
+        elif rows.dtype.kind == "O":
+            feature.bytes.value.extend(rows.ravel().tolist())
+        else:
+            feature.ints.value.extend(rows.astype(np.int64).ravel().tolist())
+
+    def checked(data):
+        crc = google_crc32c.value(data)
+        return data + struct.pack("<I", (((crc >> 15) | (crc << 17)) + 0xA282EAD8) % 2**32)
+
+    payload = example.SerializeToString()
+    return checked(struct.pack("<Q", len(payload))) + checked(payload)
+
+
+def write_rlds(folder, shards, packed=True, **dtypes):
+    folder.mkdir(parents=True, exist_ok=True)
+    members = {
+        name: {
+            "tensor": {
+                "dtype": dtypes.get(name, rows.dtype.name.replace("object", "string")),
+                "shape": {"dimensions": list(map(str, rows.shape[1:]))},
+            }
+        }
+        for name, rows in shards[0][0].items()
+    }
+    steps = {"sequence": {"feature": {"featuresDict": {"features": members}}, "length": "-1"}}
+    (folder / "features.json").write_text(
+        json.dumps({"featuresDict": {"features": {"steps": steps}}})
+    )
+    size = 0
+    for number, episodes in enumerate(shards):
+        path = folder / f"toy-train.tfrecord-{number:05}-of-{len(shards):05}"
+        size += path.write_bytes(b"".join(record(e, packed) for e in episodes)) - 16 * len(episodes)
+    split = {"name": "train", "shardLengths": [str(len(s)) for s in shards], "numBytes": str(size)}
+    (folder / "dataset_info.json").write_text(json.dumps({"name": "toy", "splits": [split]}))
+    return folder
+
+
+def walk(number, rows=4, last_action=0):
+    return {
+        "observation": 100 * number + np.arange(rows),
+        "action": np.r_[np.arange(1, rows), last_action],
+        "is_last": np.arange(rows) == rows - 1,
+    }
+
+
+@pytest.fixture
+def source(tmp_path):
+    return write_rlds(tmp_path / "toy", [[walk(2 * n), walk(2 * n + 1)] for n in range(3)])
+
+
+def shard(source, number):
+    return source / f"toy-train.tfrecord-0000{number}-of-00003"
+
+
+def ids(path):
+    return [
+        int(episode.id.removeprefix("toy/train/episode_")) for episode in open_store(path).episodes
+    ]
+
+
+@settings(max_examples=40)
+@given(st.data(), st.integers(1, 9), st.booleans(), st.sampled_from([12, 64, 1 << 16]))
+def test_values_are_those_that_protobuf_wrote(tmp_path_factory, data, rows, packed, run_bytes):
+    kinds = ["bool", "int8", "uint8", "int32", "int64", "uint64", "float16", "float32"]
+    shapes = st.sampled_from([(), (1,), (5,), (2, 3)])
+    steps = {kind: data.draw(arrays(kind, (rows, *data.draw(shapes)))) for kind in kinds}
+    words = data.draw(st.lists(st.text(max_size=200), min_size=rows, max_size=rows))
+    steps["words"] = np.array([word.encode() for word in words], object)
+    folder = tmp_path_factory.mktemp("rlds")
+    with pytest.MonkeyPatch.context() as patch, np.errstate(invalid="ignore"):
+        patch.setattr(records, "_RUN_BYTES", run_bytes)
+        patch.setattr("replaytool.sources.decoders.rows.BLOCK_BYTES", 200)
+        convert(write_rlds(folder / "in", [[steps]], packed), folder / "out.zarr")
+    [episode] = (store := open_store(folder / "out.zarr")).episodes
+    for kind in kinds:
+        assert_array_equal(episode[f"info/{kind}"], steps[kind], strict=True)
+    assert [store.fields["info/words"].categories[code] for code in episode["info/words"]] == words
+
+
+def test_the_last_row_is_decided_for_the_whole_data_set(tmp_path, converted):
+    source = write_rlds(tmp_path / "toy", [[walk(0), walk(1)], [walk(2, last_action=5)]])
+    assert lengths(converted(source)) == [4, 4, 4]
+    assert lengths(converted(source, include="*_0")) == [4]
+    told = converted(source, options={"last_row": "filler"})
+    assert lengths(told) == [3, 3, 3] and "though not zero: 1" in notes(told)
+    assert told.episodes[2].final_observation["observation"] == 203
+
+
+def test_filler_rows_can_be_kept(source, converted):
+    assert values(converted(source), "action").tolist() == [1, 2, 3] * 6
+    assert (
+        values(converted(source, options={"last_row": "real"}), "action").tolist()
+        == [1, 2, 3, 0] * 6
+    )
+
+
+def test_a_real_last_row_that_the_sample_missed_stops_the_run(tmp_path, out, monkeypatch):
+    monkeypatch.setattr(last_row, "_SAMPLED_EPISODES", 2)
+    source = write_rlds(tmp_path / "toy", [[walk(0), walk(1), walk(2, last_action=5)]])
+    with pytest.raises(ReplayError, match="episode_2' has an action.*last_row=real"):
+        convert(source, out, skip_bad=True)
+
+
+def test_an_episode_of_only_filler_is_counted(tmp_path, converted):
+    store = converted(write_rlds(tmp_path / "toy", [[walk(0), walk(1, rows=1)]]))
+    assert lengths(store) == [3] and "as they have no step: 1" in notes(store)
+
+
+def test_a_few_shards_now_and_the_rest_later(source, tmp_path, out, converted):
+    whole = contents(converted(source))
+    shard(source, 1).rename(tmp_path / "aside")
+    with pytest.raises(
+        ReplayError, match="lacks 1 of its 3 shards, with 2 of its 6.*00001.*--skip-bad"
+    ):
+        convert(source, out)
+    assert convert(source, out, include="*_[014]", dry_run=True).num_episodes == 3
+    assert len(convert(source, out, skip_bad=True).skipped) == 1 and ids(out) == [0, 1, 4, 5]
+    (tmp_path / "aside").rename(shard(source, 1))
+    convert(source, out, append=True)
+    assert sorted(contents(out)) == whole
+
+
+@pytest.mark.parametrize(
+    ("change", "cause", "left"),
+    [
+        (lambda data: data[:-9], "ends inside a record", [2]),
+        (lambda data: data[: len(record(walk(2)))], "holds 1 episode, and .* lists 2", [2]),
+        (lambda data: data + record(walk(9)), "holds 3 episodes, and .* lists 2", [2, 3]),
+        (lambda data: data.replace(b"\1\2\3\0", b"\1\2\3\7", 1), "record 0: .*checksum", [3]),
+        (lambda data: b"\1" + data[1:], "no record starts at byte 0", []),
+        (lambda data: b"", "an empty file", []),
+        (lambda data: b"<html>403</html>", "an error page", []),
+    ],
+)
+def test_a_damaged_shard_costs_only_its_own_episodes(source, out, change, cause, left):
+    shard(source, 1).write_bytes(change(shard(source, 1).read_bytes()))
+    with pytest.raises(ReplayError, match=f"00001-of-00003.*{cause}"):
+        convert(source, out)
+    convert(source, out, skip_bad=True)
+    assert ids(out) == [0, 1, *left, 4, 5] and set(lengths(open_store(out))) == {3}
+
+
+def restate(source, **changes):
+    stated = json.loads((path := source / "dataset_info.json").read_text())
+    stated["splits"][0] |= changes
+    path.write_text(json.dumps(stated))
+
+
+def test_a_shard_written_after_the_last_description_is_read(source, out):
+    restate(source, shardLengths=["2", "2"])
+    assert "does not list" in convert(source, out).warnings[0] and ids(out) == list(range(6))
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"filepathTemplate": "{DATASET.__class__}-{SHARD_INDEX}"}, "is not understood"),
+        ({"filepathTemplate": "../toy/toy-train.tfrecord-{SHARD_X_OF_Y}"}, "is not named as any"),
+        ({"shardLengths": ["2", "2", str(10**15)]}, "holds 2 episodes"),
+        ({"shardLengths": ["two"]}, "is not laid out as"),
+    ],
+)
+def test_a_description_that_does_not_fit(source, out, changes, cause):
+    restate(source, **changes)
+    with pytest.raises(ReplayError, match=cause):
+        convert(source, out)
+
+
+@pytest.mark.parametrize(("dtype", "cause"), [("int8", "cannot hold"), ("float32", "another kind")])
+def test_features_that_do_not_fit(tmp_path, out, dtype, cause):
+    with pytest.raises(ReplayError, match=f"steps/observation.*{cause}.*says {dtype}"):
+        convert(write_rlds(tmp_path / "toy", [[walk(3)]], observation=dtype), out)
+
+
+def test_look_alikes_are_named(source, tmp_path, out):
+    with pytest.raises(ReplayError, match="cannot be read without dataset_info.json"):
+        convert(shard(source, 0), out)
+    (folder := tmp_path / "own").mkdir()
+    (folder / "run_1-00000-of-00100").write_bytes(gzip.compress(record(walk(0))))
+    with pytest.raises(ReplayError, match="gzipped TFRecord"):
+        convert(folder, out)
+    (source / "features.json").write_text('{"featuresDict": {"features": {"label": {"text": {}}}}}')
+    with pytest.raises(ReplayError, match="is not RLDS"):
+        convert(source, out)
+
+
+@pytest.mark.parametrize("kind", ["zip", "tar"])
+def test_archives_and_workers_give_the_same(source, tmp_path, converted, kind):
+    archive = shutil.make_archive(tmp_path / "packed", kind, source)
+    assert contents(converted(archive, jobs=2)) == contents(converted(source))
+
+
+def test_a_long_record_is_never_held_whole(tmp_path, out):
+    steps = {"observation": np.ones((4000, 4096), np.float32), "action": np.ones(4000, int)}
+    source = write_rlds(tmp_path / "toy", [[steps]])
+    tracemalloc.start()
+    convert(source, out)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < steps["observation"].nbytes / 2

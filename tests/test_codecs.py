@@ -1,0 +1,363 @@
+"""JPEG and Zstd fields: choosing them, writing them, reading them, and finding their damage."""
+
+import io
+import pickle
+import threading
+
+import gymnasium
+import numpy as np
+import probes
+import pytest
+from helpers import cli, contents, files_of, notes, pictures, values
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_array_equal
+from PIL import Image
+
+from replaytool import ReplayError, convert, create_store, jpeg, open_store, verify
+from replaytool.compat.gymnasium import RecordEpisodes
+from replaytool.conversion import estimate, plan, rounds
+from replaytool.layout.shards import Shard
+from replaytool.reader import decoding
+from replaytool.reader.index import index_of
+
+CAMERA = "observation/camera"
+
+
+def steps(number, length, final=True, **size):
+    return {
+        CAMERA: pictures(length + final, first=100 * number, **size),
+        "observation/mark": 1000 * number + np.arange(length + final),
+        "action": np.arange(length),
+    }
+
+
+def write_replays(folder, lengths, first=0, **size):
+    folder.mkdir(exist_ok=True)
+    for number, length in enumerate(lengths, first):
+        arrays = steps(number, length, final=number % 3 != 1, **size)
+        np.savez_compressed(folder / f"ep{number}.npz", **arrays)
+    return folder
+
+
+@pytest.fixture
+def data(tmp_path):
+    return write_replays(tmp_path / "data", [40, 9, 1, 70])
+
+
+def codecs(path):
+    return {n: f.codec for n, f in open_store(path).fields.items() if f.codec != "raw"}
+
+
+def stored_files(path, name=CAMERA):
+    store = open_store(path)
+    return index_of(store).snapshot.steps[name].files(0, store.num_steps)
+
+
+def decibels(first, second):
+    return 10 * np.log10(255**2 / np.mean((first.astype(float) - second) ** 2))
+
+
+ASSORTED = {
+    "observation/rgb": np.zeros((2, 32, 32, 3), np.uint8),
+    "observation/chw": np.zeros((2, 3, 32, 32), np.uint8),
+    "observation/grey": np.zeros((2, 32, 32), np.uint8),
+    "observation/depth": np.zeros((2, 32, 32, 3), np.uint8),
+    "observation/seg_map": np.zeros((2, 32, 32, 3), np.uint8),
+    "observation/rgba": np.zeros((2, 32, 32, 4), np.uint8),
+    "observation/floats": np.zeros((2, 32, 32, 3), np.float32),
+    "observation/grid": np.zeros((2, 7, 7, 3), np.uint8),
+}
+LARGE = dict.fromkeys(["rgb", "chw", "grey", "depth", "seg_map", "rgba", "floats"], "zstd")
+COLOUR = {"rgb": "jpeg:90", "chw": "jpeg:90"}
+
+
+@pytest.mark.parametrize(
+    ("codec", "expected"),
+    [
+        ("raw", {}),
+        ("JPG", COLOUR),
+        ("zstd", LARGE),
+        (["zstd", "jpeg"], LARGE | COLOUR),
+        (["jpeg:50", "observation/chw=raw"], {"rgb": "jpeg:50"}),
+        ({"observation/depth": "jpeg:100"}, {"depth": "jpeg:100"}),
+        ({"observation": "jpeg"}, COLOUR | {"grey": "jpeg:90"}),
+    ],
+)
+def test_which_fields_a_codec_takes(out, codec, expected):
+    with create_store(out, codec=codec) as writer:
+        writer.add_episode(ASSORTED)
+    assert codecs(out) == {f"observation/{name}": text for name, text in expected.items()}
+    is_lossy = any("jpeg" in text for text in expected.values())
+    assert open_store(out).summary()["format_version"] == 1 + is_lossy
+
+
+@pytest.mark.parametrize(
+    ("codec", "message"),
+    [
+        ("png", "no codec 'png'"),
+        ("jpeg:0", "from 1 to 100"),
+        ("jpeg:101", "from 1 to 100"),
+        (["raw", "zstd"], "both raw and zstd"),
+        ({"action": "jpeg"}, "'action' is int64"),
+        ({"observation/camra": "jpeg"}, "Did you mean 'observation/camera'"),
+        ({CAMERA: 90}, "takes a dict like"),
+    ],
+)
+def test_a_codec_that_cannot_work(data, out, codec, message):
+    with pytest.raises(ReplayError, match=message):
+        convert(data, out, codec=codec)
+    assert not out.exists()
+
+
+def test_a_codec_that_takes_nothing_is_mentioned(data, out):
+    assert "jpeg takes none" in convert(data, out, codec="jpeg", fields="action").warnings[0]
+
+
+@pytest.mark.parametrize(
+    "arrange",
+    [
+        lambda frames: frames,
+        lambda frames: frames.transpose(0, 3, 1, 2),
+        lambda frames: frames[..., 0],
+        lambda frames: frames[..., :1],
+        lambda frames: frames[:, None, ..., 0],
+    ],
+)
+def test_frames_are_what_pillow_decodes_and_near_the_original(out, small_shards, arrange):
+    frames = arrange(pictures(301, 23, 41))
+    with create_store(out, codec={CAMERA: "jpeg"}) as writer:
+        writer.add_episode({CAMERA: frames, "action": np.arange(300)})
+    [episode] = open_store(out).episodes
+    decoded = np.stack([Image.open(io.BytesIO(file)) for file in stored_files(out)])
+    expected = arrange(decoded if decoded.ndim == 4 else decoded[..., None])
+    assert_array_equal(episode[CAMERA], expected, strict=True)
+    assert decibels(episode[CAMERA], frames[:-1]) > 35
+    assert decibels(episode.final_observation[CAMERA], frames[-1]) > 35
+
+
+@pytest.fixture(scope="module")
+def twins(tmp_path_factory):
+    """Stores with equal values: JPEG, raw, and Zstd. The frames are large, and get a chunk each."""
+    folder = tmp_path_factory.mktemp("twins")
+    data = write_replays(folder / "data", [12, 5, 1, 7], height=96, width=128)
+    convert(data, folder / "jpeg.zarr", codec={CAMERA: "jpeg", "observation/mark": "zstd"})
+    for codec in ("raw", "zstd"):
+        convert(folder / "jpeg.zarr", folder / f"{codec}.zarr", codec=codec)
+        assert codecs(folder / f"{codec}.zarr").get(CAMERA, "raw") == codec
+    return folder
+
+
+@settings(max_examples=40)
+@given(st.data(), st.sampled_from(["jpeg", "zstd"]), st.integers(1, 4), st.integers(1, 5))
+def test_every_sampler_gives_a_raw_stores_batches(twins, data, codec, threads, length):
+    fields = ["observation", *data.draw(st.sampled_from([[], ["next_observation"]]))]
+    pad = data.draw(st.none() | st.tuples(*[st.integers(0, length - 1)] * 2))
+    offsets = data.draw(st.none() | st.just({CAMERA: [-2, 0, 0, 3]}))
+    size, seed = data.draw(st.integers(1, 9)), data.draw(st.integers(0, 9))
+
+    def samples(store):
+        sequences = pickle.loads(
+            pickle.dumps(store.sequences(length, fields=fields, pad=pad, offsets=offsets))
+        )
+        yield from (sequences[0], sequences[-1], *sequences.__getitems__([1, 1, 0]))
+        yield from sequences.batches(size, seed=seed)
+        yield from store.lanes(size, length, fields=fields, seed=seed)
+
+    found = samples(open_store(twins / f"{codec}.zarr", threads=threads))
+    for batch, expected in zip(found, samples(open_store(twins / "raw.zarr")), strict=True):
+        np.testing.assert_equal(batch, expected)
+
+
+def test_statistics_stats_and_show(twins, tmp_path):
+    lossy, raw = (open_store(twins / f"{codec}.zarr") for codec in ("jpeg", "raw"))
+    np.testing.assert_equal(lossy.statistics(), raw.statistics())
+    assert "jpeg:90" in cli("stats", lossy.path).output
+    assert cli("show", lossy.path, "-o", tmp_path / "sheet.png").exit_code == 0
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    """The array, chunk and thread of each decoding."""
+    calls, decode_into = [], Shard.decode_into
+
+    def watched(shard, out, chunk):
+        calls.append((shard.path, chunk, threading.get_ident()))
+        decode_into(shard, out, chunk)
+
+    monkeypatch.setattr(Shard, "decode_into", watched)
+    return calls
+
+
+@pytest.mark.parametrize("codec", ["jpeg", "zstd"])
+def test_a_batch_decodes_each_chunk_once(twins, decoded, codec):
+    sequences = open_store(twins / f"{codec}.zarr").sequences(
+        4, fields=["observation", "next_observation"], offsets={CAMERA: [-1, 0, 5]}
+    )
+    next(iter(sequences.batches(len(sequences))))
+    assert len(decoded) == len(set(decoded)) > 20
+
+
+def test_threads_share_the_work_and_end_with_the_call(twins, decoded, monkeypatch):
+    both, work = threading.Barrier(2, timeout=30), decoding._work
+    monkeypatch.setattr(decoding, "_work", lambda jobs: (both.wait(), work(jobs)))
+    batches = iter(open_store(twins / "jpeg.zarr", threads=2).sequences(1).batches(25, epochs=None))
+    before = threading.enumerate()
+    for _ in range(200):
+        next(batches)
+        assert threading.enumerate() == before
+        if len({thread for *_, thread in decoded}) > 1:
+            break
+    else:
+        pytest.fail("one thread decoded everything")
+    assert probes.children() == []
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("share", [0, 0.3, 0.9])
+def test_a_damaged_frame_names_its_file(data, out, threads, share):
+    convert(write_replays(data, [30], height=96, width=128), out, codec="jpeg", include="ep0")
+    file, path = stored_files(out)[17], out / "steps" / CAMERA / "c.0.0.0.0"
+    content = bytearray(path.read_bytes())
+    content[content.index(file) + int(share * len(file))] ^= 1
+    path.write_bytes(content)
+    with pytest.raises(ReplayError, match=f"{path}: frame 17"):
+        list(open_store(out, threads=threads).sequences(1).batches(30))
+    [finding] = verify(out).damage
+    assert (finding.file, finding.episodes) == (str(path), ["ep0"])
+    with pytest.raises(ReplayError, match=f"{path}"):
+        convert(out, out.with_name("copy.zarr"))
+
+
+def test_the_psnr_is_measured(data, out, converted):
+    report = convert(data, out, codec="jpeg:70")
+    true = decibels(values(open_store(out), CAMERA), values(converted(data), CAMERA))
+    assert report.psnr == {CAMERA: pytest.approx(true, abs=0.5)}
+    assert verify(out, data).psnr == {CAMERA: pytest.approx(true, abs=0.05)}
+    assert f"PSNR of {report.psnr[CAMERA]:.1f} dB" in notes(open_store(out))
+
+
+@pytest.mark.parametrize("quality", [30, 90])
+@pytest.mark.parametrize(
+    ("row", "change"),
+    [
+        (5, lambda frames: frames[6]),
+        (5, lambda frames: frames[5] + 1),
+        (40, lambda frames: frames[39]),
+    ],
+)
+def test_verify_catches_a_frame_that_is_off_by_one(data, out, quality, row, change):
+    convert(data, out, codec=f"jpeg:{quality}")
+    arrays = steps(0, 40)
+    arrays[CAMERA][row] = change(arrays[CAMERA])
+    np.savez(data / "ep0.npz", **arrays)
+    [finding] = verify(out, data).damage
+    assert ("step 5 differs" if row == 5 else "final observation differs") in finding.message
+
+
+def test_merging_and_appending_never_encode_again(data, tmp_path, out, small_shards, monkeypatch):
+    first, second = tmp_path / "first.zarr", tmp_path / "second.zarr"
+    convert(data, first, codec="jpeg:60")
+    convert(write_replays(tmp_path / "more", [200], first=5), second, codec="jpeg:95")
+    expected = stored_files(first) + stored_files(second)
+    convert([first, second], out)
+    assert stored_files(out) == expected and codecs(out) == {CAMERA: "jpeg"}
+    assert verify(out, [first, second]).ok
+    convert(first, out, overwrite=True, codec="jpeg")
+    assert codecs(out) == {CAMERA: "jpeg:60"}
+    convert(second, out, append=True)
+    assert stored_files(out) == expected and verify(out, [first, second]).ok
+
+
+def test_a_merge_with_a_raw_store_loses_nothing_more(data, tmp_path, out):
+    lossy, raw = tmp_path / "lossy.zarr", tmp_path / "raw.zarr"
+    convert(data, lossy, codec="jpeg")
+    convert(write_replays(tmp_path / "more", [3], first=5), raw)
+    convert([lossy, raw], out)
+    assert contents(out) == contents(lossy) + contents(raw)
+
+
+def test_an_append_follows_the_store(data, tmp_path, out, small_shards):
+    convert(data, out, codec="jpeg:60")
+    write_replays(data, [90], first=4)
+    (data / "ep0.npz").touch()
+    with pytest.raises(ReplayError, match="as jpeg:60, and an append cannot change that to zstd"):
+        convert(data, out, append=True, codec="zstd")
+    assert convert(data, out, append=True).num_episodes == 1
+    convert(data, whole := tmp_path / "whole.zarr", codec="jpeg:60", jobs=2)
+    assert stored_files(out) == stored_files(whole) and contents(out) == contents(whole)
+
+
+def test_only_encoded_frames_reach_the_disk_and_a_run_resumes(data, tmp_path, out, monkeypatch):
+    write_replays(data, [20] * 6, height=96, width=128)
+    monkeypatch.setattr(plan, "_GROUP_BYTES", 1)
+    monkeypatch.setattr(rounds, "ROUND_BYTES", 100_000)
+
+    def stop(progress):
+        if progress.steps >= 100:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        convert(data, out, codec="jpeg", on_progress=stop)
+    work = files_of(tmp_path / ".out.zarr.partial")
+    spools = sum(len(content) for name, content in work.items() if name.startswith("scratch"))
+    assert 0 < spools < pictures(20, 96, 128).nbytes / 2
+    resumed = convert(data, out, codec="jpeg")
+    unbroken = convert(data, tmp_path / "unbroken.zarr", codec="jpeg")
+    assert resumed.resumed_episodes == 5 and resumed.psnr == pytest.approx(unbroken.psnr)
+    assert contents(out) == contents(unbroken.output)
+
+
+def test_a_dry_run_estimates_each_codec(data, out):
+    write_replays(data, [60] * 4, height=96, width=128)
+    sizes = convert(data, out, dry_run=True, codec="jpeg:40").codec_bytes
+    for name, codec in {"chosen": "jpeg:40", "raw": "raw", "zstd": "zstd", "jpeg": "jpeg"}.items():
+        convert(data, out, overwrite=True, codec=codec)
+        on_disk = sum(map(len, files_of(out / "steps").values()))
+        assert sizes[name] == pytest.approx(on_disk, rel=0.3), name
+    assert ", jpeg " in cli("convert", data, out, "--overwrite", "--dry-run").output
+
+
+@pytest.mark.parametrize("states_its_steps", [True, False])
+def test_a_large_raw_store_is_announced_first(corpus, tmp_path, out, monkeypatch, states_its_steps):
+    monkeypatch.setattr(estimate, "_WORTH_ADVICE_BYTES", 1)
+    monkeypatch.setattr(rounds, "ROUND_BYTES", 8)
+    path = "samples/rlds/mt_opt_rlds" if states_its_steps else "generated/libero/regenerated"
+    monkeypatch.setattr(estimate, "_FAR_LARGER", 5 if states_its_steps else 0.5)
+    source, heard = corpus / "collections" / path, []
+
+    def listen(warning):
+        assert not list(tmp_path.rglob("c.0*"))
+        heard.append(warning)
+
+    assert convert(source, out, on_advice=listen).warnings == heard
+    assert "times its source" in heard[0] and "with --codec jpeg" in heard[0]
+    assert cli("convert", source, out, "--overwrite").output.count("times its source") == 1
+    assert convert(source, out, overwrite=True, codec="raw").warnings == []
+
+
+class Camera(gymnasium.Env):
+    observation_space = gymnasium.spaces.Box(0, 255, (24, 40, 3), np.uint8)
+    action_space = gymnasium.spaces.Discrete(2)
+
+    def reset(self, seed=None, options=None):
+        self.frames = iter(pictures(4))
+        return next(self.frames), {}
+
+    def step(self, action):
+        return next(self.frames), 0.0, bool(action), False, {}
+
+
+def test_a_recorder_takes_a_codec(out):
+    with RecordEpisodes(Camera(), out, codec="jpeg:95") as env:
+        env.reset()
+        for action in (0, 0, 1):
+            env.step(action)
+    [episode] = open_store(out).episodes
+    assert codecs(out) == {"observation": "jpeg:95"}
+    assert decibels(episode["next_observation"], pictures(4)[1:]) > 40
+
+
+def test_a_files_quality_is_read_from_its_tables():
+    frame = pictures(1)[0]
+    assert [jpeg.quality_of(jpeg.encode(frame, q)) for q in range(1, 101)] == list(range(1, 101))
