@@ -121,7 +121,7 @@ def random_frames(folder: Path, source: Path, videos: list[Path], frames: list[n
     contenders = rivals(folder, list(map(encode, frames)) * EPISODES, batch)
     with one_core():
         times = seconds_per_call(
-            contenders | {"ours": ours(path), "video": seeking(videos, batch)}, rounds=15
+            contenders | {"ours": ours(path), "video": seeking(videos, batch)}, rounds=31
         )
     ratio = {name: seconds / times["ours"] for name, seconds in times.items()}
     speed = {name: f"{BATCH / seconds:,.0f} frames/s" for name, seconds in times.items()}
@@ -156,7 +156,7 @@ def share_of_bare(
 
 
 def converting_video(folder: Path, length: int) -> None:
-    videos = write_lerobot(source := folder / "many", 32)
+    videos = write_lerobot(source := folder / "many", 64)
     share, seconds = share_of_bare(
         source, lambda v: sum(map(len, map(encode, frames_of(v)))), videos
     )

@@ -50,6 +50,11 @@ def decode_into(frame: Array, file: bytes | memoryview, order: str = "RGB") -> N
         picture[:] = decoded
 
 
+def check(file: bytes) -> None:
+    """Finds the flaws that `decode_into` would, in half the time, by decoding to a small size."""
+    _library().decode_jpeg(file, "GRAY", min_height=1, min_width=1)
+
+
 def round_trip(frame: Array, file: bytes) -> Array:
     """What a frame's file decodes to."""
     decoded = np.empty(frame.shape, np.uint8)
@@ -85,8 +90,8 @@ def psnr(mean_squared_error: float) -> float:
 class Jpegs:
     """A block of frames that came as JPEG files, which a store may keep. NumPy sees the pixels.
 
-    A file is None where it would not decode to its frame. `pixels` may wait until they are needed
-    only if the files are from a store, which has decoded them before and may know their `quality`.
+    A file is None where it would not decode to its frame. Without `pixels`, all are there and
+    known to be sound. A store, whose files are `is_stored`, may know their `quality`.
     """
 
     files: Sequence[bytes | None]

@@ -71,6 +71,7 @@ def convert(
     """
     if max_episode_steps is not None:
         max_episode_steps = integer("max_episode_steps", max_episode_steps, 1)
+    codecs = Codecs.parse(codec, compress)
     reading = Options(
         format=format.name if isinstance(format, Format) else format,
         include=selection("include", include),
@@ -82,13 +83,14 @@ def convert(
         max_episode_steps=max_episode_steps,
         cursor=None if cursor is None else str(as_path(cursor).resolve()),
         switches=switches(options),
+        keeps_jpeg=codecs.keeps_jpeg and resize is None,
     )
     request = Request(
         sources=source_paths(source),
         output=(target := as_path(output).resolve()),
         options=reading,
         format=format if isinstance(format, Format) else None,
-        codecs=Codecs.parse(codec, compress),
+        codecs=codecs,
         skip_bad=skip_bad,
         overwrite=overwrite,
         append=append,

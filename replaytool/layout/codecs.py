@@ -63,11 +63,11 @@ class Zstd(Codec):
     name = "zstd"
 
     def encode(self, chunk: Array) -> bytes:
-        return bytes(_zstd().encode(chunk))
+        return bytes(_zstd().Zstd(**_ZSTD_OPTIONS).encode(chunk))
 
     def decode_into(self, out: Array | memoryview, data: bytes | memoryview) -> None:
         try:
-            _zstd().decode(data, out)
+            _zstd().decompress(data, np.asarray(out))
         except (RuntimeError, OverflowError) as error:
             raise ValueError(error) from error
 
@@ -126,4 +126,4 @@ _ZSTD_OPTIONS = {"level": 3, "checksum": True}
 
 @cache
 def _zstd() -> Any:
-    return late_import("numcodecs").Zstd(**_ZSTD_OPTIONS)
+    return late_import("numcodecs.zstd")

@@ -102,7 +102,9 @@ def _column(name: str, rows: Rows, options: Options) -> AnyRows:
         return rows
     shape, dtype = images.layout_of(first, "show")
     other, is_bgr = partial(images.decode, extra="show"), options.switch("channels") != "rgb"
-    return images.Images(name, (length_of(rows), *shape), dtype, files, other, is_bgr)
+    return images.Images(
+        name, (length_of(rows), *shape), dtype, files, other, is_bgr, options.keeps_jpeg
+    )
 
 
 def _attributes(root: Any) -> dict[str, Any]:

@@ -32,7 +32,8 @@ class Options:
     """Whatever decides which values a conversion reads.
 
     `switches` are the pairs that `--option` gave. `matched` gathers the globs that have fitted an
-    id, so that one which never does can be reported.
+    id, so that one which never does can be reported. `keeps_jpeg` is a hint, which changes no
+    value: a source's own JPEG files will be stored, so their pixels need not be ready.
     """
 
     format: str | None = None
@@ -45,6 +46,7 @@ class Options:
     max_episode_steps: int | None = None
     cursor: str | None = None
     switches: tuple[tuple[str, str], ...] = ()
+    keeps_jpeg: bool = field(default=False, compare=False, repr=False)
     matched: set[str] = field(default_factory=set, compare=False, repr=False)
 
     def wants(self, episode_id: str) -> bool:

@@ -78,6 +78,10 @@ class Codecs:
                 raise ArgumentError(f"{whose} given both {first} and {second}. Choose one.")
         return cls(tuple(ranked))
 
+    @property
+    def keeps_jpeg(self) -> bool:
+        return any(choice.codec == Jpeg.name and not choice.quality for choice in self.choices)
+
     def inheriting(self, jpeg_fields: Iterable[str]) -> "Codecs":
         """With these fields as JPEG, unless another codec was asked for."""
         inherited = (Choice(name, Jpeg.name) for name in sorted(jpeg_fields))

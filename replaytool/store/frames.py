@@ -13,7 +13,7 @@ from replaytool.layout.shards import as_bytes
 from replaytool.store.choices import Encoding
 from replaytool.store.ranges import Range
 
-_MEASURED_EVERY = 32
+_MEASURED_EVERY = 64
 
 
 class Frames(NamedTuple):

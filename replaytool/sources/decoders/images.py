@@ -14,6 +14,7 @@ from replaytool.errors import require
 from replaytool.fields import Array
 from replaytool.jpeg import Jpegs
 from replaytool.sources.blame import MalformedError
+from replaytool.system import cached
 
 MAX_PIXELS = 1 << 26
 JPEG_MAGIC = b"\xff\xd8\xff"
@@ -47,7 +48,8 @@ class Images:
     """Rows that are each an image file, seen as the images. JPEG files come along where they can.
 
     `files` gives those of some rows. `other` decodes any that is not a JPEG file of the right size.
-    `is_bgr` says that the files have red and blue exchanged.
+    `is_bgr` says that the files have red and blue exchanged. `is_lazy` says that the pixels are
+    unlikely to be wanted, so that files which can be kept need only be checked.
     """
 
     name: str
@@ -56,9 +58,12 @@ class Images:
     files: Callable[[slice], Sequence[bytes]]
     other: Callable[[bytes], Array]
     is_bgr: bool = False
+    is_lazy: bool = False
 
     def __getitem__(self, rows: slice) -> Array | Jpegs:
         files = self.files(rows)
+        if self.is_lazy and not self.is_bgr and all(map(self._is_sound_jpeg, files)):
+            return Jpegs(files, self.shape[1:])
         pixels = np.empty((len(files), *self.shape[1:]), self.dtype)
         kept = [
             self._decode_into(frame, file, f"image {number} of {self.name!r}")
@@ -66,12 +71,27 @@ class Images:
         ]
         return Jpegs(kept, self.shape[1:], pixels) if any(kept) else pixels
 
+    def _is_sound_jpeg(self, file: bytes) -> bool:
+        if self.dtype != np.uint8 or _jpeg_shape(file) != self._picture:
+            return False
+        try:
+            jpeg.check(file)
+        except ValueError:
+            return False
+        return True
+
+    @cached
+    def _picture(self) -> tuple[int, ...]:
+        """The height, width and channels that a file must have, or nothing if none would do."""
+        shape = self.shape[1:]
+        return () if jpeg.is_channel_first(shape) else (*shape, 1) if len(shape) == 2 else shape
+
     def _decode_into(self, frame: Array, file: bytes, which: str) -> bytes | None:
         """Returns the file if every JPEG decoder would give this frame for it."""
-        wanted = (*frame.shape, 1) if frame.ndim == 2 else frame.shape
+        wanted = self._picture
         is_bgr = self.is_bgr and wanted[2:] == (3,)
         stated = _jpeg_shape(file) if self.dtype == np.uint8 else None
-        if stated and wanted in (stated, (*stated[:2], 3)) and not jpeg.is_channel_first(wanted):
+        if stated and wanted in (stated, (*stated[:2], 3)):
             try:
                 jpeg.decode_into(frame, file, "BGR" if is_bgr else "RGB")
             except ValueError as error:

@@ -150,16 +150,18 @@ def _episode(
     step = rows_per_block(
         dataset.step_values + sum(math.prod(v.shape) for v, _ in cameras.values())
     )
-    for rows in (b.slice(start, step) for b in batches for start in range(0, len(b), step)):
-        fields: dict[str, Values] = {}
-        for key, name in dataset.names.items():
-            if key in cameras:
-                video, times = cameras[key]
-                fields[name] = video.read_at(times[seen : seen + len(rows)])
-            else:
-                fields[name] = _column(dataset, rows, key)
+    embedded = [key for key in dataset.names if dataset.features[key]["dtype"] == "image"]
+    plain = [key for key in dataset.names if key not in cameras and key not in embedded]
+    for rows in batches:
+        columns = {key: _column(dataset, rows, key) for key in plain}
+        for start in range(0, len(rows), step):
+            some = slice(start, min(start + step, len(rows)))
+            block = {key: values[some] for key, values in columns.items()}
+            block |= {key: _column(dataset, rows[some], key) for key in embedded}
+            for key, (video, times) in cameras.items():
+                block[key] = video.read_at(times[seen:][some])
+            yield Steps(entry.id, {name: block[key] for key, name in dataset.names.items()})
         seen += len(rows)
-        yield Steps(entry.id, fields)
     # LeRobot's recorders set next.done at a time limit too.
     done, success = (_last_flag(rows, key) for key in ("next.done", "next.success"))
     yield End(entry.id, terminated=done and success, metadata=entry.metadata)

@@ -16,12 +16,12 @@ from replaytool.sources.rlds.records import BYTES, FLOATS, INTEGERS, ValueList
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 
 
-def column(leaf: Leaf, values: ValueList) -> AnyRows:
+def column(leaf: Leaf, values: ValueList, is_lazy: bool) -> AnyRows:
     in_bytes = leaf.kind != "array" or leaf.encoding != "none"
     kind = BYTES if in_bytes else FLOATS if leaf.dtype.startswith("float") else INTEGERS
     if len(values) and values.kind != kind:
         raise _unlike_its_description(leaf, "is another kind of list")
-    return _images(leaf, values) if leaf.kind == "image" else _Tensor(leaf, values)
+    return _images(leaf, values, is_lazy) if leaf.kind == "image" else _Tensor(leaf, values)
 
 
 class _Tensor:
@@ -63,7 +63,7 @@ class _Tensor:
         return data
 
 
-def _images(leaf: Leaf, values: ValueList) -> images.Images:
+def _images(leaf: Leaf, values: ValueList, is_lazy: bool) -> images.Images:
     shape = leaf.shape
     if -1 in shape:
         found = (
@@ -75,8 +75,8 @@ def _images(leaf: Leaf, values: ValueList) -> images.Images:
     else:
         mode = _MODES.get((*shape, 1)[2]) if leaf.dtype == "uint8" else None
         other = partial(_integers, mode=mode)
-    name = leaf.key.partition("/")[2]
-    return images.Images(name, (len(values), *shape), np.dtype(leaf.dtype), values.strings, other)
+    layout = (len(values), *shape), np.dtype(leaf.dtype)
+    return images.Images(leaf.key, *layout, values.strings, other, is_lazy=is_lazy)
 
 
 def _integers(file: bytes, mode: str | None) -> Array:

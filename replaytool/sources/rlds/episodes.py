@@ -74,8 +74,8 @@ def _field_name(key: str) -> str:
 class Record:
     """One episode as it is stored."""
 
-    def __init__(self, stream: IO[bytes], span: Span) -> None:
-        self._stream = stream
+    def __init__(self, stream: IO[bytes], span: Span, keeps_jpeg: bool = False) -> None:
+        self._stream, self._keeps_jpeg = stream, keeps_jpeg
         self._features = records.features(stream, span)
         self._columns: dict[str, AnyRows] = {}
 
@@ -83,7 +83,8 @@ class Record:
         if (key := leaf.key) not in self._columns:
             if key not in self._features:
                 raise MalformedError(f"lacks {key!r}, which features.json lists")
-            self._columns[key] = column(leaf, ValueList(self._stream, self._features[key]))
+            values = ValueList(self._stream, self._features[key])
+            self._columns[key] = column(leaf, values, self._keeps_jpeg)
         return self._columns[key]
 
     def unlisted(self, keys: frozenset[str]) -> list[str]:
@@ -112,15 +113,15 @@ def read(dataset: DataSet, shard: Shard, options: Options) -> Iterator[Event]:
         spans = itertools.islice(records.records(stream, file.size), len(shard.ids))
         for number, (episode, span) in enumerate(zip(shard.ids, spans, strict=False)):
             if options.wants(episode):
-                events = _episode(dataset, shard, episode, stream, span)
+                events = _episode(dataset, shard, episode, stream, span, options)
                 yield from or_bad(events, file, f", record {number}", episode)
 
 
 def _episode(
-    dataset: DataSet, shard: Shard, episode: str, stream: IO[bytes], span: Span
+    dataset: DataSet, shard: Shard, episode: str, stream: IO[bytes], span: Span, options: Options
 ) -> Iterator[Event]:
     records.check(stream, span)
-    record = Record(stream, span)
+    record = Record(stream, span, options.keeps_jpeg)
     columns = {name: record[leaf] for name, leaf in dataset.fields.items()}
     marks = {key: flags(record[leaf]) for key, leaf in dataset.flags.items()}
     rows, *others = set(map(length_of, (*columns.values(), *marks.values())))
