@@ -6,7 +6,10 @@ import tempfile
 from importlib import import_module
 from pathlib import Path
 
-SECTIONS = ("reading", "sampling", "scale", "growth", "video", "cameras", "frameworks", "datasets")
+SECTIONS = (
+    *("reading", "sampling", "scale", "growth"),
+    *("video", "cameras", "frameworks", "datasets", "files"),
+)
 
 
 def main(names: list[str]) -> int:

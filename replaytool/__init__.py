@@ -15,6 +15,7 @@ from replaytool.system import late_import
 from replaytool.version import VERSION
 
 if TYPE_CHECKING:
+    from replaytool.conversion.inspection import Inspection, inspect
     from replaytool.conversion.report import Report
     from replaytool.conversion.run import convert
     from replaytool.sources.base import Format
@@ -29,6 +30,7 @@ __all__ = [
     "Field",
     "Finding",
     "Format",
+    "Inspection",
     "Lanes",
     "ReplayError",
     "Report",
@@ -38,6 +40,7 @@ __all__ = [
     "Writer",
     "convert",
     "create_store",
+    "inspect",
     "load_statistics",
     "open_store",
     "save_statistics",
@@ -48,11 +51,13 @@ __all__ = [
 _LAZY = {
     "Finding": "replaytool.verification.files",
     "Format": "replaytool.sources.base",
+    "Inspection": "replaytool.conversion.inspection",
     "Report": "replaytool.conversion.report",
     "Verdict": "replaytool.verification.run",
     "Writer": "replaytool.store.writer",
     "convert": "replaytool.conversion.run",
     "create_store": "replaytool.store.writer",
+    "inspect": "replaytool.conversion.inspection",
     "verify": "replaytool.verification.run",
 }
 

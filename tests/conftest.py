@@ -1,4 +1,5 @@
 import itertools
+import json
 import os
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from hypothesis import HealthCheck, settings
 from replaytool import convert, open_store, verify
 from replaytool.layout import arrays
 
+pytest.register_assert_rewrite("expectations")
 settings.register_profile(
     "quick", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
@@ -23,6 +25,16 @@ def corpus():
         stop = pytest.fail if os.environ.get("CI") else pytest.skip
         stop(f"the corpus of real files is not at {CORPUS}; set REPLAYTOOL_CORPUS")
     return CORPUS
+
+
+@pytest.fixture
+def collections(corpus):
+    return corpus / "collections"
+
+
+@pytest.fixture
+def expected(collections):
+    return json.loads((collections / "expected.json").read_text())
 
 
 @pytest.fixture

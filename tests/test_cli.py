@@ -42,7 +42,7 @@ def test_version():
         "convert only",
         "convert a b --jobs 0",
         "convert a b --resize 5",
-        "convert a b --format csv",
+        "convert a b --format xlsx",
         "convert a b --append --overwrite",
         "show -o a.txt",
         "fly",

@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import shutil
 import threading
 
 import gymnasium
@@ -361,3 +362,40 @@ def test_a_recorder_takes_a_codec(out):
 def test_a_files_quality_is_read_from_its_tables():
     frame = pictures(1)[0]
     assert [jpeg.quality_of(jpeg.encode(frame, q)) for q in range(1, 101)] == list(range(1, 101))
+
+
+@pytest.mark.parametrize("quality", [None, 50, 90])
+def test_an_append_knows_its_episodes_whatever_was_mixed_in(corpus, tmp_path, out, quality):
+    source, other = tmp_path / "source", tmp_path / "other.zarr"
+    shutil.copytree(corpus / "collections/generated/rlds/fractal_like", source)
+    count = convert(source, out, codec=f"jpeg:{quality}" if quality else "jpeg").num_episodes
+    convert(source, other, codec="jpeg:20", include="*_0")
+    convert(other, out, append=True)
+    for codec in (None, "jpeg"):
+        for path in source.rglob("*"):
+            path.touch()
+        assert convert(source, out, append=True, codec=codec).already_present == count
+    assert verify(out, source).damage == []
+    with pytest.raises(ReplayError, match="cannot change that to jpeg:70"):
+        convert(source, out, append=True, codec="jpeg:70")
+
+
+def test_a_jpeg_store_is_never_decoded_unmentioned(data, tmp_path, out):
+    convert(data, lossy := tmp_path / "lossy.zarr", codec="jpeg")
+    convert(write_replays(tmp_path / "more", [3], first=5), raw := tmp_path / "raw.zarr")
+    convert(lossy, out, resize="16x16")
+    assert codecs(out) == {CAMERA: "jpeg:90"}
+    for source, options in (([lossy, raw], {}), (lossy, {"compress": True})):
+        [warning] = convert(source, out, overwrite=True, **options).warnings
+        assert "is JPEG in a source" in warning
+    assert convert(lossy, out, overwrite=True, codec="raw").warnings == []
+
+
+def test_images_that_jpeg_passes_over_are_named(tmp_path, out):
+    with (
+        pytest.warns(UserWarning, match="jpeg takes none"),
+        create_store(source := tmp_path / "source.zarr", codec="jpeg") as writer,
+    ):
+        writer.add_episode({"observation/depth_camera": pictures(3)})
+    convert(source, out, codec="jpeg")
+    assert "--codec observation/depth_camera=jpeg" in notes(open_store(out))

@@ -262,8 +262,8 @@ def test_what_else_a_run_saves_is_passed_over(data, converted, name):
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("evaluations.npz", "no key for observations or actions"),
-        ("config.pkl", "holds a dict, not MushroomRL's transitions"),
+        ("evaluations.npz", "evaluations.npz holds 'timesteps'"),
+        ("config.pkl", "config.pkl holds 'seed'"),
         ("recording.mp4", "rendered.npz: missing"),
         ("means.json", "holds no known replays"),
     ],

@@ -191,7 +191,9 @@ def test_a_fault_of_the_format_is_not_blamed_on_the_file(scripted, event):
     assert "damaged" not in str(caught.value) and "--skip-bad" not in str(caught.value)
 
 
-@pytest.mark.parametrize("where", ["npz.split", "npz.is_npz", "decoders.npy.NpyRows"])
+@pytest.mark.parametrize(
+    "where", ["plain.episodes.borders_of", "plain.is_npz", "decoders.npy.NpyRows"]
+)
 def test_nor_is_a_fault_of_replaytool(tmp_path, out, monkeypatch, where):
     monkeypatch.setattr(f"replaytool.sources.{where}", None)
     with pytest.raises(ReaderError, match="TypeError.*may well be sound"):

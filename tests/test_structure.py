@@ -8,6 +8,7 @@ import pytest
 from helpers import ROOT
 
 from replaytool.sources import FORMATS
+from replaytool.sources.containers import CONTAINERS
 
 # A package imports only from those after it, and from the modules at the top.
 ORDER = ["cli", "compat", "toy", "show", "verification", "conversion"]
@@ -24,9 +25,13 @@ FORMAT_HOMES = {
     "aloha": "sources.aloha",
     "maniskill": "sources.maniskill",
     "libero": "sources.libero",
-    "d4rl|d3rlpy": "sources.d4rl",
+    "d4rl": "sources.d4rl",
+    "d3rlpy": "sources.d3rlpy sources.d4rl",
+    "dopamine": "sources.dopamine",
     "dreamer": "sources.dreamer",
-    "ogbench|stable.baselines|imitation": "sources.npz.dialects",
+    "ogbench": "sources.ogbench",
+    "stable.baselines": "sources.stable_baselines",
+    "imitation": "sources.imitation",
     "ml-?agents": "sources.mlagents",
     "rllib": "sources.rllib",
     "mushroom": "sources.mushroom compat.mushroom",
@@ -110,4 +115,5 @@ def test_only_a_formats_own_modules_name_it(pattern):
 
 
 def test_that_covers_every_format_but_those_named_for_a_container():
-    assert [n for n in FORMATS if not re.search("|".join(FORMAT_HOMES), n)] == ["replaytool", "npz"]
+    others = {name for name in FORMATS if not re.search("|".join(FORMAT_HOMES), name)}
+    assert others == {"replaytool", "zarr", *(container.name for container in CONTAINERS)}

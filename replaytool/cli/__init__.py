@@ -10,6 +10,7 @@ import click
 from replaytool import interrupts
 from replaytool.cli.convert import convert
 from replaytool.cli.demo import demo
+from replaytool.cli.inspect import inspect
 from replaytool.cli.output import tell
 from replaytool.cli.show import show
 from replaytool.cli.stats import stats
@@ -42,7 +43,7 @@ class _Group(click.Group):
 
 @click.group(
     cls=_Group,
-    commands=[convert, stats, verify, show, demo],
+    commands=[inspect, convert, stats, verify, show, demo],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(VERSION, prog_name="replaytool")

@@ -48,11 +48,40 @@ def _pairs(
     for text in texts:
         if "=" not in text:
             raise click.BadParameter(f"{text!r} is not NAME=VALUE.")
-    return dict(text.split("=", 1) for text in texts)
+    pairs = dict(text.split("=", 1) for text in texts)
+    if option.name == "map" and len(pairs) < len(set(texts)):
+        raise click.BadParameter("A target is given twice. For several columns, write TARGET=a,b.")
+    return pairs
 
 
 def _names(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> list[str]:
     return [name.strip() for text in texts for name in text.split(",") if name.strip()]
+
+
+FORMAT = click.option(
+    "--format", metavar="NAME", callback=_format, help="Read this format. [default: detect it]"
+)
+OPTION = click.option(
+    "--option",
+    "options",
+    multiple=True,
+    metavar="NAME=VALUE",
+    callback=_pairs,
+    help="A switch of the format. Warnings name those that matter.",
+)
+MAP = click.option(
+    "--map",
+    multiple=True,
+    metavar="TARGET=SOURCE",
+    callback=_pairs,
+    help="Say what an array is, as in observation=x,y. In a known format, rename a field.",
+)
+TIME_AXIS = click.option(
+    "--time-axis",
+    type=click.IntRange(0, 1),
+    metavar="0|1",
+    help="1 for arrays of (episode, time, ...), 0 for (time, environment, ...).",
+)
 
 
 @click.command()
@@ -87,16 +116,16 @@ def _names(context: click.Context, option: click.Parameter, texts: tuple[str, ..
     callback=_names,
     help="The same as --codec NAME=zstd.",
 )
+@FORMAT
+@OPTION
+@MAP
+@TIME_AXIS
 @click.option(
-    "--format", metavar="NAME", callback=_format, help="Read this format. [default: detect it]"
-)
-@click.option(
-    "--option",
-    "options",
+    "--dtype",
     multiple=True,
-    metavar="NAME=VALUE",
+    metavar="FIELD=DTYPE",
     callback=_pairs,
-    help="A switch of the format. Warnings name those that matter.",
+    help="Store it so. No value may wrap or overflow.",
 )
 @click.option("--skip-bad", is_flag=True, help="Leave out bad replays, and list them.")
 @click.option("--overwrite", is_flag=True, help="Replace the store at OUT.zarr.")

@@ -10,6 +10,7 @@ from replaytool.conversion.plan import Plan, PlannedTask
 from replaytool.conversion.request import Request
 from replaytool.conversion.resume import Start
 from replaytool.errors import BadReplayError, ReplayError
+from replaytool.layout.codecs import Raw
 from replaytool.layout.manifest import UNFINISHED
 from replaytool.schema import Schema, difference
 from replaytool.sources.base import Note
@@ -25,7 +26,7 @@ class Admission:
     def __init__(self, plan: Plan, request: Request, start: Start) -> None:
         published = start.base.num_episodes if start.base else 0
         self.catalog = Catalog(start.tables, published)
-        self._sources, self._request = plan.sources, request
+        self._plan, self._request = plan, request
         self._tally, self._agreement = start.tally, start.agreement
         self._codecs = start.codecs
         self._unchanged = set(start.unchanged)
@@ -71,8 +72,19 @@ class Admission:
         if votes:
             self.catalog.schema = schema = dict(votes.most_common(1)[0][0])
             self._codecs.check(schema)
-            for reason in self._codecs.idle(schema):
-                self._tally.notes.add(Note(reason, warning=True))
+            for note in self._about_codecs(schema):
+                self._tally.notes.add(note)
+
+    def _about_codecs(self, schema: Schema) -> Iterator[Note]:
+        codecs, encodings = self._codecs, self._codecs.encodings(schema)
+        yield from (Note(reason, warning=True) for reason in codecs.idle(schema).values())
+        for name in codecs.passed_over(schema):
+            yield Note(f"{name!r} stays exact, by its name. For JPEG, pass --codec {name}=jpeg")
+        if not any(choice.codec == Raw.name for choice in codecs.choices):
+            for name in self._plan.any_jpeg_fields & schema.keys():
+                if not (codec := encodings[name].codec).is_lossy:
+                    text = f"{name!r} is JPEG in a source, and is stored as {codec}, which is far "
+                    yield Note(f"{text}larger. To keep it, pass --codec jpeg", warning=True)
 
     def _admit_table(
         self, group: Sequence[PlannedTask], table: EpisodeTable
@@ -101,7 +113,7 @@ class Admission:
 
     def _name(self, planned: PlannedTask, episode_id: str, content: int) -> str | None:
         """The episode's id in the store, or None if the store has it already."""
-        path, format = self._sources[planned.source]
+        path, format = self._plan.sources[planned.source]
         place = self.catalog.place_from(path, planned.task.files[0].stem, episode_id, content)
         if not place.is_new:
             self._tally.already_present += 1
@@ -113,7 +125,8 @@ class Admission:
             raise ReplayError(
                 f"{planned.task.files[0]}: episode {episode_id!r} has changed since it was "
                 "converted, or was then read with other options or an older release",
-                remedy="Pass --overwrite to convert all afresh, or --exclude to keep the old one",
+                remedy="If `stats` shows a guessed reading, give it as an --option. Else pass "
+                "--overwrite to convert all afresh, or --exclude to keep the old one",
             )
         if place.id != episode_id:
             self._tally.notes.add(

@@ -60,7 +60,7 @@ class Sample:
     def by_codec(self, schema: Schema, steps: int) -> dict[str, int]:
         """The store's size under each codec that takes any field."""
         named = {name: Codecs.parse(name) for name in ("raw", "zstd", "jpeg")}
-        useful = {name: codecs for name, codecs in named.items() if not any(codecs.idle(schema))}
+        useful = {name: codecs for name, codecs in named.items() if not codecs.idle(schema)}
         return {name: self.size(schema, steps, codecs).stored for name, codecs in useful.items()}
 
     def _step_bytes(self, name: str, kind: Kind, encoding: Encoding) -> float:

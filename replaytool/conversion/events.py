@@ -9,6 +9,7 @@ import numpy as np
 
 from replaytool import interrupts
 from replaytool.conversion.agreement import Agreement, changes
+from replaytool.conversion.mapping import mapped
 from replaytool.errors import ArgumentError, UnknownNameError
 from replaytool.fields import Coded, is_observation, is_under
 from replaytool.images import image_axes, resize
@@ -39,7 +40,7 @@ def _wanted(task: Task, options: Options, agreement: Agreement) -> Iterator[Even
         return Bad(str(bad(f"{task.files[0]}, episode {episode!r}", cause, remedy)), [episode])
 
     try:
-        for event in _checked(task):
+        for event in mapped(_checked(task), task, options):
             if isinstance(event, Note):
                 yield event
             elif isinstance(event, Bad):

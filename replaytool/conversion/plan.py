@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from replaytool.conversion.mapping import renamed
 from replaytool.errors import ArgumentError, ReplayError, nearest
 from replaytool.sources.base import FLAGS, Format, Note, Options, Task
 from replaytool.sources.detection import detect
 from replaytool.sources.formats import all_formats
 
+RECALLED = ("map", "dtypes", "time_axis")  # the options that an append takes from the store
 _GROUP_BYTES = 256 << 10
 _GROUP_TASKS = 128
 
@@ -52,9 +54,13 @@ class Plan:
         each = [planned.task.jpeg_fields for planned in self.tasks if not planned.task.problem]
         return frozenset.intersection(*each) if each else frozenset()
 
+    @property
+    def any_jpeg_fields(self) -> set[str]:
+        return {name for planned in self.tasks for name in planned.task.jpeg_fields}
+
 
 def make_plan(
-    paths: Sequence[Path], options: Options, output: Path, given: Format | None = None
+    paths: Sequence[Path], options: Options, output: Path | None, given: Format | None = None
 ) -> Plan:
     formats, notes = all_formats(given)
     if options.format is not None and options.format not in formats:
@@ -65,10 +71,11 @@ def make_plan(
         )
     plan = Plan([], [], notes)
     for number, path in enumerate(paths):
-        detected = detect(path, options, formats, output)
+        detected = detect(path, options.before_renaming(), formats, output)
         plan.sources.append(Source(path, detected.format))
         plan.notes += detected.notes
         for task in detected.tasks:
+            task.jpeg_fields = frozenset(renamed(name, options.map) for name in task.jpeg_fields)
             episodes = task.episodes and list(filter(options.wants, task.episodes))
             if episodes is None or episodes:
                 fingerprint = _fingerprint(task, episodes, detected.format, options)
@@ -82,7 +89,8 @@ def _fingerprint(
     """Only what this format reads counts, so that new options leave old fingerprints true."""
     chosen = episodes or (options.include, options.exclude)
     shaping = bool(options.format), options.fields, options.resize
-    own = [(flag, getattr(options, flag)) for flag in format.flags]
+    own = [(flag, getattr(options, flag)) for flag in format.flags if flag != "time_axis"]
+    own += [(key, value) for key, value in options.to_json().items() if key in RECALLED]
     own += [pair for pair in options.switches if pair[0] in format.options]
     files = [(str(file), file.stamp) for file in task.files]
     return joint_hash(

@@ -4,13 +4,22 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike
 
 from replaytool.arguments import Names, as_names, as_path, integer
+from replaytool.conversion.plan import RECALLED
 from replaytool.conversion.report import Estimate, Progress
 from replaytool.errors import ArgumentError, ArgumentTypeError
+from replaytool.layout.history import contributions
+from replaytool.layout.manifest import read_manifest
+from replaytool.layout.tables import Tables
+from replaytool.schema import DTYPES
 from replaytool.sources.base import SPLIT_RULES, Format, Options
 from replaytool.store.choices import Codecs
 
@@ -78,7 +87,40 @@ def selection(argument: str, names: Names | None) -> tuple[str, ...]:
     return chosen
 
 
-def switches(options: Mapping[str, object] | None) -> tuple[tuple[str, str], ...]:
-    if not isinstance(options, Mapping | None):
-        raise ArgumentTypeError(f'options takes a dict like {{"name": "value"}}, not {options!r}.')
-    return tuple(sorted((str(name), str(value)) for name, value in (options or {}).items()))
+def pairs(argument: str, given: Mapping[str, object] | None) -> tuple[tuple[str, str], ...]:
+    if not isinstance(given, Mapping | None):
+        raise ArgumentTypeError(f'{argument} takes a dict like {{"name": "value"}}, not {given!r}.')
+    return tuple(sorted((str(name), str(value)) for name, value in (given or {}).items()))
+
+
+def map_pairs(given: Mapping[str, str | int | Sequence[str]] | None) -> tuple[tuple[str, str], ...]:
+    """Several sources may be a list, or be separated by commas."""
+    if isinstance(given, Mapping):
+        given = {
+            k: ",".join(map(str, v)) if isinstance(v, list | tuple) else v for k, v in given.items()
+        }
+    for target, source in (found := pairs("map", given)):
+        if not source or not all(target.split("/")):
+            raise ArgumentError(f"--map {target}={source} lacks a name. Give TARGET=SOURCE.")
+    return found
+
+
+def dtype_pairs(given: Mapping[str, DTypeLike] | None) -> tuple[tuple[str, str], ...]:
+    def name_of(dtype: Any) -> str:
+        with suppress(TypeError, ValueError, SyntaxError):
+            if (name := np.dtype(dtype).name) in DTYPES and "complex" not in name:
+                return str(name)
+        raise ArgumentError(f"{dtype!r} is not a dtype of real numbers. Give one like float32.")
+
+    is_dict = isinstance(given, Mapping)
+    return pairs("dtype", {k: name_of(v) for k, v in given.items()} if is_dict and given else given)
+
+
+def recalling(options: Options, store: Path, sources: Sequence[Path]) -> Options:
+    """An append reads as the store's last conversion of these sources did, or else its last."""
+    history = list(contributions(Tables(store, read_manifest(store))))
+    if not (own := [each for each in history if each.path in sources] or history):
+        return options
+    earlier = Options.from_json(own[-1].options)
+    unset = [key for key in RECALLED if getattr(options, key) == getattr(Options, key)]
+    return replace(options, **{key: getattr(earlier, key) for key in unset})

@@ -104,8 +104,7 @@ def begin(plan: Plan, request: Request, transaction: Transaction | None) -> Star
 def afresh(plan: Plan, request: Request, published: Tables | None) -> Start:
     options, tally = request.options, Tally([0] * len(plan.sources), notes=Notes(plan.notes))
     if published is None:
-        kept = () if options.resize else filter(options.needs, plan.jpeg_fields)
-        codecs = request.codecs.inheriting(kept)
+        codecs = request.codecs.inheriting(filter(options.needs, plan.jpeg_fields))
         return Start(plan.tasks, tally, Agreement(plan.optional, options.fields), codecs)
     # Sources that are unchanged since they entered the store are not even read.
     converted = set(published.lines(FINGERPRINTS))

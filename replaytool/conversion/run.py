@@ -3,6 +3,9 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
+from dataclasses import replace
+
+from numpy.typing import DTypeLike
 
 from replaytool import interrupts
 from replaytool.arguments import Names, as_names, as_path, integer
@@ -12,17 +15,21 @@ from replaytool.conversion.report import Estimate, Progress, Report
 from replaytool.conversion.request import (
     Request,
     Sources,
+    dtype_pairs,
+    map_pairs,
+    pairs,
     parse_size,
+    recalling,
     selection,
     source_paths,
-    switches,
 )
 from replaytool.conversion.resume import afresh, begin
 from replaytool.conversion.rounds import Conversion
 from replaytool.conversion.survey import surveyed
 from replaytool.conversion.workers import WorkerDiedError
 from replaytool.errors import BadReplayError, DiskError, ReplayError, explaining_paths
-from replaytool.sources.base import Format, Options
+from replaytool.layout.manifest import METADATA
+from replaytool.sources.base import Format, Note, Options
 from replaytool.sources.files import closing_archives
 from replaytool.store.choices import CodecArgument, Codecs, Compress
 from replaytool.store.transaction import Transaction, check_output, work_folder
@@ -48,6 +55,9 @@ def convert(
     compress: Compress = False,
     format: str | Format | None = None,
     options: Mapping[str, object] | None = None,
+    map: Mapping[str, str | int | Sequence[str]] | None = None,
+    time_axis: int | None = None,
+    dtype: Mapping[str, DTypeLike] | None = None,
     skip_bad: bool = False,
     overwrite: bool = False,
     append: bool = False,
@@ -82,7 +92,10 @@ def convert(
         split_on=split_on,
         max_episode_steps=max_episode_steps,
         cursor=None if cursor is None else str(as_path(cursor).resolve()),
-        switches=switches(options),
+        switches=pairs("options", options),
+        map=map_pairs(map),
+        dtypes=dtype_pairs(dtype),
+        time_axis=None if time_axis is None else integer("time_axis", time_axis, 0, 1),
         keeps_jpeg=codecs.keeps_jpeg and resize is None,
     )
     request = Request(
@@ -103,8 +116,14 @@ def convert(
     )
     if dry_run or not target.name or not work_folder(target).exists():
         check_output(target, overwrite, append)  # early, unless a crashed run may explain it
+    if append and (target / METADATA).exists():
+        request = replace(request, options=recalling(reading, target, request.sources))
     try:
         plan = _checked_plan(request)
+        if request.options != reading:
+            plan.notes.append(
+                Note("Read with the --map, --dtype or --time-axis that the store records")
+            )
         return _carry_out(
             plan, request, None if dry_run else Transaction(target, overwrite, append)
         )

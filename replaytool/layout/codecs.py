@@ -82,10 +82,15 @@ class Zstd(Codec):
 
 @dataclass(frozen=True)
 class Jpeg(Codec):
-    """A file for each frame. It has a `quality` only if all were encoded here, at that one."""
+    """A file for each frame. It has a `quality` only if all were encoded here, at that one.
+
+    `asked` is the quality that the store was made with, if its maker gave one. Appends follow it,
+    so that the same frames always get the same bytes, by which duplicates are known.
+    """
 
     frame_shape: tuple[int, ...]
     quality: int | None
+    asked: int | None = None
 
     name = "jpeg"
     is_lossy = True
@@ -110,11 +115,11 @@ class Jpeg(Codec):
         return [to_last, files] if jpeg.is_channel_first(self.frame_shape) else [files]
 
 
-def codec_named(text: str, dtype: str, row_shape: tuple[int, ...]) -> Codec:
+def codec_named(text: str, dtype: str, row_shape: tuple[int, ...], asked: int | None) -> Codec:
     """The codec whose `str` this is. Raises ValueError if there is none for such rows."""
     name, _, quality = text.partition(":")
     if name == Jpeg.name and dtype == "uint8" and jpeg.picture_shape(row_shape):
-        return Jpeg(row_shape, int(quality) if quality else None)
+        return Jpeg(row_shape, int(quality) if quality else None, asked)
     for codec in (Raw(), Zstd()):
         if text == codec.name:
             return codec

@@ -10,7 +10,7 @@ from typing import Any
 
 from replaytool.errors import DamagedStoreError, NotFoundError, ReplayError, damaged, unreadable
 from replaytool.layout.arrays import ArraySpec
-from replaytool.layout.codecs import Raw, Zstd, codec_named
+from replaytool.layout.codecs import Jpeg, Raw, Zstd, codec_named
 from replaytool.layout.names import is_inside
 from replaytool.schema import DTYPES, TEXT, Kind, Schema
 
@@ -195,7 +195,9 @@ def read_metadata(path: str | Path) -> Any:
 
 def _array_to_json(array: ArraySpec) -> dict[str, Any]:
     if array.codec not in _VERSION_1_CODECS:
-        return _members(array) | {"codec": str(array.codec)}
+        asked = array.codec.asked if isinstance(array.codec, Jpeg) else None
+        stored = _members(array) | {"codec": str(array.codec)}
+        return stored | {"asked_quality": asked} if asked else stored
     stored = {"compressed" if key == "codec" else key: v for key, v in _members(array).items()}
     return stored | {"compressed": not array.codec.is_plain}
 
@@ -203,7 +205,8 @@ def _array_to_json(array: ArraySpec) -> dict[str, Any]:
 def _array_from_json(stored: dict[str, Any]) -> ArraySpec:
     members = {**stored, "row_shape": tuple(stored["row_shape"])}
     if "codec" in members:
-        codec = codec_named(str(members.pop("codec")), members["dtype"], members["row_shape"])
+        name, asked = str(members.pop("codec")), members.pop("asked_quality", None)
+        codec = codec_named(name, members["dtype"], members["row_shape"], asked)
     else:
         codec = _VERSION_1_CODECS[bool(members.pop("compressed"))]
     return ArraySpec(codec=codec, **members)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -19,7 +18,7 @@ from replaytool.sources.decoders.rows import (
     steps,
 )
 from replaytool.sources.files import File
-from replaytool.sources.naming import as_metadata, distinct
+from replaytool.sources.naming import as_metadata, distinct, left_out
 
 _NAMES = {
     "observations": "observation",
@@ -72,16 +71,25 @@ def read(file: File, options: Options) -> Iterator[Event]:
             name: _column(name, arrays[key], options) if options.needs(name) else arrays[key]
             for key, name in names.items()
         }
-        if any(isinstance(rows, images.Images) and rows.shape[3:] for rows in columns.values()):
+        if any(isinstance(r, images.Images) and r.shape[3:] == (3,) for r in columns.values()):
             yield Note(_UNCHANGED if told == "rgb" else _EXCHANGED, warning=not told)
+        elif told:
+            yield Note(
+                "--option channels has no effect, as no colour camera is compressed", warning=True
+            )
+        stated = {name: root.attrs[name] for name in names_in(root.attrs) if name != "compress"}
+        texts = {key: value for key, value in stated.items() if isinstance(value, str | bytes)}
+        others = {key: np.asarray(value) for key, value in stated.items() if key not in texts}
         small, aside = as_metadata(beside)
+        numbers, _ = as_metadata(others)
+        aside += left_out(others.keys() - numbers.keys(), "attributes that metadata cannot hold")
         yield from (*arrays.notes, *renamed, *aside)
         is_mirrored = file.location.name.startswith("mirror_episode_")
         yield Note(
             "Mirrored copies of episodes, which --exclude '*mirror_*' leaves out", is_mirrored
         )
         yield from steps(file.stem, columns, 0, length)
-        yield End(file.stem, metadata=small | _attributes(root))
+        yield End(file.stem, metadata=small | numbers | texts)
 
 
 def _column(name: str, rows: Rows, options: Options) -> AnyRows:
@@ -97,19 +105,18 @@ def _column(name: str, rows: Rows, options: Options) -> AnyRows:
 
     first = files(slice(1))[0] if isinstance(rows[:1][0], bytes | np.ndarray) else b""
     if not first.startswith((images.JPEG_MAGIC, images.PNG_MAGIC)):
-        if is_padded and name.startswith("observation/images/"):
+        is_path = first.lower().endswith((b".jpg", b".jpeg", b".png"))
+        if name.startswith("observation/images/") and not is_path:
             raise MalformedError(f"image 0 of {name!r} is not a JPEG file")
         return rows
-    shape, dtype = images.layout_of(first, "show")
+    try:
+        shape, dtype = images.layout_of(first, "show")
+    except (OSError, SyntaxError) as error:
+        raise MalformedError(f"image 0 of {name!r} is not a whole PNG or JPEG file") from error
     other, is_bgr = partial(images.decode, extra="show"), options.switch("channels") != "rgb"
     return images.Images(
         name, (length_of(rows), *shape), dtype, files, other, is_bgr, options.keeps_jpeg
     )
-
-
-def _attributes(root: Any) -> dict[str, Any]:
-    values = {name: root.attrs[name] for name in names_in(root.attrs) if name != "compress"}
-    return {k: v for k, v in values.items() if isinstance(v, str | np.bool_ | np.integer | float)}
 
 
 FORMAT = Format("aloha", find, options={"channels": ("bgr", "rgb")}, optional=("info",))

@@ -4,9 +4,10 @@ A `Format` picks out the files that are its own and lists the work as tasks. Rea
 a stream of events, in which episodes may interleave.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple, TypeAlias
 
 from replaytool.arguments import matches
@@ -24,16 +25,19 @@ __all__ = [
 MAX_RECORD_BYTES = 512 << 20
 MAX_EXPANDED_BYTES = 2 << 30
 SPLIT_RULES = ("auto", "both", "terminals", "timeouts", "none")
-FLAGS = ("policy", "split_on", "max_episode_steps", "cursor")  # options that only some formats read
+# Options that only some formats read.
+FLAGS = ("policy", "split_on", "max_episode_steps", "cursor", "time_axis")
+_PAIRS = ("switches", "map", "dtypes")
 
 
 @dataclass(frozen=True)
 class Options:
     """Whatever decides which values a conversion reads.
 
-    `switches` are the pairs that `--option` gave. `matched` gathers the globs that have fitted an
-    id, so that one which never does can be reported. `keeps_jpeg` is a hint, which changes no
-    value: a source's own JPEG files will be stored, so their pixels need not be ready.
+    `switches`, `map` and `dtypes` are the pairs that `--option`, `--map` and `--dtype` gave.
+    `matched` gathers the globs that have fitted an id, so that one which never does can be
+    reported. `keeps_jpeg` is a hint, which changes no value: a source's own JPEG files will be
+    stored, so their pixels need not be ready.
     """
 
     format: str | None = None
@@ -46,6 +50,9 @@ class Options:
     max_episode_steps: int | None = None
     cursor: str | None = None
     switches: tuple[tuple[str, str], ...] = ()
+    map: tuple[tuple[str, str], ...] = ()
+    dtypes: tuple[tuple[str, str], ...] = ()
+    time_axis: int | None = None
     keeps_jpeg: bool = field(default=False, compare=False, repr=False)
     matched: set[str] = field(default_factory=set, compare=False, repr=False)
 
@@ -63,20 +70,26 @@ class Options:
     def needs(self, name: str) -> bool:
         return not self.fields or any(is_under(name, wanted) for wanted in self.fields)
 
+    def before_renaming(self) -> "Options":
+        """As a format sees them. It knows its fields by their old names, so it may not choose."""
+        pairs = itertools.product(self.fields, (target for target, _ in self.map))
+        is_affected = any(is_under(a, b) or is_under(b, a) for a, b in pairs)
+        return replace(self, fields=()) if is_affected else self
+
     def switch(self, name: str) -> str | None:
         """The value of one of the format's own options, if the user gave it."""
         return dict(self.switches).get(name)
 
     def to_json(self) -> dict[str, Any]:
         saved = {each.name: getattr(self, each.name) for each in fields(self) if each.compare}
-        switches = dict(saved.pop("switches"))
-        return saved | ({"switches": switches} if switches else {})
+        saved |= {key: dict(saved[key]) or None for key in _PAIRS}
+        return {k: v for k, v in saved.items() if v is not None or k not in (*_PAIRS, "time_axis")}
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> "Options":
         """Keys that a later release added are passed over."""
         known = {each.name: saved[each.name] for each in fields(cls) if each.name in saved}
-        known["switches"] = list(known.get("switches", {}).items())
+        known |= {key: sorted(known.get(key, {}).items()) for key in _PAIRS}
         return cls(**{key: _hashable(value) for key, value in known.items()})
 
 
@@ -134,6 +147,7 @@ class Task:
     problem: str | None = None
     nbytes: int | None = None  # what it reads, where the sizes of its files do not show that
     jpeg_fields: frozenset[str] = frozenset()  # stored as JPEG even if no codec is asked for
+    is_mapped: bool = False  # it heeds `Options.map` itself, so its fields are not renamed
 
     def __post_init__(self) -> None:
         self.steps = None if self.steps is None else int(self.steps)
@@ -169,6 +183,7 @@ class Format:
     ignores: Callable[[Sequence[File]], Iterable[File]] = lambda files: ()
     fallback: Callable[[Sequence[File]], bool] = lambda files: False
     is_derived: bool = False
+    glean: Callable[[Sequence[File], Options], Iterable[Task | Note | File]] = lambda *_: ()
 
     def __call__(self, files: Sequence[File], options: Options) -> Found:
         return iter(self.find(files, options))

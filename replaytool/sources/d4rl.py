@@ -11,6 +11,7 @@ import numpy as np
 from replaytool.fields import Array, is_under
 from replaytool.sources.base import Event, Format, Found, Note, Options, Task, or_broken
 from replaytool.sources.blame import bad
+from replaytool.sources.containers import HDF5
 from replaytool.sources.decoders import transitions
 from replaytool.sources.decoders.hdf5 import is_hdf5, leaves, open_hdf5, root_keys
 from replaytool.sources.decoders.rows import (
@@ -23,6 +24,8 @@ from replaytool.sources.decoders.rows import (
 from replaytool.sources.decoders.transitions import TERMINAL, Borders, episodes_with_final_rows
 from replaytool.sources.files import File
 from replaytool.sources.naming import distinct, left_out
+from replaytool.sources.plain import finding, indexes, names, reader
+from replaytool.sources.plain.bundles import Bundle
 
 _NEXT = "next_observations"
 _MARKS = ("terminals", "timeouts", "episode_terminals")
@@ -40,8 +43,28 @@ def find(files: Sequence[File], options: Options) -> Found:
 def _task(file: File, options: Options) -> Found:
     if options.format or root_keys(file) >= _REQUIRED:
         with open_hdf5(file) as root:
-            length = length_of(leaves(root, skip=_NOT_STEPS)["terminals"])
-        yield Task(file.name, [file], partial(read, file, options), steps=length)
+            arrays = leaves(root, skip=_NOT_STEPS)
+            length, is_own = length_of(arrays["terminals"]), _has_its_layout(arrays, options)
+        if is_own:
+            yield Task(file.name, [file], partial(read, file, options), steps=length)
+        else:
+            own = Bundle(file.stem, {"": file}, HDF5)
+            yield Task(file.name, [file], partial(finding.read, own, options), is_mapped=True)
+
+
+def _has_its_layout(arrays: Mapping[str, Rows], options: Options) -> bool:
+    """People use the same three names for layouts of their own."""
+    length, others = length_of(arrays["terminals"]), arrays.keys() - {*_MARKS, *_D3RLPY_SETTINGS}
+    roles = set(map(names.role_of, others))
+    is_flat = arrays["terminals"].shape[1:] in ((), (1,)) and options.time_axis != 1
+    has_spare = any(length_of(r) > length for k, r in arrays.items() if is_under(k, "observations"))
+    is_split = not arrays.keys().isdisjoint(_MARKS[1:]) or any(map(_is_successor, arrays))
+    has_borders = not roles.isdisjoint((*names.INDEXES, *names.FLAGS))
+    is_ring = any(names.role_of(key) in names.RING and not arrays[key].shape for key in others)
+    ids = (arrays[key] for key in others if names.role_of(key) == "ids")
+    is_tangled = any(rows.shape == (length,) and indexes.take_turns(rows[:]) for rows in ids)
+    is_odd = has_spare or is_ring or is_tangled
+    return is_flat and not is_odd and (is_split or not has_borders)
 
 
 def read(file: File, options: Options) -> Iterator[Event]:
@@ -63,8 +86,8 @@ def read(file: File, options: Options) -> Iterator[Event]:
         wanted = {key: _name(key) for key in arrays if key not in others}
         if keep_terminals:
             arrays["terminals"], wanted = marks["terminals"], {"terminals": TERMINAL} | wanted
-        names, renamed = distinct(wanted)
-        columns = {name: arrays[key] for key, name in names.items()}
+        fields, renamed = distinct(wanted)
+        columns = {name: arrays[key] for key, name in fields.items()}
         if "reward" in columns:
             columns["reward"] = squeezed(columns["reward"])
         yield from (*arrays.notes, *notes, *renamed)
@@ -133,5 +156,5 @@ def _has_late_rewards(
 
 
 FORMAT = Format(
-    "d4rl", find, options={"rewards": ("in_step", "late")}, flags=("split_on", "max_episode_steps")
+    "d4rl", find, options={"rewards": ("in_step", "late")} | reader.OPTIONS, flags=reader.FLAGS
 )

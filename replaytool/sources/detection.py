@@ -1,6 +1,7 @@
 """Telling which format a source is in."""
 
 import re
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,6 +11,7 @@ from replaytool.errors import ReplayError
 from replaytool.sources.base import Format, Note, Options, Task
 from replaytool.sources.blame import reader_failed
 from replaytool.sources.files import File
+from replaytool.sources.plain.outline import outlines
 from replaytool.sources.scan import scan
 from replaytool.units import some_of
 
@@ -18,6 +20,7 @@ _DATA_FILE = re.compile(
     r".*\.(np[yz]|hdf5|h5|parquet|arrow|mp4|demo|msh|pkl|pickle|jsonl|t?gz|bz2|xz|zst|zip|tar)",
     re.I,
 )
+_OUTLINED = 3
 _UNKNOWN = Format("unknown", lambda files, options: ())
 
 
@@ -77,8 +80,9 @@ def _sort_by_format(
 ) -> tuple[list[Detected], list[File]]:
     """What each format finds, and the files that none wants.
 
-    A format that the user names is then asked again with `options.format` set, which tells it
-    to drop its doubts. It gets the files that look like its own or, if none does, all files.
+    Formats glean only where none has found a sound replay. One that the user names is asked again
+    with `options.format` set, which tells it to drop its doubts. It gets the files that look like
+    its own or, if it finds and gleans none, all files.
     """
     unforced = replace(options, format=None)
     found, rest = [], files
@@ -94,18 +98,28 @@ def _sort_by_format(
         if options.format == name:
             break
     if options.format is None:
+        if not any(each.is_sound for each in found):
+            for format in formats.values():
+                detected, rest = _run(source, format, rest, options, gleans=True)
+                found += [detected] * bool(detected.files)
         return found, rest
-    detected, _ = _run(source, formats[options.format], found[0].files if found else files, options)
+    format = formats[options.format]
+    if found:
+        detected, _ = _run(source, format, found[0].files, options)
+    else:
+        detected, _ = _run(source, format, files, unforced, gleans=True)
+        if not detected.files:
+            detected, _ = _run(source, format, files, options)
     taken = set(map(id, detected.files))
     return [detected] if taken else [], [file for file in files if id(file) not in taken]
 
 
 def _run(
-    source: Path, format: Format, files: list[File], options: Options
+    source: Path, format: Format, files: list[File], options: Options, gleans: bool = False
 ) -> tuple[Detected, list[File]]:
     detected, claimed = Detected(format), set[int]()
     try:
-        for item in format(files, options):
+        for item in (format.glean if gleans else format)(files, options):
             interrupts.check()
             if isinstance(item, Note):
                 detected.notes.append(item)
@@ -136,5 +150,20 @@ def _nothing_found(
             return ReplayError(f"{file}: {impostor[0]}", remedy=impostor[1])
     told = "".join(f". {note.text}" for note in notes if note.warning)
     state = f"holds no {options.format or 'known'} replays" if files or told else "is empty"
-    remedy = f"Give a folder, archive or file in one of the known formats: {', '.join(formats)}"
-    return ReplayError(f"{source}: {state}{told}", remedy=remedy)
+    if options.format and formats[options.format].glean is Format.glean and files:
+        remedy = f"Leave --format out, or see what it holds with: {_inspect_command(source)}"
+        return ReplayError(f"{source}: {state}{told}", remedy=remedy)
+    if not (held := outlines(files, options, _OUTLINED)):
+        there = f". It has {some_of([file.name for file in files])}" * bool(files)
+        remedy = f"Give a folder, archive or file in one of the known formats: {', '.join(formats)}"
+        return ReplayError(f"{source}: {state}{told}{there}", remedy=remedy)
+    if len(files) == 1 and held[0].problem and not held[0].arrays:
+        return ReplayError(held[0].problem)
+    lines = [f"{source}: {state}{told}.", *(f"  {outline}" for outline in held)]
+    if meant := next((outline for outline in held if outline.flags), None):
+        lines += ["To say what its arrays are, start from:", f"  {meant.command(source)}"]
+    return ReplayError("\n".join([*lines, f"For more, run: {_inspect_command(source)}"]))
+
+
+def _inspect_command(source: Path) -> str:
+    return shlex.join(["replaytool", "inspect", str(source)])

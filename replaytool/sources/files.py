@@ -8,14 +8,16 @@ import shutil
 import tempfile
 import unicodedata
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, wraps
 from pathlib import Path, PurePosixPath
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 from replaytool.system import cached
+
+T = TypeVar("T")
 
 _HEAD_BYTES = 512
 _IN_MEMORY_BYTES = 32 << 20
@@ -128,12 +130,30 @@ def _zip_archive(path: Path, stamp: tuple[int, ...]) -> zipfile.ZipFile:
     return zipfile.ZipFile(path)
 
 
+_last_loaded: dict[tuple[Any, File], Any] = {}
+
+
+def last_loaded(load: Callable[[File], T]) -> Callable[[File], T]:
+    """For a file that is parsed whole to detect it, and then again to read it."""
+
+    @wraps(load)
+    def remembering(file: File) -> T:
+        found: T | None = _last_loaded.get((load, file))
+        if found is None:
+            _last_loaded.clear()  # first, so that two are never held
+            found = _last_loaded[load, file] = load(file)
+        return found
+
+    return remembering
+
+
 @contextmanager
 def closing_archives() -> Iterator[None]:
     try:
         yield
     finally:
         _zip_archive.cache_clear()
+        _last_loaded.clear()
 
 
 class _Window(io.RawIOBase):

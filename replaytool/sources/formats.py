@@ -5,9 +5,12 @@ from importlib.metadata import entry_points
 
 from replaytool.sources import (
     aloha,
+    d3rlpy,
     d4rl,
     diffusion_policy,
+    dopamine,
     dreamer,
+    imitation,
     lerobot,
     libero,
     maniskill,
@@ -15,15 +18,16 @@ from replaytool.sources import (
     minerl,
     mlagents,
     mushroom,
-    npz,
+    ogbench,
     own,
+    plain,
     rlds,
     rllib,
     robomimic,
+    stable_baselines,
     vpt,
 )
 from replaytool.sources.base import Format, Note
-from replaytool.sources.npz import dialects
 
 ENTRY_POINTS = "replaytool.formats"
 
@@ -45,13 +49,16 @@ FORMATS = {
         d4rl.FORMAT,
         dreamer.CHUNKS,
         dreamer.EPISODES,
-        dialects.OGBENCH,
-        dialects.STABLE_BASELINES,
-        dialects.IMITATION,
-        npz.FORMAT,
+        ogbench.FORMAT,
+        stable_baselines.FORMAT,
+        imitation.FORMAT,
+        plain.NPZ_FORMAT,
         mlagents.FORMAT,
         rllib.FORMAT,
         mushroom.FORMAT,
+        d3rlpy.FORMAT,
+        dopamine.FORMAT,
+        *plain.FORMATS,
     )
 }
 

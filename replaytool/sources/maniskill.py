@@ -1,6 +1,7 @@
 """ManiSkill 2 and 3: a group `traj_<n>` for each episode, and a JSON file that describes them."""
 
 import re
+import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
@@ -35,7 +36,7 @@ from replaytool.sources.naming import as_metadata, distinct, left_out
 from replaytool.units import some_of
 
 _GROUP = re.compile(r"traj_\d+")
-_REPLAYED = re.compile(r"\.[\w+]+\.\w*pd_\w+(\.\w+)?$")  # .<obs mode>.<control mode>.<backend>
+_REPLAYED = re.compile(r"\.[\w+]+\.\w*pd_\w+(\.\w+)*$")  # .<obs mode>.<control mode>.<backend>
 _NAMES = {"obs": "observation", "actions": "action", "rewards": "reward"}
 _EPISODES_PER_TASK = 25
 
@@ -56,7 +57,8 @@ def find(files: Sequence[File], options: Options) -> Found:
             raise ReplayError(
                 f"{first}: its episodes are replayed in {some_of([f.name for f in others])}, with "
                 "other observations or controls",
-                remedy="Give one of these files as the source, or choose it with --include",
+                remedy="Give one of these files as the source, or choose it with "
+                + shlex.join(["--include", f"{first.stem}/*"]),
             )
     if len(modes) > 1:
         text = f"The actions are for different controllers: {some_of(sorted(modes))}"
@@ -108,7 +110,7 @@ def _episode(
     arrays = leaves(child(root, group))
     actions = [rows for key, rows in arrays.items() if is_under(key, "actions")]
     length = length_of(actions[0] if actions else arrays["actions"])
-    if (stated := entry.get("elapsed_steps", length)) != length:
+    if isinstance(stated := entry.get("elapsed_steps"), int) and stated != length:
         cause = f"has {length} steps, and its JSON file states {stated}"
         raise MalformedError(cause, "Put the right JSON file beside it, or none")
     heads = _NAMES

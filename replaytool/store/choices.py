@@ -97,16 +97,21 @@ class Codecs:
             array, choice = manifest.arrays[manifest.fields[name].steps], self._choice(name, kind)
             codec = array.codec
             if choice is not None and not _agrees(choice, codec):
-                held = "uncompressed" if codec.is_plain else f"as {codec}"
+                made = (
+                    replace(codec, quality=codec.asked or codec.quality)
+                    if isinstance(codec, Jpeg)
+                    else codec
+                )
+                held = "uncompressed" if codec.is_plain else f"as {made}"
                 raise ArgumentError(
                     f"The store holds {name!r} {held}, and an append cannot change that to "
                     f"{choice}. Append with no codec, or convert the store into a new one."
                 )
             encoding = Encoding(codec, _goes_by_frame(codec, kind, array.chunk_rows))
-            if isinstance(codec, Jpeg) and choice is not None and choice.quality:
-                encoding = _encoding(choice, kind)
-            elif isinstance(codec, Jpeg) and choice is None and codec.quality:
-                encoding = encoding._replace(keeps="stored")
+            if isinstance(codec, Jpeg):
+                encoding = _encoding(Choice(name, Jpeg.name, codec.asked), kind)
+                if codec.asked and not (choice and choice.quality):
+                    encoding = encoding._replace(keeps="stored")
             fixed.append((name, kind, encoding))
         return replace(self, fixed=tuple(fixed))
 
@@ -130,17 +135,30 @@ class Codecs:
                     remedy="Name a field of such frames, or use zstd",
                 )
 
-    def idle(self, schema: Schema) -> Iterator[str]:
-        """Why a codec that was asked for, with no name, takes no field."""
+    def idle(self, schema: Schema) -> dict[str, str]:
+        """For each codec that was asked for with no name and takes no field, why."""
         reasons = {
             Zstd.name: "No field has 1 KiB a step, so none is compressed",
             Jpeg.name: "No field is a colour camera, so jpeg takes none. To make a grey image "
-            "lossy, name it: --codec FIELD=jpeg",
+            "lossy, give its name: FIELD=jpeg",
         }
-        for choice in self.choices:
-            is_idle = not any(choice.takes(name, kind) for name, kind in schema.items())
-            if choice.field is None and is_idle:
-                yield reasons[choice.codec]
+        return {
+            choice.codec: reasons[choice.codec]
+            for choice in self.choices
+            if choice.field is None and not any(choice.takes(*pair) for pair in schema.items())
+        }
+
+    def passed_over(self, schema: Schema) -> list[str]:
+        """The colour images that `jpeg` leaves alone, only because of their names."""
+        return [
+            name
+            for name, kind in schema.items()
+            if self._choice(name, kind) is None
+            and any(
+                each.codec == Jpeg.name and each.takes(_NOT_A_PHOTO.sub("", name), kind)
+                for each in self.choices
+            )
+        ]
 
     def _choice(self, name: str, kind: Kind) -> Choice | None:
         return next((choice for choice in self.choices if choice.takes(name, kind)), None)
@@ -168,7 +186,7 @@ def _encoding(choice: Choice | None, kind: Kind) -> Encoding:
         return Encoding(Raw())
     if choice.codec == Zstd.name:
         return Encoding(Zstd(), _goes_by_frame(Zstd(), kind, Zstd().chunk_rows(kind.nbytes, 1)))
-    codec = Jpeg(kind.shape, choice.quality or DEFAULT_QUALITY)
+    codec = Jpeg(kind.shape, choice.quality or DEFAULT_QUALITY, choice.quality)
     return Encoding(codec, True, "equal" if choice.quality else "any")
 
 
@@ -179,5 +197,5 @@ def _goes_by_frame(codec: Codec, kind: Kind, chunk_rows: int) -> bool:
 
 def _agrees(choice: Choice, codec: Codec) -> bool:
     if isinstance(codec, Jpeg) and choice.codec == Jpeg.name:
-        return None in (choice.quality, codec.quality) or choice.quality == codec.quality
+        return choice.quality in (None, codec.asked or codec.quality)
     return choice.codec == codec.name

@@ -12,6 +12,7 @@ from typing import Any
 
 from replaytool.arguments import as_path
 from replaytool.errors import ArgumentError, ArgumentTypeError, ReplayError
+from replaytool.layout.codecs import Jpeg
 from replaytool.layout.manifest import ending_of
 from replaytool.schema import Schema, Values, difference, kinds_of, schema_of
 from replaytool.store.blueprint import empty_store
@@ -100,7 +101,9 @@ class Recording:
         self._check_open()
         if episode is None:
             if not self.schema:
-                self._codecs.check(schema_of(block))
+                self._codecs.check(schema := schema_of(block))
+                if reason := self._codecs.idle(schema).get(Jpeg.name):
+                    warnings.warn(f"{self.path}: {reason}.", stacklevel=4)
             elif mismatch := difference(kinds_of(block), self.schema):
                 raise ArgumentError(
                     f"{self.path}: the new episode {mismatch}, unlike the store's other episodes. "

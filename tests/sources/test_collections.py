@@ -6,6 +6,7 @@ import shutil
 import h5py
 import numpy as np
 import pytest
+from expectations import check_reading
 from helpers import cli, contents, lengths, notes, total, values
 from numpy.testing import assert_array_equal
 
@@ -40,44 +41,6 @@ ENTRIES = [
 ]
 
 
-@pytest.fixture
-def collections(corpus):
-    return corpus / "collections"
-
-
-@pytest.fixture
-def expected(collections):
-    return json.loads((collections / "expected.json").read_text())
-
-
-def ending(episode):
-    return "terminated" if episode.terminated else "truncated" if episode.truncated else "neither"
-
-
-def check_field(store, name, truth):
-    if truth["dtype"] == "ragged":
-        assert name not in store.fields and f"steps/{name}'" in notes(store)
-        return
-    rows = values(store, name)
-    if truth["dtype"] == "text":
-        assert sorted(set(rows.tolist())) == truth["values"]
-        return
-    assert (rows.dtype.name, list(rows.shape[1:])) == (truth["dtype"], truth["shape"])
-    sums = rows.reshape(len(rows), -1).sum(1, dtype=np.float64)
-    finals = (episode.final_observation or {} for episode in store.episodes)
-    found = {
-        "sum": sums.sum(),
-        "weighted_sum": sums @ (values(store, "step_index") + 1),
-        "final_sum": sum(final[name].sum(dtype=np.float64) for final in finals if name in final),
-        "channel_sums": rows.reshape(-1, *rows.shape[1:][-1:]).sum(0, dtype=np.float64),
-    }
-    if truth.get("jpeg"):  # TensorFlow's decoder rounds differently
-        assert found["sum"] == truth["pillow_sum"]
-    for key in found.keys() & truth.keys():
-        tolerance = 5e-2 if truth.get("jpeg") else 1e-9
-        assert found[key] == pytest.approx(truth[key], rel=tolerance), (name, key)
-
-
 def test_every_entry_of_these_formats_is_tested(expected):
     formats = ("rlds", "aloha", "maniskill", "libero")
     listed = [path for path in expected if any(f"/{name}/" in path for name in formats)]
@@ -88,14 +51,7 @@ def test_every_entry_of_these_formats_is_tested(expected):
 def test_the_right_reading(collections, expected, converted, path):
     truth, store = expected[path], converted(collections / path)
     assert store.conversions[0]["sources"][0]["format"] == truth["format"].split("-")[0]
-    assert lengths(store) == truth["lengths"]
-    assert list(map(ending, store.episodes)) == truth["endings"]
-    has_final = [episode.final_observation is not None for episode in store.episodes]
-    assert has_final == truth["has_final_observation"]
-    assert total(store, "action") == pytest.approx(truth["action_sum"])
-    assert ("reward" in store.fields) == (truth["reward_sum"] is not None)
-    for name, field in truth["fields"].items():
-        check_field(store, name, field)
+    check_reading(store, truth)
     if "task" in truth:
         assert set(values(store, "info/task")) == {truth["task"]}
     if "last_row" in truth:
@@ -267,3 +223,32 @@ def test_maniskills_replays_of_one_file_are_not_merged(copy_of, out):
         convert(folder, out)
     assert convert(folder, out, include="trajectory/*").num_episodes == 2
     assert read_manifest(out).version == 1
+
+
+def test_a_jpeg_file_with_spare_bytes_is_decoded_and_not_kept(collections, copy_of, converted):
+    with h5py.File((source := copy_of(ALOHA)) / "episode_1.hdf5", "r+") as file:
+        cameras = file["observations/images"]
+        files = [row.tobytes().rstrip(b"\0") for row in cameras.pop("cam_low")]
+        cameras["cam_low"] = np.array([data[:-2] + b"spare" * 4 + data[-2:] for data in files])
+    assert contents(converted(source)) == contents(converted(collections / ALOHA))
+    kept = converted(source, codec="jpeg", options={"channels": "rgb"})
+    assert not any(b"spare" in data for data in stored_files(kept, "observation/images/cam_low"))
+
+
+def test_alohas_attributes_and_an_empty_first_frame(copy_of, converted, out):
+    path = copy_of(ALOHA) / "episode_1.hdf5"
+    with h5py.File(path, "r+") as file:
+        file.attrs.update(
+            robot=np.bytes_("viper"), rate=np.float32(50), home=[1, 2], big=np.ones(999)
+        )
+    store = converted(path)
+    assert (
+        store.episodes[0].metadata.items() >= {"robot": "viper", "rate": 50, "home": [1, 2]}.items()
+    )
+    assert "Left out 'big'" in notes(store)
+    with h5py.File(path, "r+") as file:
+        cameras = file["observations/images"]
+        files = [row.tobytes().rstrip(b"\0") for row in cameras.pop("cam_low")]
+        cameras["cam_low"] = np.array([b"", *files[1:]])
+    with pytest.raises(ReplayError, match="image 0 of '.*cam_low' is not a JPEG"):
+        convert(path, out)

@@ -135,7 +135,10 @@ def test_no_format_runs_code_from_a_replay(tmp_path, out):
     (tmp_path / "d.json").write_text(
         json.dumps({"type": "SampleBatch", "obs": column, "actions": [0], "rewards": [0]})
     )
-    for name in ("a.pkl", "b.npy", "c.msh", "d.json"):
+    for name in ("a.pkl", "b.npy"):
+        with pytest.raises(ReplayError, match=f"{name}: holds no known replays"):
+            convert(tmp_path / name, out)
+    for name in ("c.msh", "d.json"):
         with pytest.raises(ReplayError, match=f"{name}.*refused, since it asks for posix.mkdir"):
             convert(tmp_path / name, out)
     assert not (tmp_path / "ran").exists()

@@ -8,6 +8,7 @@ import shutil
 import h5py
 import numpy as np
 import pytest
+from layouts import CONTAINERS, SPELLINGS, walks
 
 from replaytool import ReplayError, convert, verify
 from replaytool.errors import ReaderError
@@ -40,6 +41,10 @@ SOURCES = [
     "collections/generated/rlds/dmlab_like_legacy",
     "collections/generated/rlds/encodings",
     "collections/generated/rlds/envlogger_walk",
+    "collections/generated/d3rlpy/tuple_observations.h5",
+    "collections/generated/decision_transformer/dones_no_next.pkl",
+    "collections/generated/dopamine/checkpoints",
+    "collections/generated/sb3/td3_dict_2envs.pkl",
     "minerl/composed/v1/MineRLObtainDiamond-v0/v1_made_up_player-2_100-301",
 ]
 
@@ -82,6 +87,21 @@ def test_mutations(corpus, tmp_path, out, path):
     for original, copy in zip(originals, copies, strict=True):
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(original, copy)
+    assert count_refusals(source, copies, out, seeded)
+
+
+@pytest.mark.parametrize("name", [name for name in CONTAINERS if name != "a.zarr"])
+def test_mutations_of_peoples_own_files(tmp_path, out, name):
+    if name in ("a.pt", "a.pth"):
+        pytest.importorskip("torch")
+    (layouts, save), seeded, refused = CONTAINERS[name], random.Random(name), 0
+    for layout in seeded.sample(sorted(layouts), 2):
+        save(path := tmp_path / name, layouts[layout](SPELLINGS[0], walks([4, 3], 0)))
+        refused += count_refusals(path, [path], out, seeded)
+    assert refused
+
+
+def count_refusals(source, copies, out, seeded):
     refused = 0
     for trial in range(TRIALS):
         victim = seeded.choice(copies)
@@ -89,7 +109,7 @@ def test_mutations(corpus, tmp_path, out, path):
         victim.write_bytes(mutated(data, seeded))
         refused += bool(complaints(source, out, skip_bad=trial % 2))
         victim.write_bytes(data)
-    assert refused
+    return refused
 
 
 T = np.arange(6.0)
@@ -105,6 +125,8 @@ WHOLE_FILES = {
     "expert.npz": {"obs": PAIRS, "actions": T, "rewards": T}
     | {"episode_starts": T == 0, "episode_returns": [15.0]},
     "ring.npz": RING | {"pos": 2, "full": True},
+    "stack.npz": {key: np.stack([rows] * 2) for key, rows in STEPS.items()} | {"lengths": [6, 4]},
+    "buffer.h5": {"s": PAIRS, "a": T, "s2": PAIRS + 1, "ptr": 2, "size": 6, "episode": T, "t": T},
     "imitation.npz": {"obs": np.ones(8), "acts": T, "indices": [2], "terminal": [True, False]},
     "episode-5.npz": DREAMER | {"discount": T},
     f"20240101T000000F1-{'a' * 22}-{'0' * 22}-6.npz": DREAMER,

@@ -142,8 +142,8 @@ def test_an_index_that_does_not_split_the_steps_is_metadata(saved, converted, in
 
 def test_a_stack_of_episodes_is_not_silently_taken_for_one(saved, out):
     file = saved(obs=np.ones((3, 6, 2)), actions=np.ones((3, 5)), rewards=np.ones((3, 5)))
-    [warning] = convert(file, out).warnings
-    assert "first axis was taken to be time" in warning
+    convert(file, out)
+    assert lengths(store := open_store(out)) == [5, 5, 5] and "Axis 1 is time" in notes(store)
 
 
 def test_one_step_episodes_are_believed_with_a_warning(saved, out):
@@ -163,9 +163,9 @@ def test_one_step_episodes_are_believed_with_a_warning(saved, out):
             {"obs": SEEN, "actions": ACTS, "rewards": REWARDS[:5]},
             "one action and reward for each step",
         ),
-        ({"obs": np.array([{}] * 6), "actions": ACTS}, "'obs' holds pickled Python objects"),
+        ({"obs": np.array([{}] * 6), "actions": ACTS}, "'obs' holds only empty dicts"),
         ({"obs": SEEN, "observations": SEEN, "actions": ACTS}, "repeats the meaning"),
-        ({"timesteps": ACTS, "results": REWARDS}, "no key for observations or actions"),
+        ({"timesteps": ACTS, "results": REWARDS}, "holds 'timesteps'"),
         ({"obs": SEEN, "actions": ACTS, "dones": LAST[:4]}, "'dones' has 4 rows for 6 steps"),
         ({"obs": SEEN, "actions": ACTS, "dones": np.eye(6, 3)}, "not one flag for each step"),
         ({"obs": SEEN, "actions": ACTS, "done": "False"}, "not one flag for each step"),
@@ -175,7 +175,7 @@ def test_one_step_episodes_are_believed_with_a_warning(saved, out):
     ],
 )
 def test_bad_files(saved, out, arrays, message):
-    with pytest.raises(ReplayError, match=f"run.npz.*{message}"):
+    with pytest.raises(ReplayError, match=f"(?s)run.npz.*{message}"):
         convert(saved(**arrays), out)
 
 
@@ -220,7 +220,7 @@ def test_a_stable_baselines_expert_file(saved, converted):
     assert not store.conversions[0]["warnings"]
 
 
-def test_a_stable_baselines_ring_buffer(saved, converted, out):
+def test_a_stable_baselines_ring_buffer(saved, converted):
     time = np.array([4, 5, 2, 3])[:, None] + [0, 100]
     ring = {
         "observations": time[..., None],
@@ -228,8 +228,8 @@ def test_a_stable_baselines_ring_buffer(saved, converted, out):
         "actions": time[..., None],
     }
     ring |= {"rewards": time * 1.0, "dones": np.isin(time, [3, 104]), "timeouts": time == 104}
-    with pytest.raises(ReplayError, match="pos=buffer.pos"):
-        convert(saved(**ring), out)
+    unordered = converted(saved(**ring))  # only the observations show where the ring is cut
+    assert lengths(unordered) == [2, 2, 1, 1, 2] and "unflagged break" in notes(unordered)
     store = converted(saved(**ring, pos=2, full=True))
     assert [each["reward"].tolist() for each in store.episodes] == [
         [2, 3],

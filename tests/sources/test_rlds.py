@@ -259,3 +259,14 @@ def test_a_long_record_is_never_held_whole(tmp_path, out):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < steps["observation"].nbytes / 2
+
+
+def test_zero_rewards_make_no_filler_where_the_action_cannot_be_read(tmp_path, converted):
+    source = write_rlds(
+        tmp_path / "toy", [[walk(0, last_action=7) | {"reward": np.zeros(4, "f4")}]]
+    )
+    described = json.loads((source / "features.json").read_text())
+    steps = described["featuresDict"]["features"]["steps"]["sequence"]["feature"]
+    steps["featuresDict"]["features"]["action"]["tensor"]["shape"] = {"dimensions": ["-1"]}
+    (source / "features.json").write_text(json.dumps(described))
+    assert lengths(converted(source)) == [4]

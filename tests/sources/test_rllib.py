@@ -366,10 +366,9 @@ def test_whole_numbers_in_one_line_and_fractions_in_the_next(run, converted):
     assert values(store, "action").tolist() == [0, 1, 0.5]
 
 
-def test_rows_with_nothing_to_count_them_by_are_not_taken_for_batches(tmp_path, out):
+def test_rows_with_nothing_to_count_them_by_are_not_taken_for_batches(tmp_path, converted):
     pq.write_table(pa.table({"obs": [[1, 2]] * 3, "actions": [[1, 2]] * 3}), tmp_path / "a.parquet")
-    with pytest.raises(ReplayError, match="by which to count its rows"):
-        convert(tmp_path / "a.parquet", out)
+    assert lengths(converted(tmp_path / "a.parquet")) == [3]
 
 
 def test_dones_at_a_truncation_is_no_termination(run, converted):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from replaytool.fields import Array
 from replaytool.sources.base import Note
 from replaytool.sources.blame import MalformedError, RefusedError, blaming
 from replaytool.sources.decoders.rows import Arrays, Rows, check_present
+from replaytool.sources.decoders.views import View
 from replaytool.sources.files import File
 from replaytool.units import some_of
 
@@ -70,8 +71,8 @@ def child(group: Any, name: str) -> Any:
     return group[name]
 
 
-def leaves(group: Any, skip: tuple[str, ...] = ()) -> Arrays[Rows]:
-    """Every data set under a group by its path: small ones as arrays, and large ones lazily.
+def leaves(group: Any, skip: tuple[str, ...] = (), is_lazy: bool = False) -> Arrays[Rows]:
+    """Every data set under a group by its path. Small ones are read at once, unless `is_lazy`.
 
     This uses h5py's low level, since the high level takes longer than reading a short episode.
     """
@@ -81,6 +82,9 @@ def leaves(group: Any, skip: tuple[str, ...] = ()) -> Arrays[Rows]:
         raise MalformedError(f"{group.name!r} is not a group")
     found: Arrays[Rows] = Arrays()
     unwritten: list[str] = []
+
+    def reread(path: str, wanted: slice) -> Array:
+        return _rows(h5py.h5o.open(group.id, path.encode()), path, h5py)[wanted]
 
     def visit(parent: Any, prefix: str) -> None:
         if prefix.count("/") > _MAX_DEPTH:
@@ -96,6 +100,8 @@ def leaves(group: Any, skip: tuple[str, ...] = ()) -> Arrays[Rows]:
                 visit(node, f"{path}/")
             elif isinstance(node, h5py.h5d.DatasetID):
                 found[path] = rows = _rows(node, path, h5py)
+                if is_lazy and isinstance(rows, np.ndarray) and rows.shape and rows.size:
+                    found[path] = View(rows.shape, rows.dtype, partial(reread, path))
                 if _is_partly_unwritten(node, path, rows, h5py):
                     unwritten.append(repr(path))
 

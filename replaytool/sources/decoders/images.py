@@ -19,6 +19,7 @@ from replaytool.system import cached
 MAX_PIXELS = 1 << 26
 JPEG_MAGIC = b"\xff\xd8\xff"
 PNG_MAGIC = b"\x89PNG"
+_PADDED = "extraneous bytes before marker"  # as webcams write them, with every pixel whole
 
 
 def decode(data: bytes, extra: str, mode: str | None = None) -> Array:
@@ -95,8 +96,10 @@ class Images:
             try:
                 jpeg.decode_into(frame, file, "BGR" if is_bgr else "RGB")
             except ValueError as error:
-                raise MalformedError(f"{which} is a broken JPEG file ({error})") from error
-            return file if wanted == stated and not is_bgr else None
+                if _PADDED not in str(error):
+                    raise MalformedError(f"{which} is a broken JPEG file ({error})") from error
+            else:
+                return file if wanted == stated and not is_bgr else None
         try:
             image = self.other(file)
         except (OSError, SyntaxError) as error:

@@ -1,5 +1,6 @@
-"""Reading the arrays of an `.npz` file a slice at a time, and never through pickle."""
+"""Reading the arrays of an `.npz` file a slice at a time."""
 
+import io
 import math
 import zipfile
 from collections.abc import Iterator
@@ -31,15 +32,20 @@ def read_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]
 
 
 class NpyRows:
-    """One `.npy` stream. Reading forwards is cheap; going back inflates it again."""
+    """One `.npy` stream. Reading forwards is cheap; going back may inflate it again.
 
-    def __init__(self, stream: IO[bytes], size: int) -> None:
-        self._stream = stream
+    `size` is None where only reading to the end would show it.
+    """
+
+    def __init__(self, stream: IO[bytes], size: int | None) -> None:
+        self._stream, self.size = stream, size or 0
         self.shape, self._fortran, self.dtype = read_header(stream)
         self._start = stream.tell()
         self._row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
         self._nbytes = math.prod(self.shape) * self.dtype.itemsize
         self._whole: Array | None = None
+        if size is None:
+            return
         if not self.dtype.hasobject and self._start + self._nbytes != size:
             raise DamagedError(f"an array of shape {self.shape} does not fill its {size} bytes")
         check_present(
@@ -61,6 +67,12 @@ class NpyRows:
             self._whole = self._read(0, self._nbytes).reshape(self.shape, order=order)
         return self._whole
 
+    def pickle(self) -> bytes:
+        """The bytes of an array of objects."""
+        if self.size > MAX_EXPANDED_BYTES:
+            raise MalformedError(f"an array of shape {self.shape} is past the limit of 2 GiB")
+        return self._stream.read()
+
     def drain(self) -> None:
         """Read on to the end, since only there does a zip member's checksum get checked."""
         if self._stream.tell() > self._start:
@@ -70,7 +82,9 @@ class NpyRows:
     def _read(self, offset: int, size: int) -> Array:
         if self.dtype.hasobject:
             raise MalformedError("it holds pickled Python objects, which are never loaded")
-        if self._start + offset < self._stream.tell():
+        if isinstance(self._stream, io.BufferedReader):
+            self._stream.seek(self._start + offset)
+        elif self._start + offset < self._stream.tell():
             self._stream.seek(0)
         for position in range(self._stream.tell(), self._start + offset, BLOCK_BYTES):
             self._stream.read(min(self._start + offset - position, BLOCK_BYTES))

@@ -10,7 +10,7 @@ import pickle
 import re
 import struct
 from collections.abc import Callable, Mapping
-from typing import IO, Any, ClassVar
+from typing import IO, Any, ClassVar, TypeAlias
 
 import numpy as np
 
@@ -18,20 +18,44 @@ from replaytool.fields import Array
 from replaytool.sources.base import MAX_EXPANDED_BYTES
 from replaytool.sources.blame import RefusedError, expecting
 
+ANY_CLASS = "(?s).*"
 _PLAIN_DTYPE = re.compile(r"[<>|=]?[biufcUSO]\d{0,6}")
 _MARKERS = re.compile(r"(numpy|torch)\.(u?int|float|bool|double|long|half)\w*|torch\.\w+Storage")
 
+Storages: TypeAlias = Callable[[str, str, int], Array]
+Functions: TypeAlias = Mapping[str, Callable[..., Any]]
+
 
 class StandIn:
-    """Holds the attributes of an object whose class is never loaded."""
+    """Holds the state of an object whose class is never loaded, or a call that is never made."""
 
     name: ClassVar[str] = ""
+    arguments: tuple[Any, ...]
     state: Any
+    items: list[Any]  # if it was a list
+    entries: dict[Any, Any]  # if it was a dict
 
     def __new__(cls, *arguments: Any, **keywords: Any) -> "StandIn":
         instance = super().__new__(cls)
-        instance.state = {}
+        instance.arguments, instance.state, instance.items, instance.entries = arguments, {}, [], {}
         return instance
+
+    def __call__(self, *arguments: Any) -> "StandIn":
+        return type(self)(*arguments)
+
+    def append(self, item: Any) -> None:
+        self.items.append(item)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.entries[key] = value
+
+
+def _reconstructed(kind: Any, base: Any = None, state: Any = None) -> Any:
+    """How the oldest protocols make an object."""
+    made = kind(*state) if isinstance(state, tuple) and kind not in _GLOBALS.values() else kind()
+    if isinstance(made, StandIn) and isinstance(state, list | dict):
+        made.items, made.entries = (state, {}) if isinstance(state, list) else ([], state)
+    return made
 
 
 class _Dtype:
@@ -102,7 +126,9 @@ _GLOBALS: dict[str, Callable[..., Any]] = {
     "collections.OrderedDict": _copy_of(dict),
     "collections.defaultdict": lambda *factory: {},
     "collections.deque": _copy_of(list),
-    "copyreg._reconstructor": lambda kind, *base: kind(),
+    "copyreg._reconstructor": _reconstructed,
+    "builtins.set": _copy_of(list),
+    "torch._utils._rebuild_parameter": lambda tensor, *rest: tensor,
     "torch.Size": _copy_of(tuple),
     "torch._utils._rebuild_tensor_v2": _tensor,
     **{
@@ -118,21 +144,22 @@ _INERT = {f"builtins.{name}" for name in ("int", "float", "bool", "object")} | {
 class _Unpickler(pickle._Unpickler):
     dispatch = dict(pickle._Unpickler.dispatch)  # noqa: RUF012
     stack: list[Any]
+    metastack: list[list[Any]]
     read: Callable[[int], bytes]
     memo: dict[int, Any]
 
     def __init__(
-        self, stream: IO[bytes], storages: Callable[[str, str], Array] | None, classes: str
+        self, stream: IO[bytes], storages: Storages | None, classes: str, functions: Functions
     ) -> None:
         super().__init__(stream, encoding="latin1")
         self._storages = storages
-        self._classes = classes
+        self._classes, self._functions = classes, {**_GLOBALS, **functions}
 
     def find_class(self, module: str, name: str) -> Any:
         full = f"{module}.{name}".replace("numpy._core.", "numpy.core.")
         full = full.replace("__builtin__.", "builtins.").replace("copy_reg.", "copyreg.")
-        if full in _GLOBALS:
-            return _GLOBALS[full]
+        if full in self._functions:
+            return self._functions[full]
         if full in _INERT or _MARKERS.fullmatch(full) or re.fullmatch(self._classes, full):
             return type("StandIn", (StandIn,), {"name": full})
         raise RefusedError(f"it asks for {module}.{name}, and a replay may not run code")
@@ -143,7 +170,7 @@ class _Unpickler(pickle._Unpickler):
     def persistent_load(self, reference: Any) -> Array:
         if self._storages is None or reference[0] != "storage":
             raise RefusedError("it refers to something outside itself")
-        return self._storages(reference[1].name, reference[2])
+        return self._storages(reference[1].name, reference[2], reference[4])
 
     def load_build(self) -> None:
         state, target = self.stack.pop(), self.stack[-1]
@@ -173,14 +200,27 @@ class _Unpickler(pickle._Unpickler):
 
 
 def load(
-    stream: IO[bytes], storages: Callable[[str, str], Array] | None = None, classes: str = ""
+    stream: IO[bytes],
+    storages: Storages | None = None,
+    classes: str = "",
+    functions: Functions | None = None,
 ) -> Any:
-    """Unpickle data. `storages` gives a PyTorch storage by its class and key.
+    """Unpickle data. `storages` gives a PyTorch storage by its class, key and length.
 
-    Names that fit the pattern `classes` get a stand-in. Other unknown ones are refused.
+    `functions` are our own, for more names. Names that fit the pattern `classes` get a stand-in.
+    Other unknown ones are refused.
     """
     with expecting("a pickle"):
-        return _Unpickler(stream, storages, classes).load()
+        return _Unpickler(stream, storages, classes, functions or {}).load()
+
+
+def beginning(data: bytes) -> list[Any]:
+    """What the first bytes of a pickle build: the objects that are not yet put together."""
+    unpickler = _Unpickler(io.BytesIO(data), None, ANY_CLASS, {})
+    try:
+        return [unpickler.load()]
+    except Exception:
+        return [item for level in (*unpickler.metastack, unpickler.stack) for item in level]
 
 
 def loads(data: bytes) -> Any:

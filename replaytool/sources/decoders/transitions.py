@@ -42,15 +42,16 @@ def differs(first: Mapping[str, Array], second: Mapping[str, Array]) -> Array:
     """Which rows of `first` are not those of `second`. NaN equals NaN."""
     unequal = []
     for name, a in first.items():
-        b = second[name]
+        a, b = np.asarray(a), np.asarray(second[name])
         if a.dtype != b.dtype and a.dtype.kind == b.dtype.kind == "f":
             # One of the two was rounded as it was saved.
             narrower = min(a.dtype, b.dtype, key=lambda dtype: dtype.itemsize)
             a, b = a.astype(narrower), b.astype(narrower)
-        mismatch = a != b
-        if a.dtype.kind == "f" and mismatch.any():
-            mismatch &= ~(np.isnan(a) & np.isnan(b))
-        unequal.append(mismatch.any(axis=tuple(range(1, mismatch.ndim))))
+        places = np.flatnonzero(a != b)  # they are few, as a rule
+        if a.dtype.kind == b.dtype.kind == "f":
+            places = places[~(np.isnan(a.take(places)) & np.isnan(b.take(places)))]
+        unequal.append(rows := np.zeros(len(a), bool))
+        rows[places // max(1, a[:1].size)] = True
     result: Array = np.logical_or.reduce(unequal)
     return result
 

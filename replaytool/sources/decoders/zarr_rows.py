@@ -16,7 +16,7 @@ from replaytool.sources.blame import DamagedError, MalformedError, bad, blaming,
 from replaytool.sources.decoders.rows import check_present
 from replaytool.sources.files import File
 
-MISSING_CHUNKS = {"missing_chunks": ("fill", "refuse")}
+MISSING_CHUNKS: dict[str, tuple[str, ...]] = {"missing_chunks": ("fill", "refuse")}
 # Codecs come from the file, and some of those that numcodecs knows would run a pickle.
 _CODECS = ("blosc", "zstd", "lz4", "zlib", "gzip", "bz2", "lzma", "shuffle", "delta", "crc32c")
 
@@ -43,7 +43,7 @@ class ZarrRows:
             self._fills = missing_chunks == "fill" or (may_omit and not missing_chunks)
             grid = [-(-size // step) for size, step in zip(self.shape, self._chunks, strict=True)]
             names = (name.rpartition("/")[2] for name in files if name.startswith(f"{path}/"))
-            present = sum(name[-1].isdigit() for name in names)
+            present = sum(name[-1].isdigit() or name == "c" for name in names)
             self.num_filled = max(0, math.prod(grid) - present) * self._fills
             if self._fills and not missing_chunks:
                 remedy = "If it is meant to be so sparse, pass --option missing_chunks=fill"
@@ -55,6 +55,8 @@ class ZarrRows:
     def _describe(self, meta: Mapping[str, Any]) -> None:
         self.shape, self.dtype = tuple(map(int, meta["shape"])), np.dtype(meta["dtype"])
         self._chunks, self._order = tuple(map(int, meta["chunks"])), meta["order"]
+        self.is_single = not self.shape  # one value, which is read as one row
+        self.shape, self._chunks = self.shape or (1,), self._chunks or (1,)
         self._separator, self._prefix = (
             meta.get("dimension_separator") or ".",
             meta.get("prefix", ()),
@@ -99,6 +101,7 @@ class ZarrRows:
         import numcodecs
 
         key = self._separator.join(map(str, (*self._prefix, *place)))
+        key = "c" if self.is_single and self._prefix else key
         file = self._files.get(f"{self._path}/{key}")
         if file is None:
             if self._fills:

@@ -15,6 +15,7 @@ from replaytool.fields import Array, flatten
 from replaytool.sources.base import Event, Format, Found, Note, Options, Task
 from replaytool.sources.blame import MalformedError, bad, expecting
 from replaytool.sources.decoders import pickles, transitions
+from replaytool.sources.decoders.npy import read_header
 from replaytool.sources.decoders.rows import flags, rows_per_block
 from replaytool.sources.decoders.transitions import Borders, Transitions
 from replaytool.sources.files import File
@@ -41,7 +42,7 @@ def find(files: Sequence[File], options: Options) -> Found:
 
 
 def _looks_the_part(file: File) -> bool:
-    is_array = _ARRAY_OF_OBJECTS.match(file.head) is not None
+    is_array = _ARRAY_OF_OBJECTS.match(file.head) is not None and _is_array_of_samples(file)
     return file.suffix == ".msh" or is_array or _is_save(file) or _starts_like_a_data_set(file)
 
 
@@ -69,7 +70,38 @@ def _starts_like_a_data_set(file: File) -> bool:
             names.append(opcode.name)
     # It takes three opcodes to open a list and the first of its rows.
     opening = [name in _OPENERS for name in names if name not in _BOOKKEEPING][:3]
-    return b"mushroom" in file.head or (opening == [True] * 3 and b"numpy" in file.head)
+    is_list = opening == [True] * 3 and b"numpy" in file.head
+    return b"mushroom" in file.head or (is_list and _starts_with_a_sample(file))
+
+
+def _is_sample(row: Any) -> bool:
+    """Whether this is (state, action, reward, next state, absorbing, last)."""
+    if not isinstance(row, tuple | list | np.ndarray) or len(row) != 6:
+        return False
+    with suppress(TypeError, ValueError):
+        _, *ends = (np.asarray(row[number], float).item() for number in (2, 4, 5))
+        is_number = np.asarray(row[2]).dtype != bool
+        has_twin = np.shape(_expanded(row[0])) == np.shape(_expanded(row[3]))
+        return is_number and has_twin and set(ends) <= {0, 1}
+    return False
+
+
+def _starts_with_a_sample(file: File) -> bool:
+    for size in (1 << 14, 1 << 20, 1 << 26):
+        first, *later = pickles.beginning(file.read(size)) or [None]
+        first = first[0] if isinstance(first, tuple) and first else first  # with its infos
+        rows = first if isinstance(first, list) and first else later
+        if size >= file.size or (rows and isinstance(rows[0], tuple | list) and len(rows) > 1):
+            break
+    return bool(rows) and _is_sample(rows[0])
+
+
+def _is_array_of_samples(file: File) -> bool:
+    with suppress(Exception), file.open() as stream:
+        read_header(stream)
+        rows = pickles.load(stream, classes=pickles.ANY_CLASS)
+        return _is_sample(rows[0])
+    return False
 
 
 def read(file: File) -> Iterator[Event]:
@@ -132,5 +164,4 @@ FORMAT = Format(
     "mushroom",
     find,
     keeps_whole=_is_save,
-    fallback=lambda files: len(files) == 1 and files[0].suffix in PICKLE_SUFFIXES,
 )

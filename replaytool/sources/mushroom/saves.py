@@ -8,9 +8,8 @@ from typing import IO, Any
 import numpy as np
 
 from replaytool.fields import Array
-from replaytool.sources.base import MAX_EXPANDED_BYTES
 from replaytool.sources.blame import MalformedError, bad, explained
-from replaytool.sources.decoders import pickles
+from replaytool.sources.decoders import pickles, tensors
 from replaytool.sources.decoders.npy import NpyRows, read_header
 from replaytool.sources.files import File
 
@@ -18,18 +17,6 @@ _COLUMNS = ("_states", "_actions", "_rewards", "_next_states", "_absorbing", "_l
 # In a SumTree, `_tree` holds priorities and `_data` the samples, so the order matters.
 _HOLDERS = ("_replay_memory", "_data_list", "_dataset", "_data", "_tree")
 _INFOS = ("_info", "_episode_info")  # of version 2
-_TORCH_DTYPES = {
-    "Double": "<f8",
-    "Float": "<f4",
-    "Half": "<f2",
-    "Long": "<i8",
-    "Int": "<i4",
-    "Short": "<i2",
-    "Char": "i1",
-    "Byte": "u1",
-    "Bool": "?",
-}
-_MAX_ZIP_RATIO = 100
 _CLASSES = r"mushroom(_rl)?\.[\w.]+"
 
 
@@ -155,30 +142,12 @@ class _Saved(Mapping[str, Any]):
                 if method == "numpy":
                     return NpyRows(stream, self._archive.getinfo(name).file_size).load(limit=None)
                 return (
-                    _tensor(stream) if method == "torch" else pickles.load(stream, classes=_CLASSES)
+                    tensors.load_zip(stream)
+                    if method == "torch"
+                    else pickles.load(stream, classes=_CLASSES)
                 )
         except KeyError as error:  # or `get` would take damage for absence
             raise MalformedError(f"{name} lacks {error}") from error
 
     def _open(self, name: str) -> IO[bytes]:
-        return _member(self._archive, name)
-
-
-def _member(archive: zipfile.ZipFile, name: str) -> IO[bytes]:
-    info = archive.getinfo(name)
-    if info.file_size > max(MAX_EXPANDED_BYTES, _MAX_ZIP_RATIO * info.compress_size):
-        raise MalformedError(f"{name} expands to {info.file_size} bytes, which is past the limit")
-    return archive.open(info)
-
-
-def _tensor(stream: IO[bytes]) -> Any:
-    with zipfile.ZipFile(stream) as archive:
-        [name] = [name for name in archive.namelist() if name.endswith("/data.pkl")]
-
-        def storage(kind: str, key: str) -> Array:
-            dtype = _TORCH_DTYPES[kind.removeprefix("torch.").removesuffix("Storage")]
-            with _member(archive, f"{name.removesuffix('.pkl')}/{key}") as data:
-                return np.frombuffer(data.read(), dtype)
-
-        with _member(archive, name) as pickled:
-            return pickles.load(pickled, storage)
+        return tensors.member(self._archive, name)

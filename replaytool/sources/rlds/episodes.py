@@ -32,13 +32,18 @@ _FLAGS = ("is_first", "is_last", "is_terminal")
 
 @dataclass(frozen=True)
 class DataSet:
-    """The leaves by their use. `taken` are the action's and the reward's, wanted or not."""
+    """The leaves by their use.
+
+    `taken` are the action's and the reward's, wanted or not. `hides_action` says that a part of
+    the action cannot be read, so that zeros in the rest prove nothing.
+    """
 
     fields: Mapping[str, Leaf]
     taken: Sequence[Leaf]
     flags: Mapping[str, Leaf]
     metadata: Sequence[Leaf]
     keys: frozenset[str]
+    hides_action: bool
 
     @classmethod
     def of(cls, leaves: Sequence[Leaf], options: Options) -> tuple["DataSet", list[Note]]:
@@ -63,7 +68,9 @@ class DataSet:
             notes += left_out((leaf.key for leaf in leaves if leaf.kind == kind), why, warning=True)
         wanted = {name: fields[name] for name in options.choose(fields)}
         metadata = [leaf for leaf in outer if leaf not in large]
-        return cls(wanted, taken, marks, metadata, frozenset(leaf.key for leaf in leaves)), notes
+        hidden = any(leaf.path[:2] == (STEPS, "action") and not leaf.is_readable for leaf in leaves)
+        keys = frozenset(leaf.key for leaf in leaves)
+        return cls(wanted, taken, marks, metadata, keys, hidden), notes
 
 
 def _field_name(key: str) -> str:

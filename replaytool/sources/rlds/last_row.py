@@ -33,7 +33,7 @@ def sample(dataset: DataSet, files: Sequence[File]) -> Sampled:
         for file in some
         for episode in itertools.islice(_episodes(dataset, file), _SAMPLED_EPISODES // len(some))
     )
-    has_filler, rows, size = bool(dataset.taken), 0, 0
+    has_filler, rows, size = bool(dataset.taken) and not dataset.hides_action, 0, 0
     for number, (is_filler, own_rows, own_size) in enumerate(episodes, 1):
         has_filler, rows, size = has_filler and is_filler, rows + own_rows, size + own_size
         if not has_filler and number >= _LEAST_EPISODES:

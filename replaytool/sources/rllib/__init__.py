@@ -1,16 +1,20 @@
 """RLlib's offline output: JSON lines from 0.6 on, and the Parquet of the new API stack."""
 
+import json
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 
 from replaytool.errors import BadReplayError
 from replaytool.sources.base import Bad, Event, Format, Found, Note, Options, Task
 from replaytool.sources.decoders.arrow import is_parquet, open_parquet
-from replaytool.sources.decoders.lines import text_head
+from replaytool.sources.decoders.lines import numbered_lines, text_head
 from replaytool.sources.files import File, natural_key
+from replaytool.sources.plain.names import FLAGS, role_of
 from replaytool.sources.rllib.assembly import Assembler
+from replaytool.sources.rllib.batches import SCALARS
 from replaytool.sources.rllib.records import Records
 
 _OUTPUT = re.compile(r"output-(.*)_worker-(\d+)_(\d+)\.json", re.IGNORECASE)
@@ -19,6 +23,7 @@ _COLUMNS = re.compile(rb'"(obs|new_obs)"\s*:\s*["\[{\d-]|"type"\s*:\s*"(Sample|M
 _EPISODIC = re.compile(rb'"(\w+Batch|eps_id|new_obs|dones|terminateds)"')
 _START_TIME = re.compile(r"[^/]*_(?=worker-)")
 _TEXT_SUFFIXES = (".json", ".jsonl", ".ndjson", ".txt", "")
+_MARKS = frozenset({"eps_id", "unroll_id", "agent_index", "policy_batches", "module_id"})
 _RUN_LOGS = ("params.json", "result.json")
 
 
@@ -64,7 +69,25 @@ def _is_json(file: File) -> bool:
         return bool(re.search(r"_\d{6}_\d{6}", file.name))
     # More than one line, so that a damaged first one is reported and not taken for a stray file.
     lines = text_head(file).replace(b'\\"', b'"').split(b"\n", 5)[:5]
-    return any(map(_is_record, lines))
+    return any(map(_is_record, lines)) and not _is_home_made(_first_keys(file, lines[0]))
+
+
+def _first_keys(file: File, start: bytes) -> Collection[str]:
+    """Those of the first line. None if it says that it is RLlib's, or cannot be parsed."""
+    with suppress(BadReplayError, RecursionError, StopIteration, ValueError):
+        if not re.search(rb'"(\w+Batch|eps_id)"', start):
+            first = json.loads(next(numbered_lines(file))[1])
+            return first if isinstance(first, dict) else ()
+    return ()
+
+
+def _is_home_made(keys: Collection[str]) -> bool:
+    """People use some of RLlib's names too, beside others that it would not understand."""
+    if not keys or not _MARKS.isdisjoint(keys):
+        return False
+    roles = {role_of(key) for key in keys if key not in (*SCALARS, "obs", "new_obs", "actions")}
+    is_whole = {"obs", "actions"} <= set(keys) and not set(SCALARS).isdisjoint(keys)
+    return not is_whole or not roles.isdisjoint(("next", "reward", "ids", *FLAGS))
 
 
 def _is_record(line: bytes) -> bool:
@@ -82,7 +105,11 @@ def _is_parquet(file: File, unopened: dict[File, BadReplayError]) -> bool:
         unopened[file] = error
         return True  # so that the damage is reported
     is_wrapped = names in ({"item"}, {"value"})
-    return is_wrapped or "policy_batches" in names or names >= {"obs", "actions"}
+    return (
+        is_wrapped
+        or "policy_batches" in names
+        or (names >= {"obs", "actions"} and not _is_home_made(names))
+    )
 
 
 def read(prefix: str, files: Sequence[File], options: Options) -> Iterator[Event]:

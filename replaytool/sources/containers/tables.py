@@ -1,0 +1,129 @@
+"""Parquet and Arrow files."""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from replaytool.errors import require
+from replaytool.sources.blame import MalformedError, blaming
+from replaytool.sources.containers import cells
+from replaytool.sources.containers.base import Contents, Wishes
+from replaytool.sources.containers.spill import Cells, spilled
+from replaytool.sources.containers.trees import arrays_in
+from replaytool.sources.decoders import arrow
+from replaytool.sources.files import File
+
+
+@contextmanager
+def open_parquet(file: File, wishes: Wishes) -> Iterator[Contents]:
+    with (
+        arrow.open_parquet(file, "tables") as table,
+        _contents(arrow.record_batches(table), wishes) as contents,
+    ):
+        yield contents
+
+
+@contextmanager
+def arrow_batches(file: File) -> Iterator[Iterator[Any]]:
+    """The record batches of an Arrow file or stream."""
+    ipc = require("pyarrow.ipc", "tables")
+    with blaming(file), file.open_seekable() as stream:
+        if file.head.startswith(b"ARROW1"):
+            reader = ipc.open_file(stream, options=ipc.IpcReadOptions(use_threads=False))
+            yield map(reader.get_batch, range(reader.num_record_batches))
+        else:
+            yield iter(ipc.open_stream(stream, options=ipc.IpcReadOptions(use_threads=False)))
+
+
+@contextmanager
+def open_arrow(file: File, wishes: Wishes) -> Iterator[Contents]:
+    with arrow_batches(file) as batches, _contents(batches, wishes) as contents:
+        yield contents
+
+
+@contextmanager
+def _contents(batches: Iterator[Any], wishes: Wishes) -> Iterator[Contents]:
+    batches = itertools.islice(filter(len, batches), 1 if wishes.is_glance else None)
+    if (first := next(batches, None)) is None:
+        raise MalformedError("has no rows")
+    if len(set(first.schema.names)) < first.num_columns:
+        raise MalformedError("has two columns of one name", "Rename one")
+    batches = itertools.chain([first], batches)
+    steps = [first[name] for name in first.schema.names if wishes.is_step_data(name)]
+    if steps and all(map(_is_ragged, steps)):  # each row is an episode
+        yield _episodes(batches, wishes)
+        return
+    with spilled(map(_block, batches)) as contents:
+        yield contents
+
+
+def _is_ragged(column: Any) -> bool:
+    lengths = getattr(column, "value_lengths", None)
+    return lengths is not None and len(lengths().drop_null().unique()) > 1
+
+
+def _episodes(batches: Iterator[Any], wishes: Wishes) -> Contents:
+    rows: list[dict[str, Any]] = []
+    size = 0
+    for batch in batches:
+        size += batch.nbytes
+        rows += (row_arrays(batch, number) for number in range(len(batch)))
+    return Contents(arrays_in(rows, size, wishes))
+
+
+def row_arrays(batch: Any, number: int) -> dict[str, Any]:
+    """One row, whose lists are arrays of their own dtype."""
+    row: dict[str, Any] = {}
+    for field, column in zip(batch.schema, batch.columns, strict=True):
+        cell = column[number]
+        values = getattr(cell, "values", None)
+        if not hasattr(values, "type"):
+            row[field.name] = cell.as_py()
+            continue
+        for name, leaf in arrow.arrays(values, field, field.name).items():
+            row[name] = leaf.astype(str) if leaf.dtype.hasobject else leaf
+    return row
+
+
+def _block(batch: Any) -> dict[str, Cells]:
+    block: dict[str, Cells] = {}
+    for field, column in zip(batch.schema, batch.columns, strict=True):
+        if not field.name.startswith("__index_level_"):  # the index of pandas
+            block |= _leaves(column, field, field.name)
+    return block
+
+
+def _leaves(column: Any, field: Any, name: str) -> dict[str, Cells]:
+    import pyarrow as pa
+
+    count = len(column)
+    if pa.types.is_struct(column.type):
+        members = zip(column.type, column.flatten(), strict=True)
+        parts = (_leaves(values, member, f"{name}/{member.name}") for member, values in members)
+        return {key: leaf for part in parts for key, leaf in part.items()}
+    if pa.types.is_dictionary(column.type):
+        column = column.dictionary_decode()
+    if column.null_count == count:
+        return {name: Cells(count)}
+    gaps = column.is_null().to_numpy(zero_copy_only=False) if column.null_count else None
+    try:
+        found = arrow.arrays(column if gaps is None else column.drop_null(), field, name)
+    except MalformedError:
+        return {name: Cells(count, problem="lists that differ in length, or have gaps")}
+    leaves = {}
+    for key, values in found.items():
+        if values.dtype.hasobject and isinstance(next(values.flat, None), str):
+            values = values.astype(str)
+            if values.ndim == 1 and (lists := cells.lists(values.tolist())) is not None:
+                values = lists
+        if values.dtype.kind not in "biufU" or not values.size:
+            leaves[key] = Cells(count, problem=f"values of the type {column.type}")
+            continue
+        if gaps is not None:
+            filled, values = values, np.zeros((count, *values.shape[1:]), values.dtype)
+            values[~gaps] = filled
+        leaves[key] = Cells(count, values, gaps)
+    return leaves

@@ -1,0 +1,210 @@
+"""One stream of steps: its arrays sorted into fields, flags and metadata."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from replaytool.fields import Array, is_observation
+from replaytool.sources.base import Note
+from replaytool.sources.blame import MalformedError
+from replaytool.sources.decoders.rows import Rows, blocks, length_of, lengths_text, squeezed
+from replaytool.sources.decoders.views import (
+    gaps_of,
+    is_numeric,
+    picked,
+    problem_of,
+    size_of,
+    whole,
+    within_rows,
+)
+from replaytool.sources.naming import MAX_METADATA_VALUES, distinct
+from replaytool.sources.plain.names import FLAGS, STEP_ROLES, Meaning
+
+
+@dataclass
+class Reading:
+    """`length` counts the actions. `account` says what became of each array.
+
+    `spare` marks the steps whose observation is followed by a final one, in a row of its own.
+    `unknown` marks those whose next observation is not known.
+    """
+
+    length: int
+    columns: dict[str, Rows] = field(default_factory=dict)
+    successors: dict[str, Rows] = field(default_factory=dict)
+    flags: dict[str, Array] = field(default_factory=dict)
+    metadata: dict[str, Any] = field(default_factory=dict)
+    account: dict[str, str] = field(default_factory=dict)
+    notes: list[Note] = field(default_factory=list)
+    spare: Array | None = None
+    unknown: Array | None = None
+
+    @property
+    def observed(self) -> dict[str, Rows]:
+        return {name: rows for name, rows in self.columns.items() if is_observation(name)}
+
+    def marked(self, *roles: str) -> Array:
+        marks = [self.flags[role] for role in roles if role in self.flags]
+        result: Array = np.logical_or.reduce([np.zeros(self.length, bool), *marks])
+        return result
+
+    @property
+    def last(self) -> Array:
+        """Where anything says that an episode ends."""
+        ends = self.marked("done", "terminated", "truncated", "last")
+        ends[:-1] |= self.marked("first")[1:]
+        return ends
+
+    def keep(self, order: Array, but_observations: bool = False) -> None:
+        """Keep only these steps."""
+        for name, rows in self.columns.items():
+            if not (but_observations and is_observation(name)):
+                self.columns[name] = picked(rows, order)
+        self.successors = {name: picked(rows, order) for name, rows in self.successors.items()}
+        self.flags = {role: marks[order] for role, marks in self.flags.items()}
+        self.unknown = None if self.unknown is None else self.unknown[order]
+        self.length = len(order)
+
+    def note(self) -> Note:
+        pairs = ", ".join(f"{key.strip()} -> {to}" for key, to in sorted(self.account.items()))
+        return Note(f"Keys were understood as: {pairs}")
+
+
+def sort_out(arrays: Mapping[str, Rows], meanings: Mapping[str, Meaning]) -> Reading:
+    arrays = _in_the_observations_shape(arrays, meanings)
+    meanings = _with_whole_successors(arrays, meanings)
+    reading = Reading(_length(arrays, meanings))
+    wanted: dict[str, str] = {}
+    for key, rows in arrays.items():
+        role, name, is_sure = meanings.get(key, Meaning("info", is_sure=False))
+        if role in FLAGS and _flag(reading, key, role, rows, is_sure):
+            continue
+        if role in STEP_ROLES:
+            target = reading.successors if role == "next" else reading.columns
+            if name in target:
+                raise _twice(key)
+            target[name] = squeezed(rows) if role == "reward" and gaps_of(rows) is None else rows
+            reading.account[key] = f"next_{name}" if role == "next" else name
+        elif fate := _fate_of_other(reading, key, rows):
+            reading.account[key] = fate
+        else:
+            wanted[key] = name or f"info/{key}"
+    names, renamed = distinct({f" {name}": name for name in reading.columns} | wanted)
+    for key in wanted:
+        is_longer = length_of(arrays[key]) > reading.length
+        reading.columns[names[key]] = arrays[key]
+        reading.account[key] = names[key] + " (without its last row)" * is_longer
+    reading.notes += renamed
+    return reading
+
+
+def _twice(key: str) -> MalformedError:
+    cause = f"{key!r} repeats the meaning of another key"
+    return MalformedError(cause, "Keep one of them, or choose one with --map")
+
+
+def _in_the_observations_shape(
+    arrays: Mapping[str, Rows], meanings: Mapping[str, Meaning]
+) -> Mapping[str, Rows]:
+    """A loop may save one of the two with an axis for a batch of one."""
+    shapes = {m.field: arrays[k].shape[1:] for k, m in meanings.items() if m.role == "observation"}
+    result = dict(arrays)
+    for key, meaning in meanings.items():
+        if meaning.role == "next" and (usual := shapes.get(meaning.field)) is not None:
+            own = arrays[key].shape[1:]
+            if own == (1, *usual) or (1, *own) == usual:
+                result[key] = within_rows(arrays[key], 0 if len(own) > len(usual) else None)
+    return result
+
+
+def _with_whole_successors(
+    arrays: Mapping[str, Rows], meanings: Mapping[str, Meaning]
+) -> Mapping[str, Meaning]:
+    """A name that only hints at a next observation needs the shapes of all the observations."""
+    seen, following = (
+        {each.field: arrays[key].shape for key, each in meanings.items() if each.role == role}
+        for role in ("observation", "next")
+    )
+    if seen == following:
+        return meanings
+    return {key: each for key, each in meanings.items() if each.role != "next" or each.is_sure}
+
+
+def _length(arrays: Mapping[str, Rows], meanings: Mapping[str, Meaning]) -> int:
+    essential = {key: arrays[key] for key, each in meanings.items() if each.role in STEP_ROLES}
+    if all(meanings[key].role == "reward" for key in essential):
+        cause = f"has no key for observations or actions, only {', '.join(arrays) or 'nothing'}"
+        raise MalformedError(cause, "Say which they are with --map; `replaytool inspect` helps")
+    for key, rows in essential.items():
+        if problem := problem_of(rows) or ("" if rows.shape else "no rows"):
+            remedy = f"Mend that, or set it aside with --map 'info/{key}={key}'"
+            raise MalformedError(f"{key!r} holds {problem}", remedy)
+    counted = [rows for key, rows in essential.items() if meanings[key].role != "observation"]
+    length = (counted or list(essential.values()))[0].shape[0]
+    if not length or any(rows.shape[0] != length for rows in counted):
+        cause = f"needs one action and reward for each step, but {lengths_text(essential)}"
+        raise MalformedError(cause, "Save it again, or choose others with --map")
+    return length
+
+
+def _fate_of_other(reading: Reading, key: str, rows: Rows) -> str | None:
+    """What becomes of an array with no role, unless it is to be a field."""
+    if problem := problem_of(rows):
+        return f"left out ({problem})"
+    if length_of(rows) in (reading.length, reading.length + 1) and 0 not in rows.shape:
+        return None if gaps_of(rows) is None or not is_numeric(rows) else "left out (it has gaps)"
+    if size_of(rows) > MAX_METADATA_VALUES or rows.dtype.kind not in "biufUSO":
+        return "left out (not one row a step)"
+    values = whole(rows)
+    if values.dtype.hasobject:  # HDF5's text
+        if not all(isinstance(value, bytes) for value in values.flat):
+            return "left out (objects)"
+        values = np.char.decode(values.astype(bytes), errors="replace")
+    reading.metadata[key] = values.tolist()
+    return "metadata"
+
+
+def _flag(reading: Reading, key: str, role: str, rows: Rows, is_sure: bool) -> bool:
+    """Take the flags, if that is what they are. A single value speaks for the last step."""
+    length, size, meaning = reading.length, size_of(rows), role.removeprefix("not ")
+    aside = f"set it aside with --map 'info/{key}={key}'"
+    if role == "first" and 1 < size == length_of(rows) < length and rows.dtype.kind in "iu":
+        return False  # the rows where episodes start
+    try:
+        if problem := problem_of(rows):
+            raise MalformedError(f"{key!r} holds {problem}", f"Mend that, or {aside}")
+        if size != 1 and length_of(rows) != length:
+            cause = f"{key!r} has {length_of(rows)} rows for {length} steps"
+            raise MalformedError(cause, f"Save it again, or {aside}")
+        if size not in (1, length) or not is_numeric(rows):
+            cause = f"{key!r} is {rows.dtype} of shape {rows.shape}, not one flag for each step"
+            raise MalformedError(cause, f"Save bools, or pass --time-axis, or {aside}")
+        marks = _marks(key, rows, aside) ^ (meaning != role)
+        if meaning in reading.flags:
+            raise _twice(key)
+    except MalformedError:
+        if is_sure:
+            raise
+        return False
+    in_runs = (marks[1:] & marks[:-1]).sum() > marks.sum() / 2
+    if not is_sure and (size < length or (in_runs and (meaning != role or marks.mean() > 0.25))):
+        return False  # such as a mask of valid rows
+    reading.flags[meaning] = np.pad(marks, (length - size, 0))
+    words = {"first": "episode starts", "last": "episode ends"}
+    reading.account[key] = words.get(role, f"{role} flags")
+    return True
+
+
+def _marks(key: str, rows: Rows, aside: str) -> Array:
+    parts = blocks({"": rows}, 0, length_of(rows))
+    marks = []
+    for values in (rows[part] for part in parts) if rows.shape else [whole(rows)]:
+        if values.dtype != bool and len(odd := values[(values != 0) & (values != 1)]):
+            told = "NaN" if np.isnan(odd[0]) else odd[0]
+            raise MalformedError(
+                f"in {key!r}, a flag is {told}, not 0 or 1", f"Mend it, or {aside}"
+            )
+        marks.append(values.reshape(-1) != 0)
+    return np.concatenate(marks)

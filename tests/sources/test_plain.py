@@ -1,0 +1,280 @@
+"""How the one reader understands names, axes, borders and filler, and when it refuses to guess."""
+
+import pickle
+import sys
+from collections import deque
+
+import h5py
+import numpy as np
+import pytest
+from expectations import ending
+from helpers import contents, lengths, notes, pictures, values
+from layouts import SPELLINGS, Buffer, flat, joined, named, stacked, tuples, walks
+from numpy.testing import assert_array_equal
+from PIL import Image
+
+from replaytool import ReplayError, convert, open_store
+from replaytool.sources.plain.names import meanings
+
+NAMES = SPELLINGS[0]
+EPISODES = walks([6, 9, 7], 0)
+STEPS = flat(NAMES, EPISODES)
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(tree, name="run.pkl"):
+        (path := tmp_path / name).parent.mkdir(exist_ok=True, parents=True)
+        if path.suffix == ".npz":
+            np.savez(path, **tree)
+        else:
+            path.write_bytes(pickle.dumps(tree))
+        return path
+
+    return save
+
+
+def without(*keys):
+    return {key: rows for key, rows in STEPS.items() if key not in keys}
+
+
+def warnings(store):
+    return "\n".join(store.conversions[0]["warnings"])
+
+
+@pytest.mark.parametrize(
+    ("keys", "fields"),
+    [
+        ("obs_rgb obs_state act", "observation/rgb observation/state action"),
+        ("expert_states expert_actions", "observation action"),
+        ("old_state action state", "observation action next"),
+        ("obs actions action_log_probs obs_mean", "observation action - -"),
+        ("obs_load_norm obs_hour action", "observation/load_norm observation/hour action"),
+        ("board move next_board", "observation action next"),
+        ("obs state action", "observation - action"),
+        ("actor.weight state_dict", "- -"),
+    ],
+)
+def test_names(keys, fields):
+    found = meanings(keys.split())
+    told = [
+        "-" if key not in found else "next" if found[key].role == "next" else found[key].field
+        for key in keys.split()
+    ]
+    assert told == fields.split()
+
+
+@pytest.mark.parametrize(
+    "borders",
+    [
+        {"episode_offsets": [0, 6, 15]},
+        {"episode_starts": [0, 6, 15]},
+        {"offsets": [0, 6, 15, 22]},
+        {"episode_ends": [5, 14, 21]},
+        {"ep_len": [6, 9, 7]},
+        {"run_id": np.repeat([4, 2, 9], [6, 9, 7])},
+        {"timestep": np.r_[1:7, 1:10, 1:8]},
+        {"game_over": STEPS["done"]},
+        {"masks": 1 - STEPS["done"]},
+    ],
+)
+def test_borders(saved, converted, borders):
+    assert lengths(converted(saved(without("done", "next_obs") | borders))) == [6, 9, 7]
+
+
+def test_flags_on_first_rows_conflict_with_the_observations(saved, converted, out):
+    path = saved(without("next_obs") | {"done": np.roll(STEPS["done"], 1)})
+    with pytest.raises(ReplayError, match="--map is_first=done"):
+        convert(path, out)
+    assert lengths(converted(path, map={"is_first": "done"})) == [6, 9, 7]
+
+
+def test_a_file_with_no_borders_says_so(saved, converted):
+    seen, actions, *_ = joined(walks([40, 40], 1))
+    assert "observations jump" in warnings(converted(path := saved({"s": seen, "a": actions})))
+    assert lengths(converted(path, max_episode_steps=40)) == [40, 40]
+    smooth = converted(saved({"s": seen[:40], "a": actions[:40]}))
+    assert "mark no episodes" in notes(smooth) and not warnings(smooth)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("left_out", [(), ("next_obs",), ("next_obs", "done")])
+def test_the_time_axis_is_found(saved, converted, axis, left_out):
+    episodes = walks([12] * 5, 2)
+    arrays = stacked(NAMES, episodes)
+    arrays = {k: v.swapaxes(1, axis) for k, v in arrays.items() if k not in (*left_out, "lengths")}
+    store = converted(saved(arrays))
+    if axis == 0 and "done" in left_out:  # with no flag for each, they may as well be agents
+        assert lengths(store) == [12] and "--time-axis" in warnings(store)
+        return
+    assert_array_equal(values(store, "observation"), joined(episodes)[0])
+    assert lengths(store) == [12] * 5 and f"Axis {axis} is time" in notes(store)
+
+
+def test_a_slow_position_shows_time_beside_a_flipping_velocity(saved, converted):
+    random, t = np.random.default_rng(0), np.arange(30)
+    slow = random.normal(size=(20, 1, 2)) * 0.01 + t[:, None] * 0.001
+    seen = np.concatenate([slow, random.choice([-1.0, 1.0], (20, 30, 2))], 2)
+    assert lengths(converted(saved({"obs": seen, "actions": seen[..., :1]}, "a.npz"))) == [30] * 20
+
+
+def test_a_time_axis_that_nothing_shows(saved, converted, out):
+    noise = np.random.default_rng(0).normal(size=(40, 30, 2))
+    arrays = {"obs": noise, "actions": noise, "rewards": noise[..., 0]}
+    with pytest.raises(ReplayError, match="nothing shows which is time.*--time-axis 1"):
+        convert(saved(arrays), out)
+    assert "--time-axis" in warnings(converted(saved(arrays, "as_released.npz")))
+    assert lengths(converted(saved(arrays), time_axis=1)) == [30] * 40
+    assert lengths(converted(saved(arrays), time_axis=0)) == [40] * 30
+
+
+@pytest.mark.parametrize("has_next", [True, False])
+def test_the_rows_of_an_automatic_reset(saved, converted, has_next):
+    rows = tuples(EPISODES[0])
+    for episode in EPISODES[1:]:
+        rows += [(rows[-1][3], np.zeros(2), 0.0, episode[0][0], False), *tuples(episode)]
+    arrays = named(NAMES, map(np.array, zip(*rows, strict=True)))
+    path = saved({k: v for k, v in arrays.items() if has_next or k != "next_obs"}, "a.npz")
+    store = converted(path)
+    assert lengths(store) == [6, 9, 7] and "filler=keep" in warnings(store)
+    assert_array_equal(store.episodes[1].final_observation["observation"], EPISODES[1][3][-1])
+    assert lengths(converted(path, options={"filler": "keep"})) == [6, 10, 8]
+
+
+def test_a_tail_of_zeros_is_dropped_with_a_warning(saved, converted):
+    arrays = {key: np.concatenate([rows, np.zeros_like(rows)]) for key, rows in STEPS.items()}
+    store = converted(saved(arrays))
+    assert lengths(store) == [6, 9, 7] and "dropped as padding" in warnings(store)
+
+
+def test_a_final_observation_that_is_the_next_reset_is_not_kept(saved, converted):
+    arrays = STEPS | {"next_obs": np.roll(STEPS["obs"], -1, 0)}
+    store = converted(saved(arrays))
+    assert [each.final_observation for each in store.episodes] == [None] * 3
+
+
+def test_a_next_observation_with_an_axis_of_one(saved, converted):
+    batched = STEPS | {"next_obs": STEPS["next_obs"][:, None]}
+    assert contents(converted(saved(batched))) == contents(converted(saved(STEPS)))
+
+
+def test_pairs_and_text_actions(saved, converted):
+    words = ["left", "right", "[red]jump", "left"]
+    store = converted(saved([(np.full(2, t), word) for t, word in enumerate(words)]))
+    assert values(store, "action").tolist() == words and "usual order" in warnings(store)
+
+
+def test_gymnasiums_tuples(saved, converted):
+    steps = [(s, a, r, n, False, d, {"lives": 3}) for s, a, r, n, d in tuples(joined(EPISODES))]
+    steps[0] = ((steps[0][0], {}), *steps[0][1:])  # all that `reset` returned
+    store = converted(saved(steps))
+    assert list(map(ending, store.episodes)) == ["truncated"] * 3 and "info/lives" in store.fields
+
+
+def test_a_terminal_step_with_no_next_state(saved, converted):
+    steps = [(s, a, None if d else n, r) for s, a, r, n, d in tuples(joined(EPISODES))]
+    store = converted(saved(deque(steps)))
+    assert [(len(e), ending(e), e.final_observation) for e in store.episodes] == [
+        (length, "terminated", None) for length in (6, 9, 7)
+    ]
+
+
+def test_a_file_for_each_array(tmp_path, saved, converted):
+    (folder := tmp_path / "set").mkdir()
+    for key, rows in STEPS.items():
+        np.save(folder / f"{key}.npy", rows)
+    assert contents(converted(folder), False) == contents(converted(saved(STEPS)), False)
+
+
+@pytest.mark.parametrize("name", ["{}.png", "frame_{:04}.png"])
+def test_numbered_images_beside_an_episodes_arrays(tmp_path, saved, converted, out, name):
+    frames = pictures(12)
+    for run in ("a", "b"):
+        saved({"actions": np.arange(11)}, f"runs/{run}/steps.pkl")
+        (tmp_path / "runs" / run / "images").mkdir()
+        for number, frame in enumerate(frames):
+            Image.fromarray(frame).save(tmp_path / "runs" / run / "images" / name.format(number))
+    store = converted(tmp_path / "runs")
+    assert lengths(store) == [11, 11]
+    assert_array_equal(store.episodes[1]["next_observation"], frames[1:])
+    (tmp_path / "runs/b/images" / name.format(4)).unlink()
+    with pytest.raises(ReplayError, match="steps.pkl.*a gap after"):
+        convert(tmp_path / "runs", out)
+
+
+def test_weights_and_logs_beside_the_replays(tmp_path, saved, converted):
+    folder = saved(STEPS, "run/buffer.pkl").parent
+    expected = contents(converted(folder))
+    saved({"actor.weight": np.ones((4, 4)), "state": {0: {"exp_avg": np.ones(4)}}}, "run/model.pkl")
+    saved({"reward": np.ones(9), "loss": np.ones(9)}, "run/curve.npz")
+    (folder / "progress.csv").write_text("episode,reward,steps\n1,10,5\n2,12,6\n")
+    (folder / "config.json").write_text('{"state_dim": 3, "actions": 2, "obs": "pixels"}')
+    np.save(folder / "rewards.npy", np.ones(5))
+    with h5py.File(folder / "weights.h5", "w") as file:
+        file["dense/kernel:0"] = np.ones((3, 3))
+    store = converted(folder)
+    assert contents(store) == expected and "model.pkl" in notes(store)
+
+
+def test_a_table_beside_replays_of_a_known_format_changes_nothing(saved, converted):
+    folder = saved(STEPS, "run/a.npz").parent
+    expected = contents(converted(folder))
+    (folder / "steps.csv").write_text("obs,action,reward\n1,0,1\n2,1,0\n")
+    assert contents(converted(folder)) == expected
+
+
+def test_a_damaged_file_of_a_family_is_not_passed_over(saved, out):
+    saved(STEPS, "run/part_1.pkl")
+    (path := saved(STEPS, "run/part_0.pkl")).write_bytes(path.read_bytes()[:-99])
+    with pytest.raises(ReplayError, match="part_0.pkl: "):
+        convert(path.parent, out)
+
+
+def test_a_pickles_classes_are_never_imported(tmp_path, converted):
+    data = pickle.dumps(Buffer(STEPS), 0).replace(b"layouts\nBuffer", b"antigravity\nfly")
+    (path := tmp_path / "buffer.pkl").write_bytes(data)
+    assert lengths(converted(path)) == [6, 9, 7]
+    assert "antigravity" not in sys.modules
+
+
+def doubled(times, wrap):
+    tree = [1.0, 2.0]
+    for _ in range(times):
+        tree = wrap(tree)
+    return tree
+
+
+@pytest.mark.parametrize(
+    "tree",
+    [
+        doubled(60, lambda tree: [tree, tree]),
+        doubled(30, lambda tree: {"a": tree, "b": tree}),
+        doubled(200, lambda tree: {"obs": tree}),
+        [np.zeros(100_000)] * 100_000,
+    ],
+    ids=["lists", "dicts", "deep", "repeated"],
+)
+def test_a_pickle_may_not_expand_without_end(saved, out, tree):
+    with pytest.raises(ReplayError, match="run.pkl: .*(expands too far|holds objects)"):
+        convert(saved({"obs": tree, "actions": [0, 1]}), out, format="pickle")
+
+
+def test_a_list_that_holds_itself(saved, converted):
+    tree = dict(STEPS)
+    tree["self"] = [tree, tree]
+    assert lengths(converted(saved(tree))) == [6, 9, 7]
+
+
+def test_an_odd_episode_in_a_list_is_not_dropped(saved, out):
+    with pytest.raises(ReplayError, match="run.pkl: "):
+        convert(
+            saved([named(NAMES, EPISODES[0]), {"x": np.ones(3)}, named(NAMES, EPISODES[1])]), out
+        )
+    assert not out.exists()
+
+
+def test_d4rls_names_in_a_layout_of_ones_own(tmp_path, out):
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        file.update(stacked(SPELLINGS[1], EPISODES))
+    convert(path, out)
+    assert lengths(open_store(out)) == [6, 9, 7]

@@ -1,0 +1,190 @@
+"""CSV and JSON as people save them, and tables that name images."""
+
+import json
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from helpers import contents, lengths, notes, pictures, values
+from numpy.testing import assert_array_equal
+from PIL import Image
+
+from replaytool import ReplayError, convert
+from replaytool.sources.containers import delimited
+
+CLEAN = """episode,obs_0,obs_1,action,reward,done
+0,0.5,1.25,left,1.5,False
+0,0.75,1.5,right,0.5,True
+1,9.5,8.25,left,-1.0,False
+1,9.75,8.5,"up, fast",2.0,False
+1,9.25,8.0,left,0.0,True
+"""
+LINES = CLEAN.splitlines()
+
+
+def separated(mark):
+    return CLEAN.replace(",", mark).replace(f"up{mark}", "up,")
+
+
+@pytest.fixture
+def table(tmp_path):
+    def save(text, name="steps.csv"):
+        (tmp_path / name).write_bytes(text.encode() if isinstance(text, str) else text)
+        return tmp_path / name
+
+    return save
+
+
+@pytest.fixture(params=["whole", "in blocks"])
+def any_block_size(request, monkeypatch):
+    if request.param == "in blocks":
+        monkeypatch.setattr(delimited, "_BLOCK_CELLS", 1)
+
+
+def test_a_clean_table(table, converted):
+    store = converted(table(CLEAN))
+    assert lengths(store) == [2, 3] and all(each.terminated for each in store.episodes)
+    assert values(store, "observation")[2].tolist() == [9.5, 8.25]
+    assert values(store, "action")[3] == "up, fast"
+
+
+@pytest.mark.usefixtures("any_block_size")
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\ufeff" + CLEAN,
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace("\n", "\n\n") + ",,,,,\n",
+        separated("\t"),
+        separated(";"),
+        separated(";").replace(".", ","),
+        "sep=;\n" + separated(";"),
+        "CartPole, second try\n\n" + CLEAN,
+        "Run of Monday,,,,,\n" + CLEAN,
+        "# " + CLEAN,
+        CLEAN.replace("False", "FALSE").replace("True", "1"),
+        "\n".join(
+            ",".join(f'"{c}"' for c in line.split(",")) if "up" not in line else line
+            for line in LINES
+        ),
+        "\n".join(f"{n - 1 if n else ''},{line}" for n, line in enumerate(LINES)),
+        "\n".join([*LINES[:3], LINES[0], *LINES[3:]]),
+        CLEAN.replace(",", ", ").replace("up,  ", "up, "),
+    ],
+)
+def test_as_people_save_it(table, converted, text):
+    assert contents(converted(table(text, "steps.CSV"))) == contents(converted(table(CLEAN)))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (CLEAN.encode("utf-16"), "is not UTF-8"),
+        (CLEAN.replace("-1.0,", ""), "line 4 has 5 cells"),
+        (CLEAN.replace("9.75", "oops"), "'oops' in row 4"),
+        (CLEAN.replace("9.75", ""), "only a part of row 4"),
+        (CLEAN.replace("-1.0", ""), "row 3 has no value for 'reward'"),
+        (CLEAN.replace("obs_1", "obs_0"), "two columns called 'obs_0'"),
+        (CLEAN.replace("True", "2"), "a flag is 2"),
+        (LINES[0], "a header and no rows"),
+        ("obs,action\n[1. 2. ... 8. 9.],0\n[1. 2. ... 8. 9.],1", "shortened with '...'"),
+        ('obs,action\n"1,5",0\n"2,5",1', "commas may be decimal"),
+    ],
+)
+def test_a_fault_is_named(table, out, text, message):
+    with pytest.raises(ReplayError, match=f"steps.csv.*{message}"):
+        convert(table(text), out)
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        "[{}, {}]",
+        "[ {}  {}]",
+        "({}, {})",
+        "tensor([{}, {}], device='cpu')",
+        "[np.float32({}), np.float32({})]",
+    ],
+)
+def test_cells_that_hold_a_list(table, converted, spelling):
+    rows = [f'"{spelling.format(t + 0.5, -t)}",{t % 2}' for t in range(3)]
+    store = converted(table("\n".join(["state,action", *rows])))
+    assert values(store, "observation").tolist() == [[0.5, 0], [1.5, -1], [2.5, -2]]
+
+
+@pytest.mark.usefixtures("any_block_size")
+def test_a_column_of_whole_numbers_may_turn_to_fractions(table, converted):
+    store = converted(table("obs,action,reward\n1,0,0\n2,0,0\n3,1,0\n4,0,0.5\n"))
+    assert values(store, "reward").tolist() == [0, 0, 0, 0.5]
+
+
+def test_a_first_row_with_a_word_is_no_header(table, converted):
+    store = converted(
+        table("4.0,6.0,w\n4.5,6.5,a\n5.0,7.0,w\n"), map={"observation": "0,1", "action": 2}
+    )
+    assert values(store, "action").tolist() == ["w", "a", "w"]
+
+
+def test_a_last_row_that_only_holds_the_observation(table, converted):
+    text = "obs,action,reward,done\n1,0,1,0\n2,1,1,1\n3,,,\n7,1,0,1\n8,,,\n"
+    store = converted(table(text))
+    assert lengths(store) == [2, 1] and values(store, "next_observation").tolist() == [2, 3, 8]
+
+
+@pytest.mark.parametrize("prefix", ["frames/", "/home/someone/data/frames/", "C:\\data\\frames\\"])
+def test_a_column_of_image_paths(tmp_path, table, converted, out, prefix):
+    (tmp_path / "data/frames").mkdir(parents=True)
+    for name, frame in zip("cab", frames := pictures(3), strict=True):
+        Image.fromarray(frame).save(tmp_path / f"data/frames/{name}.png")
+    path = table(
+        "image,action\n" + "".join(f"{prefix}{name}.png,1\n" for name in "cab"), "data/a.csv"
+    )
+    assert_array_equal(values(converted(path.parent), "observation"), frames)
+    (tmp_path / "data/frames/b.png").rename(tmp_path / "b.png")
+    table("image,action\nframes/a.png,1\n../b.png,1\n", "data/a.csv")
+    with pytest.raises(ReplayError, match="names the image '../b.png', which is not in the source"):
+        convert(path.parent, out)
+    store = converted(path.parent, map={"info/image": "image"})
+    assert values(store, "info/image")[1] == "../b.png"
+
+
+def test_parquet_with_an_episode_in_each_row(tmp_path, converted):
+    rows = [{"obs": [[t, t] for t in range(n + 1)], "actions": [1] * n, "seed": n} for n in (3, 2)]
+    pq.write_table(pa.Table.from_pylist(rows), path := tmp_path / "a.parquet")
+    store = converted(path)
+    assert lengths(store) == [3, 2] and store.episodes[1].metadata == {"seed": 2}
+
+
+def test_json_with_nested_observations_and_gaps(table, converted):
+    steps = [{"state": {"x": t, "held": [t, 0]}, "action": t % 2, "note": None} for t in range(3)]
+    steps[1]["bonus"] = 2
+    store = converted(
+        table("\ufeff" + json.dumps({"env": "maze", "steps": steps}, indent=1), "a.json")
+    )
+    assert list(store.fields) == ["observation/held", "observation/x", "action"]
+    assert store.episodes[0].metadata == {"env": "maze"} and "bonus -> left out" in notes(store)
+
+
+def test_json_lines_that_are_cut_off(table, out):
+    line = json.dumps({"state": [1, 2], "action": 0, "reward": 1.0})
+    with pytest.raises(ReplayError, match="a.jsonl: cut off"):
+        convert(table(f"{line}\n{line}\n{line[:20]}", "a.jsonl"), out)
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.parquet"])
+@pytest.mark.parametrize("keys", ["obs actions rewards done", "obs action reward dones"])
+def test_some_of_rllibs_names_do_not_make_a_file_its_own(tmp_path, converted, name, keys):
+    t = np.arange(60_000)  # more than is looked at to tell a format
+    columns = dict(zip(keys.split(), [t / 7, t % 2, t * 0.0, t % 20_000 == 19_999], strict=True))
+    if name == "a.json":
+        (tmp_path / name).write_text(json.dumps({k: v.tolist() for k, v in columns.items()}))
+    else:
+        pq.write_table(pa.table(columns), tmp_path / name)
+    store = converted(tmp_path / name)
+    assert lengths(store) == [20_000] * 3 and list(store.fields) == [
+        "observation",
+        "action",
+        "reward",
+    ]
