@@ -119,8 +119,12 @@ def dtype_pairs(given: Mapping[str, DTypeLike] | None) -> tuple[tuple[str, str],
 def recalling(options: Options, store: Path, sources: Sequence[Path]) -> Options:
     """An append reads as the store's last conversion of these sources did, or else its last."""
     history = list(contributions(Tables(store, read_manifest(store))))
-    if not (own := [each for each in history if each.path in sources] or history):
+    if not history:
         return options
-    earlier = Options.from_json(own[-1].options)
+    own = [each for each in history if each.path in sources]
+    earlier = Options.from_json((own or history)[-1].options)
+    for key in ("map", "dtypes") if own else ():  # new pairs add to those of these very sources
+        merged = dict(getattr(earlier, key)) | dict(getattr(options, key))
+        options = replace(options, **{key: tuple(sorted(merged.items()))})  # type: ignore[arg-type]
     unset = [key for key in RECALLED if getattr(options, key) == getattr(Options, key)]
     return replace(options, **{key: getattr(earlier, key) for key in unset})

@@ -27,6 +27,7 @@ from replaytool.sources.plain.reader import Reader, wishes
 
 _EXPERT_KEYS = {"obs", "actions", "episode_starts", "episode_returns"}
 _BUFFER_KEYS = {"observations", "actions", "rewards", "dones", "pos", "full"}
+_BUFFER_PICKLE = re.compile(rb"\x80.(\x95.{8})?(\x8c.|c)stable_baselines3.{,40}ReplayBuffer", re.S)
 _COLUMNS = ("observations", "next_observations", "actions", "rewards", "dones", "timeouts")
 
 
@@ -76,7 +77,7 @@ def read_npz(file: File, options: Options) -> Iterator[Event]:
 def glean(files: Sequence[File], options: Options) -> Found:
     for file in files:
         is_pickle = PICKLE.holds(file) or file.head.startswith(b"\x80")
-        if is_pickle and re.search(rb"stable_baselines3.{,40}ReplayBuffer", file.head[:120], re.S):
+        if is_pickle and _BUFFER_PICKLE.search(file.head[:200]):
             yield Task(file.name, [file], partial(read_pickle, file))
 
 
@@ -136,6 +137,9 @@ def _read_buffer(
     yield Note("Read as a Stable-Baselines3 replay buffer, in time order for each environment")
     if not successors:
         yield Note("With optimize_memory_usage, only the newest final observation is known")
+        yield Note(
+            "Such a buffer does not mark time limits, so they count as terminations", warning=True
+        )
         yield Note("Rows dropped that the newest observation overwrote", count * bool(is_full))
     for env in range(count):
         events = transitions.episodes(f"{stem}/env_{env}", stream(env), metadata)

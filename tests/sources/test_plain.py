@@ -278,3 +278,133 @@ def test_d4rls_names_in_a_layout_of_ones_own(tmp_path, out):
         file.update(stacked(SPELLINGS[1], EPISODES))
     convert(path, out)
     assert lengths(open_store(out)) == [6, 9, 7]
+
+
+NOISE = np.random.default_rng(0).random(22)
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        {"seq": np.arange(22)},
+        {"demo": NOISE > 0.5},
+        {"trial": (NOISE * 3).astype(int)},
+        {"t": np.arange(22) % 4},
+        {"first": np.arange(22) == 3},
+        {"term": np.arange(22) == 3},
+        {"count": 30},
+        {"prev_obs": np.roll(STEPS["obs"], 1, 0)},
+    ],
+    ids=lambda extra: next(iter(extra)),
+)
+def test_a_name_that_only_hints_needs_the_observations_behind_it(saved, converted, extra):
+    store = converted(saved(without("next_obs") | extra, "a.npz"))
+    assert lengths(store) == [6, 9, 7]
+    assert_array_equal(values(store, "observation"), STEPS["obs"])
+
+
+def test_a_mask_with_no_jump_is_no_ending(saved, converted):
+    arrays = named(NAMES[:3], walks([30], 0)[0][:3]) | {"mask": np.arange(30) % 9 != 4}
+    assert lengths(store := converted(saved(arrays))) == [30] and "info/mask" in store.fields
+
+
+def test_ids_that_each_run_uses_again(saved, converted):
+    columns = {"episode": np.repeat([0, 1, 0], [6, 9, 7]), "step": np.arange(22)}
+    path = saved(without("next_obs", "done") | columns | {"seed": np.repeat([1, 2], [15, 7])})
+    assert lengths(converted(path)) == [6, 9, 7]
+    assert lengths(converted(path, map={"episode": "seed,episode"})) == [6, 9, 7]
+
+
+def test_environments_that_take_turns(saved, converted):
+    first, second = (flat(NAMES, walks([5, 5], seed)) for seed in (1, 2))
+    table = {k: np.stack([first[k], second[k]], 1).reshape(20, *first[k].shape[1:]) for k in first}
+    store = converted(saved(table | {"env_id": np.arange(20) % 2}))
+    assert_array_equal(values(store, "observation"), np.r_[first["obs"], second["obs"]])
+
+
+def test_a_flag_goes_by_the_breaks_and_not_by_how_often_it_is_set(saved, converted):
+    short = walks([1, 1, 2, 1, 1, 3, 1, 1], 0)
+    store = converted(saved(tuples(joined(short))))
+    assert lengths(store) == [1, 1, 2, 1, 1, 3, 1, 1] and all(e.terminated for e in store.episodes)
+    inverted = flat(SPELLINGS[-1], EPISODES) | {"terminal_memory": 1.0 - STEPS["done"]}
+    assert all(each.terminated for each in converted(saved(inverted)).episodes)
+    store = converted(
+        saved([(s, a, n, float(d), 1.0) for s, a, _, n, d in tuples(joined(EPISODES))])
+    )
+    assert lengths(store) == [6, 9, 7] and values(store, "reward").tolist() == [1] * 22
+
+
+@pytest.mark.parametrize(
+    "arrange",
+    [
+        lambda t, s, n, d: (s, t % 2, -0.7, 1.0, n, d),
+        lambda t, s, n, d: (s, t % 2, 1.0, n, (t + 1) % 2),
+        lambda t, s, n, d: (s, 1.0, t % 2, n, d),
+    ],
+    ids=["log probability", "next action", "reward first"],
+)
+def test_tuples_in_another_order_are_refused_until_mapped(saved, converted, out, arrange):
+    steps = [arrange(t, s, n, d) for t, (s, _, _, n, d) in enumerate(tuples(joined(EPISODES)))]
+    with pytest.raises(ReplayError, match="in no order that is usual"):
+        convert(saved(steps), out)
+    assert lengths(converted(saved(steps), map={"action": 1})) == [6, 9, 7]
+
+
+def test_episodes_that_were_dumped_one_by_one(tmp_path, converted):
+    dumps = (pickle.dumps([(*step, False) for step in tuples(each)]) for each in EPISODES)
+    (path := tmp_path / "a.pkl").write_bytes(b"".join(dumps))
+    assert lengths(converted(path)) == [6, 9, 7]
+
+
+def test_equally_long_episodes_as_tuples_of_columns(saved, converted):
+    columns = [(list(range(n, n + 9)), [0] * 9, [-1] * 9) for n in (0, 40)]
+    assert lengths(converted(saved(columns))) == [9, 9]
+
+
+@pytest.mark.parametrize("filler", [np.nan, 7.0])
+def test_padding_that_is_not_zero(saved, converted, filler):
+    arrays = stacked(NAMES, EPISODES)
+    mask = np.arange(9) < arrays.pop("lengths")[:, None]
+    arrays = {key: arrays[key] for key in NAMES[:3]} | ({"mask": mask} if filler == 7 else {})
+    arrays["obs"][~mask], arrays["action"][~mask] = filler, -10
+    assert lengths(converted(saved(arrays), time_axis=1)) == [6, 9, 7]
+
+
+def test_the_resets_of_all_environments_are_judged_together(saved, converted):
+    def lane(seed):
+        first, second = walks([6, 5], seed)
+        reset = first[3][-1], np.zeros(2), 0.0, second[0][0], False
+        return [np.array(c) for c in zip(*tuples(first), reset, *tuples(second), strict=True)]
+
+    arrays = named(NAMES, (np.stack(each, 1) for each in zip(*map(lane, range(3)), strict=True)))
+    del arrays["next_obs"]
+    assert lengths(converted(saved(arrays), time_axis=0)) == [6, 5] * 3
+
+
+def test_what_only_looks_like_steps_stays_out(saved, converted):
+    folder = saved([(np.full(4, t), t % 2) for t in range(5)], "run/demos.pkl").parent
+    saved([np.ones((8, 4)), np.ones(8)], "run/policy.pkl")
+    (folder / "config.json").write_text('{"observation": ["x", "y"], "action": ["v", "w"]}')
+    (folder / "run.csv").write_text("episode,frames,reward,moves\n0,9,1,4\n1,8,2,5\n2,7,1,5\n")
+    assert lengths(converted(folder)) == [5]
+
+
+def test_sets_of_files_that_differ_by_a_prefix(tmp_path, converted):
+    (folder := tmp_path / "sets").mkdir()
+    for prefix, episodes in (("test", EPISODES[:1]), ("train", EPISODES[1:])):
+        for key, rows in flat(NAMES, episodes).items():
+            np.save(folder / f"{prefix}_{key}.npy", rows)
+    store = converted(folder)
+    assert lengths(store) == [6, 9, 7] and store.episodes[0].id == "sets/test"
+
+
+def test_groups_called_episode_and_arrays_saved_by_position(tmp_path, converted, out):
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        for number, episode in enumerate(EPISODES):
+            file.create_group(f"episode_{number}").update(named(NAMES, episode))
+    np.savez(tmp_path / "a.npz", *STEPS.values())
+    assert contents(converted(path), False) == contents(converted(tmp_path / "a.npz"), False)
+    with h5py.File(path, "w") as file:
+        file.update({f"run/step_{t}/{key}": np.ones(7) for t in range(3) for key in NAMES[:2]})
+    with pytest.raises(ReplayError, match="a group for each step"):
+        convert(path, out)

@@ -90,6 +90,9 @@ def test_as_people_save_it(table, converted, text):
         (CLEAN.replace("True", "2"), "a flag is 2"),
         (LINES[0], "a header and no rows"),
         ("obs,action\n[1. 2. ... 8. 9.],0\n[1. 2. ... 8. 9.],1", "shortened with '...'"),
+        ('obs,action,reward\n1,0,"1,250.5"\n2,0,750', "numbers with separators"),
+        ("obs\taction\treward\n1\t0\t1,500\n2\t0\t750", "commas may be decimal"),
+        ("obs,action,reward\n1,0,good\n2,0,bad", "'reward' holds text"),
         ('obs,action\n"1,5",0\n"2,5",1', "commas may be decimal"),
     ],
 )
@@ -188,3 +191,18 @@ def test_some_of_rllibs_names_do_not_make_a_file_its_own(tmp_path, converted, na
         "action",
         "reward",
     ]
+
+
+def test_numbers_that_json_has_as_text(table, converted):
+    steps = [{"obs": [str(t), "0.5"], "action": "up", "reward": f"{t}.5"} for t in range(3)]
+    store = converted(table(json.dumps(steps), "a.json"))
+    assert values(store, "reward").tolist() == [0.5, 1.5, 2.5]
+    assert values(store, "observation")[2].tolist() == [2, 0.5]
+
+
+def test_a_column_of_frame_numbers_chooses_the_images(tmp_path, table, converted):
+    (tmp_path / "run/images").mkdir(parents=True)
+    for number, frame in enumerate(frames := pictures(4)):
+        Image.fromarray(frame).save(tmp_path / f"run/images/{number}.png")
+    store = converted(table("frame,action\n0,1\n1,0\n3,1\n", "run/a.csv").parent)
+    assert_array_equal(values(store, "observation"), frames[[0, 1, 3]])

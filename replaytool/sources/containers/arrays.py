@@ -1,6 +1,7 @@
 """Containers of arrays, which are read a slice at a time: npz, npy, HDF5 and Zarr."""
 
 import io
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
@@ -13,7 +14,7 @@ from replaytool.sources.containers.base import Contents, Wishes
 from replaytool.sources.containers.pickled import load_any
 from replaytool.sources.containers.trees import arrays_in
 from replaytool.sources.decoders import hdf5, npy
-from replaytool.sources.decoders.rows import Rows
+from replaytool.sources.decoders.rows import Arrays, Rows
 from replaytool.sources.decoders.views import View, unusable
 from replaytool.sources.decoders.zarr_rows import ZarrRows, description
 from replaytool.sources.files import File
@@ -41,6 +42,8 @@ def open_npz(file: File, wishes: Wishes) -> Iterator[Contents]:
     with npy.open_npz(file) as arrays:
         has_steps = any(map(wishes.is_step_data, arrays))
         contents = Contents()
+        if all(re.fullmatch(r"arr_\d+", key) for key in arrays):  # saved by position
+            arrays = Arrays({key.removeprefix("arr_"): rows for key, rows in arrays.items()})
         for key, rows in arrays.items():
             if not rows.dtype.hasobject:
                 contents |= _members(key, rows if rows.shape else rows.load())

@@ -14,6 +14,7 @@ NOTHING = frozenset({"", "None", "null", "NULL", "NA", "N/A"})
 _FLAGS = {"true": True, "false": False}
 _NUMBER = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf(inity)?)", re.I | re.A)
 _COMMA_NUMBER = re.compile(r"[-+]?[\d.]*\d,\d+(e[-+]?\d+)?", re.I | re.A)
+_GROUPED = re.compile(r"[-+]?[1-9]\d{,2}([, '\xa0\u202f]\d{3})+([.,]\d+)?")
 _NUMERALS = re.compile(r"[\d\n.+\-einafty]*", re.I | re.A)
 # What printing wraps around numbers, as in `tensor([1.], device='cpu')` and `np.float32(1.0)`.
 _SETTINGS = re.compile(r",\s*(dtype|device|grad_fn|requires_grad)=[^,()\[\]]+")
@@ -27,14 +28,17 @@ def is_number(cell: str) -> bool:
     return bool(_NUMBER.fullmatch(cell) or _COMMA_NUMBER.fullmatch(cell))
 
 
-def parsed(cells: Sequence[str], first_row: int, has_decimal_commas: bool) -> Cells:
+def parsed(cells: Sequence[str], first_row: int, separator: str) -> Cells:
     """`first_row` numbers the first cell, for messages."""
     cells = list(map(str.strip, cells))
     gaps = None if NOTHING.isdisjoint(cells) else np.array([cell in NOTHING for cell in cells])
     filled = cells if gaps is None else [cell for cell in cells if cell not in NOTHING]
     if not filled:
         return Cells(len(cells))
-    values = _numbers(filled, has_decimal_commas)
+    # A spreadsheet that separates by semicolons does so because its commas are decimal.
+    commas = [cell for cell in filled if "," in cell] if separator == "\t" else []
+    is_unclear = separator == "," or (commas and all(map(_GROUPED.fullmatch, commas)))
+    values = _numbers(filled, has_decimal_commas=not is_unclear)
     if values is None:
         values = lists(filled)
     if values is None:
@@ -46,6 +50,11 @@ def parsed(cells: Sequence[str], first_row: int, has_decimal_commas: bool) -> Ce
     every = np.zeros((len(cells), *values.shape[1:]), values.dtype)
     every[~gaps] = values
     return Cells(len(cells), every, gaps)
+
+
+def spelled(texts: list[str]) -> Array | None:
+    """The numbers that were saved as these texts, if they all are."""
+    return _numbers(texts) if all(map(_NUMBER.fullmatch, texts)) else None
 
 
 def _numbers(cells: list[str], has_decimal_commas: bool = False) -> Array | None:
@@ -99,6 +108,8 @@ def _why_not_text(cells: list[str], first_row: int) -> str | None:
     commas = [(row, cell) for row, cell in odd if _COMMA_NUMBER.fullmatch(cell)]
     if commas and len(commas) == len(odd):
         return f"numbers whose commas may be decimal or not, like {commas[0][1]!r}"
+    if odd and all(_GROUPED.fullmatch(cell) or _COMMA_NUMBER.fullmatch(cell) for _, cell in odd):
+        return f"numbers with separators in them, like {odd[0][1]!r}"
     if odd and 2 * (len(odd) - len(commas)) <= len(rows):
         row, cell = next(each for each in odd if each not in commas)
         return f"numbers, and {cell[:40]!r} in row {row}"

@@ -79,7 +79,8 @@ def _layout(file: File) -> _Layout:
         if name not in cells.NOTHING
     )
     # pandas numbers the columns that it has no names for.
-    is_header |= width > 2 and names == list(map(str, range(len(names))))
+    are_whole = all(cell.strip().lstrip("-").isdigit() for row in below for cell in row)
+    is_header |= (width > 2 or not are_whole) and names == list(map(str, range(len(names))))
     return _Layout(separator, width, full[0], sample[full[0]] if is_header else None)
 
 
@@ -111,7 +112,7 @@ def _blocks(file: File, layout: _Layout, names: dict[int, str]) -> Iterator[dict
             return
         columns = list(zip(*block, strict=True))
         yield {
-            name: cells.parsed(columns[number], done + 1, layout.separator != ",")
+            name: cells.parsed(columns[number], done + 1, layout.separator)
             for number, name in names.items()
         }
         done += len(block)

@@ -12,6 +12,7 @@ import numpy as np
 
 from replaytool.fields import Array
 from replaytool.sources.blame import MalformedError
+from replaytool.sources.containers import cells
 from replaytool.sources.containers.base import Wishes
 from replaytool.sources.decoders.pickles import StandIn
 from replaytool.sources.decoders.rows import Rows
@@ -108,9 +109,10 @@ def _holds_records(value: Any, is_named: bool) -> bool:
     if not isinstance(value, list | tuple) or not value:
         return False
     first = plain(value[0])
-    if isinstance(first, list | tuple) and isinstance(plain(value[-1]), list | tuple):
+    some = [plain(item) for item in (*value[:_MAX_TUPLE_ITEMS], value[-1])]
+    if all(isinstance(item, list | tuple | None) for item in some) and first is not None:
         return _is_record(first, is_named) or _shape(first) is None
-    return all(isinstance(plain(item), dict) for item in value[:_MAX_TUPLE_ITEMS])
+    return all(isinstance(item, dict) for item in some[:-1])
 
 
 class _Walk:
@@ -241,7 +243,11 @@ class _Walk:
             self._put(name, unusable(name, what, (len(items),)))
             return
         self._spend(len(items) * math.prod(shape), name)
-        self._put(name, _stacked(items, name, shape))
+        rows: Rows = _stacked(items, name, shape)
+        if rows.dtype.kind == "U" and self._is_named(name) and len(present) == len(items):
+            numbers = cells.spelled(rows[:].ravel().tolist())
+            rows = rows if numbers is None else numbers.reshape(rows.shape)
+        self._put(name, rows)
 
 
 def _under(name: str, key: Any) -> str:

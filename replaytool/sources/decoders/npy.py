@@ -46,11 +46,18 @@ class NpyRows:
         self._whole: Array | None = None
         if size is None:
             return
+        if not self.dtype.hasobject and self._start + self._nbytes < size and self._has_more():
+            cause = "holds several arrays, one after the other"
+            raise MalformedError(cause, "Save them together, with numpy.savez")
         if not self.dtype.hasobject and self._start + self._nbytes != size:
             raise DamagedError(f"an array of shape {self.shape} does not fill its {size} bytes")
         check_present(
             "an array", self.shape, 1 if self.dtype.hasobject else self.dtype.itemsize, size
         )
+
+    def _has_more(self) -> bool:
+        self._stream.seek(self._start + self._nbytes)
+        return self._stream.read(6) == b"\x93NUMPY"
 
     def __getitem__(self, rows: slice) -> Array:
         if self._fortran or self._nbytes <= BLOCK_BYTES:

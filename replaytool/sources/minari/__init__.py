@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from replaytool.errors import BadReplayError
 from replaytool.sources.base import Format, Found, Options, Task, or_broken
 from replaytool.sources.blame import bad, blaming, expecting
-from replaytool.sources.decoders.hdf5 import is_hdf5, names_in, open_hdf5, root_keys
+from replaytool.sources.decoders.hdf5 import child, is_hdf5, names_in, open_hdf5, root_keys
 from replaytool.sources.files import File
 from replaytool.sources.minari.episodes import Shapes, leaf_shapes, read_hdf5, read_tables
 
@@ -47,7 +47,10 @@ def _holds_episodes(file: File, options: Options) -> bool:
     if options.format or file.location.stem == "main_data":
         return True
     try:
-        return any(map(_GROUP.fullmatch, root_keys(file)))
+        if (first := min(filter(_GROUP.fullmatch, root_keys(file)), default=None)) is None:
+            return False
+        with open_hdf5(file) as root:  # people number their own groups in the same way
+            return {"terminations", "truncations"} <= set(names_in(child(root, first)))
     except BadReplayError:
         return False  # reported by the last HDF5 format to look at it
 

@@ -1,6 +1,7 @@
 """MushroomRL 1.x and 2.x: data sets and replay memories, pickled or saved as `.msh`."""
 
 import io
+import itertools
 import pickletools
 import re
 import zipfile
@@ -93,7 +94,14 @@ def _starts_with_a_sample(file: File) -> bool:
         rows = first if isinstance(first, list) and first else later
         if size >= file.size or (rows and isinstance(rows[0], tuple | list) and len(rows) > 1):
             break
-    return bool(rows) and _is_sample(rows[0])
+    return bool(rows) and _is_sample(rows[0]) and not _goes_on_past_its_ends(rows)
+
+
+def _goes_on_past_its_ends(rows: Sequence[Any]) -> bool:
+    """Then the fifth item is something else, such as the next action."""
+    pairs = itertools.pairwise(filter(_is_sample, rows[:200]))
+    ends = [np.array_equal(row[3], then[0]) for row, then in pairs if row[4] and not row[5]]
+    return len(ends) > 2 and all(ends) and np.asarray(rows[0][4]).dtype != bool
 
 
 def _is_array_of_samples(file: File) -> bool:

@@ -44,6 +44,8 @@ def load_samples(file: File) -> list[Samples]:
             if file.head.startswith(b"\x93NUMPY"):
                 read_header(stream)
             saved = pickles.load(stream, classes=_CLASSES)
+            while isinstance(saved, list) and stream.tell() < file.size:  # dumped piece by piece
+                saved += pickles.load(stream, classes=_CLASSES)
         except Exception as error:
             raise explained(file, error, f", byte {stream.tell()}") from error
     return _samples(file, saved)

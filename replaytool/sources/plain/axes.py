@@ -124,7 +124,7 @@ class Axes:
         if len(proofs := self.proofs()) > 1:
             cause = f"axis 0 may be time, as {proofs[0]}, and so may axis 1, as {proofs[1]}"
             raise MalformedError(cause, _CHOOSE)
-        if self._has_flat_reward and 1 not in proofs:
+        if self._has_flat_reward and (1 not in proofs or self._shape[0] == 1):
             return None, []
         if not proofs and self._are_listed_episodes:
             text = "Each item of the list was taken for an episode. If it is a step of several "
@@ -135,9 +135,11 @@ class Axes:
         if not proofs or (0 in proofs and not self.has_wide_flags):
             return None, self._doubt() if not proofs or self._has_wide_reward else []
         [(axis, why)] = proofs.items()
-        if self._has_flat_reward and self._shape[0] > 1 and "gradually" in why:
+        is_weak = "gradually" in why
+        if self._has_flat_reward and is_weak:
             raise MalformedError(f"has one reward a row, yet axis 1 may be time, as {why}", _CHOOSE)
-        return axis, [Note(f"Axis {axis} is time, since {why}. For the other, pass --time-axis")]
+        text = f"Axis {axis} is time, since {why}. For the other, pass --time-axis"
+        return axis, [Note(text, warning=is_weak and not self.has_wide_singles)]
 
     @property
     def _has_flat_reward(self) -> bool:

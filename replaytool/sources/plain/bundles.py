@@ -1,5 +1,6 @@
 """Which files make one replay: a single one, or one for each array, and the images beside them."""
 
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,6 +19,7 @@ from replaytool.sources.plain import names
 from replaytool.sources.plain.labels import mapped_names
 from replaytool.sources.plain.reader import wishes
 
+_FRAME_NUMBER = re.compile(r"(frame|image|img|step)(_?(id|idx|index|no|num|number))?", re.I)
 _ZARR_NODES = ("zarr.json", ".zgroup")
 
 
@@ -83,9 +85,20 @@ class Bundle:
         steps = max(map(length_of, contents.values()), default=0)
         for name, numbered in self.series.items():
             if 2 * len(numbered) > steps and name not in contents:
-                contents[name] = pictures.series_rows(name, numbered, is_lazy)
+                contents[name] = _pictures(name, numbered, contents, is_lazy)
             else:
                 contents.noting([Note(f"Images in {name!r} left out, as they are not one a step")])
+
+
+def _pictures(name: str, numbered: dict[int, File], contents: Contents, is_lazy: bool) -> Rows:
+    """A column of frame numbers that skips some says which images belong to the steps."""
+    for key, rows in contents.items():
+        if _FRAME_NUMBER.fullmatch(key) and rows.dtype.kind in "iu" and len(rows.shape) == 1:
+            numbers = rows[:].tolist()
+            gaps = [after - before for before, after in itertools.pairwise(numbers)]
+            if gaps and min(gaps) > 0 and max(gaps) > 1 and numbered.keys() >= set(numbers):
+                return pictures.picture_rows(name, [numbered[n] for n in numbers], is_lazy)
+    return pictures.series_rows(name, numbered, is_lazy)
 
 
 def _under(name: str, opened: Contents) -> Mapping[str, Rows]:
@@ -113,16 +126,41 @@ def bundles(container: Container, files: Sequence[File], options: Options) -> It
     asked = mapped_names(options.map)
     for folder, own in by_folder.items():
         named = {_stem(file).rpartition("/")[2]: file for file in own}
-        roles = {name: _role(name, asked) for name in named}
-        kinds = set(roles.values())
-        has_partner = kinds & {"observation", "view"} or (container is NPY and len(kinds) > 1)
-        if container is not NPZ and ("asked" in kinds or ("action" in kinds and has_partner)):
-            members = {
-                name: file for name, file in named.items() if roles[name] or container is NPY
-            }
-            yield Bundle(own[0].name.rpartition("/")[0] or folder.name, members, container)
+        sets = {} if container is NPZ else _sets(named, asked, container)
+        for prefix, members in sets.items():
+            stem = own[0].name.rpartition("/")[0] or folder.name
+            yield Bundle(f"{stem}/{prefix}" if prefix else stem, members, container)
             own = [file for file in own if file not in members.values()]
         yield from (Bundle(_stem(file), {"": file}, container) for file in own)
+
+
+def _sets(
+    named: Mapping[str, File], asked: set[str], container: Container
+) -> dict[str, dict[str, File]]:
+    """The files that are named for their arrays. Sets that lie together differ by a prefix."""
+    groups: dict[str, dict[str, File]] = defaultdict(dict)
+    for name, file in named.items():
+        tails = (name[match.end() :] for match in re.finditer(r"^|[-_ .]", name))
+        tail = next(filter(names.is_exact, tails), name)
+        groups[name.removesuffix(tail).rstrip("-_ .")][tail] = file
+    whole = {key: own for key, own in groups.items() if key and _is_set(own, set(), False)}
+    if len(whole) > 1 and not asked:
+        return whole
+    if whole and not asked:
+        [own] = whole.values()
+        named = {name: file for name, file in named.items() if file not in own.values()} | own
+    if not _is_set(named, asked, container is NPY):
+        return {}
+    return {"": {k: file for k, file in named.items() if _role(k, asked) or container is NPY}}
+
+
+def _is_set(named: Mapping[str, File], asked: set[str], are_arrays: bool) -> bool:
+    """An array of actions needs no more, as its observations may be images."""
+    roles = {_role(name, asked) for name in named}
+    is_alone = are_arrays and (len(roles) > 1 or any(map(re.compile("actions?").fullmatch, named)))
+    return "asked" in roles or (
+        "action" in roles and (is_alone or bool(roles & {"observation", "view"}))
+    )
 
 
 def _role(name: str, asked: set[str]) -> str | None:

@@ -6,12 +6,11 @@ from replaytool.fields import Array, is_observation
 from replaytool.sources.base import Note
 from replaytool.sources.blame import MalformedError
 from replaytool.sources.decoders.rows import length_of, lengths_text, squeezed
-from replaytool.sources.decoders.views import gaps_of, is_numeric, preview
+from replaytool.sources.decoders.views import gaps_of, preview
 from replaytool.sources.plain import evidence
 from replaytool.sources.plain.reading import Reading
-from replaytool.sources.plain.rings import KEEP
 
-_JUMP = 3  # how many times an ordinary step a reset must move the observation
+_FEW_ROWS = 32
 
 
 def settle_gaps(reading: Reading) -> None:
@@ -81,83 +80,21 @@ def settle_spare_rows(reading: Reading, last: Array) -> None:
     reading.spare = ends if count == ends.sum() else np.arange(length) >= length - count
 
 
-def weigh_borders(reading: Reading, is_told: bool, drops_filler: bool) -> None:
-    """Look at how the observations move around the first flags. `is_told` trusts the flags."""
-    name = evidence.witness(reading.observed)
-    if name is None or reading.spare is not None or reading.unknown is not None:
-        return
-    observed, following = reading.columns[name], reading.successors.get(name)
-    if not 4 <= reading.length <= length_of(observed) <= reading.length + (following is None):
-        return
-    if following is not None and (following.shape != observed.shape or not is_numeric(following)):
-        return
-    seen, *after = preview(observed) if following is None else preview(observed, following)
-    seen = seen[: reading.length]
-    flagged = reading.marked("done", "terminated", "truncated")
-    ends = np.flatnonzero(flagged[1 : len(seen) - 2]) + 1
-    if not len(ends) or (np.diff(ends) < 3).any():
-        return
-    moves = evidence.distances(seen[1:], seen[:-1])
-    usual = float(np.median(moves))
-    before, at, later = (float(np.median(moves[ends + shift])) for shift in (-1, 0, 1))
-    is_unpaid = _are_unpaid(reading, ends + 1, len(seen))
-    if after:
-        breaks = evidence.unequal(after[0][:-1], seen[1:])
-        is_early, goes_on = (
-            breaks[ends - 1].all() and not breaks[ends].any(),
-            not breaks[ends].any(),
-        )
-    else:
-        is_early, goes_on = len(ends) > 1 and before > _JUMP * max(at, usual) > 0, True
-    if is_early and not is_told:
-        key = next(k for k, to in reading.account.items() if to.endswith(" flags"))
-        raise MalformedError(
-            f"the observations start afresh on the rows that {key!r} marks, and not after them",
-            f"If it marks first rows, pass --map is_first={key}, and otherwise --map done={key}",
-        )
-    if not goes_on or not drops_filler:
-        return
-    if (
-        is_unpaid is not False
-        and later > (1 if is_unpaid else _JUMP) * max(at, usual)
-        and (after or (len(ends) > 1 and later > _JUMP * max(at, usual) > 0))
-    ):
-        _drop_resets(reading, flagged)
-    elif after and at > _JUMP * max(later, usual) > 0:
-        reading.unknown = flagged
-        text = "Final observations dropped, as each is the next episode's first. "
-        reading.notes.append(Note(text + KEEP.replace("steps", "real"), int(flagged.sum()), True))
-    elif after and usual > 0:
-        text = "Files whose episodes start on the final observation of the one before"
-        reading.notes.append(Note(text, 1, warning=True))
-
-
-def _are_unpaid(reading: Reading, rows: Array, count: int) -> bool | None:
-    """Whether these rows have no reward while most have one. None if that shows nothing."""
-    if (rewards := reading.columns.get("reward")) is None or not is_numeric(rewards):
-        return None
-    paid = np.count_nonzero(rewards[:count].reshape(count, -1), axis=1) > 0
-    return False if paid[rows].any() else True if paid.mean() > 0.5 else None
-
-
-def _drop_resets(reading: Reading, flagged: Array) -> None:
-    """Gymnasium's vector environments spend the step after an ending on the reset."""
-    idle = np.r_[False, flagged[:-1]] & ~flagged
-    has_last = any(length_of(rows) > reading.length for rows in reading.observed.values())
-    spare = np.r_[idle[1:], has_last]
-    reading.flags["first"] = reading.marked("first") & ~idle
-    reading.keep(np.flatnonzero(~idle), but_observations=not reading.successors)
-    reading.spare = None if reading.successors else spare[~idle]
-    text = f"Rows dropped that only reset the environment, after an ending. {KEEP}"
-    reading.notes.append(Note(text, int(idle.sum()), warning=True))
-
-
 def note_lack_of_borders(reading: Reading) -> None:
     """For a file's only stream. If nothing in it speaks of episodes, it may still hold several."""
     has_final = any(length_of(rows) > reading.length for rows in reading.observed.values())
     if reading.flags or reading.successors or has_final:
         return
     name = evidence.witness(reading.observed)
+    vectors = [rows for rows in reading.columns.values() if rows.dtype.kind == "f"]
+    if (
+        reading.length <= _FEW_ROWS
+        and all(len(r.shape) == 1 for r in vectors)
+        and len(vectors) == 2
+        and "reward" not in reading.columns
+    ):
+        text = "Files read as a few steps of one number each. If each is one step, stack them first"
+        reading.notes.append(Note(text, 1, warning=True))
     jumps = name is not None and evidence.has_jumps(preview(reading.columns[name])[0])
     though = ", though its observations jump as at a reset" * jumps
     text = (

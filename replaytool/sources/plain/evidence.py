@@ -2,20 +2,21 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from replaytool.fields import Array
-from replaytool.sources.decoders.rows import Rows
+from replaytool.sources.decoders.rows import Rows, length_of
 from replaytool.sources.decoders.transitions import differs
-from replaytool.sources.decoders.views import is_numeric, preview
+from replaytool.sources.decoders.views import is_numeric, picked, preview
 
 _ENOUGH_PAIRS, _FEW_FEATURES = 200, 64
 
 
 def witness(observed: Mapping[str, Rows]) -> str | None:
     """The observation that best shows a jump: numbers that vary smoothly, and cheap to read."""
-    names = [name for name, rows in observed.items() if is_numeric(rows)]
+    names = [name for name, rows in observed.items() if is_numeric(rows) and 0 not in rows.shape]
 
     def merit(name: str) -> tuple[bool, bool]:
         return observed[name].dtype.kind == "f", len(observed[name].shape) > 1
@@ -81,7 +82,40 @@ def has_jumps(values: Array) -> bool:
 
 
 def is_blank(columns: Sequence[Rows], rows: slice) -> Array:
-    """Which of these rows are zero in every column."""
+    """Which of these rows are zero or NaN in every column."""
     blocks = [np.asarray(column[rows]) for column in columns]
-    filled = [(block != block.dtype.type()).reshape(len(block), -1).any(1) for block in blocks]
+    filled = [((b != b.dtype.type()) & (b == b)).reshape(len(b), -1).any(1) for b in blocks]
     return ~np.asarray(np.any(filled, 0))
+
+
+class Trail(NamedTuple):
+    """One observation, with the next observations if the file has them."""
+
+    seen: Rows
+    following: Rows
+
+    @classmethod
+    def of(cls, observed: Mapping[str, Rows], successors: Mapping[str, Rows]) -> "Trail | None":
+        if (name := witness(observed)) is None or length_of(seen := observed[name]) < 2:
+            return None
+        following = successors.get(name, seen)
+        return cls(
+            seen, following if following.shape == seen.shape and is_numeric(following) else seen
+        )
+
+    def gap(self, row: int, then: int) -> float:
+        """How far one row is from where the other led."""
+        return float(distances(self.following[row : row + 1], self.seen[then : then + 1])[0])
+
+    def gaps(self, order: Array | None = None) -> Array:
+        """Those between the first rows, as they lie or in this order."""
+        seen, following = preview(
+            *(each if order is None else picked(each, order) for each in self)
+        )
+        return distances(following[:-1], seen[1:])
+
+    def jumps_at(self, ends: Array) -> bool:
+        """Whether the marked rows look like the ends of episodes, as far as the first rows show."""
+        gaps = self.gaps()[: len(ends)]
+        at, others = gaps[marks := ends[: len(gaps)]], gaps[~marks]
+        return not len(at) or not len(others) or bool(np.median(at) > 2 * np.median(others))

@@ -6,12 +6,15 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from replaytool.errors import BadReplayError
 from replaytool.sources.base import Event, Found, Note, Options, Task, or_broken
 from replaytool.sources.blame import MalformedError
 from replaytool.sources.containers import CSV, JSON, NPZ, pictures
 from replaytool.sources.decoders.npy import npz_keys
 from replaytool.sources.decoders.rows import Rows, length_of
+from replaytool.sources.decoders.views import is_numeric, whole
 from replaytool.sources.files import File
 from replaytool.sources.plain import names
 from replaytool.sources.plain.bundles import Bundle, Pictures
@@ -21,6 +24,10 @@ from replaytool.sources.plain.positions import is_position
 from replaytool.sources.plain.reader import Reader, wishes
 from replaytool.units import some_of
 
+_OTHER = re.compile(
+    r"policy|model|weights|actor|critic|net|params|config|cfg|settings|args|spec|stats|metrics|"
+    r"progress|monitor|q?table|qvalues"
+)
 _STATISTIC = re.compile(r".*/(mean|std|var|min|max|low|high|shape|q\d\d)")
 
 
@@ -51,7 +58,23 @@ def _is_replay(bundle: Bundle, options: Options) -> bool:
             arrays, meanings = Reader(contents, options).labelled()
         except MalformedError:
             return False
-        return holds_steps(arrays, meanings, bool(options.map))
+        is_told = bool(options.map)
+        return holds_steps(arrays, meanings, is_told) and (
+            is_told or not _is_other(bundle, arrays, meanings)
+        )
+
+
+def _is_other(bundle: Bundle, arrays: Mapping[str, Rows], meanings: Mapping[str, Meaning]) -> bool:
+    """Weights, settings and logs may have arrays whose names or places are those of steps."""
+    roles = {meaning.role for meaning in meanings.values()}
+    if "next" in roles or not roles.isdisjoint(names.FLAGS):
+        return False
+    seen = [arrays[key] for key, meaning in meanings.items() if meaning.role == "observation"]
+    ids = (arrays[key] for key, meaning in meanings.items() if meaning.role == "ids")
+    counts = (whole(rows) for rows in ids if is_numeric(rows) and rows.shape == seen[0].shape[:1])
+    has_a_row_an_episode = any(2 < len(each) == len(np.unique(each)) for each in counts)
+    words = [word for word in names.words_of(bundle.stem.rpartition("/")[2]) if not word.isdigit()]
+    return has_a_row_an_episode or any(map(_OTHER.fullmatch, words[-1:]))
 
 
 def recognised(bundles: Iterable[Bundle], files: Sequence[File], options: Options) -> Found:

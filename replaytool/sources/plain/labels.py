@@ -76,7 +76,8 @@ def joined_columns(arrays: Mapping[str, Rows], kept: set[str]) -> dict[str, Rows
 class Labels:
     """The meanings of a file's arrays. They are settled once, and hold for all its parts."""
 
-    def __init__(self, pairs: Pairs) -> None:
+    def __init__(self, pairs: Pairs, is_lenient: bool = False) -> None:
+        self._is_lenient = is_lenient
         self._pairs, self._asked = pairs, mapped_names(pairs)
         self._known: dict[tuple[str, ...], dict[str, Meaning]] = {}
         self._places: dict[str, Meaning] | None = None
@@ -100,7 +101,8 @@ class Labels:
         if (guessed := self._known.get(tuple(joined))) is None:
             guessed = self._known[tuple(joined)] = self._guess(joined, others, given)
         for target, source in absent:
-            if not any(each[:2] == _meaning(target)[:2] for each in guessed.values()):
+            is_usual = any(each[:2] == _meaning(target)[:2] for each in guessed.values())
+            if not is_usual or not set("[,").isdisjoint(source):
                 cause = f"has no {source!r} for --map {target}={source}"
                 hint = f"{nearest(source, joined)} It has {some_of(list(map(repr, joined)), 12)}"
                 raise MalformedError(cause, hint.strip())
@@ -115,6 +117,8 @@ class Labels:
         numbers = [k for k in others if k.lower() == "frame" and others[k].dtype.kind in "iu"]
         keys = [key for key in others if key not in numbers or len(others[key].shape) > 1]
         found = names.meanings(keys, given.values())
+        if earlier := [key for key in keys if names.role_of(key) == "previous"]:
+            found = self._beside_earlier(earlier, keys, found, given)
         roles = {each.role for each in (*found.values(), *given.values())}
         if "observation" not in roles and "action" in roles:
             found |= _cameras({key: rows for key, rows in others.items() if key not in found})
@@ -127,18 +131,36 @@ class Labels:
             except MalformedError:
                 if not given:
                     raise
-                self._places = {}
-        mine = {key: each for key, each in self._places.items() if key in others}
+                self._places = positions.states(arrays)
         roles = {each.role for each in given.values()}
-        if len(mine) < len(self._places) and any(
-            given.get(key, each).role != each.role for key, each in self._places.items()
-        ):
-            mine = {}  # the user knows better, so the order was not the one that was guessed
-        mine = {key: each for key, each in mine.items() if each.role not in roles}
+        roles |= {"done", "not done"} if roles & {"done", "terminated"} else set()
+        mine = {
+            k: each for k, each in self._places.items() if k in others and each.role not in roles
+        }
+        if any(given.get(k, e).role != e.role == "observation" for k, e in self._places.items()):
+            mine = {}  # the first item is something else, so the order is none of the usual ones
         if mine and not given and not any(each.role == "next" for each in mine.values()):
             text = "Items with no name were taken in the usual order. If it is another, pass --map"
             self.notes[Note(text, warning=True)] = None
         return found | mine
+
+    def _beside_earlier(
+        self,
+        earlier: list[str],
+        keys: list[str],
+        found: dict[str, Meaning],
+        given: dict[str, Meaning],
+    ) -> dict[str, Meaning]:
+        """`prev_obs` may be where the action was taken, or only history. No data can tell."""
+        later = next((key for key, each in found.items() if each.role == "next"), None)
+        if later is None or earlier[0] not in found or names.role_of(later) == "next":
+            return found
+        if self._is_lenient and names.is_exact(later):
+            found = names.meanings([key for key in keys if key not in earlier], given.values())
+        ours, other = (earlier[0], later) if earlier[0] in found else (later, earlier[0])
+        text = f"Actions were taken to follow {ours!r}. If not, pass --map observation={other}"
+        self.notes[Note(text, warning=True)] = None
+        return found
 
 
 def _cameras(arrays: Mapping[str, Rows]) -> dict[str, Meaning]:

@@ -47,7 +47,8 @@ _LIKELY = {
     "stops": f"{_RUN}_ends?(_(idxs?|indices|index))?|end_(idxs?|indices)",
     "starts": f"({_RUN}_)?(offsets|starts|start_(idxs?|indices|index))",
     "lengths": f"({_RUN}_)?(lens?|lengths?)|steps_per_{_RUN}",
-    "ids": f"{_RUN}(_(ids?|idxs?|index|indices|num|number|no|nr))?|eps_id|(n|num|i)_episode",
+    "ids": f"({_RUN}|env|worker)(_(ids?|idxs?|index|indices|num|number|no|nr))?|eps_id|"
+    "(n|num|i)_episode|agent_id",
     "counter": f"({_RUN}_)?(t|steps?|time_?steps?)(_(id|idx|index|num|number|no|count))?",
     "position": "pos|position|ptr|pointer|idx|index|top|cursor|next_idx|(cntr|counter|count)",
     "size": "(crt_|n_|num_|real_)?(size|filled|entries|stored)",
@@ -68,7 +69,7 @@ _STATISTIC = re.compile("mean|stds?|var|dims?|shape|space|spec|names?|rms|low|hi
 _ABOUT = re.compile(
     f"{_STATISTIC.pattern}|avg|min|max|sum|total|size|type|masks?|"
     "probs?|log|logp|logits|prob|dist|hidden|rnn|lstm|recurrent|init|initial|"
-    "values?|q|count|num|n|len|scale|bounds?|noise|loss|random|rng|optimizer|"
+    "values?|q|count|num|n|len|scale|bounds?|noise|loss|entropy|kl|random|rng|optimizer|"
     "model|pred|predicted|delta|diff|error|id|idx|index|repeat|legal|valid|available|norm"
 )
 _WEIGHTS = re.compile(r"(weight|bias|kernel)(_\w+|:0)?$|running_(mean|var)|exp_avg|state_dict")
@@ -146,6 +147,10 @@ def is_step_data(key: str) -> bool:
 def is_plainly_a_replays(key: str) -> bool:
     """A log has rewards too."""
     return _fitting(_EXACT, key.partition("/")[0].lower()) in set(STEP_ROLES) - {"reward"}
+
+
+def is_exact(key: str) -> bool:
+    return _fitting(_EXACT, key.rpartition("/")[2].lower()) is not None
 
 
 def is_needed(key: str) -> bool:

@@ -95,7 +95,9 @@ def _outline(bundle: Bundle, images: Pictures, options: Options) -> Outline:
                 entry.meaning = account.get(entry.name, "")
     except ReplayError as error:
         result.problem = str(error)
-        told = re.search(r"--time-axis \d|--map (\S+=\S+\w|'.*')", error.remedy)
+        told = re.search(
+            r"--time-axis \d|(?<=pass )--map \S+=\S+\w|(?<=with )--map '.*'", error.remedy
+        )
         result.flags = (
             shlex.split(told[0]) if told and meanings else [*_suggested(arrays, meanings)]
         )
@@ -130,6 +132,8 @@ def _suggested(arrays: Mapping[str, Rows], meanings: Mapping[str, Meaning]) -> I
     if len(unknown) == 1 and not roles and arrays[unknown[0]].shape[1:2] > (1,):
         pairs = {"observation": f"{unknown[0]}[:-1]", "action": f"{unknown[0]}[-1]"}
         unknown = []
+    if len(unknown) in (3, 4, 5) and not roles and all(map(str.isdigit, unknown)):
+        pairs, unknown = dict(zip(("observation", "action", "reward"), unknown, strict=False)), []
     if "action" not in roles and len(unknown) > ("observation" not in roles):
         pairs["action"] = unknown.pop()
     if "observation" not in roles and unknown:

@@ -2,20 +2,23 @@
 
 `parts` finds the groups that hold steps, `labels` what each array means, `axes` which axis is time,
 and `rings` which rows are in use. That makes a `reading`, whose borders come from its flags and
-`indexes`. `checks` holds it against the data, and `episodes` cuts it up.
+`indexes`. `checks` and `resets` hold it against the data, and `episodes`
+cuts it up.
 """
 
 import itertools
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from replaytool.fields import is_under
 from replaytool.sources.base import Event, Note, Options
+from replaytool.sources.blame import MalformedError
 from replaytool.sources.containers.base import Wishes
 from replaytool.sources.decoders.rows import Rows, length_of
 from replaytool.sources.decoders.transitions import Borders
-from replaytool.sources.plain import checks, episodes, indexes, names, rings
+from replaytool.sources.plain import checks, episodes, indexes, names, resets, rings
 from replaytool.sources.plain.axes import Axes
 from replaytool.sources.plain.labels import Labels, mapped_names
 from replaytool.sources.plain.names import Meaning
@@ -62,7 +65,8 @@ class Reader:
     ) -> None:
         self._options, self._is_lenient = options, is_lenient
         self._parts = Parts(arrays, wishes(options).is_step_data)
-        self._labels = Labels(options.map)
+        self._labels = Labels(options.map, is_lenient)
+        self._drops_filler = options.switch("filler") != "keep"
         first = list(itertools.islice(self._parts, _PARTS_SAMPLED))
         self._is_whole = len(first) == 1
         # The longest shows most of what its arrays are.
@@ -74,42 +78,57 @@ class Reader:
         return self._labels((part or self.sample).arrays)
 
     def streams(self) -> Iterator[Stream]:
-        axis, notes = Axes(*self.labelled()).time_axis(self._options.time_axis, self._is_lenient)
-        for part in self._parts:
-            arrays, meanings = self.labelled(part)
-            axes = Axes(arrays, meanings)
-            if axis is not None:
-                axes.time_axis(1, self._is_lenient)  # every part must have both axes
-            for lane in [arrays] if axis is None else axes.lanes(axis):
-                if stream := self._stream(part.label, lane, meanings, is_padded=axis == 1):
-                    stream.reading.notes += [*notes, *self._labels.notes]
-                    notes, self._labels.notes = [], {}
-                    yield stream
-
-    def _stream(
-        self, label: str, arrays: Mapping[str, Rows], meanings: dict[str, Meaning], is_padded: bool
-    ) -> Stream | None:
         options = self._options
-        drops_filler = options.switch("filler") != "keep"
-        arrays, notes = rings.in_time_order(arrays, meanings, is_padded, drops_filler)
+        axis, notes = Axes(*self.labelled()).time_axis(options.time_axis, self._is_lenient)
+        is_told = options.split_on != "auto" or bool(mapped_names(options.map, names.FLAGS))
+        for part in self._parts:
+            for readings in self._readings(part, axis):
+                resets.settle(readings, is_told, self._drops_filler)
+                for reading in readings:
+                    reading.notes += [*notes, *self._labels.notes]
+                    notes, self._labels.notes = [], {}
+                    yield Stream(part.label, reading, self._borders(reading, axis))
+
+    def _readings(self, part: Part, axis: int | None) -> Iterator[list[Reading]]:
+        """Environments that ran side by side come together, and episodes one at a time."""
+        if re.search(r"(^|/)(step|t|timestep|frame)[-_ ]?\d+$", part.label, re.IGNORECASE):
+            cause = f"has a group for each step, like {part.label!r}"
+            raise MalformedError(cause, "Stack each episode's steps into arrays")
+        arrays, meanings = self.labelled(part)
+        if axis is None:
+            yield self._reading(arrays, meanings)
+            return
+        Axes(arrays, meanings).time_axis(1, self._is_lenient)  # every part must have both axes
+        if axis == 1 and self._drops_filler:
+            arrays, meanings = rings.with_lengths_for_a_mask(arrays, meanings)
+        lanes = Axes(arrays, meanings).lanes(axis)
+        readings = (self._reading(lane, meanings, is_padded=axis == 1) for lane in lanes)
+        yield from readings if axis == 1 else [list(itertools.chain(*readings))]
+
+    def _reading(
+        self, arrays: Mapping[str, Rows], meanings: Mapping[str, Meaning], is_padded: bool = False
+    ) -> list[Reading]:
+        """None for a row of a stack that is all padding."""
+        arrays, notes = rings.in_time_order(arrays, meanings, is_padded, self._drops_filler)
         acts = [arrays[key] for key, each in meanings.items() if each.role == "action"]
         if is_padded and acts and not any(map(length_of, acts)):
-            return None
+            return []
         reading = sort_out(arrays, meanings)
         reading.notes += notes
         indexes.mark_borders(reading, arrays, meanings)
         checks.settle_gaps(reading)
-        is_told = options.split_on != "auto" or bool(mapped_names(options.map, names.FLAGS))
-        checks.weigh_borders(reading, is_told, drops_filler)
-        borders = episodes.borders_of(reading, options)
+        return [reading]
+
+    def _borders(self, reading: Reading, axis: int | None) -> Borders:
+        borders = episodes.borders_of(reading, self._options)
         checks.settle_spare_rows(reading, borders.last)
-        if self._is_whole and not is_padded and not borders.last.any():
+        if self._is_whole and axis != 1 and not borders.last.any():
             checks.note_lack_of_borders(reading)
         for role in ("observation", "action"):
             if not any(is_under(name, role) for name in reading.columns):
                 text = f"Files with no {role}. If an array is it, pass --map {role}=NAME"
                 reading.notes.append(Note(text, 1, warning=True))
-        return Stream(label, reading, borders)
+        return borders
 
     def events(self, stem: str, is_numbered: bool = False) -> Iterator[Event]:
         """An id is the stem, then the group's label, and a number if there are several."""

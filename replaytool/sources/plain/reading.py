@@ -20,7 +20,8 @@ from replaytool.sources.decoders.views import (
     within_rows,
 )
 from replaytool.sources.naming import MAX_METADATA_VALUES, distinct
-from replaytool.sources.plain.names import FLAGS, STEP_ROLES, Meaning
+from replaytool.sources.plain.evidence import Trail
+from replaytool.sources.plain.names import FLAGS, STEP_ROLES, Meaning, role_of
 
 
 @dataclass
@@ -44,6 +45,10 @@ class Reading:
     @property
     def observed(self) -> dict[str, Rows]:
         return {name: rows for name, rows in self.columns.items() if is_observation(name)}
+
+    @property
+    def trail(self) -> Trail | None:
+        return Trail.of(self.observed, self.successors)
 
     def marked(self, *roles: str) -> Array:
         marks = [self.flags[role] for role in roles if role in self.flags]
@@ -77,8 +82,15 @@ def sort_out(arrays: Mapping[str, Rows], meanings: Mapping[str, Meaning]) -> Rea
     meanings = _with_whole_successors(arrays, meanings)
     reading = Reading(_length(arrays, meanings))
     wanted: dict[str, str] = {}
-    for key, rows in arrays.items():
-        role, name, is_sure = meanings.get(key, Meaning("info", is_sure=False))
+    other = Meaning("info", is_sure=False)
+
+    def turn(key: str) -> int:
+        """Flags are held against the observations, and doubtful ones against the others."""
+        meaning = meanings.get(key, other)
+        return (meaning.role in FLAGS) * (2 - meaning.is_sure)
+
+    for key, rows in sorted(arrays.items(), key=lambda pair: turn(pair[0])):
+        role, name, is_sure = meanings.get(key, other)
         if role in FLAGS and _flag(reading, key, role, rows, is_sure):
             continue
         if role in STEP_ROLES:
@@ -97,6 +109,11 @@ def sort_out(arrays: Mapping[str, Rows], meanings: Mapping[str, Meaning]) -> Rea
         reading.columns[names[key]] = arrays[key]
         reading.account[key] = names[key] + " (without its last row)" * is_longer
     reading.notes += renamed
+    if not reading.successors and (unused := [k for k in wanted if role_of(k) == "next"]):
+        text = f"{unused[0]!r} does not fit the observation, so it gives no final observations. "
+        reading.notes.append(
+            Note(f"{text}Choose its part with --map next_observation=", warning=True)
+        )
     return reading
 
 
@@ -138,9 +155,14 @@ def _length(arrays: Mapping[str, Rows], meanings: Mapping[str, Meaning]) -> int:
         cause = f"has no key for observations or actions, only {', '.join(arrays) or 'nothing'}"
         raise MalformedError(cause, "Say which they are with --map; `replaytool inspect` helps")
     for key, rows in essential.items():
-        if problem := problem_of(rows) or ("" if rows.shape else "no rows"):
+        if problem := problem_of(rows) or (
+            "" if rows.shape else "one value, not one for each step"
+        ):
             remedy = f"Mend that, or set it aside with --map 'info/{key}={key}'"
-            raise MalformedError(f"{key!r} holds {problem}", remedy)
+            is_only = meanings[key].field == "observation"
+            raise MalformedError(f"{key!r} holds {problem}", "Mend that" if is_only else remedy)
+        if meanings[key].role == "reward" and rows.dtype.kind in "US":
+            raise MalformedError(f"{key!r} holds text, not numbers", "Save it again as numbers")
     counted = [rows for key, rows in essential.items() if meanings[key].role != "observation"]
     length = (counted or list(essential.values()))[0].shape[0]
     if not length or any(rows.shape[0] != length for rows in counted):
@@ -180,7 +202,9 @@ def _flag(reading: Reading, key: str, role: str, rows: Rows, is_sure: bool) -> b
             raise MalformedError(cause, f"Save it again, or {aside}")
         if size not in (1, length) or not is_numeric(rows):
             cause = f"{key!r} is {rows.dtype} of shape {rows.shape}, not one flag for each step"
-            raise MalformedError(cause, f"Save bools, or pass --time-axis, or {aside}")
+            raise MalformedError(
+                cause, f"Save bools, or {'pass --time-axis, or ' * (size > length)}{aside}"
+            )
         marks = _marks(key, rows, aside) ^ (meaning != role)
         if meaning in reading.flags:
             raise _twice(key)
@@ -188,13 +212,33 @@ def _flag(reading: Reading, key: str, role: str, rows: Rows, is_sure: bool) -> b
         if is_sure:
             raise
         return False
-    in_runs = (marks[1:] & marks[:-1]).sum() > marks.sum() / 2
-    if not is_sure and (size < length or (in_runs and (meaning != role or marks.mean() > 0.25))):
-        return False  # such as a mask of valid rows
+    if not is_sure:
+        is_mostly_set = (
+            role in ("done", "terminated") and marks[:-1].sum() / size > 0.5 and not marks.all()
+        )
+        if (
+            is_mostly_set
+            and reading.successors
+            and (trail := reading.trail)
+            and trail.jumps_at(~marks)
+        ):
+            marks, role = ~marks, f"not {role}"  # some keep `1 - done` under such a name
+        if size < length or not _is_credible(reading, role, marks):
+            return False
     reading.flags[meaning] = np.pad(marks, (length - size, 0))
     words = {"first": "episode starts", "last": "episode ends"}
     reading.account[key] = words.get(role, f"{role} flags")
     return True
+
+
+def _is_credible(reading: Reading, role: str, marks: Array) -> bool:
+    """For a name that only hints at flags. It may be a mask of valid rows, or any other event."""
+    is_inverted = role.startswith("not ")
+    if (marks[1:] & marks[:-1]).sum() > marks.sum() / 2 and (is_inverted or marks.mean() > 0.25):
+        return False
+    if (trail := reading.trail) is None or not (is_inverted or reading.last.any()):
+        return True
+    return trail.jumps_at((np.roll(marks, -1) if role == "first" else marks) & ~reading.last)
 
 
 def _marks(key: str, rows: Rows, aside: str) -> Array:

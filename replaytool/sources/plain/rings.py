@@ -1,9 +1,11 @@
 """Preallocated arrays and ring buffers: which rows hold steps, and in what order."""
 
+import re
 from collections.abc import Mapping
 
 import numpy as np
 
+from replaytool.fields import Array
 from replaytool.sources.base import Note
 from replaytool.sources.blame import MalformedError
 from replaytool.sources.decoders.rows import Rows, blocks, length_of
@@ -18,6 +20,7 @@ from replaytool.sources.decoders.views import (
 from replaytool.sources.plain import evidence
 from replaytool.sources.plain.names import STEP_ROLES, Meaning
 
+_MASK = re.compile(r"(attention_|valid_|loss_)?masks?|(is_)?valids?|filled", re.IGNORECASE)
 KEEP = "If they are steps, pass --option filler=keep"
 
 
@@ -42,20 +45,29 @@ class _Buffer:
         acts = [rows for rows in self.having("action", "reward", "next").values() if rows.shape]
         later = slice(row + 1, min(row + 3, self.capacity))
         is_idle = not acts or evidence.is_blank(acts, slice(row, row + 1)).all()
-        return bool(
-            is_idle and (later.start == later.stop or evidence.is_blank(self.steps, later).all())
-        )
+        is_idle = is_idle or self.blank(slice(row, row + 1)).all()
+        return bool(is_idle and (later.start == later.stop or self.blank(later).all()))
 
-    def continues(self, row: int, then: int) -> bool | None:
-        """Whether one row's next observation is the other's observation, if the file says."""
-        seen = {self._meanings[key].field: rows for key, rows in self.having("observation").items()}
-        pairs = [
-            (np.asarray(rows[row : row + 1]), np.asarray(seen[field][then : then + 1]))
-            for key, rows in self.having("next").items()
-            if (field := self._meanings[key].field) in seen
-            and rows.shape == seen[field].shape != ()
-        ]
-        return not any(evidence.unequal(*pair)[0] for pair in pairs) if pairs else None
+    def blank(self, rows: slice) -> Array:
+        """Which of these rows hold nothing, or an observation that is all NaN."""
+        marks = evidence.is_blank(self.steps, rows)
+        for seen in self.having("observation").values():
+            if seen.dtype.kind == "f" and seen.shape[1:] and len(self.having("observation")) == 1:
+                marks |= np.isnan(seen[rows]).reshape(len(marks), -1).all(1)
+        return marks
+
+    def is_seam(self, oldest: int) -> bool | None:
+        """Whether the last row leads to the first better than rows do across this one."""
+        seen, following = (
+            {self._meanings[key].field: rows for key, rows in self.having(role).items()}
+            for role in ("observation", "next")
+        )
+        if (trail := evidence.Trail.of(seen, following)) is None:
+            return None
+        wrap, seam = trail.gap(self.capacity - 1, 0), trail.gap(oldest - 1, oldest)
+        if trail.following is not trail.seen and bool(wrap) != bool(seam):
+            return not wrap
+        return True if 3 * wrap < seam else None
 
     def cut(self, count: int) -> dict[str, Rows]:
         """An array with a spare row keeps one."""
@@ -64,6 +76,22 @@ class _Buffer:
             for key, rows in self.arrays.items()
             for spare in [length_of(rows) - self.capacity]
         }
+
+
+def with_lengths_for_a_mask(
+    arrays: dict[str, Rows], meanings: dict[str, Meaning]
+) -> tuple[dict[str, Rows], dict[str, Meaning]]:
+    """In a stack of episodes, a mask of the real steps only gives their lengths."""
+    for key, rows in arrays.items():
+        is_told = key in meanings and meanings[key].is_sure
+        if _MASK.fullmatch(key) and not is_told and is_numeric(rows) and len(rows.shape) == 2:
+            mask = whole(rows)
+            lengths = np.count_nonzero(mask, axis=1)
+            is_prefix = (mask == (np.arange(mask.shape[1]) < lengths[:, None])).all()
+            # With no more than one zero in a row, it may as well be `1 - done`.
+            if is_prefix and lengths.min() < mask.shape[1] - 1:
+                return arrays | {key: lengths}, meanings | {key: Meaning("lengths", is_sure=False)}
+    return arrays, meanings
 
 
 def in_time_order(
@@ -79,21 +107,24 @@ def in_time_order(
         is_agreed = (
             key in lengths or 0 in fulls or count in {*sizes.values()} & {*positions.values()}
         )
-        if count < capacity and 1 not in fulls and (is_agreed or buffer.is_blank_from(count)):
+        if count >= capacity or 1 in fulls:
+            continue
+        if (is_blank := buffer.is_blank_from(count)) or (is_agreed and drops_filler):
             if not count and not is_padded:
                 raise MalformedError(
                     f"holds no steps, as its {key!r} is 0", "Save it when it has some"
                 )
-            return buffer.cut(count), [Note(f"Unused rows dropped, past {key!r}", capacity - count)]
+            is_sure = is_blank or key in lengths
+            text = f"Unused rows dropped, past {key!r}" + f". {KEEP}" * (not is_sure)
+            return buffer.cut(count), [Note(text, capacity - count, warning=not is_sure)]
     is_full = 1 in fulls or capacity in sizes.values()
     for key, position in positions.items():
         if not (oldest := position % capacity):
             continue
-        wraps, goes_on = buffer.continues(capacity - 1, 0), buffer.continues(oldest - 1, oldest)
-        is_ring = is_full or position > capacity
-        if (wraps and not goes_on) or (is_ring and (wraps or not goes_on)):
+        is_seam = buffer.is_seam(oldest)
+        if is_seam or (is_full and is_seam is None):
             return _rolled(buffer, key, oldest)
-        if wraps is None:
+        if is_seam is None:
             text = f"Rows were kept in their order. If {key!r} is where a full ring writes next, "
             return arrays, [Note(f"{text}save it again with full=True", warning=True)]
     if drops_filler and (count := _filled(buffer, is_padded)) < capacity:
@@ -124,15 +155,19 @@ def _filled(buffer: _Buffer, is_padded: bool) -> int:
         if is_numeric(rows) and size_of(rows) == length_of(rows) == capacity
     ]
     ended = np.logical_or.reduce([np.zeros(capacity, bool), *endings])
-    if is_padded and ended.any() and ended[(first := int(ended.argmax())) :].all():
-        return first + 1
     seen = [rows for rows in buffer.having("observation").values() if rows.shape]
+    if is_padded and ended.any():
+        first = int(ended.argmax())
+        later = slice(first + 2, capacity)  # the row between may hold a final observation
+        is_idle = bool(seen) and first + 2 < capacity and evidence.is_blank(seen, later).all()
+        if is_idle or ended[first:].all():
+            return first + 1
     last = slice(capacity - 1, capacity)
-    if not seen or not capacity or not evidence.is_blank(buffer.steps, last)[0]:
+    if not seen or not capacity or not buffer.blank(last)[0]:
         return capacity
     count = 0
     for rows in blocks(buffer.having(*STEP_ROLES), 0, capacity):
-        used = np.flatnonzero(~evidence.is_blank(buffer.steps, rows))
+        used = np.flatnonzero(~buffer.blank(rows))
         count = rows.start + int(used[-1]) + 1 if len(used) else count
     # With a spare row for each array of observations, the last that is filled is the final one.
     has_spare = all(length_of(rows) > capacity for rows in seen)
