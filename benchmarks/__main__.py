@@ -7,7 +7,7 @@ from importlib import import_module
 from pathlib import Path
 
 SECTIONS = (
-    *("reading", "sampling", "scale", "growth"),
+    *("training", "reading", "sampling", "scale", "growth"),
     *("video", "cameras", "frameworks", "datasets", "files"),
 )
 

@@ -7,10 +7,13 @@ from replaytool.fields import Field
 from replaytool.moved import leave_forwarding_addresses
 from replaytool.reader.batches import Batches
 from replaytool.reader.episodes import Episode
+from replaytool.reader.goals import Goal
 from replaytool.reader.lanes import Lanes
+from replaytool.reader.mixtures import Mixture, mix
 from replaytool.reader.sequences import Sequences
-from replaytool.reader.statistics import load_statistics, save_statistics
+from replaytool.reader.statistics import load_statistics, normalize, save_statistics
 from replaytool.reader.store import Store, open_store
+from replaytool.reader.transitions import Transitions
 from replaytool.system import late_import
 from replaytool.version import VERSION
 
@@ -19,6 +22,7 @@ if TYPE_CHECKING:
     from replaytool.conversion.report import Report
     from replaytool.conversion.run import convert
     from replaytool.sources.base import Format
+    from replaytool.store.deriving import add_field
     from replaytool.store.writer import Writer, create_store
     from replaytool.verification.files import Finding
     from replaytool.verification.run import Verdict, verify
@@ -30,18 +34,24 @@ __all__ = [
     "Field",
     "Finding",
     "Format",
+    "Goal",
     "Inspection",
     "Lanes",
+    "Mixture",
     "ReplayError",
     "Report",
     "Sequences",
     "Store",
+    "Transitions",
     "Verdict",
     "Writer",
+    "add_field",
     "convert",
     "create_store",
     "inspect",
     "load_statistics",
+    "mix",
+    "normalize",
     "open_store",
     "save_statistics",
     "verify",
@@ -55,6 +65,7 @@ _LAZY = {
     "Report": "replaytool.conversion.report",
     "Verdict": "replaytool.verification.run",
     "Writer": "replaytool.store.writer",
+    "add_field": "replaytool.store.deriving",
     "convert": "replaytool.conversion.run",
     "create_store": "replaytool.store.writer",
     "inspect": "replaytool.conversion.inspection",

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
+from numbers import Real
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -31,6 +32,15 @@ def integer(name: str, value: Any, least: int | None = 0, most: int | None = Non
     if most is not None and number > most:
         raise ArgumentError(f"{name}={number} is too large. The most it can be is {most}.")
     return number
+
+
+def fraction(name: str, value: Any) -> float:
+    """`value` as a float, if it is from 0 to 1."""
+    if not isinstance(value, Real) or is_flag(value):
+        raise ArgumentTypeError(f"{name} must be a number from 0 to 1, not {value!r}.")
+    if not 0 <= float(value) <= 1:
+        raise ArgumentError(f"{name}={value}. It must be from 0 to 1.")
+    return float(value)
 
 
 def position(what: str, index: Any, count: int) -> int:

@@ -19,13 +19,28 @@ _FIRST = {"observation": 0, "action": 1, "reward": 2}
 
 @dataclass(frozen=True)
 class Field:
-    """What one step holds under a name. Text is stored as codes that index `categories`."""
+    """What one step holds under a name. Text is stored as codes that index `categories`.
+
+    `names` has a label for each element of a step, such as a robot's joints, where they are known.
+    """
 
     name: str
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     categories: list[str] | None = None
     codec: str = field(default="raw", compare=False)
+    names: list[str] | None = field(default=None, compare=False)
+
+    def decode(self, codes: npt.ArrayLike) -> Any:
+        """The words of these codes: a string for one, and an array of that shape for several."""
+        if self.categories is None:
+            raise ArgumentError(f"{self.name!r} does not hold text, so it has nothing to decode.")
+        given, count = np.asarray(codes), len(self.categories)
+        if given.size and (
+            given.dtype.kind not in "iu" or not 0 <= given.min() <= given.max() < count
+        ):
+            raise ArgumentError(f"The codes of {self.name!r} are the whole numbers below {count}.")
+        return np.array(self.categories, object)[given.astype(np.intp)]
 
     def __repr__(self) -> str:
         text = "" if self.categories is None else f", {len(self.categories)} categories"

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 from helpers import contents
 
-from replaytool import ReplayError, convert, create_store, verify
+from replaytool import ReplayError, add_field, convert, create_store, open_store, verify
 from replaytool.conversion import plan, rounds
 from replaytool.layout import arrays
 from replaytool.store import disk
@@ -53,7 +53,7 @@ def episodes(first):
 
 
 def record(path):
-    with create_store(path, append=True) as writer:
+    with create_store(path, append=True, metadata={"site": "a"}) as writer:
         for name, steps in episodes(2):
             writer.add_episode(steps, id=name)
 
@@ -84,7 +84,14 @@ def main(folder, scenario, fault):
             shutil.copytree(folder / "old.zarr", out)
 
     def operate():
-        record(out) if scenario == "record" else convert(folder / "new", out, **options)
+        if scenario == "record":
+            record(out)
+        elif scenario != "add_field":
+            convert(folder / "new", out, **options)
+        elif "sum" not in open_store(out).fields:
+            add_field(out, "sum", lambda episode: episode["action"].sum(1))
+        else:  # any later writer tidies up
+            create_store(out, append=True).close()
 
     def state():
         return contents(out) if out.exists() else None

@@ -23,7 +23,15 @@ from replaytool.store.transaction import Transaction
 @pytest.mark.parametrize("fault", ["full", "exit"])
 @pytest.mark.parametrize(
     "scenario",
-    ["convert", "overwrite", "overwrite by two renames", "overwrite in place", "append", "record"],
+    [
+        "convert",
+        "overwrite",
+        "overwrite by two renames",
+        "overwrite in place",
+        "append",
+        "record",
+        "add_field",
+    ],
 )
 def test_failing_each_write_sync_and_rename(tmp_path, scenario, fault):
     command = [sys.executable, ROOT / "tests/faults.py", tmp_path, scenario, fault]

@@ -1,6 +1,7 @@
 """`replaytool stats`."""
 
 import json
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,8 @@ from replaytool.errors import NotFoundError, ReplayError
 from replaytool.reader.store import open_store
 from replaytool.show.terminal import bars
 from replaytool.units import counted, size_text, some_of
+
+_MAX_VALUE, _MAX_NAMES = 200, 16
 
 STORE = click.argument("store", required=False, type=click.Path(path_type=Path))
 
@@ -66,6 +69,14 @@ def print_summary(path: Path, figures: dict[str, Any]) -> None:
     say()
     fields = [_field_row(name, field) for name, field in figures["fields"].items()]
     table(("Field", "Shape", "Dtype", "Range", "Codec", "On disk"), fields, right=[5])
+    named = {name: field["names"] for name, field in figures["fields"].items() if field["names"]}
+    if named or figures["metadata"]:
+        say()
+    for key, value in figures["metadata"].items():
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        say(f"{key}: {textwrap.shorten(text, _MAX_VALUE, placeholder=' ...')}")
+    for name, labels in named.items():
+        say(f"Elements of {name}: {some_of(labels, _MAX_NAMES)}")
     for account in figures["conversions"]:
         say()
         for source in account["sources"]:

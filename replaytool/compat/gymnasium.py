@@ -9,6 +9,8 @@ import numpy as np
 from replaytool.compat.recorder import Recorder
 from replaytool.errors import ArgumentError, require
 from replaytool.fields import Sample
+from replaytool.layout.descriptions import bounds
+from replaytool.store.describing import described
 
 if not TYPE_CHECKING:
     require("gymnasium.vector", "gymnasium", having="AutoresetMode")
@@ -61,9 +63,26 @@ class _Layout:
         return block
 
 
+def _as_json(space: Any) -> dict[str, Any]:
+    stated: dict[str, Any] = {"type": type(space).__name__}
+    if isinstance(space, spaces.Dict):
+        return stated | {"subspaces": {str(k): _as_json(each) for k, each in space.items()}}
+    if isinstance(space, spaces.Tuple):
+        return stated | {"subspaces": list(map(_as_json, space))}
+    if isinstance(space, spaces.Box):
+        stated |= {"shape": space.shape, "low": bounds(space.low), "high": bounds(space.high)}
+    sizes = {key: getattr(space, key) for key in ("n", "nvec", "start") if hasattr(space, key)}
+    return stated | sizes | {"dtype": str(space.dtype)}
+
+
 def _recorder(env: Any, path: str | os.PathLike[str], options: dict[str, Any]) -> Recorder:
-    metadata = {"environment": env.spec.id} if env.spec else {}
-    return Recorder(path, metadata, **options)
+    named = {"environment": env.spec.id} if env.spec else {}
+    prefix = "single_" if isinstance(env, VectorEnv) else ""
+    stated = {
+        key: _as_json(getattr(env, prefix + key)) for key in ("observation_space", "action_space")
+    }
+    own = described(options.pop("metadata", None), None).metadata
+    return Recorder(path, named, metadata={**named, **stated, **own}, **options)
 
 
 class RecordEpisodes(gymnasium.Wrapper[Any, Any, Any, Any]):

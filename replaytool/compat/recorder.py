@@ -24,7 +24,7 @@ class Recorder:
     """Observations and actions are blocks of one row, which the recorder may keep."""
 
     def __init__(
-        self, path: str | os.PathLike[str], metadata: Mapping[str, Any], **options: Any
+        self, path: str | os.PathLike[str], metadata: Mapping[str, Any], /, **options: Any
     ) -> None:
         self._recording = Recording(path, **options)
         self._metadata = metadata

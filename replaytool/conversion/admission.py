@@ -113,7 +113,7 @@ class Admission:
 
     def _name(self, planned: PlannedTask, episode_id: str, content: int) -> str | None:
         """The episode's id in the store, or None if the store has it already."""
-        path, format = self._plan.sources[planned.source]
+        path, format, _ = self._plan.sources[planned.source]
         place = self.catalog.place_from(path, planned.task.files[0].stem, episode_id, content)
         if not place.is_new:
             self._tally.already_present += 1

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from replaytool import interrupts
-from replaytool.arguments import integer
+from replaytool.arguments import as_path, integer
 from replaytool.conversion.agreement import Agreement
 from replaytool.conversion.events import events
 from replaytool.conversion.plan import Plan, check_options, make_plan
 from replaytool.conversion.report import Notes
-from replaytool.conversion.request import map_pairs, pairs, source_paths
+from replaytool.conversion.request import map_pairs, pairs
 from replaytool.errors import ReplayError, explaining_paths
 from replaytool.schema import Schema, kinds_of
 from replaytool.sources.base import Bad, End, Note, Options, Steps
@@ -64,7 +64,7 @@ def inspect(
     time_axis: int | None = None,
 ) -> Inspection:
     """Read the start of a source as `convert` would, with these of its arguments."""
-    path = source_paths(source)[0]
+    path = Path(os.path.abspath(as_path(source)))
     axis = None if time_axis is None else integer("time_axis", time_axis, 0, 1)
     reading = Options(
         format, switches=pairs("options", options), map=map_pairs(map), time_axis=axis

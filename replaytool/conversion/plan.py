@@ -6,13 +6,18 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from replaytool.conversion.mapping import renamed
 from replaytool.errors import ArgumentError, ReplayError, nearest
+from replaytool.layout.descriptions import Description, shared
+from replaytool.reader.index import EpisodeIndex
+from replaytool.sources import own
 from replaytool.sources.base import FLAGS, Format, Note, Options, Task
-from replaytool.sources.detection import detect
+from replaytool.sources.detection import Detected, detect
 from replaytool.sources.formats import all_formats
+
+Given: TypeAlias = Path | EpisodeIndex
 
 RECALLED = ("map", "dtypes", "time_axis")  # the options that an append takes from the store
 _GROUP_BYTES = 256 << 10
@@ -22,6 +27,7 @@ _GROUP_TASKS = 128
 class Source(NamedTuple):
     path: Path
     format: Format
+    is_subset: bool = False
 
 
 class PlannedTask(NamedTuple):
@@ -54,13 +60,30 @@ class Plan:
         each = [planned.task.jpeg_fields for planned in self.tasks if not planned.task.problem]
         return frozenset.intersection(*each) if each else frozenset()
 
+    def description(
+        self, options: Options, earlier: Description | None
+    ) -> tuple[Description, list[str]]:
+        """What holds for all its tasks and any earlier episodes, and what does not."""
+        stated = {
+            id(p.task.description): p.task.description for p in self.tasks if not p.task.problem
+        }
+        every = [
+            Description(each.metadata, {renamed(k, options.map): v for k, v in each.names.items()})
+            for each in stated.values()
+        ]
+        return shared(every if earlier is None else [earlier, *every])
+
     @property
     def any_jpeg_fields(self) -> set[str]:
         return {name for planned in self.tasks for name in planned.task.jpeg_fields}
 
 
+def path_of(source: Given) -> Path:
+    return source if isinstance(source, Path) else source.snapshot.path
+
+
 def make_plan(
-    paths: Sequence[Path], options: Options, output: Path | None, given: Format | None = None
+    sources: Sequence[Given], options: Options, output: Path | None, given: Format | None = None
 ) -> Plan:
     formats, notes = all_formats(given)
     if options.format is not None and options.format not in formats:
@@ -70,9 +93,13 @@ def make_plan(
             f"The formats are: {', '.join(formats)}.{told}"
         )
     plan = Plan([], [], notes)
-    for number, path in enumerate(paths):
-        detected = detect(path, options.before_renaming(), formats, output)
-        plan.sources.append(Source(path, detected.format))
+    for number, source in enumerate(sources):
+        path, reading = path_of(source), options.before_renaming()
+        if isinstance(source, EpisodeIndex):
+            detected = Detected(own.FORMAT, list(own.subset_tasks(source, reading)))
+        else:
+            detected = detect(path, reading, formats, output)
+        plan.sources.append(Source(path, detected.format, source is not path))
         plan.notes += detected.notes
         for task in detected.tasks:
             task.jpeg_fields = frozenset(renamed(name, options.map) for name in task.jpeg_fields)
@@ -89,12 +116,12 @@ def _fingerprint(
     """Only what this format reads counts, so that new options leave old fingerprints true."""
     chosen = episodes or (options.include, options.exclude)
     shaping = bool(options.format), options.fields, options.resize
-    own = [(flag, getattr(options, flag)) for flag in format.flags if flag != "time_axis"]
-    own += [(key, value) for key, value in options.to_json().items() if key in RECALLED]
-    own += [pair for pair in options.switches if pair[0] in format.options]
+    read = [(flag, getattr(options, flag)) for flag in format.flags if flag != "time_axis"]
+    read += [(key, value) for key, value in options.to_json().items() if key in RECALLED]
+    read += [pair for pair in options.switches if pair[0] in format.options]
     files = [(str(file), file.stamp) for file in task.files]
     return joint_hash(
-        [repr((format.name, format.revision, task.name, chosen, shaping, own, files))]
+        [repr((format.name, format.revision, task.name, chosen, shaping, read, files))]
     )
 
 

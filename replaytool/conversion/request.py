@@ -13,24 +13,26 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from replaytool.arguments import Names, as_names, as_path, integer
-from replaytool.conversion.plan import RECALLED
+from replaytool.conversion.plan import RECALLED, Given, path_of
 from replaytool.conversion.report import Estimate, Progress
 from replaytool.errors import ArgumentError, ArgumentTypeError
 from replaytool.layout.history import contributions
 from replaytool.layout.manifest import read_manifest
 from replaytool.layout.tables import Tables
+from replaytool.reader.index import index_of
+from replaytool.reader.store import Store
 from replaytool.schema import DTYPES
 from replaytool.sources.base import SPLIT_RULES, Format, Options
 from replaytool.store.choices import Codecs
 
-Sources: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+Sources: TypeAlias = str | os.PathLike[str] | Store | Iterable[str | os.PathLike[str] | Store]
 
 
 @dataclass(frozen=True)
 class Request:
     """`format` is the user's own, if one was given. `options` has its name."""
 
-    sources: list[Path]
+    given: list[Given]
     output: Path
     options: Options
     format: Format | None
@@ -44,6 +46,10 @@ class Request:
     on_estimate: Callable[[Estimate], None]
     on_progress: Callable[[Progress], None]
     on_advice: Callable[[str], None]
+
+    @property
+    def sources(self) -> list[Path]:
+        return list(map(path_of, self.given))
 
     def __post_init__(self) -> None:
         if (rule := self.options.split_on) not in SPLIT_RULES:
@@ -61,13 +67,17 @@ class Request:
                 )
 
 
-def source_paths(sources: Sources) -> list[Path]:
-    if not isinstance(sources, str | os.PathLike | Iterable):
-        raise ArgumentTypeError(f"Expected a path or a list of paths, not {sources!r}.")
-    several = [sources] if isinstance(sources, str | os.PathLike) else list(sources)
+def sources_of(sources: Sources) -> list[Given]:
+    if not isinstance(sources, str | os.PathLike | Store | Iterable):
+        raise ArgumentTypeError(f"Expected a path, a store or a list of them, not {sources!r}.")
+    several = [sources] if isinstance(sources, str | os.PathLike | Store) else list(sources)
     if not several:
         raise ArgumentError("There is no source. Give at least one folder, archive or file.")
-    return list(dict.fromkeys(Path(os.path.abspath(as_path(path))) for path in several))
+    given = (
+        index_of(each) if isinstance(each, Store) else Path(os.path.abspath(as_path(each)))
+        for each in several
+    )
+    return list(dict.fromkeys(given))
 
 
 def parse_size(size: Sequence[int] | str) -> tuple[int, int]:

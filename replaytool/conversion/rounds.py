@@ -23,7 +23,9 @@ from replaytool.conversion.resume import Checkpoints, Start
 from replaytool.conversion.workers import Workers, start_workers
 from replaytool.errors import ReplayError
 from replaytool.layout import history
-from replaytool.layout.manifest import ACCOUNTS, FINGERPRINTS
+from replaytool.layout.descriptions import Description
+from replaytool.layout.manifest import ACCOUNTS, DESCRIPTIONS, FINGERPRINTS
+from replaytool.layout.tables import Tables
 from replaytool.schema import Schema
 from replaytool.sources.base import Note
 from replaytool.store import disk
@@ -33,6 +35,7 @@ from replaytool.store.choices import Codecs
 from replaytool.store.spooled import Admitted
 from replaytool.store.staging import Staging
 from replaytool.store.transaction import Transaction
+from replaytool.units import some_of
 from replaytool.version import VERSION
 
 ROUND_BYTES = 128 << 20
@@ -53,6 +56,10 @@ class Conversion:
         self._remaining = start.tasks[start.tally.tasks_done :]
         self._sample = Sample(self._remaining, request.options, start.agreement)
         self._advice = ""
+        self._description = Description()
+        self._earlier = (
+            Tables(request.output, start.base).description if start.base else Description()
+        )
         self._resumed_episodes = start.resumed_episodes
         self._rates = [planned.task.fps for planned in plan.tasks if not planned.task.problem]
         self._rates += [start.base.fps] if start.base else []
@@ -154,6 +161,12 @@ class Conversion:
             if self._start.base is None:
                 raise nothing_to_store(request.sources, options, tally)
             return
+        joint, lost = self._plan.description(options, self._earlier if self._start.base else None)
+        self._description = joint.fitting(self._admission.catalog.schema)
+        if lost:
+            tally.notes.add(
+                Note(f"Not stated for the store, as episodes differ: {some_of(lost, 8)}")
+            )
         if len(rates := dict.fromkeys(self._rates)) > 1:
             found = ", ".join(f"{rate:g}" if rate else "unknown" for rate in rates)
             tally.notes.add(
@@ -174,7 +187,7 @@ class Conversion:
         repeats = [f"Already in the store, so not added: {tally.already_present:,}."]
         account = history.account(
             base.num_episodes if base else 0,
-            [(source.path, source.format.name, count) for source, count in counts],
+            [(each.path, each.format.name, count, each.is_subset) for each, count in counts],
             self._request.options.to_json(),
             report.num_steps,
             report.notes + repeats * bool(tally.already_present),
@@ -185,7 +198,8 @@ class Conversion:
         whole = [
             p.fingerprint for number, p in enumerate(self._start.tasks) if number not in failed
         ]
-        return {ACCOUNTS: [account], FINGERPRINTS: list(whole)}
+        described = [self._description.to_json()] * (self._description != self._earlier)
+        return {ACCOUNTS: [account], FINGERPRINTS: list(whole), DESCRIPTIONS: [*described]}
 
     def _report(self) -> Report:
         return self._tally.report(self._request.output, (s.format.name for s in self._plan.sources))

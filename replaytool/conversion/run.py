@@ -21,7 +21,7 @@ from replaytool.conversion.request import (
     parse_size,
     recalling,
     selection,
-    source_paths,
+    sources_of,
 )
 from replaytool.conversion.resume import afresh, begin
 from replaytool.conversion.rounds import Conversion
@@ -74,6 +74,7 @@ def convert(
 ) -> Report:
     """Convert one source, or a list of them, into a store. The arguments are the command's flags.
 
+    A source is a path, or an open store, such as a subset from `Store.select`.
     `output` holds a complete store or none. After a crash, the same call carries on from the
     episodes already done. Work runs in this process, on `jobs` new ones, or on `executor`;
     the arrays are the same either way. `format` may be a `Format` of your own. `on_advice` hears,
@@ -99,7 +100,7 @@ def convert(
         keeps_jpeg=codecs.keeps_jpeg and resize is None,
     )
     request = Request(
-        sources=source_paths(source),
+        given=sources_of(source),
         output=(target := as_path(output).resolve()),
         options=reading,
         format=format if isinstance(format, Format) else None,
@@ -133,7 +134,7 @@ def convert(
 
 
 def _checked_plan(request: Request) -> Plan:
-    plan = make_plan(request.sources, request.options, request.output, request.format)
+    plan = make_plan(request.given, request.options, request.output, request.format)
     problems = [planned.task.problem for planned in plan.tasks if planned.task.problem]
     check_environments(plan)
     if problems and not request.skip_bad:

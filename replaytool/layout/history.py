@@ -17,6 +17,7 @@ class Contribution(NamedTuple):
     episodes: range
     options: Mapping[str, Any]
     skipped_any: bool
+    is_subset: bool
 
 
 def contributions(tables: Tables) -> Iterator[Contribution]:
@@ -25,25 +26,27 @@ def contributions(tables: Tables) -> Iterator[Contribution]:
         for source in account["sources"]:
             episodes = range(first, first := first + source["episodes"])
             path, skipped = Path(source["path"]), bool(account["skipped"])
-            yield Contribution(path, source["format"], episodes, account["options"], skipped)
+            read = source["format"], episodes, account["options"]
+            yield Contribution(path, *read, skipped, source.get("subset", False))
 
 
 def account(
     first_episode: int,
-    sources: Sequence[tuple[Path, str, int]],
+    sources: Sequence[tuple[Path, str, int, bool]],
     options: Mapping[str, Any],
     num_steps: int,
     notes: list[str],
     warnings: list[str],
     skipped: list[str],
 ) -> dict[str, Any]:
-    """`sources` are each one's path, format and count of episodes, in the order they were added."""
+    """`sources` are each one's path, format, count of episodes, and whether it was a subset."""
     return {
         "replaytool": VERSION,
         "first_episode": first_episode,
         "sources": [
             {"path": str(path), "format": format, "episodes": count}
-            for path, format, count in sources
+            | ({"subset": True} if is_subset else {})
+            for path, format, count, is_subset in sources
         ],
         "options": options,
         "num_steps": num_steps,

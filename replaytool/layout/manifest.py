@@ -28,6 +28,8 @@ EPISODE_METADATA = "episodes/metadata.jsonl"
 METADATA_ENDS = "episodes/metadata_ends"
 ACCOUNTS = "history/accounts.jsonl"
 FINGERPRINTS = "history/fingerprints.jsonl"
+DESCRIPTIONS = "history/descriptions.jsonl"  # optional, as is the next
+ADDED_FIELDS = "history/added_fields.jsonl"
 
 UNFINISHED, TERMINATED, TRUNCATED = 0, 1, 2
 ENDING_NAMES = {TERMINATED: "terminated", TRUNCATED: "truncated", UNFINISHED: "unfinished"}

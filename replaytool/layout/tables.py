@@ -11,6 +11,7 @@ from replaytool.errors import damaged
 from replaytool.fields import Array
 from replaytool.layout import manifest as layout
 from replaytool.layout.arrays import ArraySpec
+from replaytool.layout.descriptions import Description
 from replaytool.layout.manifest import Manifest
 from replaytool.layout.shards import Shard, as_bytes
 from replaytool.system import cached
@@ -87,6 +88,19 @@ class Tables:
     @cached
     def metadata_ends(self) -> Array:
         return self.read(layout.METADATA_ENDS)
+
+    @cached
+    def description(self) -> Description:
+        *_, newest = {}, *self._lines_if_any(layout.DESCRIPTIONS)
+        return Description(newest.get("metadata", {}), newest.get("names", {}))
+
+    @cached
+    def added_fields(self) -> list[str]:
+        """Those that `add_field` made, oldest first."""
+        return self._lines_if_any(layout.ADDED_FIELDS)
+
+    def _lines_if_any(self, path: str) -> list[Any]:
+        return self.lines(path) if path in self.manifest.arrays else []
 
     @cached
     def ids(self) -> list[str]:

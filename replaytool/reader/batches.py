@@ -1,106 +1,115 @@
-"""Batches of sequences, in order or shuffled."""
+"""Batches of sequences or transitions: in order, shuffled, or drawn by weight."""
 
 import itertools
-from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from replaytool.errors import ArgumentError
-from replaytool.fields import Array, Sample
+from replaytool.fields import Array
+from replaytool.reader.goals import Goal, Goals
 from replaytool.reader.order import Permutation
-from replaytool.reader.passes import Passes, Position, Schedule
+from replaytool.reader.passes import Choice, Passes, Position, Schedule
+from replaytool.reader.plans import Plan, gathered_if_small
+from replaytool.reader.samples import Samples
+from replaytool.reader.weights import Weights
 
-# Shuffling and locating this many sequences at once spreads NumPy's cost per call.
-_BLOCK = 16384
-
-Places: TypeAlias = tuple[Array, Array]
-
-
-class Samples(ABC):
-    """Numbered samples that can be read many at a time."""
-
-    @abstractmethod
-    def __len__(self) -> int: ...
-
-    @abstractmethod
-    def _locate(self, numbers: Array) -> Places:
-        """The episode and the first row of these samples, as columns."""
-
-    @abstractmethod
-    def _load(self, places: Places) -> Sample: ...
-
-    @abstractmethod
-    def _prefetch(self, places: Places) -> None: ...
-
-    @abstractmethod
-    def _options(self) -> dict[str, Any]:
-        """Whatever decides which sample has which number, as JSON values."""
+# Working on this many at once spreads NumPy's cost per call, and stays in the processor's cache.
+_PLANNED_SAMPLES, _PLANNED_ROWS = 8192, 1 << 16
 
 
-class Batches(Passes[Places]):
-    """Yields `{field: array of shape (batch_size, seq_len, ...)}`. See `Sequences.batches`."""
+def spans(batch_size: int, width: int) -> Iterator[int]:
+    """How many batches to plan at a time. It grows, so that the first comes at once."""
+    span, most = 1, max(1, min(_PLANNED_SAMPLES, _PLANNED_ROWS // width) // batch_size)
+    while True:
+        yield span
+        span = min(4 * span, most)
 
-    def __init__(self, samples: Samples, schedule: Schedule, drop_last: bool) -> None:
+
+class Batches(Passes):
+    """Yields `{field: array of shape (batch_size, ...)}`. See `Sequences.batches`."""
+
+    def __init__(
+        self,
+        samples: Samples,
+        schedule: Schedule,
+        drop_last: bool,
+        weights: npt.ArrayLike | None = None,
+        goals: Mapping[str, Goal] | None = None,
+    ) -> None:
         super().__init__(schedule)
         self._samples = samples
         self._drop_last = drop_last
         total, size, ranks = len(samples), schedule.batch_size, schedule.world_size
         if total < ranks:
             raise ArgumentError(
-                f"{total} sequences cannot be shared by {ranks} ranks. Use at most {total}."
+                f"{total} {samples._noun}s cannot be shared by {ranks} ranks. Use at most {total}."
             )
         share = total // ranks
         self._per_epoch = share // size if drop_last else -(-share // size)
         if not self._per_epoch:
             raise ArgumentError(
-                f"batch_size={size} with drop_last=True gives no batch from {share} sequences. "
-                f"Use a batch size of at most {share}."
+                f"batch_size={size} with drop_last=True gives no batch from {share} "
+                f"{samples._noun}s. Use a batch size of at most {share}."
             )
         self._taken = min(len(range(schedule.rank, total, ranks)), self._per_epoch * size)
+        if weights is not None and not schedule.shuffle:
+            raise ArgumentError("Samples are drawn at random by their weights. Drop shuffle=False.")
+        self._weights = None if weights is None else Weights(samples._starts, weights)
+        self._goals: Goals | None = None if goals is None else samples._goals(goals)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Batches, (self._samples, self._schedule, self._drop_last), self._progress()
+        drawing = self._weights and self._weights.values, self._goals and self._goals.given
+        return Batches, (self._samples, self._schedule, self._drop_last, *drawing), self._progress()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_sequences" in state:  # release 0.1.0 pickled the attributes
             Batches.__init__(self, state["_sequences"], state["_schedule"], state["_drop_last"])
-        self._position, self._running = state["_position"], state["_running"]
+        super().__setstate__(state)
 
     def __repr__(self) -> str:
         size = self._schedule.batch_size
         return f"<Batches: {self._per_epoch:,} of size {size} an epoch, from {self._samples!r}>"
 
-    def _choose(self, position: Position) -> Iterator[tuple[Places, Position]]:
-        schedule, samples = self._schedule, self._samples
-        size, first_epoch, done = schedule.batch_size, position.first_epoch, position.batch
+    def _choose(self, position: Position) -> Iterator[Choice]:
+        schedule, size = self._schedule, self._schedule.batch_size
+        first_epoch, done = position.first_epoch, position.batch
         skipped_epochs, batch = divmod(done, self._per_epoch)
-        span = 1  # grows, so that the first batch comes at once
+        coming = spans(size, self._samples._width)
         for epoch in itertools.count(first_epoch + skipped_epochs):
             if schedule.epochs is not None and epoch >= first_epoch + schedule.epochs:
                 return
-            order = Permutation(len(samples), schedule.seed, epoch) if schedule.shuffle else None
+            order = self._order(epoch)
             while batch < self._per_epoch:
-                numbers = np.arange(batch * size, min((batch + span) * size, self._taken))
-                numbers = numbers * schedule.world_size + schedule.rank
-                episodes, rows = samples._locate(order(numbers) if order else numbers)
-                for start in range(0, len(numbers), size):
+                first, batch = batch, batch + next(coming)
+                positions = np.arange(first * size, min(batch * size, self._taken))
+                plan = self._plan(positions * schedule.world_size + schedule.rank, order, epoch)
+                for start in range(0, len(positions), size):
                     done += 1
-                    places = episodes[start : start + size], rows[start : start + size]
-                    yield places, Position(first_epoch, done, epoch)
-                batch += span
-                span = min(4 * span, -(-_BLOCK // size))
+                    yield plan, slice(start, start + size), (first_epoch, done, epoch, ())
             batch = 0
 
-    def _load(self, choice: Places) -> Sample:
-        return self._samples._load(choice)
+    def _order(self, epoch: int) -> Callable[[Array], Array]:
+        """The numbers of the samples at some places of this epoch."""
+        weights, key = self._weights, (self._schedule.seed, epoch)
+        if weights:
+            return lambda positions: weights.draw(positions, *key)
+        return Permutation(len(self._samples), *key) if self._schedule.shuffle else np.asarray
 
-    def _prefetch(self, choice: Places) -> None:
-        self._samples._prefetch(choice)
+    def _plan(self, positions: Array, order: Callable[[Array], Array], epoch: int) -> Plan:
+        samples, schedule = self._samples, self._schedule
+        parts = samples._parts(*(places := samples._starts.locate(order(positions))))
+        if self._goals:
+            parts |= self._goals.parts(*places, positions, schedule.seed, epoch)
+        parts = gathered_if_small(parts, schedule.batch_size)
+        return Plan(parts, samples._index.snapshot.threads)
 
     def _count(self, epochs: int) -> int:
         return self._per_epoch * epochs
 
     def _options(self) -> dict[str, Any]:
-        return {"sampler": "batches", **self._samples._options(), "drop_last": self._drop_last}
+        options = {"sampler": "batches", **self._samples._options(), "drop_last": self._drop_last}
+        options |= {"weights": self._weights.checksum} if self._weights else {}
+        return options | ({"goals": self._goals.to_json()} if self._goals else {})

@@ -103,6 +103,11 @@ class Column:
             offset = end
         return out
 
+    def take(self, rows: Array) -> Array:
+        values = self.gather(rows, None, decoding := Decoding(self._threads))
+        decoding.finish()
+        return values
+
     def gather_where(self, where: Array, rows: Array, out: Array, decoding: Decoding) -> None:
         """As `out[where] = self.gather(rows)`."""
         if not self.is_encoded:

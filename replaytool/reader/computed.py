@@ -8,20 +8,32 @@ import numpy as np
 from replaytool.fields import Array, expand
 from replaytool.layout.manifest import TERMINATED, TRUNCATED
 from replaytool.reader.index import EpisodeIndex
+from replaytool.reader.returns import ReturnsToGo
+from replaytool.system import cached
 
 _NEXT = "next_"
 
 
-class Place(NamedTuple):
-    """Where some rows lie in their episodes. `episodes` broadcasts against the others."""
+class Place:
+    """Where some rows lie in their episodes. `episodes` broadcasts against `rows`."""
 
-    selection: EpisodeIndex
-    episodes: Array
-    steps: Array
-    is_last: Array
+    def __init__(
+        self, index: EpisodeIndex, episodes: Array, rows: Array, returns: Callable[[], ReturnsToGo]
+    ) -> None:
+        self.index, self.episodes, self.rows, self.returns = index, episodes, rows, returns
+
+    @cached
+    def steps(self) -> Array:
+        steps: Array = self.rows - self.index.starts.take(self.episodes)
+        return steps
+
+    @cached
+    def is_last(self) -> Array:
+        flags: Array = self.rows == self.index.lasts.take(self.episodes)
+        return flags
 
     def ends_as(self, ending: int) -> Array:
-        flags: Array = self.is_last & (self.selection.endings[self.episodes] == ending)
+        flags: Array = self.is_last & (self.index.endings.take(self.episodes) == ending)
         return flags
 
 
@@ -37,8 +49,10 @@ COMPUTED = {
     "truncated": Computed(lambda at: at.ends_as(TRUNCATED), is_flag=True),
     "is_first": Computed(lambda at: at.steps == 0, is_flag=True),
     "is_last": Computed(lambda at: at.is_last, is_flag=True),
-    "episode_index": Computed(lambda at: np.broadcast_to(at.episodes, at.steps.shape).copy()),
+    "episode_index": Computed(lambda at: np.broadcast_to(at.episodes, at.rows.shape)),
     "step_index": Computed(lambda at: at.steps),
+    "row_index": Computed(lambda at: at.rows + at.index.shifts.take(at.episodes)),
+    "return_to_go": Computed(lambda at: at.returns()(at.rows, at.index.lasts.take(at.episodes))),
 }
 
 
@@ -58,7 +72,10 @@ def origin(index: EpisodeIndex, name: str) -> Origin | None:
 
 def available_fields(index: EpisodeIndex) -> list[str]:
     snapshot = index.snapshot
-    return [*snapshot.steps, *(_NEXT + name for name in snapshot.finals), *COMPUTED]
+    groups = {name.partition("/")[0] for name in snapshot.steps}
+    groups |= set() if "reward" in snapshot.steps else {"return_to_go"}
+    computed = (name for name in COMPUTED if name not in groups)
+    return [*snapshot.steps, *(_NEXT + name for name in snapshot.finals), *computed]
 
 
 def chosen_fields(index: EpisodeIndex, fields: list[str] | None, masked: bool = False) -> list[str]:

@@ -6,80 +6,67 @@ import numpy as np
 
 from replaytool.fields import Array, Sample
 from replaytool.reader.buffers import Buffers
-from replaytool.reader.columns import Column
 from replaytool.reader.computed import COMPUTED, Place, origin
-from replaytool.reader.decoding import Decoding
 from replaytool.reader.index import EpisodeIndex
+from replaytool.reader.plans import Finals, Parts, Plan, Read
+from replaytool.reader.returns import ReturnsToGo, returns_to_go
+from replaytool.system import cached
 
 
 class Picks(NamedTuple):
-    """Rows of the step arrays, and each one's episode. `episodes` broadcasts against `rows`."""
+    """Rows of the step arrays, and each one's episode. `episodes` broadcasts against `rows`.
+
+    `blank` marks the places that are to be zero. The successor of the row before an episode's
+    first is that first row.
+    """
 
     rows: Array
     episodes: Array
+    blank: Array | None = None
 
 
 class Gather:
-    """Copies stored and computed fields into arrays that belong to the caller."""
+    """Reads stored and computed fields. `gamma` is the discount of `return_to_go`."""
 
-    def __init__(self, index: EpisodeIndex, names: list[str]) -> None:
+    def __init__(self, index: EpisodeIndex, names: list[str], gamma: float = 1.0) -> None:
         self.names = names
-        self._index = index
-        self._stored: list[tuple[str, Column, Buffers]] = []
-        self._successors: list[tuple[str, Column, Buffers, Column]] = []
-        self._computed: list[str] = []
-        for name in names:
-            if (found := origin(index, name)) is None:
-                self._computed.append(name)
-                continue
-            column = index.snapshot.steps[found.field]
-            reading = name, column, Buffers(column.array.row_shape, column.dtype)
-            if found.is_successor:
-                self._successors.append((*reading, index.snapshot.finals[found.field]))
-            else:
-                self._stored.append(reading)
+        self._index, self._gamma = index, gamma
+        self._origins = {name: origin(index, name) for name in names}
+        columns = {name: index.snapshot.steps[o.field] for name, o in self._origins.items() if o}
+        self._columns = {n: (c, Buffers(c.array.row_shape, c.dtype)) for n, c in columns.items()}
 
     def __call__(self, picks: Picks) -> Sample:
-        decoding = Decoding(self._index.snapshot.threads)
-        batch = self.begin(picks, decoding)
-        decoding.finish()
-        return batch
+        """Arrays that belong to the caller."""
+        return self.plan(picks).load()
 
-    def begin(self, picks: Picks, decoding: Decoding) -> Sample:
-        """A batch that is whole once `decoding` has finished, which other gathers may share."""
-        rows = picks.rows
-        batch = {
-            name: column.gather(rows, room.lend(rows), decoding)
-            for name, column, room in self._stored
-        }
-        if self._successors or self._computed:
-            index, episodes = self._index, picks.episodes
-            steps = rows - index.starts[episodes]
-            place = Place(index, episodes, steps, steps == index.lengths[episodes] - 1)
-            if self._successors:
-                batch |= self._following(picks, place.is_last, decoding)
-            for name in self._computed:
-                batch[name] = COMPUTED[name].values(place)
-        return batch
+    def plan(self, picks: Picks) -> Plan:
+        return Plan(self.parts(picks), self._index.snapshot.threads)
 
-    def prefetch(self, picks: Picks) -> None:
-        for column in {each[1] for each in self._stored} | {each[1] for each in self._successors}:
-            column.prefetch(picks.rows)
-
-    def _following(self, picks: Picks, is_last: Array, decoding: Decoding) -> Sample:
-        index, rows, batch = self._index, picks.rows + ~is_last, {}
-        final = is_last & index.has_final[picks.episodes]
-        numbers = None
-        if final.any():
-            numbers = index.numbers[np.broadcast_to(picks.episodes, rows.shape)[final]]
-        for name, column, room, finals in self._successors:
-            out = room.lend(rows)
-            if numbers is not None and column.is_encoded:  # which must not fill a place twice
-                out = column.room_for(rows) if out is None else out
-                column.gather_where(~final, rows[~final], out, decoding)
+    def parts(self, picks: Picks) -> Parts:
+        place = Place(self._index, picks.episodes, picks.rows, lambda: self._returns)
+        parts: Parts = {}
+        following = None
+        for name, found in self._origins.items():
+            if found is None:
+                parts[name] = values = COMPUTED[name].values(place)
+                if picks.blank is not None:
+                    parts[name] = values = values.copy()
+                    values[picks.blank] = 0
+            elif found.is_successor:
+                rows, ends = following = following or self._following(place)
+                finals = ends and Finals(self._index.snapshot.finals[found.field], *ends)
+                parts[name] = Read(*self._columns[name], rows, finals, picks.blank)
             else:
-                out = column.gather(rows, out, decoding)
-            if numbers is not None:
-                finals.gather_where(final, numbers, out, decoding)
-            batch[name] = out
-        return batch
+                parts[name] = Read(*self._columns[name], picks.rows, None, picks.blank)
+        return parts
+
+    @cached
+    def _returns(self) -> ReturnsToGo:
+        return returns_to_go(self._index.snapshot, self._gamma)
+
+    def _following(self, place: Place) -> tuple[Array, tuple[Array, Array] | None]:
+        """The following rows, and the places and episodes of those that are final instead."""
+        index, rows = self._index, place.rows + ~place.is_last
+        if not (where := place.is_last & index.has_final.take(place.episodes)).any():
+            return rows, None
+        return rows, (where, np.broadcast_to(index.numbers.take(place.episodes), rows.shape))

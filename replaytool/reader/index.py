@@ -40,6 +40,18 @@ class EpisodeIndex:
         return np.arange(self.snapshot.manifest.num_episodes)[self._selection]
 
     @cached
+    def lasts(self) -> Array:
+        """The row of each episode's last step."""
+        rows: Array = self.starts + self.lengths - 1
+        return rows
+
+    @cached
+    def shifts(self) -> Array:
+        """What makes a row on disk into a row among the selected episodes, end to end."""
+        shifts: Array = np.cumsum(self.lengths) - self.lengths - self.starts
+        return shifts
+
+    @cached
     def endings(self) -> Array:
         return self.snapshot.tables.endings[self._selection]
 
@@ -108,22 +120,24 @@ class EpisodeIndex:
 
     def __reduce__(self) -> tuple[Any, ...]:
         snapshot, manifest = self.snapshot, self.snapshot.manifest
-        commit = manifest.store_id, manifest.num_episodes, manifest.num_steps
+        commit = manifest.store_id, manifest.num_episodes, manifest.num_steps, len(snapshot.steps)
         options = str(snapshot.path), snapshot.max_resident_bytes, snapshot.mmap, snapshot.threads
         return reopen, (options, commit, self._steps)
 
 
 def reopen(
-    options: tuple[Any, ...], commit: tuple[str, int, int], steps: tuple[Step, ...]
+    options: tuple[Any, ...], commit: tuple[Any, ...], steps: tuple[Step, ...]
 ) -> EpisodeIndex:
-    """The index that was pickled, without what has been appended since."""
+    """The index that was pickled, without the episodes and fields that have been added since."""
     snapshot = Snapshot(Path(options[0]).resolve(), *options[1:])
-    store_id, num_episodes, num_steps = commit
+    store_id, num_episodes, num_steps, *num_fields = commit  # release 0.1.0 gives no count
     ends = snapshot.tables.ends[num_episodes - 1 : num_episodes].tolist()
     if snapshot.manifest.store_id != store_id or ends != [num_steps]:
         raise DamagedStoreError(
             f"{snapshot.path}: this is no longer the store that was opened. Open it again."
         )
+    if num_fields and num_fields[0] < len(snapshot.steps):
+        snapshot.forget_fields(num_fields[0])
     index = EpisodeIndex(snapshot)
     if len(index) > num_episodes:
         index = index.subset(slice(num_episodes))

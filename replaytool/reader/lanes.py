@@ -4,23 +4,22 @@ import heapq
 import itertools
 from collections import deque
 from collections.abc import Iterator
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from replaytool.arguments import Names, as_names, integer
+from replaytool.arguments import Names, as_names, fraction, integer
 from replaytool.errors import ArgumentError
-from replaytool.fields import Array, Sample
+from replaytool.fields import Array
 from replaytool.reader.computed import COMPUTED, chosen_fields, usable_lengths
 from replaytool.reader.gather import Gather, Picks
 from replaytool.reader.index import EpisodeIndex, Indexed, index_of
 from replaytool.reader.order import shuffled
-from replaytool.reader.passes import Passes, Position, Schedule
+from replaytool.reader.passes import Choice, Passes, Position, Schedule
+from replaytool.reader.plans import Plan
 
 _FLAGS = [name for name, field in COMPUTED.items() if field.is_flag]
 _LANE_SPAN = 1 << 44  # longer than any lane, so that `lane * _LANE_SPAN + time` sorts by both
-
-Choice: TypeAlias = tuple[Picks, Array]
 
 
 class Deal(NamedTuple):
@@ -33,18 +32,24 @@ class Deal(NamedTuple):
     episodes: Array
 
 
-class Lanes(Passes[Choice]):
+class Lanes(Passes):
     """Yields `{field: array of shape (batch_size, seq_len, ...)}`. See `Store.lanes`."""
 
     def __init__(
-        self, store: Indexed | EpisodeIndex, seq_len: int, fields: Names | None, schedule: Schedule
+        self,
+        store: Indexed | EpisodeIndex,
+        seq_len: int,
+        fields: Names | None,
+        schedule: Schedule,
+        gamma: float = 1.0,
     ) -> None:
         super().__init__(schedule)
         self._index = index = index_of(store)
         self._seq_len = integer("seq_len", seq_len, 1)
         self._fields = None if fields is None else as_names("fields", fields)
         names = list(dict.fromkeys([*chosen_fields(index, self._fields, masked=True), "is_first"]))
-        self._gather = Gather(index, names)
+        self._gamma = fraction("gamma", gamma)
+        self._gather = Gather(index, names, self._gamma)
         self._lengths = usable_lengths(index, names)
         self._playable = np.flatnonzero(self._lengths)
         self._num_lanes = schedule.batch_size * schedule.world_size
@@ -56,7 +61,8 @@ class Lanes(Passes[Choice]):
             )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Lanes, (self._index, self._seq_len, self._fields, self._schedule), self._progress()
+        options = self._seq_len, self._fields, self._schedule, self._gamma
+        return Lanes, (self._index, *options), self._progress()
 
     def __repr__(self) -> str:
         shape = self._schedule.batch_size, self._seq_len
@@ -102,7 +108,7 @@ class Lanes(Passes[Choice]):
             loads = tuple(deal.loads.tolist())
             yield deal
 
-    def _choose(self, position: Position) -> Iterator[tuple[Choice, Position]]:
+    def _choose(self, position: Position) -> Iterator[Choice]:
         schedule, seq_len = self._schedule, self._seq_len
         stop = None if schedule.epochs is None else position.first_epoch + schedule.epochs
         coming = self._deals(position.epoch, position.loads, stop)
@@ -124,30 +130,18 @@ class Lanes(Passes[Choice]):
                 timeline = keys[order], np.concatenate([deal.episodes for deal in live])[order]
             times = np.arange(now, now + seq_len)
             after = Position(position.first_epoch, batch + 1, live[0].epoch, live[0].loads_before)
-            yield self._rows(*timeline, lanes, times, live[-1].loads), after
+            yield self._plan(*timeline, lanes, times, live[-1].loads), slice(None), after
 
-    def _rows(
-        self, keys: Array, episodes: Array, lanes: Array, times: Array, loads: Array
-    ) -> Choice:
+    def _plan(self, keys: Array, episodes: Array, lanes: Array, times: Array, loads: Array) -> Plan:
         wanted = lanes * _LANE_SPAN + times
         plays = keys.searchsorted(wanted, "right") - 1
         mask = times < loads[lanes]
         # A dry lane shows the store's first usable step, whichever epochs are in memory.
         playing = np.where(mask, episodes[plays], self._playable[0])
         steps = np.where(mask, wanted - keys[plays], 0)
-        return Picks(self._index.starts[playing] + steps, playing), mask
-
-    def _load(self, choice: Choice) -> Sample:
-        picks, mask = choice
-        batch = self._gather(picks)
-        for flag in _FLAGS:
-            if flag in batch:
-                batch[flag] &= mask
-        batch["mask"] = mask
-        return batch
-
-    def _prefetch(self, choice: Choice) -> None:
-        self._gather.prefetch(choice[0])
+        parts = self._gather.parts(Picks(self._index.starts[playing] + steps, playing))
+        parts |= {flag: np.asarray(parts[flag]) & mask for flag in _FLAGS if flag in parts}
+        return Plan(parts | {"mask": mask}, self._index.snapshot.threads)
 
     def _count(self, epochs: int) -> int:
         if self._pass_length is None:
@@ -162,4 +156,4 @@ class Lanes(Passes[Choice]):
             "store": store,
             "seq_len": self._seq_len,
             "fields": self._fields,
-        }
+        } | ({} if self._gamma == 1 else {"gamma": self._gamma})

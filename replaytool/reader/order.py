@@ -10,14 +10,30 @@ import numpy as np
 
 from replaytool.fields import Array
 
+SCALE = 1 << 52
 _ROUNDS = 6
 _SORTED_UP_TO = 4096
 
 
 def random_words(count: int, *key: object) -> Array:
     """`count` outputs of SplitMix64, started from a hash of `key`."""
+    return words_at(np.arange(count), *key)
+
+
+def draws(positions: Array, *key: object) -> Array:
+    """A random number below `SCALE` for each position."""
+    return (words_at(positions, *key) >> np.uint64(12)).view(np.int64)
+
+
+def below(limits: Array | int, positions: Array, *key: object) -> Array:
+    """A random number below each limit. Doubles round alike on every machine."""
+    numbers: Array = (draws(positions, *key) / SCALE * limits).astype(np.int64)
+    return numbers
+
+
+def words_at(positions: Array, *key: object) -> Array:
     start = int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest(), "little")
-    words = np.arange(1, count + 1, dtype=np.uint64)
+    words = (positions + 1).astype(np.uint64)
     words *= np.uint64(0x9E3779B97F4A7C15)
     words += np.uint64(start)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):

@@ -7,17 +7,20 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
-from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 from replaytool.arguments import integer
 from replaytool.errors import ArgumentError, ArgumentTypeError
 from replaytool.fields import Sample
+from replaytool.reader.plans import Plan
 
 _READ_AHEAD = 2
 _COLD_FOR = 3
+_CHECK_EVERY = 8
 _THIS_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
 
-Choice = TypeVar("Choice")
+# A batch of a plan, and the position after it, as a plain tuple since that is made faster.
+Choice: TypeAlias = tuple[Plan, slice, tuple[int, int, int, tuple[int, ...]]]
 
 
 @dataclass
@@ -56,7 +59,7 @@ class Position(NamedTuple):
         return cls(epoch, 0, epoch)
 
 
-class Passes(ABC, Generic[Choice]):
+class Passes(ABC):
     """An iterable of batches. Like a DataLoader, it can be iterated again and again."""
 
     def __init__(self, schedule: Schedule) -> None:
@@ -64,15 +67,17 @@ class Passes(ABC, Generic[Choice]):
         self._position = Position.start(0)
         self._running = False
 
-    @abstractmethod
-    def _choose(self, position: Position) -> Iterator[tuple[Choice, Position]]:
-        """The rows of each batch from `position` on, with the position after that batch."""
+    @property
+    def _position(self) -> Position:
+        return Position(*self._reached)
+
+    @_position.setter
+    def _position(self, position: Position) -> None:
+        self._reached: tuple[int, int, int, tuple[int, ...]] = position
 
     @abstractmethod
-    def _load(self, choice: Choice) -> Sample: ...
-
-    @abstractmethod
-    def _prefetch(self, choice: Choice) -> None: ...
+    def _choose(self, position: Position) -> Iterator[Choice]:
+        """Each batch from `position` on."""
 
     @abstractmethod
     def _count(self, epochs: int) -> int:
@@ -105,18 +110,19 @@ class Passes(ABC, Generic[Choice]):
 
     def _run(self, start: Position) -> Iterator[Sample]:
         choices = self._choose(start)
-        ahead: deque[tuple[Choice, Position]] = deque()
-        cold, blocks_read = 0, _blocks_read()
-        while following := (ahead.popleft() if ahead else next(choices, None)):
-            batch = self._load(following[0])
+        ahead: deque[Choice] = deque()
+        cold, unchecked, blocks_read = 0, 0, _blocks_read()
+        while choice := (ahead.popleft() if ahead else next(choices, None)):
+            batch = choice[0].load(choice[1])
             # Hints cost time when the data is cached, so give them only while the disk is busy.
-            before, blocks_read = blocks_read, _blocks_read()
-            cold = _COLD_FOR if blocks_read > before else cold and cold - 1
+            if cold or (unchecked := unchecked - 1) < 0:
+                before, blocks_read, unchecked = blocks_read, _blocks_read(), _CHECK_EVERY
+                cold = _COLD_FOR if blocks_read > before else cold and cold - 1
             if cold:
                 for coming in itertools.islice(choices, _READ_AHEAD - len(ahead)):
-                    self._prefetch(coming[0])
+                    coming[0].prefetch(coming[1])
                     ahead.append(coming)
-            self._position = following[1]
+            self._reached = choice[2]
             yield batch
             del batch  # so that its memory is free for the next one, if the caller is done too
         self._position = Position.start(start.first_epoch + (self._schedule.epochs or 0))
@@ -141,16 +147,19 @@ class Passes(ABC, Generic[Choice]):
             loads = tuple(integer("loads", load) for load in state["loads"])
         except (KeyError, TypeError, ValueError) as error:
             raise ArgumentError("This is not a state. Pass what state_dict() returned.") from error
-        for key, ours in self._identity().items():
-            if theirs.get(key) == ours:
+        identity = self._identity()
+        for key in identity | theirs:
+            if theirs.get(key) == (ours := identity.get(key)):
                 continue
             if key == "store":
                 raise ArgumentError(
                     "The state is from another store or subset, or from before an append. "
                     "Open the store it came from, or start afresh with set_epoch()."
                 )
+            is_plain = key != "weights" and key in identity and key in theirs
+            told = f"{key}={theirs.get(key)!r}, not {ours!r}" if is_plain else f"other {key}"
             raise ArgumentError(
-                f"The state was saved with {key}={theirs.get(key)!r}, not {ours!r}. "
+                f"The state was saved with {told}. "
                 "Use the same options, or start afresh with set_epoch()."
             )
         position, schedule = Position(numbers[0], numbers[1], numbers[2], loads), self._schedule
@@ -158,6 +167,9 @@ class Passes(ABC, Generic[Choice]):
         if not in_pass or len(loads) not in (0, schedule.batch_size * schedule.world_size):
             raise ArgumentError("This state was changed. Pass what state_dict() returned.")
         self._position, self._running = position, False
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._position, self._running = state["_position"], state["_running"]
 
     def _progress(self) -> dict[str, Any]:
         return {"_position": self._position, "_running": self._running}

@@ -5,22 +5,25 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
-from replaytool.arguments import Names, as_names, integer, position
+from replaytool.arguments import Names, as_names, fraction, integer, position
 from replaytool.errors import ArgumentError, ArgumentTypeError
 from replaytool.fields import Array, Sample
-from replaytool.reader.batches import Batches, Places, Samples
+from replaytool.reader.batches import Batches
 from replaytool.reader.computed import chosen_fields, origin
-from replaytool.reader.decoding import Decoding
-from replaytool.reader.gather import Gather, Picks
 from replaytool.reader.index import EpisodeIndex, Indexed, index_of
 from replaytool.reader.passes import Schedule
+from replaytool.reader.plans import Parts, Plan, Read
+from replaytool.reader.samples import Samples, is_zero_fill
 from replaytool.reader.windows import Windows
 from replaytool.system import cached
 
 
 class Sequences(Samples):
     """A map-style data set of `{field: read-only array}` samples. See `Store.sequences`."""
+
+    _noun = "sequence"
 
     def __init__(
         self,
@@ -30,6 +33,8 @@ class Sequences(Samples):
         fields: Names | None,
         pad: Sequence[int] | None,
         offsets: Mapping[str, Iterable[int]] | None,
+        gamma: float = 1.0,
+        fill: str = "edge",
     ) -> None:
         self._index = index = index_of(store)
         self._seq_len = integer("seq_len", seq_len, 1)
@@ -37,35 +42,26 @@ class Sequences(Samples):
         self._fields = None if fields is None else as_names("fields", fields)
         self._pad = _checked_pad(pad, self._seq_len)
         self._offsets = _checked_offsets(offsets)
+        self._gamma, self._fill = fraction("gamma", gamma), fill
         names = chosen_fields(index, self._fields, masked=self._pad is not None)
-        self._windows = windows = Windows(
-            index, names, self._seq_len, self._stride, self._pad, self._offsets
-        )
+        shape = self._seq_len, self._stride, self._pad, self._offsets
+        self._windows = windows = Windows(index, names, *shape, self._gamma, is_zero_fill(fill))
+        self._starts = starts = windows.starts
+        self._width = sum(len(group.offsets) for group in windows.groups)
         # Indexing a memoryview gives Python ints, which slice faster than NumPy's.
-        self._stops, self._shifts = windows.stops.data, windows.shifts.data
-        self._count = windows.count
-
-    def __len__(self) -> int:
-        return self._count
+        self._stops, self._shifts = starts.ranges.stops.data, starts.shifts.data
+        self._count = starts.count
 
     def __getitem__(self, index: int) -> Sample:
         if type(index) is not int or not 0 <= index < self._count:
             index = position("sequence", index, self._count)
         episode = bisect_right(self._stops, index)
-        start = index * self._windows.stride + self._shifts[episode]
+        start = index * self._starts.stride + self._shifts[episode]
         arrays = self._plain_arrays
         if arrays is None:
             return self._sample(episode, start)
         rows = slice(start, start + self._seq_len)
         return {name: array[rows] for name, array in arrays}
-
-    def __getitems__(self, indices: Iterable[int]) -> list[Sample]:
-        """Writable copies of several samples. PyTorch's DataLoader asks for them this way."""
-        numbers = np.array([position("sequence", index, self._count) for index in indices])
-        if not len(numbers):
-            return []
-        batch = self._load(self._locate(numbers))
-        return [{name: rows[i] for name, rows in batch.items()} for i in range(len(numbers))]
 
     def __iter__(self) -> Iterator[Sample]:
         return map(self.__getitem__, range(self._count))
@@ -79,19 +75,23 @@ class Sequences(Samples):
         drop_last: bool = False,
         rank: int = 0,
         world_size: int = 1,
+        weights: npt.ArrayLike | None = None,
     ) -> Batches:
         """Stack the sequences into writable batches, each sequence once an epoch.
 
         A batch belongs to the caller. The order is a pure function of `seed` and the epoch, and
         `epochs=None` goes on for ever. Ranks get disjoint sequences and equally many batches,
         which can leave out up to `world_size - 1` sequences of an epoch.
+
+        `weights` has a value for each step or for each episode. Sequences are then drawn with
+        replacement, in proportion to the weight of their first real step.
         """
         schedule = Schedule(batch_size, shuffle, seed, epochs, rank, world_size)
-        return Batches(self, schedule, bool(drop_last))
+        return Batches(self, schedule, bool(drop_last), weights)
 
     def __reduce__(self) -> tuple[Any, ...]:
         options = self._seq_len, self._stride, self._fields, self._pad, self._offsets
-        return Sequences, (self._index, *options)
+        return Sequences, (self._index, *options, self._gamma, self._fill)
 
     def __repr__(self) -> str:
         steps = self._index.snapshot.steps
@@ -103,14 +103,8 @@ class Sequences(Samples):
                 shapes.append(f"{name} {(len(group.offsets), *row_shape)}")
         return f"<Sequences: {self._count:,} of {', '.join(shapes)}>"
 
-    def _locate(self, numbers: Array) -> Places:
-        return self._windows.locate(numbers)
-
-    def _load(self, places: Places) -> Sample:
-        return self._windows.load(*places)
-
-    def _prefetch(self, places: Places) -> None:
-        self._windows.prefetch(*places)
+    def _parts(self, episodes: Array, starts: Array) -> Parts:
+        return self._windows.parts(episodes, starts)
 
     def _options(self) -> dict[str, Any]:
         return {
@@ -120,6 +114,9 @@ class Sequences(Samples):
             "fields": self._fields,
             "pad": self._pad and list(self._pad),
             "offsets": self._offsets,
+            # Saved states of release 0.1.0 have neither.
+            **({} if self._gamma == 1 else {"gamma": self._gamma}),
+            **({} if self._fill == "edge" else {"fill": self._fill}),
         }
 
     @cached
@@ -136,35 +133,25 @@ class Sequences(Samples):
             arrays.append((name, array))
         return arrays
 
-    @cached
-    def _gathers(self) -> dict[str, Gather]:
-        return {name: Gather(self._index, [name]) for name in self._windows.names}
-
     def _sample(self, episode: int, start: int) -> Sample:
         """A sample with a view for each field whose rows lie in order on disk."""
-        windows, index = self._windows, self._index
-        first = int(index.starts[episode])
-        stop = first + int(index.lengths[episode])
-        sample: Sample = {}
-        steps, decoding = index.snapshot.steps, Decoding(index.snapshot.threads)
-        for group in windows.groups:
-            wanted = start + group.offsets
-            rows = np.minimum(np.maximum(wanted, first), first + windows.lengths[episode] - 1)
-            low, high = int(rows[0]), int(rows[-1]) + 1
-            in_order = bool((rows[1:] - rows[:-1] == 1).all())
-            for name in group.gather.names:
-                found = origin(index, name)
-                is_plain = in_order and found and not steps[found.field].is_encoded
-                if found and is_plain and high + (shift := found.is_successor) <= stop:
-                    sample[name] = steps[found.field].read(low + shift, high + shift)
-                else:
-                    sample |= self._gathers[name].begin(Picks(rows, np.array([episode])), decoding)
-            if group.mask:
-                sample[group.mask] = rows == wanted
-        decoding.finish()
+        parts = self._parts(np.array([episode]), np.array([start]))
+        views = {n: v for n, part in parts.items() if (v := _view(part)) is not None}
+        others = {name: part for name, part in parts.items() if name not in views}
+        copies = Plan(others, self._index.snapshot.threads).load()
+        sample = {name: views[name] if name in views else copies[name][0] for name in parts}
         for values in sample.values():
             values.flags.writeable = False
         return sample
+
+
+def _view(part: Array | Read) -> Array | None:
+    if not isinstance(part, Read) or part.column.is_encoded or part.finals is not None:
+        return None
+    rows, is_blank = part.rows[0].tolist(), part.blank is not None and part.blank.any()
+    if is_blank or rows != list(range(rows[0], rows[0] + len(rows))):
+        return None
+    return part.column.read(rows[0], rows[-1] + 1)
 
 
 def _checked_pad(pad: Sequence[int] | None, seq_len: int) -> tuple[int, int] | None:

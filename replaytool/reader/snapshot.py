@@ -69,9 +69,17 @@ class Snapshot:
                 self.steps[name].dtype,
                 self.tables.lines(field.categories) if field.categories else None,
                 str(self.steps[name].array.codec),
+                list(names) if (names := self.tables.description.names.get(name)) else None,
             )
             for name, field in self.manifest.fields.items()
+            if name in self.steps
         }
+
+    def forget_fields(self, kept: int) -> None:
+        """Be as the store was when it had this many. Only for a snapshot that is not yet used."""
+        for name in self.tables.added_fields[::-1][: len(self.steps) - kept]:
+            del self.steps[name]
+            self.finals.pop(name, None)
 
     def metadata(self, episode: int) -> dict[str, Any]:
         ends, column = self.tables.metadata_ends, self._metadata_column

@@ -10,9 +10,10 @@ import numpy as np
 
 from replaytool.arguments import as_path
 from replaytool.errors import ArgumentError, explaining_paths
-from replaytool.fields import Array
+from replaytool.fields import Array, Sample, is_under
 from replaytool.images import image_axes
 from replaytool.reader.columns import Column
+from replaytool.reader.goals import STEPS_TO
 from replaytool.reader.index import EpisodeIndex
 from replaytool.system import late_import
 
@@ -20,6 +21,7 @@ QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
 _ARRAYS = ("mean", "std", "min", "max", *QUANTILES)
 SAMPLE_BYTES = 64 << 20
 _BLOCK_VALUES = 1 << 19
+_LEAST_STD = 1e-8
 _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 
 
@@ -46,6 +48,40 @@ def load_statistics(path: str | os.PathLike[str]) -> Statistics:
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         remedy = "Give a file that save_statistics wrote"
         raise ArgumentError(f"{path}: does not hold statistics", remedy=remedy) from error
+
+
+def normalize(batch: Mapping[str, Array], statistics: Mapping[str, Mapping[str, Any]]) -> Sample:
+    """The batch with `(values - mean) / std` for each field that has statistics, as float32.
+
+    Next observations and goals follow their observations. Values that never vary become 0.
+    Flags and whole numbers other than images, such as discrete actions and text, are left alone.
+    """
+    goals = [key.removeprefix(f"{STEPS_TO}/") for key in batch if is_under(key, STEPS_TO)]
+    result = dict(batch)
+    for key, values in batch.items():
+        group = next((g for g in ("next_observation", *goals) if is_under(key, g)), None)
+        name = key if group is None else "observation" + key.removeprefix(group)
+        if name not in statistics:
+            continue
+        mean, std = (np.asarray(statistics[name][each]) for each in ("mean", "std"))
+        is_image = values.dtype == np.uint8 and values.ndim - mean.ndim >= 2
+        if values.dtype.kind != "f" and not (is_image and _has_pictures(values)):
+            continue
+        if values.shape[values.ndim - mean.ndim :] != mean.shape:
+            if values.shape[-3:-2] != mean.shape:
+                raise ArgumentError(
+                    f"{key!r} has the shape {values.shape}, and its statistics {mean.shape}",
+                    remedy="Use the statistics of a store with the same fields",
+                )
+            mean, std = mean[:, None, None], std[:, None, None]  # channels come first
+        exact = np.result_type(values, np.float32)
+        scaled = (values - mean.astype(exact)) / np.where(std > _LEAST_STD, std, 1).astype(exact)
+        result[key] = scaled.astype(np.float32, copy=False)
+    return result
+
+
+def _has_pictures(values: Array) -> bool:
+    return any(image_axes(values.shape[-axes:], values.dtype) for axes in (2, 3))
 
 
 def field_statistics(index: EpisodeIndex, name: str) -> dict[str, Any]:

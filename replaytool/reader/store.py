@@ -1,5 +1,6 @@
 """An open store, and its subsets."""
 
+import copy
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Real
@@ -8,7 +9,7 @@ from typing import Any, TypeAlias
 
 from replaytool.arguments import Names, as_path, integer, is_flag
 from replaytool.errors import ArgumentError, UnknownNameError, nearest
-from replaytool.fields import Field, expand
+from replaytool.fields import Array, Field, expand
 from replaytool.layout.manifest import ACCOUNTS
 from replaytool.reader.episodes import Episode, Episodes
 from replaytool.reader.index import EpisodeIndex, Indexed, reopen
@@ -18,6 +19,8 @@ from replaytool.reader.sequences import Sequences
 from replaytool.reader.snapshot import Snapshot
 from replaytool.reader.statistics import field_statistics
 from replaytool.reader.summary import summary
+from replaytool.reader.transitions import Transitions
+from replaytool.reader.whole import whole_field
 
 Selection: TypeAlias = int | str | slice | Iterable[int | str | Episode] | Callable[[Episode], Any]
 
@@ -64,6 +67,11 @@ class Store(Indexed):
     @property
     def fields(self) -> Mapping[str, Field]:
         return _Fields(self._index.snapshot.fields)
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """What holds for every episode, such as the environment, its spaces, or the robot."""
+        return copy.deepcopy(dict(self._index.snapshot.tables.description.metadata))
 
     @property
     def episodes(self) -> Episodes:
@@ -116,6 +124,10 @@ class Store(Indexed):
         names = list(stored) if fields is None else expand(fields, stored)
         return {name: field_statistics(self._index, name) for name in names}
 
+    def array(self, name: str, gamma: float = 1.0) -> Array:
+        """One field of every step, read-only: a view where the bytes allow, and else a copy."""
+        return whole_field(self._index, name, gamma)
+
     def sequences(
         self,
         seq_len: int,
@@ -123,15 +135,35 @@ class Store(Indexed):
         fields: Names | None = None,
         pad: Sequence[int] | None = None,
         offsets: Mapping[str, Iterable[int]] | None = None,
+        gamma: float = 1.0,
+        fill: str = "edge",
     ) -> Sequences:
         """Every run of `seq_len` steps inside one episode, ordered by episode and then by start.
 
         Arrays are read-only, and are views wherever the rows lie in order on disk.
         `pad=(before, after)` lets sequences hang over an episode's ends and adds `mask`.
         `offsets={name: rows}` gives those fields their own rows, counted from the sequence's
-        start, and adds `mask/<name>`. Rows outside the episode repeat its edge.
+        start, and adds `mask/<name>`. Rows outside the episode repeat its edge, or are zeros with
+        `fill="zero"`. `gamma` is the discount of `return_to_go`.
         """
-        return Sequences(self, seq_len, stride, fields, pad, offsets)
+        return Sequences(self, seq_len, stride, fields, pad, offsets, gamma, fill)
+
+    def transitions(
+        self,
+        fields: Names | None = None,
+        n_step: int = 1,
+        gamma: float = 0.99,
+        stack: int = 1,
+        fill: str = "edge",
+        terminal: str | None = None,
+    ) -> Transitions:
+        """Steps whose target is always `reward + discount * value(next_observation)`.
+
+        `reward` is summed over up to `n_step` steps of one episode. `stack` gives observations
+        a leading axis of their last rows, oldest first. `terminal` names a stored flag that also
+        ends a window and bootstrapping.
+        """
+        return Transitions(self, fields, n_step, gamma, stack, fill, terminal)
 
     def lanes(
         self,
@@ -143,13 +175,14 @@ class Store(Indexed):
         epochs: int | None = 1,
         rank: int = 0,
         world_size: int = 1,
+        gamma: float = 1.0,
     ) -> Lanes:
         """Batches in which row b continues row b of the batch before; each step once an epoch.
 
         `is_first` marks where an episode starts, and `mask` is false once a lane has run dry.
         """
         schedule = Schedule(batch_size, shuffle, seed, epochs, rank, world_size)
-        return Lanes(self, seq_len, fields, schedule)
+        return Lanes(self, seq_len, fields, schedule, gamma)
 
     def _positions(self, chosen: Any) -> list[int]:
         if hasattr(chosen, "tolist"):

@@ -1,6 +1,8 @@
 """The figures that `stats` shows. None of them needs a step to be read."""
 
+import json
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -27,6 +29,7 @@ def summary(index: EpisodeIndex, episodes: bool) -> dict[str, Any]:
             "max": stored.max,
             "non_finite": stored.non_finite,
             "categories": field.categories,
+            "names": field.names,
             "compressed": not snapshot.steps[name].array.codec.is_plain,
             "codec": field.codec,
             "disk_bytes": sum(snapshot.disk_bytes[path] for path in paths),
@@ -44,10 +47,16 @@ def summary(index: EpisodeIndex, episodes: bool) -> dict[str, Any]:
         "endings": {
             name: int((index.endings == code).sum()) for code, name in ENDING_NAMES.items()
         },
+        "metadata": _finite(snapshot.tables.description.metadata),
         "fields": fields,
         "conversions": snapshot.tables.lines(ACCOUNTS),
         **({"episodes": _episode_rows(index)} if episodes else {}),
     }
+
+
+def _finite(metadata: Mapping[str, Any]) -> Any:
+    """JSON has no infinity, which many a space has for a bound."""
+    return json.loads(json.dumps(metadata), parse_constant=lambda name: None)
 
 
 def _episode_rows(index: EpisodeIndex) -> list[dict[str, Any]]:

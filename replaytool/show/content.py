@@ -27,6 +27,8 @@ class Content:
     def __init__(self, store: Store, episode: Episode, fields: Names | None) -> None:
         self.episode, self.fps, self._fields = episode, store.fps, store.fields
         self._index = index_of(store)
+        setting = str(store.metadata.get("environment") or store.metadata.get("robot_type") or "")
+        self._setting = "" if setting in episode.id else setting
         names = list(store.fields) if fields is None else expand(fields, store.fields)
         self.cameras = [
             n for n in names if image_axes(store.fields[n].shape, store.fields[n].dtype)
@@ -45,7 +47,8 @@ class Content:
     def title(self) -> str:
         episode = self.episode
         earned = "" if episode.total_reward is None else f", return {episode.total_reward:.6g}"
-        return f"{episode.id}: {len(episode):,} steps{earned}, {episode.ending}"
+        where = f" in {self._setting}" if self._setting else ""
+        return f"{episode.id}{where}: {len(episode):,} steps{earned}, {episode.ending}"
 
     def _curves(self, name: str) -> list[Curve]:
         field, length = self._fields[name], len(self.episode)
@@ -58,6 +61,8 @@ class Content:
             [rows.reshape(len(rows), -1)[:, :_MAX_CURVES].real.astype(float) for rows in pieces]
         )
         labels = [f"{name}[{i}]" for i in range(table.shape[1])] if field.shape else [name]
+        if field.names and field.shape:
+            labels = [f"{name}[{label}]" for label in field.names[:_MAX_CURVES]]
         return [
             Curve(label, values, field.categories)
             for label, values in zip(labels, table.T, strict=True)

@@ -12,14 +12,15 @@ from typing import Any, NamedTuple, TypeAlias
 
 from replaytool.arguments import matches
 from replaytool.fields import BLOCK_BYTES, expand, is_under
+from replaytool.layout.descriptions import Description
 from replaytool.schema import Values
 from replaytool.sources.blame import REFETCH, RefusedError, bad, blaming, explained
 from replaytool.sources.files import File
 
 __all__ = [
     "BLOCK_BYTES", "FLAGS", "MAX_EXPANDED_BYTES", "MAX_RECORD_BYTES", "REFETCH", "SPLIT_RULES",
-    "Bad", "End", "Event", "File", "Format", "Found", "Note", "Options", "RefusedError", "Steps",
-    "Task", "bad", "blaming", "explained", "or_bad", "or_broken",
+    "Bad", "Description", "End", "Event", "File", "Format", "Found", "Note", "Options",
+    "RefusedError", "Steps", "Task", "bad", "blaming", "explained", "or_bad", "or_broken",
 ]  # fmt: skip
 
 MAX_RECORD_BYTES = 512 << 20
@@ -148,6 +149,7 @@ class Task:
     nbytes: int | None = None  # what it reads, where the sizes of its files do not show that
     jpeg_fields: frozenset[str] = frozenset()  # stored as JPEG even if no codec is asked for
     is_mapped: bool = False  # it heeds `Options.map` itself, so its fields are not renamed
+    description: Description = field(default_factory=Description)
 
     def __post_init__(self) -> None:
         self.steps = None if self.steps is None else int(self.steps)

@@ -11,6 +11,7 @@ from typing import Any
 from replaytool.errors import ReplayError
 from replaytool.fields import is_observation, is_under
 from replaytool.sources.base import (
+    Description,
     End,
     Event,
     Format,
@@ -83,7 +84,12 @@ def _tasks(file: File, description: File | None, modes: set[str], options: Optio
         ids = [f"{file.stem}/{group}" for group, _ in some]
         counts: list[Any] = [entry.get("elapsed_steps") for _, entry in some]
         stated = sum(counts) if all(isinstance(count, int) for count in counts) else None
-        yield Task(ids[0], own, partial(read, file, some, options), ids, stated)
+        each = [
+            {"environment": e.get("env_id"), "control_mode": e.get("control_mode")} for _, e in some
+        ]
+        known = {k: v for k, v in each[0].items() if v and all(other[k] == v for other in each)}
+        read_some = partial(read, file, some, options)
+        yield Task(ids[0], own, read_some, ids, stated, description=Description(known))
 
 
 def _entries(description: File) -> dict[str, dict[str, Any]]:

@@ -1,5 +1,6 @@
 """A replaytool store as a source, for merging, subsetting, resizing and recompressing."""
 
+import copy
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
@@ -19,6 +20,7 @@ from replaytool.schema import Values
 from replaytool.sources.base import Bad, End, Event, Format, Found, Options, Steps, Task
 from replaytool.sources.decoders.rows import rows_per_block
 from replaytool.sources.files import File, files_under
+from replaytool.sources.scan import scan
 
 _TASK_BYTES = 128 << 20
 
@@ -35,6 +37,12 @@ def find(files: Sequence[File], options: Options) -> Found:
             yield Task.broken([root], BadReplayError(str(error)))
 
 
+def subset_tasks(index: EpisodeIndex, options: Options) -> Iterator[Task]:
+    """It is opened again, since a field that was added meanwhile has moved its checksums."""
+    [root] = scan(index.snapshot.path / METADATA, None, []).files
+    return _tasks(root, copy.copy(index), options)
+
+
 def _tasks(root: File, index: EpisodeIndex, options: Options) -> Iterator[Task]:
     step_bytes = sum(column.array.row_bytes for column in index.snapshot.steps.values())
     wanted = [number for number, episode_id in enumerate(index.ids) if options.wants(episode_id)]
@@ -46,7 +54,17 @@ def _tasks(root: File, index: EpisodeIndex, options: Options) -> Iterator[Task]:
         read_some = partial(read, some, some.ids, options)
         fps = index.snapshot.manifest.fps
         size, lossy = steps * step_bytes, frozenset(_jpeg_codecs(index))
-        yield Task(name, [root], read_some, some.ids, steps, fps, nbytes=size, jpeg_fields=lossy)
+        yield Task(
+            name,
+            [root],
+            read_some,
+            some.ids,
+            steps,
+            fps,
+            nbytes=size,
+            jpeg_fields=lossy,
+            description=index.snapshot.tables.description,
+        )
 
 
 def _jpeg_codecs(index: EpisodeIndex) -> dict[str, Jpeg]:
@@ -69,7 +87,7 @@ class _Copier:
     def __init__(self, index: EpisodeIndex, names: list[str]) -> None:
         snapshot = index.snapshot
         self._index, self._names = index, names
-        self._columns = {name: number for number, name in enumerate(snapshot.fields)}
+        self._columns = {name: number for number, name in enumerate(snapshot.manifest.fields)}
         self._words = {n: tuple(f.categories) for n, f in snapshot.fields.items() if f.categories}
         self._hashes = {name: word_hashes(words) for name, words in self._words.items()}
         self._jpeg = _jpeg_codecs(index)

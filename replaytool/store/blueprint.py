@@ -1,6 +1,7 @@
 """The arrays of a new store."""
 
 import os
+from collections.abc import Sequence
 
 from replaytool.fields import is_observation
 from replaytool.layout import manifest as layout
@@ -20,23 +21,35 @@ def step_array(path: str, kind: Kind, codec: Codec = _RAW) -> ArraySpec:
     return ArraySpec.plan(path, kind.stored_dtype, kind.shape, codec, _STEP_CHUNK_ROWS)
 
 
+def lines_array(path: str) -> ArraySpec:
+    return step_array(path, Kind("uint8", ()))
+
+
+def checksums_array(num_fields: int) -> ArraySpec:
+    return _episode_array(layout.CHECKSUMS, Kind("uint32", (num_fields,)))
+
+
 def _episode_array(path: str, kind: Kind, codec: Codec = _RAW) -> ArraySpec:
     return ArraySpec.plan(path, kind.stored_dtype, kind.shape, codec, _EPISODE_CHUNK_ROWS)
 
 
-def empty_store(schema: Schema, codecs: Codecs, fps: float | None) -> Manifest:
+def empty_store(
+    schema: Schema, codecs: Codecs, fps: float | None, beside: Sequence[str] = ()
+) -> Manifest:
+    """`beside` are other fields, whose paths are taken."""
     arrays = [
         _episode_array(layout.ENDS, Kind("int64", ())),
         _episode_array(layout.RETURNS, Kind("float64", ())),
         _episode_array(layout.ENDINGS, Kind("uint8", ())),
         _episode_array(layout.HAS_FINAL, Kind("bool", ())),
-        _episode_array(layout.CHECKSUMS, Kind("uint32", (len(schema),))),
+        checksums_array(len(schema)),
         _episode_array(layout.METADATA_ENDS, Kind("int64", ())),
     ]
     texts = [layout.IDS, layout.EPISODE_METADATA, layout.ACCOUNTS, layout.FINGERPRINTS]
     encodings, fields = codecs.encodings(schema), {}
-    for name, path in field_paths(schema).items():
-        kind, codec = schema[name], encodings[name].codec
+    paths = field_paths([*beside, *schema])
+    for name, kind in schema.items():
+        path, codec = paths[name], encodings[name].codec
         field = fields[name] = StoredField(
             steps=f"steps/{path}",
             final=f"episodes/final/{path}" if is_observation(name) else None,
@@ -47,5 +60,5 @@ def empty_store(schema: Schema, codecs: Codecs, fps: float | None) -> Manifest:
             arrays.append(_episode_array(field.final, kind, codec))
         if field.categories:
             texts.append(field.categories)
-    arrays += [step_array(path, Kind("uint8", ())) for path in texts]
+    arrays += map(lines_array, texts)
     return Manifest(os.urandom(16).hex(), 0, 0, fps, fields, {a.path: a for a in arrays})

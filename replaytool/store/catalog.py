@@ -4,7 +4,7 @@ Writers, conversions, dry runs and `verify` all ask here whether an episode is n
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,9 +28,14 @@ class Place(NamedTuple):
 
 
 class Catalog:
-    """`tables` are those of the store as staged, and `published` counts its older episodes."""
+    """`tables` are those of the store as staged, and `published` counts its older episodes.
 
-    def __init__(self, tables: Tables | None, published: int | None = None) -> None:
+    The `ignored` fields have no say in which episodes are equal.
+    """
+
+    def __init__(
+        self, tables: Tables | None, published: int | None = None, ignored: Container[str] = ()
+    ) -> None:
         self.schema: Schema = {}
         self._tables = tables
         self._contents: dict[str, int] = {}
@@ -38,8 +43,9 @@ class Catalog:
         self._long_chains: dict[tuple[str, str], tuple[list[str], dict[int, str]]] = {}
         if tables is None:
             return
-        self.schema = tables.manifest.schema
-        columns = tables.lengths.tolist(), tables.endings.tolist(), tables.checksums
+        self.schema = {k: kind for k, kind in tables.manifest.schema.items() if k not in ignored}
+        sums = tables.checksums[:, [name in self.schema for name in tables.manifest.fields]]
+        columns = tables.lengths.tolist(), tables.endings.tolist(), sums
         for episode_id, length, ending, row in zip(tables.ids, *columns, strict=True):
             self._contents[episode_id] = digest(length, ending, row.tolist())
 

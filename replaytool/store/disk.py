@@ -5,7 +5,7 @@ import errno
 import os
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -79,6 +79,21 @@ def rename(source: Path, target: Path) -> None:
     with writing(target):
         target.parent.mkdir(parents=True, exist_ok=True)
         os.replace(source, target)
+
+
+def link(source: Path, target: Path) -> None:
+    """Give a file a second name or, on a file system that has none, a copy."""
+    with writing(target):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            os.link(source, target)
+        except OSError as error:
+            if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.EXDEV, errno.ENOSYS):
+                raise
+            with open(source, "rb") as old, closing(NewFile(target)) as new:
+                while data := old.read(1 << 20):
+                    new.append(data)
+                new.sync()
 
 
 def move_folder(source: Path, target: Path) -> bool:

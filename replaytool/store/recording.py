@@ -5,7 +5,7 @@ import os
 import threading
 import time
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from numbers import Real
 from typing import Any
@@ -13,15 +13,18 @@ from typing import Any
 from replaytool.arguments import as_path
 from replaytool.errors import ArgumentError, ArgumentTypeError, ReplayError
 from replaytool.layout.codecs import Jpeg
-from replaytool.layout.manifest import ending_of
+from replaytool.layout.descriptions import Description, shared
+from replaytool.layout.manifest import DESCRIPTIONS, ending_of
 from replaytool.schema import Schema, Values, difference, kinds_of, schema_of
 from replaytool.store.blueprint import empty_store
 from replaytool.store.catalog import Catalog, digest, joint_fps
 from replaytool.store.choices import CodecArgument, Codecs, Compress
+from replaytool.store.describing import check_names, described
 from replaytool.store.spool import OpenEpisode, Spool, metadata_text
 from replaytool.store.spooled import Admitted
 from replaytool.store.staging import Staging
 from replaytool.store.transaction import Transaction
+from replaytool.units import some_of
 
 COMMIT_SECONDS = 5.0
 COMMIT_BYTES = 512 << 20
@@ -43,12 +46,15 @@ class Recording:
         compress: Compress = False,
         fps: float | None = None,
         codec: CodecArgument = None,
+        metadata: Mapping[str, Any] | None = None,
+        names: Mapping[str, Iterable[str]] | None = None,
     ) -> None:
         if fps is not None and not (isinstance(fps, Real) and 0 < fps < math.inf):
             raise ArgumentError(f"fps must be a positive number or None, not {fps!r}.")
         self.path = as_path(path).resolve()
         self.closed = False
         self._codecs, self._fps = Codecs.parse(codec, compress), None if fps is None else float(fps)
+        self._description, self._stored_description = described(metadata, names), Description()
         self._pid, self._lock = os.getpid(), threading.RLock()
         self._transaction = transaction = Transaction(self.path, overwrite, append)
         try:
@@ -58,6 +64,9 @@ class Recording:
             if base:
                 self._codecs = self._codecs.following(base)
                 self._fps = self._fps_beside(base.fps)
+                check_names(self._description, base.schema)
+                if DESCRIPTIONS in base.arrays:
+                    self._carry_on_from(transaction.tables().description)
             transaction.forget(spools_too=True)
         except BaseException:
             transaction.close(keep_work=transaction.has_work)
@@ -75,6 +84,17 @@ class Recording:
                 stacklevel=4,
             )
         return joint_fps([stored, self._fps or stored])
+
+    def _carry_on_from(self, stored: Description) -> None:
+        """What the writer does not state is taken to hold for its episodes too."""
+        given = self._description
+        own = Description({**stored.metadata, **given.metadata}, given.names)
+        self._stored_description, (self._description, lost) = stored, shared([stored, own])
+        if lost:
+            text = (
+                f"{self.path}: will not state what differs between its episodes: {some_of(lost)}."
+            )
+            warnings.warn(text, stacklevel=4)
 
     @property
     def schema(self) -> Schema:
@@ -102,6 +122,7 @@ class Recording:
         if episode is None:
             if not self.schema:
                 self._codecs.check(schema := schema_of(block))
+                check_names(self._description, schema)
                 if reason := self._codecs.idle(schema).get(Jpeg.name):
                     warnings.warn(f"{self.path}: {reason}.", stacklevel=4)
             elif mismatch := difference(kinds_of(block), self.schema):
@@ -161,8 +182,11 @@ class Recording:
         if self._unstaged:
             if transaction.manifest is None:
                 transaction.manifest = empty_store(self.schema, self._codecs, self._fps)
-            self._staging.add(self._unstaged, {})
-            self._unstaged = []
+            is_new = self._description != self._stored_description
+            self._staging.add(
+                self._unstaged, {DESCRIPTIONS: [self._description.to_json()] * is_new}
+            )
+            self._unstaged, self._stored_description = [], self._description
             transaction.manifest = replace(transaction.manifest, fps=self._fps)
         transaction.commit()
         self._spool.remove_spent_files()

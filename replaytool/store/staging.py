@@ -15,6 +15,7 @@ from replaytool.layout.manifest import Manifest
 from replaytool.layout.shards import as_bytes
 from replaytool.layout.tables import format_line
 from replaytool.store import disk
+from replaytool.store.blueprint import lines_array
 from replaytool.store.frames import Frames
 from replaytool.store.ranges import Range
 from replaytool.store.shards import FrameShardJob, ShardJob
@@ -36,10 +37,17 @@ class Staging:
         self._transaction, self._run = transaction, run
         self._vocabularies: dict[str, Vocabulary] | None = None
 
-    def add(self, batch: Sequence[Admitted], lines: Mapping[str, Sequence[Any]]) -> None:
-        """Stage these episodes, and these lines of history. On failure nothing has changed."""
+    def add(
+        self,
+        batch: Sequence[Admitted],
+        lines: Mapping[str, Sequence[Any]],
+        rows: Mapping[str, bytes] | None = None,
+    ) -> None:
+        """Stage these episodes, lines of history and rows of tables. A failure changes nothing."""
         transaction, manifest = self._transaction, self._transaction.manifest
         assert manifest is not None
+        absent = (path for path, new in lines.items() if new and path not in manifest.arrays)
+        manifest = replace(manifest, arrays=manifest.arrays | {p: lines_array(p) for p in absent})
         worded = {name: f.categories for name, f in manifest.fields.items() if f.categories}
         vocabularies, self._vocabularies = self._vocabularies, None
         if vocabularies is None:
@@ -49,7 +57,7 @@ class Staging:
         growth = _step_growth(manifest, batch, vocabularies)
         words = {path: vocabularies[name].words[known[name] :] for name, path in worded.items()}
         tables = {path: b"".join(map(format_line, new)) for path, new in {**lines, **words}.items()}
-        tables |= _episode_tables(manifest, batch) if batch else {}
+        tables |= _episode_tables(manifest, batch) if batch else rows or {}
         tables_path = disk.unique_path(transaction.scratch)
         growth |= _table_growth(tables, tables_path)
         ranges = self._write_shards(manifest, growth)

@@ -6,7 +6,7 @@ from the published ones: everything for a new store, and the last shards for an 
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -120,7 +120,7 @@ class Transaction:
             return False
         try:
             for array in manifest.arrays.values():
-                old = self.base.arrays[array.path].rows if self.base else 0
+                old = _rows_of(self.base, array.path)
                 for number in range(old // array.shard_rows, array.num_shards):
                     Shard(self.root_of(array, number), array, manifest.store_id, number)
         except ReplayError:
@@ -152,6 +152,16 @@ class Transaction:
         for name, written in shards.items():
             disk.rename(written, self._staged / name)
         disk.sync_folders(self._staged, shards)
+
+    def take_over(self, own: Collection[str], dropped: Collection[str]) -> None:
+        """Stage the published files too, beside the `own` arrays and without the `dropped` ones."""
+        assert self.manifest is not None
+        for path in self.manifest.arrays.keys() - own:
+            disk.remove(self._staged / path)
+        for folder, _, names in os.walk(self.path):
+            if (inner := Path(folder).relative_to(self.path)).as_posix() not in {*own, *dropped}:
+                for name in names:
+                    disk.link(self.path / inner / name, self._staged / inner / name)
 
     def root_of(self, array: ArraySpec, number: int) -> Path:
         """The folder that has the newest copy of a shard."""
@@ -218,9 +228,9 @@ class Transaction:
         files, committed = manifest.metadata_files(), base.metadata_files()
         changed = []
         for path, array in manifest.arrays.items():
-            metadata, old = f"{path}/{METADATA}", base.arrays[path].rows
+            metadata, old = f"{path}/{METADATA}", _rows_of(base, path)
             # An append that died may have left a length that the shards below will not have.
-            if (self.path / metadata).read_bytes() != committed[metadata]:
+            if metadata in committed and (self.path / metadata).read_bytes() != committed[metadata]:
                 disk.put(self.path / metadata, committed[metadata], self.scratch)
             for number in range(old // array.shard_rows, array.num_shards):
                 name = f"{path}/{array.shard_name(number)}"
@@ -242,6 +252,10 @@ class Transaction:
                     disk.remove(path)
         finally:
             self._lock.release()
+
+
+def _rows_of(manifest: Manifest | None, path: str) -> int:
+    return manifest.arrays[path].rows if manifest and path in manifest.arrays else 0
 
 
 def _remove_surplus(root: Path, array: ArraySpec) -> None:

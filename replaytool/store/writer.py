@@ -4,7 +4,7 @@ import os
 import threading
 import warnings
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from types import TracebackType
 from typing import Any, Self
 
@@ -26,15 +26,27 @@ def create_store(
     compress: Compress = False,
     fps: float | None = None,
     codec: CodecArgument = None,
+    metadata: Mapping[str, Any] | None = None,
+    names: Mapping[str, Iterable[str]] | None = None,
 ) -> "Writer":
     """Open a store for writing; use it in a `with` block.
 
     `codec` is "raw", "zstd", "jpeg" or "jpeg:Q", or a dict that gives fields theirs. `compress` is
     Zstd, for all large fields or for those named. `append=True` adds to the store at `path`, or
-    creates it. `overwrite=True` replaces it at the first commit.
+    creates it. `overwrite=True` replaces it at the first commit. `metadata` is what holds for every
+    episode, and `names` gives fields a label for each element of a step.
     """
     return Writer(
-        Recording(path, append=append, overwrite=overwrite, compress=compress, fps=fps, codec=codec)
+        Recording(
+            path,
+            append=append,
+            overwrite=overwrite,
+            compress=compress,
+            fps=fps,
+            codec=codec,
+            metadata=metadata,
+            names=names,
+        )
     )
 
 

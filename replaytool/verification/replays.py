@@ -62,7 +62,8 @@ class CompareJob:
     parts: Sequence[Replays]
 
     def __call__(self, tick: Callable[[int], None] = lambda steps: None) -> list[Compared]:
-        witness, catalog = _Witness(self.store), Catalog(index_of(self.store).snapshot.tables)
+        witness = _Witness(self.store)
+        catalog = Catalog(index_of(self.store).snapshot.tables, ignored=witness.added)
         results = [Compared() for _ in self.parts]
         for part, result in zip(self.parts, results, strict=True):
             for task in part.tasks:
@@ -73,7 +74,7 @@ class CompareJob:
     def _compare(
         self, task: Task, part: Replays, catalog: Catalog, witness: "_Witness", result: Compared
     ) -> None:
-        counterparts = _Counterparts(part, task, catalog, witness.codecs)
+        counterparts = _Counterparts(part, task, catalog, witness)
         begun: dict[str, _Candidate | None] = {}
         for event in events(task, part.options, part.agreement):
             if isinstance(event, Bad):
@@ -108,8 +109,8 @@ class CompareJob:
 class _Counterparts:
     """The store's id for each episode of a task. Where ids cannot tell, the task is read twice."""
 
-    def __init__(self, part: Replays, task: Task, catalog: Catalog, codecs: Codecs) -> None:
-        self._part, self._task, self._catalog, self._codecs = part, task, catalog, codecs
+    def __init__(self, part: Replays, task: Task, catalog: Catalog, witness: "_Witness") -> None:
+        self._part, self._task, self._catalog, self._witness = part, task, catalog, witness
 
     def next_for(self, name: str) -> str | None:
         """An equal episode, or else the last that has taken the id."""
@@ -126,11 +127,13 @@ class _Counterparts:
     def _contents(self) -> dict[str, deque[int]]:
         """The digests of the episodes that the store could hold, by id."""
         part, found = self._part, defaultdict[str, deque[int]](deque)
-        outcome = SpoolJob([self._task], part.options, part.agreement, True, self._codecs)()
+        outcome = SpoolJob([self._task], part.options, part.agreement, True, self._witness.codecs)()
+        schema = self._catalog.schema
         for table in outcome.spooled.tables:
-            if table.schema == self._catalog.schema:
+            if schema.items() <= table.schema.items() <= self._witness.schema.items():
                 records = table.records[["length", "ending"]].tolist()
-                for name, record, sums in zip(table.ids, records, table.checksums, strict=True):
+                checksums = table.checksums[:, [name in schema for name in table.schema]]
+                for name, record, sums in zip(table.ids, records, checksums, strict=True):
                     found[name].append(digest(record[0], record[1], sums.tolist()))
         return dict(found)
 
@@ -155,7 +158,8 @@ class _Candidate:
 
     def _in_steps(self, event: Steps, witness: "_Witness") -> Iterator[tuple[str, str | None]]:
         kinds = kinds_of(event.fields)
-        if mismatch := difference(kinds, witness.schema):
+        expected = {n: k for n, k in witness.schema.items() if n in kinds or n not in witness.added}
+        if mismatch := difference(kinds, expected):
             yield f"the replay {mismatch}", None
         first, count = self._steps, len(next(iter(event.fields.values())))
         self._steps += count
@@ -190,7 +194,7 @@ class _Witness:
 
     def __init__(self, store: Store) -> None:
         snapshot = index_of(store).snapshot
-        self.schema = snapshot.manifest.schema
+        self.schema, self.added = snapshot.manifest.schema, snapshot.tables.added_fields
         self.starts, self.has_final = index_of(store).starts, snapshot.tables.has_final
         self.codecs = Codecs().following(snapshot.manifest)
         self.losses: dict[str, Loss] = {}

@@ -11,8 +11,8 @@ from pathlib import Path
 from replaytool import interrupts
 from replaytool.arguments import as_path, integer
 from replaytool.conversion.agreement import Agreement
-from replaytool.conversion.plan import grouped, make_plan
-from replaytool.conversion.request import Sources, source_paths
+from replaytool.conversion.plan import grouped, make_plan, path_of
+from replaytool.conversion.request import Sources, sources_of
 from replaytool.conversion.workers import start_workers
 from replaytool.errors import DamagedStoreError, ReplayError, explaining_paths
 from replaytool.jpeg import psnr
@@ -68,7 +68,7 @@ def verify(
     needed if they were converted with one of your own that is not installed.
     """
     root, jobs = as_path(store).resolve(), integer("jobs", jobs, 1)
-    paths = [] if against is None else source_paths(against)
+    paths = [] if against is None else list(dict.fromkeys(map(path_of, sources_of(against))))
     try:
         inspection = Inspection(root, manifest := read_manifest(root))
     except DamagedStoreError as error:
@@ -89,8 +89,10 @@ def verify(
                 _compare(open_store(root, mmap=False), paths, format, jobs, verdict, on_progress)
     finally:
         with suppress(DamagedStoreError):
-            if read_manifest(root).store_id != manifest.store_id:
-                raise ReplayError(f"{root}: was overwritten while it was checked. Verify it again.")
+            now = read_manifest(root)
+            if (now.store_id, len(now.fields)) != (manifest.store_id, len(manifest.fields)):
+                what = "overwritten" if now.store_id != manifest.store_id else "given a field"
+                raise ReplayError(f"{root}: was {what} while it was checked. Verify it again.")
     return verdict
 
 
@@ -107,6 +109,7 @@ def _compare(
     known = all_formats(given)[0]
     parts: list[Replays] = []
     with_skips: set[Path] = set()
+    sampled: set[Path] = set()
     expected: set[int] = set()
     for path, own in _histories(paths, history):
         expected.update(*([each.episodes for each in own] or [range(store.num_episodes)]))
@@ -114,6 +117,7 @@ def _compare(
             cause = f"{path}: was converted as {unknown[0]!r}, and there is no such format"
             raise ReplayError(cause, remedy="Install it, or pass its Format to verify")
         with_skips.update(path for each in own if each.skipped_any)
+        sampled.update([path] * bool(own and all(each.is_subset for each in own)))
         unrecorded = Options(format=format.name if isinstance(format, Format) else format)
         for options in dict.fromkeys([Options.from_json(e.options) for e in own] or [unrecorded]):
             parts += _parts(store, path, options, given)
@@ -131,7 +135,8 @@ def _compare(
             losses |= {name: losses[name].join(loss) for name, loss in result.losses.items()}
             verdict.damage += result.differences
             # What the conversion said it had skipped is not damage.
-            if absent := result.absent + ([] if skipped else result.misfits):
+            absent = result.absent + ([] if skipped else result.misfits)
+            if absent and part.source not in sampled:
                 lacks = f"lacks {counted(len(absent), 'episode')} of {part.source}"
                 verdict.damage.append(Finding(f"{store.path}: {lacks}.", episodes=absent))
             findings = verdict.remarks if skipped else verdict.damage
@@ -168,7 +173,9 @@ def _histories(
 
 def _parts(store: Store, path: Path, options: Options, format: Format | None) -> Iterator[Replays]:
     plan = make_plan([path], options, store.path, format)
-    schema = index_of(store).snapshot.manifest.schema
-    agreement = Agreement(plan.optional, options.fields, (schema,), is_fixed=True)
+    tables = index_of(store).snapshot.tables
+    schema = tables.manifest.schema
+    original = {name: kind for name, kind in schema.items() if name not in tables.added_fields}
+    agreement = Agreement(plan.optional, options.fields, (original, schema), is_fixed=True)
     for group in grouped(plan.tasks):
         yield Replays(path, [planned.task for planned in group], options, agreement)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replaytool.fields import is_observation, is_under
-from replaytool.sources.base import End, Event, Found, Note, Options, Task, or_bad
+from replaytool.sources.base import Description, End, Event, Found, Note, Options, Task, or_bad
 from replaytool.sources.blame import MalformedError, expecting
 from replaytool.sources.decoders.hdf5 import child, leaves, names_in, open_hdf5
 from replaytool.sources.decoders.rows import (
@@ -64,9 +64,8 @@ def tasks(file: File, options: Options, reading: Reading) -> Found:
     for start in range(0, len(demos), _DEMOS_PER_TASK):
         some = demos[start : start + _DEMOS_PER_TASK]
         episodes = [f"{file.stem}/{name}" for name, _ in some]
-        yield Task(
-            episodes[0], [file], partial(_read, file, some, reading, options), episodes, fps=fps
-        )
+        read = partial(_read, file, some, reading, options)
+        yield Task(episodes[0], [file], read, episodes, fps=fps, description=Description(shared))
 
 
 def _read(

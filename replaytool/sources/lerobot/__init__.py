@@ -13,7 +13,7 @@ from typing import Any
 
 from replaytool.errors import BadReplayError
 from replaytool.layout.names import is_inside
-from replaytool.sources.base import Format, Found, Note, Options, Task, or_broken
+from replaytool.sources.base import Description, Format, Found, Note, Options, Task, or_broken
 from replaytool.sources.blame import MalformedError, bad, blaming, expecting
 from replaytool.sources.decoders.arrow import open_parquet
 from replaytool.sources.decoders.lines import numbered_lines
@@ -44,6 +44,7 @@ def _tasks(file: File, own: Mapping[str, File], options: Options) -> Found:
         stated = int(info["total_episodes"])
         homes = _homes(own) if info["codebase_version"].startswith("v3.") else {}
         notes += _unlisted(file, info, rows, own, homes)
+        description = _description(info, dataset)
         entries, missing, moved = _entries(file, info, rows, own, homes, dataset, options)
     yield from notes
     yield Note("Episodes found in another data file than meta/episodes names", moved, warning=True)
@@ -62,7 +63,28 @@ def _tasks(file: File, own: Mapping[str, File], options: Options) -> Found:
         used = [f for e in some for f in (e.table, *(span.file for span in e.videos.values()))]
         ids, steps = [entry.id for entry in some], sum(entry.length for entry in some)
         read_some = partial(read, dataset, some)
-        yield Task(ids[0], list(dict.fromkeys([*used, file])), read_some, ids, steps, dataset.fps)
+        files = list(dict.fromkeys([*used, file]))
+        yield Task(ids[0], files, read_some, ids, steps, dataset.fps, description=description)
+
+
+def _description(info: Mapping[str, Any], dataset: DataSet) -> Description:
+    names = {}
+    for key, field in dataset.names.items():
+        labels = _labels(dataset.features[key].get("names"))
+        # Those of a camera name its axes.
+        if labels and dataset.features[key]["dtype"] not in ("image", "video"):
+            names[field] = labels
+    return Description({"robot_type": robot} if (robot := info.get("robot_type")) else {}, names)
+
+
+def _labels(names: Any) -> list[str]:
+    """They come as a list, as lists of groups like `{"motors": [...]}`, or with their places."""
+    if isinstance(names, dict):
+        are_places = all(isinstance(each, int) for each in names.values())
+        names = sorted(names, key=names.__getitem__) if are_places else list(names.values())
+    if not isinstance(names, list):
+        return [names] if isinstance(names, str) else []
+    return [label for each in names for label in _labels(each)]
 
 
 def _data_set(

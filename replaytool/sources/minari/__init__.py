@@ -9,6 +9,7 @@ from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 from replaytool.errors import BadReplayError
+from replaytool.layout.descriptions import Description, bounds
 from replaytool.sources.base import Format, Found, Options, Task, or_broken
 from replaytool.sources.blame import bad, blaming, expecting
 from replaytool.sources.decoders.hdf5 import child, is_hdf5, names_in, open_hdf5, root_keys
@@ -62,6 +63,7 @@ class _Description(NamedTuple):
     shapes: Shapes
     episodes: int
     steps: int
+    known: Description
 
 
 def _describe(file: File, attributes: Mapping[str, Any] | None = None) -> _Description:
@@ -70,11 +72,19 @@ def _describe(file: File, attributes: Mapping[str, Any] | None = None) -> _Descr
     with blaming(file), expecting("a data set's metadata"):
         stated = file.read_json() if attributes is None else attributes
         shapes: Shapes = {}
+        known = {"environment": json.loads(spec)["id"]} if (spec := stated.get("env_spec")) else {}
         for name in ("observation", "action"):
             if space := stated.get(f"{name}_space"):
                 shapes |= leaf_shapes(json.loads(space), name)
+                known[f"{name}_space"] = json.loads(space, object_hook=_compact)
         counts = (int(stated.get(key) or 0) for key in ("total_episodes", "total_steps"))
-        return _Description(str(stated.get("dataset_id") or folder.name), shapes, *counts)
+        prefix = str(stated.get("dataset_id") or folder.name)
+        return _Description(prefix, shapes, next(counts), next(counts), Description(known))
+
+
+def _compact(space: dict[str, Any]) -> dict[str, Any]:
+    is_box = space.get("type") == "Box"
+    return space | {key: bounds(space[key]) for key in ("low", "high") if is_box and key in space}
 
 
 def _missing(file: File, stated: int, found: int, options: Options) -> Found:
@@ -97,7 +107,8 @@ def _hdf5_tasks(file: File, metadata: File | None, options: Options) -> Found:
     for start in range(0, len(wanted), _EPISODES_PER_TASK):
         ids = [f"{prefix}/episode_{n}" for n in wanted[start : start + _EPISODES_PER_TASK]]
         steps = round(mean_length * len(ids)) or None
-        yield Task(ids[0], files, partial(read_hdf5, file, ids, shapes), ids, steps)
+        read = partial(read_hdf5, file, ids, shapes)
+        yield Task(ids[0], files, read, ids, steps, description=description.known)
 
 
 def _table_tasks(
@@ -106,14 +117,14 @@ def _table_tasks(
     described: dict[PurePosixPath, File],
     options: Options,
 ) -> Found:
-    prefix, shapes, stated_episodes, stated_steps = _describe(metadata)
+    prefix, shapes, stated_episodes, stated_steps, known = _describe(metadata)
     yield from _missing(metadata, stated_episodes, len(episodes), options)
     mean_length = round(stated_steps / len(episodes)) or None
     for number, parts in sorted(episodes.items()):
         episode, own = f"{prefix}/episode_{number}", described.pop(parts[0].folder, None)
         files = [*parts, metadata, *([own] if own else [])]
         read = partial(read_tables, parts, own, episode, shapes)
-        yield Task(episode, files, read, [episode], mean_length)
+        yield Task(episode, files, read, [episode], mean_length, description=known)
 
 
 FORMAT = Format("minari", find, optional=("info",))

@@ -11,7 +11,18 @@ from typing import Any
 
 import numpy as np
 
-from replaytool.sources.base import End, Event, Format, Found, Note, Options, Steps, Task, or_broken
+from replaytool.sources.base import (
+    Description,
+    End,
+    Event,
+    Format,
+    Found,
+    Note,
+    Options,
+    Steps,
+    Task,
+    or_broken,
+)
 from replaytool.sources.blame import REFETCH, bad, blaming
 from replaytool.sources.decoders.npy import open_npz
 from replaytool.sources.decoders.rows import length_of, lengths_text, rows_per_block
@@ -105,6 +116,7 @@ def _task(episode: str, found: dict[str, File], options: Options) -> Found:
         fps=FPS,
         environment=stream.environment,
         field_names=frozenset(filter(options.needs, names)),
+        description=Description({"environment": stream.environment} if stream.environment else {}),
     )
 
 

@@ -13,7 +13,18 @@ import numpy as np
 
 from replaytool.errors import BadReplayError
 from replaytool.fields import Array
-from replaytool.sources.base import End, Event, Format, Found, Note, Options, Steps, Task, or_broken
+from replaytool.sources.base import (
+    Description,
+    End,
+    Event,
+    Format,
+    Found,
+    Note,
+    Options,
+    Steps,
+    Task,
+    or_broken,
+)
 from replaytool.sources.blame import MalformedError
 from replaytool.sources.decoders.rows import rows_per_block
 from replaytool.sources.files import File
@@ -44,7 +55,10 @@ def _task(file: File, prefix: str) -> Found:
     with open_demo(file) as demo:
         # A record takes some bytes, even gzipped, so a larger count is damage.
         steps = min(demo.meta.number_steps, file.size) or None
-    yield Task(file.name, [file], partial(read, file, prefix), steps=steps)
+        recording, name = Recording(demo), demo.brain.name.decode(errors="replace")
+    sizes = {"continuous_actions": recording.num_continuous, "action_branches": recording.branches}
+    description = Description({"brain": name, **sizes})
+    yield Task(file.name, [file], partial(read, file, prefix), steps=steps, description=description)
 
 
 def _is_demo(file: File) -> bool:
@@ -64,11 +78,12 @@ class Recording:
         spec, sizes = brain.action_spec, list(brain.action_sizes)
         if spec.continuous or spec.discrete:
             self.num_continuous, self.num_discrete = spec.continuous, spec.discrete
-            self.num_choices = sum(spec.branches)
+            self.branches = list(spec.branches)
         elif brain.is_continuous:
-            self.num_continuous, self.num_discrete, self.num_choices = sum(sizes[:1]), 0, 0
+            self.num_continuous, self.num_discrete, self.branches = sum(sizes[:1]), 0, []
         else:
-            self.num_continuous, self.num_discrete, self.num_choices = 0, len(sizes), sum(sizes)
+            self.num_continuous, self.num_discrete, self.branches = 0, len(sizes), sizes
+        self.num_choices = sum(self.branches)
         if not 0 <= self.num_choices <= 1 << 20:
             raise MalformedError(f"it states {self.num_choices} discrete choices")
         self.is_paired: bool | None = None

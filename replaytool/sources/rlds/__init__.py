@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 
 from replaytool.errors import ReplayError
-from replaytool.sources.base import Format, Found, Note, Options, Task, or_broken
+from replaytool.sources.base import Description, Format, Found, Note, Options, Task, or_broken
 from replaytool.sources.blame import bad, blaming, expecting
 from replaytool.sources.files import File, files_under
 from replaytool.sources.rlds import features, last_row, shards
@@ -71,7 +71,8 @@ def _tasks(info: File, described: File, own: Mapping[str, File], options: Option
             read, dataset, Shard(file, ids, split, has_filler, bool(told)), options
         )
         task = f"{file.name}, {'filler' if has_filler else 'real'}"
-        yield Task(task, [file, described], read_shard, ids, max(0, rows - wanted * has_filler))
+        steps, about = max(0, rows - wanted * has_filler), Description({"dataset": name})
+        yield Task(task, [file, described], read_shard, ids, steps, description=about)
 
 
 def _data_set(described: File, options: Options) -> tuple[DataSet, list[Note]]:
