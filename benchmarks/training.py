@@ -24,7 +24,7 @@ RANDOM = np.random.default_rng(0)
 
 def by_hand(choose: Callable[[], Takes], reuses: bool) -> Iterator[dict[str, np.ndarray]]:
     def room(array: np.ndarray, rows: np.ndarray) -> np.ndarray | None:
-        like = array.take(rows, 0)
+        like = array.take(rows, 0, mode="clip")
         return aligned(like.nbytes).view(like.dtype).reshape(like.shape) if reuses else None
 
     # A loop still holds one batch while the next is filled.
@@ -172,7 +172,7 @@ def cold_epoch(what: str, path: Path, batches: Callable[[Store], Iterable[Any]])
             pass
 
     rounds = [
-        (timed(epoch, True), timed(lambda: warm(path), True), timed(epoch, False)) for _ in range(7)
+        (timed(epoch, True), timed(lambda: warm(path), True), timed(epoch, False)) for _ in range(5)
     ]
     cold, read, later = map(statistics.median, zip(*rounds, strict=True))
     detail = f"{cold:.2f} s against {read:.2f} and {later:.2f}"

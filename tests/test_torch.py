@@ -95,17 +95,31 @@ def test_two_ddp_processes_finish_together_on_disjoint_data(out):
 
 def test_the_behaviour_cloning_example_learns(tmp_path):
     cli("demo", tmp_path)
-    command = [
-        sys.executable,
-        "-W",
-        "error",
-        ROOT / "examples/behaviour_cloning.py",
-        tmp_path / "demo.zarr",
-    ]
-    losses = [
-        float(line.split()[-1]) for line in subprocess.check_output(command, text=True).splitlines()
-    ]
+    losses = example("behaviour_cloning", tmp_path / "demo.zarr")
     assert losses[-1] < 0.6 * losses[0]
+
+
+def example(name, *arguments):
+    """The figures that it prints."""
+    command = [sys.executable, "-W", "error", ROOT / f"examples/{name}.py", *arguments]
+    printed = subprocess.check_output(command, text=True)
+    return [float(line.split()[-1]) for line in printed.splitlines()]
+
+
+def test_the_examples_of_q_learning_and_a_decision_transformer_learn(out):
+    recorded, learnt = example("offline_q_learning", out)
+    assert learnt > 5 * recorded
+    first, last = example("decision_transformer", out)
+    assert last < 0.95 * first
+
+
+def test_the_example_of_action_chunks_learns_from_a_mix(tmp_path, out):
+    cli("demo", tmp_path)
+    cli("convert", tmp_path / "data", out, "--codec", "jpeg")
+    first, last = example(
+        "action_chunks", tmp_path / "demo.zarr", out, "observation/pov", "action/camera"
+    )
+    assert last < 0.8 * first
 
 
 def test_tensors_select_as_arrays_do_and_a_loader_says_what_it_takes(out):

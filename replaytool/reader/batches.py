@@ -17,15 +17,17 @@ from replaytool.reader.samples import Samples
 from replaytool.reader.weights import Weights
 
 # Working on this many at once spreads NumPy's cost per call, and stays in the processor's cache.
-_PLANNED_SAMPLES, _PLANNED_ROWS = 8192, 1 << 16
+_BLOCK_SAMPLES, _PLANNED_SAMPLES, _PLANNED_ROWS = 16384, 8192, 1 << 16
 
 
-def spans(batch_size: int, width: int) -> Iterator[int]:
-    """How many batches to plan at a time. It grows, so that the first comes at once."""
-    span, most = 1, max(1, min(_PLANNED_SAMPLES, _PLANNED_ROWS // width) // batch_size)
+def spans(batch_size: int, width: int) -> Iterator[tuple[int, int]]:
+    """How many batches to locate at a time, and to plan. It grows, so the first comes at once."""
+    planned = max(1, min(_PLANNED_SAMPLES, _PLANNED_ROWS // width) // batch_size)
+    planned = 1 << planned.bit_length() - 1
+    span = 1
     while True:
-        yield span
-        span = min(4 * span, most)
+        yield span, planned
+        span = min(4 * span, planned * max(1, _BLOCK_SAMPLES // (planned * batch_size)))
 
 
 class Batches(Passes):
@@ -83,12 +85,18 @@ class Batches(Passes):
                 return
             order = self._order(epoch)
             while batch < self._per_epoch:
-                first, batch = batch, batch + next(coming)
-                positions = np.arange(first * size, min(batch * size, self._taken))
-                plan = self._plan(positions * schedule.world_size + schedule.rank, order, epoch)
-                for start in range(0, len(positions), size):
-                    done += 1
-                    yield plan, slice(start, start + size), (first_epoch, done, epoch, ())
+                span, planned = next(coming)
+                positions = np.arange(
+                    batch * size, min((batch := batch + span) * size, self._taken)
+                )
+                positions = positions * schedule.world_size + schedule.rank
+                episodes, rows = self._samples._starts.locate(order(positions))
+                for first in range(0, len(rows), planned * size):
+                    some = slice(first, first + planned * size)
+                    plan = self._plan(episodes[some], rows[some], positions[some], epoch)
+                    for start in range(0, len(rows[some]), size):
+                        done += 1
+                        yield plan, slice(start, start + size), (first_epoch, done, epoch, ())
             batch = 0
 
     def _order(self, epoch: int) -> Callable[[Array], Array]:
@@ -98,11 +106,11 @@ class Batches(Passes):
             return lambda positions: weights.draw(positions, *key)
         return Permutation(len(self._samples), *key) if self._schedule.shuffle else np.asarray
 
-    def _plan(self, positions: Array, order: Callable[[Array], Array], epoch: int) -> Plan:
+    def _plan(self, episodes: Array, rows: Array, positions: Array, epoch: int) -> Plan:
         samples, schedule = self._samples, self._schedule
-        parts = samples._parts(*(places := samples._starts.locate(order(positions))))
+        parts = samples._parts(episodes, rows)
         if self._goals:
-            parts |= self._goals.parts(*places, positions, schedule.seed, epoch)
+            parts |= self._goals.parts(episodes, rows, positions, schedule.seed, epoch)
         parts = gathered_if_small(parts, schedule.batch_size)
         return Plan(parts, samples._index.snapshot.threads)
 

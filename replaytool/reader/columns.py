@@ -2,6 +2,7 @@
 
 import mmap
 import resource
+from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -52,6 +53,7 @@ class Column:
         self._mapped = mapped
         self._residency = residency
         self._untouched = array.nbytes > _LARGE_BYTES
+        self._is_warmed = False
         self._last_chunk: tuple[int, memoryview] | None = None
 
     def __del__(self) -> None:
@@ -139,11 +141,22 @@ class Column:
         self._shard(shard).decode_into(out, within)
 
     def prefetch(self, rows: Array) -> None:
-        if self.array.nbytes <= _READ_AHEAD_BYTES * len(rows):
-            return  # the kernel's own read-ahead brings in all of it within a batch or two
+        if self._is_read_whole(rows) or self.array.nbytes <= _READ_AHEAD_BYTES * len(rows):
+            return  # all of it comes within a batch or two
         for start, stop in _runs(rows):
             for shard, first, last in self._by_shard(start, stop):
                 will_need(shard.fd, *shard.span(first, last))
+
+    def warm(self, rows: Array) -> None:
+        """Bring a resident array into the cache by one pass, if rows like these are far slower."""
+        if self._is_read_whole(rows):
+            self._is_warmed = True
+            for shard, _, stop in self._by_shard(0, self.array.rows):
+                deque(shard.pieces(stop), maxlen=0)
+
+    def _is_read_whole(self, rows: Array) -> bool:
+        are_short = rows[:1].size * self.array.row_bytes < _READ_AHEAD_BYTES
+        return are_short and not self._is_warmed and self.resident is not None
 
     @cached
     def _span(self) -> mmap.mmap | None:

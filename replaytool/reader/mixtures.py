@@ -1,8 +1,8 @@
 """Batches that hold a fixed share of each of several sources."""
 
-import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import lru_cache, partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -141,25 +141,30 @@ class MixedBatches(Passes):
         sources, size = self._mixture._sources, self._schedule.batch_size
         epoch, done, counts = position.first_epoch, position.batch, list(self._counts.values())
         threads = max(source._index.snapshot.threads for source in sources)
-        for span in spans(size, max(source._width for source in sources)):
-            each = [self._parts(number, done, span, epoch) for number in self._counts]
+        orders = {number: self._order(number, epoch) for number in self._counts}
+        for span in map(min, spans(max(counts), max(source._width for source in sources))):
+            each = [self._parts(number, done, span, order) for number, order in orders.items()]
             plan = Plan({k: _side_by_side([p[k] for p in each], counts) for k in each[0]}, threads)
             for start in range(0, span * size, size):
                 done += 1
                 yield plan, slice(start, start + size), (epoch, done, epoch, ())
 
-    def _parts(self, number: int, first: int, span: int, epoch: int) -> Parts:
-        """One source's samples for some batches. It goes through epochs of its own."""
-        source, count, schedule = (
-            self._mixture._sources[number],
-            self._counts[number],
-            self._schedule,
-        )
-        positions = np.arange(first * count, (first + span) * count)
-        laps, numbers = np.divmod(positions * schedule.world_size + schedule.rank, len(source))
-        for start, stop in itertools.pairwise([0, *np.flatnonzero(np.diff(laps)) + 1, len(laps)]):
-            order = Permutation(len(source), schedule.seed, epoch, number, int(laps[start]))
-            numbers[start:stop] = order(numbers[start:stop])
+    def _order(self, number: int, epoch: int) -> Callable[[int], Permutation]:
+        """That of each lap that a source makes through its samples."""
+        count, seed = len(self._mixture._sources[number]), self._schedule.seed
+        return lru_cache(1)(partial(Permutation, count, seed, epoch, number))
+
+    def _parts(
+        self, number: int, first: int, span: int, order: Callable[[int], Permutation]
+    ) -> Parts:
+        """One source's samples for some batches."""
+        source, count = self._mixture._sources[number], self._counts[number]
+        ranks, rank = self._schedule.world_size, self._schedule.rank
+        numbers = np.arange(first * count * ranks + rank, (first + span) * count * ranks, ranks)
+        laps = range(numbers[0] // len(source), numbers[-1] // len(source) + 1)
+        pieces = np.split(numbers, numbers.searchsorted(np.multiply(laps[1:], len(source))))
+        for lap, piece in zip(laps, pieces, strict=True):
+            piece[:] = order(lap)(piece - lap * len(source))
         parts = gathered_if_small(source._parts(*source._starts.locate(numbers)), count)
         for key, codes in self._codes[number].items():
             parts[key] = codes[_whole(parts[key])]

@@ -125,6 +125,8 @@ class Passes(ABC):
             self._reached = choice[2]
             yield batch
             del batch  # so that its memory is free for the next one, if the caller is done too
+            if cold:
+                choice[0].warm()
         self._position = Position.start(start.first_epoch + (self._schedule.epochs or 0))
         self._running = False
 

@@ -69,6 +69,9 @@ class Read:
     def prefetch(self, some: slice) -> None:
         self.column.prefetch(self.rows[some])
 
+    def warm(self) -> None:
+        self.column.warm(self.rows)
+
 
 @dataclass
 class Joined:
@@ -89,6 +92,10 @@ class Joined:
     def prefetch(self, some: slice) -> None:
         for part, own in zip(self.parts, self._shares(some), strict=True):
             part.prefetch(own)
+
+    def warm(self) -> None:
+        for part in self.parts:
+            part.warm()
 
     def _shares(self, some: slice) -> list[slice]:
         batch = some.start // sum(self.counts)
@@ -133,3 +140,7 @@ class Plan:
     def prefetch(self, some: slice = slice(None)) -> None:
         for part in self._reads:
             part.prefetch(some)
+
+    def warm(self) -> None:
+        for part in self._reads:
+            part.warm()

@@ -21,7 +21,7 @@ from replaytool.reader.passes import Schedule
 from replaytool.reader.plans import Parts
 from replaytool.reader.returns import discounted, powers, sum_dtype
 from replaytool.reader.samples import Samples, is_zero_fill
-from replaytool.reader.windows import Starts, keep_inside
+from replaytool.reader.windows import Starts, keep_inside, spread
 
 _OUTCOMES = ("terminated", "truncated", "discount")
 _USUAL = ("observation", "action", "reward", "next_observation", *_OUTCOMES)
@@ -123,7 +123,7 @@ class Transitions(Samples):
         """These rows, each with those before it. A successor shows the row `shift` later."""
         if self._stack == 1 or not gather.names:
             return gather.parts(Picks(rows, episodes))
-        stacks = rows[:, None] + (offsets := np.arange(1 - self._stack, 1))
+        stacks = spread(rows, offsets := np.arange(1 - self._stack, 1))
         mask = keep_inside(stacks, rows, offsets, self._index.starts.take(episodes) - shift, rows)
         return gather.parts(Picks(stacks, episodes[:, None], ~mask if self._is_zero else None))
 

@@ -12,6 +12,8 @@ from replaytool.reader.index import EpisodeIndex
 from replaytool.reader.plans import Parts
 from replaytool.reader.ranges import Ranges
 
+_TILE = 128
+
 
 class Starts:
     """Where each sample starts. They are computed, not listed, so memory goes by the episodes.
@@ -95,7 +97,7 @@ class Windows:
 
     def picks(self, group: Group, episodes: Array, starts: Array) -> tuple[Picks, Array | None]:
         """The rows of a group, and which of them are real."""
-        rows = starts[:, None] + group.offsets
+        rows = spread(starts, group.offsets)
         if not group.mask:
             return Picks(rows, episodes[:, None]), None
         firsts = self.index.starts.take(episodes)
@@ -103,6 +105,15 @@ class Windows:
             rows, starts, group.offsets, firsts, firsts + self.lengths.take(episodes) - 1
         )
         return Picks(rows, episodes[:, None], ~mask if self.is_zero else None), mask
+
+
+def spread(starts: Array, offsets: Array) -> Array:
+    """`starts[:, None] + offsets`, which NumPy would add in one short run for each start."""
+    if len(offsets) == 1 or len(starts) % _TILE:
+        return np.add.outer(starts, offsets)
+    rows = starts.repeat(len(offsets)).reshape(-1, _TILE * len(offsets))
+    rows += np.tile(offsets, _TILE)
+    return rows.reshape(len(starts), -1)
 
 
 def keep_inside(rows: Array, starts: Array, offsets: Array, firsts: Array, lasts: Array) -> Array:

@@ -15,7 +15,7 @@ _NOT_NUMBERS = {"S": "bytes", "U": "text", "O": "objects", "V": "records"}
 TERMINAL = "info/terminal"
 _KEPT_TERMINALS = (
     f"Terminal flags that end no episode are in {TERMINAL}, and 'terminated' is false there. "
-    f"For Q-learning, add {TERMINAL!r} to the sampler's fields and stop bootstrapping at it"
+    f"For Q-learning, use store.transitions(terminal={TERMINAL!r})"
 )
 
 
