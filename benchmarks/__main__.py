@@ -8,7 +8,7 @@ from pathlib import Path
 
 SECTIONS = (
     *("training", "reading", "sampling", "scale", "growth"),
-    *("video", "cameras", "frameworks", "datasets", "files"),
+    *("video", "cameras", "frameworks", "datasets", "files", "buffer"),
 )
 
 

@@ -18,6 +18,8 @@ from replaytool.system import late_import
 from replaytool.version import VERSION
 
 if TYPE_CHECKING:
+    from replaytool.buffer.memory import ReplayBuffer
+    from replaytool.conversion.export import export
     from replaytool.conversion.inspection import Inspection, inspect
     from replaytool.conversion.report import Report
     from replaytool.conversion.run import convert
@@ -38,6 +40,7 @@ __all__ = [
     "Inspection",
     "Lanes",
     "Mixture",
+    "ReplayBuffer",
     "ReplayError",
     "Report",
     "Sequences",
@@ -48,6 +51,7 @@ __all__ = [
     "add_field",
     "convert",
     "create_store",
+    "export",
     "inspect",
     "load_statistics",
     "mix",
@@ -62,12 +66,14 @@ _LAZY = {
     "Finding": "replaytool.verification.files",
     "Format": "replaytool.sources.base",
     "Inspection": "replaytool.conversion.inspection",
+    "ReplayBuffer": "replaytool.buffer.memory",
     "Report": "replaytool.conversion.report",
     "Verdict": "replaytool.verification.run",
     "Writer": "replaytool.store.writer",
     "add_field": "replaytool.store.deriving",
     "convert": "replaytool.conversion.run",
     "create_store": "replaytool.store.writer",
+    "export": "replaytool.conversion.export",
     "inspect": "replaytool.conversion.inspection",
     "verify": "replaytool.verification.run",
 }
@@ -76,6 +82,8 @@ leave_forwarding_addresses()
 
 
 def __getattr__(name: str) -> Any:
+    if name == "compat":
+        return late_import("replaytool.compat")
     if name not in _LAZY:
         raise AttributeError(f"module 'replaytool' has no attribute {name!r}")
     return getattr(late_import(_LAZY[name]), name)

@@ -48,6 +48,11 @@ class Field:
         return f"Field({self.name!r}, shape={self.shape}, dtype={self.dtype}{text})"
 
 
+class Fields(dict[str, Field]):
+    def __missing__(self, name: str) -> Field:
+        raise UnknownNameError(f"There is no field {name!r}. {nearest(str(name), self)}")
+
+
 @dataclass(frozen=True)
 class Coded:
     """Text that is already coded. Every category is kept, in order, whether used or not."""

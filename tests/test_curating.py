@@ -115,6 +115,7 @@ def test_a_subset_is_a_source(tmp_path, out):
     convert(subset := store.select([3, 1]), out, jobs=2)
     assert contents(out) == contents(subset) and open_store(out).metadata == {"site": "a"}
     assert verify(out, store.path).ok and verify(out, subset).ok
+    assert "lacks 1 episode" in verify(out, store.select([3, 1, 0])).damage[0].message
     report = convert([store.select([1]), store.select([0, 0])], out, append=True)
     assert (report.num_episodes, report.already_present) == (1, 2)
     with pytest.raises(ReplayError, match="is, or holds, the input"):
@@ -209,3 +210,22 @@ def test_adding_waits_for_no_writer(out):
     write_arm(out)
     with create_store(out, append=True), pytest.raises(ReplayError, match="another"):
         add_field(out, "x", lambda each: each["action"])
+
+
+def test_adding_keeps_permissions_and_refuses_a_linked_folder(tmp_path, out):
+    write_store(out, [3])
+    out.chmod(0o700)
+    room = np.zeros(4)
+
+    def reusing(each):
+        room[: len(each)] = len(each)
+        return room[: len(each)]
+
+    add_field(out, "observation/count", reusing)
+    assert open_store(out).array("observation/count").tolist() == [3, 3, 3]
+    assert out.stat().st_mode & 0o777 == 0o700
+    (out / "steps/observation").rename(tmp_path / "elsewhere")
+    (out / "steps/observation").symlink_to(tmp_path / "elsewhere")
+    with pytest.raises(ReplayError, match="observation: is a link"):
+        add_field(out, "x", reusing)
+    assert verify(out).ok

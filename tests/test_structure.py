@@ -12,7 +12,7 @@ from replaytool.sources.containers import CONTAINERS
 
 # A package imports only from those after it, and from the modules at the top.
 ORDER = ["cli", "compat", "toy", "show", "verification", "conversion"]
-ORDER += ["sources", "store", "reader", "layout"]
+ORDER += ["sources", "buffer", "store", "reader", "layout"]
 ENTRANCES = {"replaytool", "replaytool.__main__"}
 FORMAT_HOMES = {
     "minerl": "sources.minerl compat.minerl toy",
@@ -30,7 +30,7 @@ FORMAT_HOMES = {
     "dopamine": "sources.dopamine",
     "dreamer": "sources.dreamer",
     "ogbench": "sources.ogbench",
-    "stable.baselines": "sources.stable_baselines",
+    "stable.baselines": "sources.stable_baselines compat.sb3",
     "imitation": "sources.imitation",
     "ml-?agents": "sources.mlagents",
     "rllib": "sources.rllib",
@@ -116,4 +116,4 @@ def test_only_a_formats_own_modules_name_it(pattern):
 
 def test_that_covers_every_format_but_those_named_for_a_container():
     others = {name for name in FORMATS if not re.search("|".join(FORMAT_HOMES), name)}
-    assert others == {"replaytool", "zarr", *(container.name for container in CONTAINERS)}
+    assert others == {"replaytool", "buffer", "zarr", *(container.name for container in CONTAINERS)}

@@ -179,7 +179,7 @@ def test_returns_rows_and_zero_fill(folder, data, gamma, table_bytes, block_rows
         [arrays["observation/mark"][: len(arrays["reward"])] for _, arrays in written]
     )
     assert_array_equal(store.array("observation/mark"), marks)
-    fields = ["return_to_go", "row_index", "observation", "is_first"]
+    fields = ["return_to_go", "row_index", "observation", "next_observation", "is_first"]
     sequences = store.sequences(4, fields=fields, gamma=gamma, pad=(3, 2), fill="zero")
     batch = joined(sequences.batches(5, shuffle=False))
     mask, rows = batch.pop("mask"), batch["row_index"]
@@ -415,3 +415,33 @@ def test_normalizing_with_saved_statistics(out, tmp_path):
         assert_allclose(found[f"{group}/camera"].std((0, 2, 3)), 1, atol=0.02)
         assert abs(found[f"{group}/state"].mean()) < 0.02
     assert found["action"] is batch["action"] and found["goal/state"].dtype == np.float32
+
+
+def test_normalizing_leaves_alone_what_is_no_measurement(out):
+    arrays = {
+        "observation": np.arange(21.0),
+        "action": np.arange(20, dtype=np.uint8),
+        "discount": np.full(20, 0.5),
+    }
+    store = open_store(write(out, [("terminated", arrays)]))
+    for batch in (store.sequences(8).take(range(8)), store.transitions().take([0, 19])):
+        found = normalize(batch, store.statistics())
+        assert found["action"] is batch["action"] and found["discount"] is batch["discount"]
+    with pytest.raises(ReplayError, match="the batch has none of those"):
+        normalize(batch, store.statistics()["observation"])
+
+
+def test_a_mix_pads_text_with_zeros_and_warns_of_other_names(folder, tmp_path):
+    stores = [open_store(folder / f"{name}.zarr") for name in ("raw", "other")]
+    windows = [each.sequences(5, fields="action", pad=(4, 0), fill="zero") for each in stores]
+    batch = next(iter(mix(windows).batches(32)))
+    assert not batch["action"][~batch["mask"]].any()
+    steps = [("terminated", {"action": np.ones((2, 2))})]
+    arms = [open_store(write(tmp_path / n, steps, names={"action": list(n)})) for n in ("pq", "qp")]
+    with pytest.warns(UserWarning, match="mixed by position"):
+        mix([each.sequences(1) for each in arms])
+
+
+def test_a_batch_has_stored_then_following_then_computed_fields(store):
+    sequences = store.sequences(1, fields=["is_last", "next_observation/mark", "reward"])
+    assert list(next(iter(sequences.batches(2)))) == ["reward", "next_observation/mark", "is_last"]

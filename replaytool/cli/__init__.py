@@ -10,6 +10,7 @@ import click
 from replaytool import interrupts
 from replaytool.cli.convert import convert
 from replaytool.cli.demo import demo
+from replaytool.cli.export import export
 from replaytool.cli.inspect import inspect
 from replaytool.cli.output import tell
 from replaytool.cli.show import show
@@ -43,7 +44,7 @@ class _Group(click.Group):
 
 @click.group(
     cls=_Group,
-    commands=[inspect, convert, stats, verify, show, demo],
+    commands=[inspect, convert, stats, verify, show, export, demo],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(VERSION, prog_name="replaytool")

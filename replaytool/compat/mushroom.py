@@ -1,4 +1,4 @@
-"""A MushroomRL callback that records straight to a store, in place of `CollectDataset`."""
+"""For MushroomRL: a callback that records straight to a store, and replay memories on disk."""
 
 import os
 import threading
@@ -7,7 +7,20 @@ from typing import Any, Self
 import numpy as np
 
 from replaytool.compat.recorder import Recorder
+from replaytool.errors import MissingExtraError
 from replaytool.fields import Sample, flatten
+from replaytool.system import late_import
+
+
+def __getattr__(name: str) -> Any:
+    """The memories subclass MushroomRL's own, which the recorder has no need of."""
+    if name not in ("ReplayMemory", "PrioritizedReplayMemory"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    try:
+        late_import("mushroom_rl")
+    except ImportError as error:
+        raise MissingExtraError(f"{name} needs MushroomRL ({error}). Install it.") from error
+    return getattr(late_import("replaytool.compat.mushroom_memories"), name)
 
 
 class RecordDataset:

@@ -11,7 +11,8 @@ from replaytool.system import late_import
 
 
 def crc32c(data: Any, running: int = 0) -> int:
-    return int(_library().extend(running, np.frombuffer(data, np.uint8)))
+    plain = data if type(data) is bytes else np.frombuffer(data, np.uint8)
+    return int(_library().extend(running, plain))
 
 
 def word_hashes(words: Iterable[str]) -> Array:

@@ -1,7 +1,7 @@
 """Batches of sequences or transitions: in order, shuffled, or drawn by weight."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy.typing as npt
 
 from replaytool.errors import ArgumentError
 from replaytool.fields import Array
-from replaytool.reader.goals import Goal, Goals
+from replaytool.reader.goals import Goals
 from replaytool.reader.order import Permutation
 from replaytool.reader.passes import Choice, Passes, Position, Schedule
 from replaytool.reader.plans import Plan, gathered_if_small
@@ -39,7 +39,7 @@ class Batches(Passes):
         schedule: Schedule,
         drop_last: bool,
         weights: npt.ArrayLike | None = None,
-        goals: Mapping[str, Goal] | None = None,
+        goals: Goals | None = None,
     ) -> None:
         super().__init__(schedule)
         self._samples = samples
@@ -60,10 +60,10 @@ class Batches(Passes):
         if weights is not None and not schedule.shuffle:
             raise ArgumentError("Samples are drawn at random by their weights. Drop shuffle=False.")
         self._weights = None if weights is None else Weights(samples._starts, weights)
-        self._goals: Goals | None = None if goals is None else samples._goals(goals)
+        self._goals = goals
 
     def __reduce__(self) -> tuple[Any, ...]:
-        drawing = self._weights and self._weights.values, self._goals and self._goals.given
+        drawing = self._weights and self._weights.values, self._goals
         return Batches, (self._samples, self._schedule, self._drop_last, *drawing), self._progress()
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -31,7 +31,11 @@ class Gather:
     def __init__(self, index: EpisodeIndex, names: list[str], gamma: float = 1.0) -> None:
         self.names = names
         self._index, self._gamma = index, gamma
-        self._origins = {name: origin(index, name) for name in names}
+        origins = {name: origin(index, name) for name in names}
+        # Programs may rely on this order of a batch's keys: stored, following, computed.
+        self._origins = dict(
+            sorted(origins.items(), key=lambda p: 2 if p[1] is None else p[1].is_successor)
+        )
         columns = {name: index.snapshot.steps[o.field] for name, o in self._origins.items() if o}
         self._columns = {n: (c, Buffers(c.array.row_shape, c.dtype)) for n, c in columns.items()}
 
@@ -53,7 +57,7 @@ class Gather:
                     parts[name] = values = values.copy()
                     values[picks.blank] = 0
             elif found.is_successor:
-                rows, ends = following = following or self._following(place)
+                rows, ends = following = following or self._following(place, picks.blank)
                 finals = ends and Finals(self._index.snapshot.finals[found.field], *ends)
                 parts[name] = Read(*self._columns[name], rows, finals, picks.blank)
             else:
@@ -64,9 +68,14 @@ class Gather:
     def _returns(self) -> ReturnsToGo:
         return returns_to_go(self._index.snapshot, self._gamma)
 
-    def _following(self, place: Place) -> tuple[Array, tuple[Array, Array] | None]:
+    def _following(
+        self, place: Place, blank: Array | None
+    ) -> tuple[Array, tuple[Array, Array] | None]:
         """The following rows, and the places and episodes of those that are final instead."""
         index, rows = self._index, place.rows + ~place.is_last
-        if not (where := place.is_last & index.has_final.take(place.episodes)).any():
+        where = place.is_last & index.has_final.take(place.episodes)
+        if blank is not None:
+            where &= ~blank
+        if not where.any():
             return rows, None
         return rows, (where, np.broadcast_to(index.numbers.take(place.episodes), rows.shape))

@@ -1,9 +1,9 @@
 """Goals for goal-conditioned learning: observations of this step, a later one, or any."""
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import astuple, dataclass
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
@@ -45,32 +45,37 @@ class Goal:
         vars(self).update(shares)
 
 
-class Goals:
-    """`observer` makes a reader of observations for each goal. `taken` are the batch's keys."""
+class Observed(Protocol):
+    """Samples with keys of these `_names`. Each goal gets an `_observer` of its own."""
 
-    def __init__(
-        self,
-        index: EpisodeIndex,
-        goals: Mapping[str, Goal],
-        observer: Callable[[], Observer],
-        taken: Collection[str],
-    ) -> None:
+    _index: EpisodeIndex
+    _names: list[str]
+
+    def _observer(self) -> Observer: ...
+
+
+class Goals:
+    def __init__(self, samples: Observed, goals: Mapping[str, Goal]) -> None:
+        self._samples, index = samples, samples._index
         pairs = goals.items() if isinstance(goals, Mapping) else [("", goals)]
         if not all(isinstance(name, str) and name and isinstance(g, Goal) for name, g in pairs):
             raise ArgumentTypeError(f'goals takes a dict like {{"goal": Goal()}}, not {goals!r}.')
         for name in goals:
-            others = [*taken, STEPS_TO, *(other for other in goals if other != name)]
+            others = [*samples._names, STEPS_TO, *(other for other in goals if other != name)]
             if clash := [k for k in others if is_under(k, name) or is_under(name, k)]:
                 raise ArgumentError(f"A batch already has {clash[0]!r}. Rename the goal {name!r}.")
         self.given = dict(goals)
         self._index, self._steps = index, Starts(index, index.lengths)
-        self._observers = {name: observer() for name in goals}
+        self._observers = {name: samples._observer() for name in goals}
         longest = int(index.lengths.max())
         self._delays = {
             name: _geometric(goal.discount, longest)
             for name, goal in goals.items()
             if goal.discount is not None
         }
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Goals, (self._samples, self.given)
 
     def to_json(self) -> dict[str, Any]:
         return {name: list(astuple(goal)) for name, goal in self.given.items()}

@@ -1,5 +1,6 @@
 """Batches that hold a fixed share of each of several sources."""
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -9,7 +10,7 @@ import numpy as np
 import numpy.typing as npt
 
 from replaytool.errors import ArgumentError, ArgumentTypeError
-from replaytool.fields import Array, Field
+from replaytool.fields import Array, Field, Fields
 from replaytool.reader.batches import spans
 from replaytool.reader.computed import origin
 from replaytool.reader.order import Permutation
@@ -31,7 +32,7 @@ class Mixture:
     """`fields` are the stored fields that its batches hold, with the words of all the sources."""
 
     def __init__(self, sources: Iterable[Samples], weights: npt.ArrayLike | None) -> None:
-        is_list = isinstance(sources, Iterable) and not isinstance(sources, Samples)
+        is_list = isinstance(sources, Iterable) and not isinstance(sources, Samples | Mapping)
         self._sources = sources = list(sources) if is_list else []
         if not sources or not all(isinstance(each, Samples) for each in sources):
             raise ArgumentTypeError(
@@ -40,6 +41,7 @@ class Mixture:
         self._weights = checked_weights([1] * len(sources) if weights is None else weights)
         if len(self._weights) != len(sources) or not self._weights.any():
             raise ArgumentError(f"Give each of the {len(sources)} sources a weight, and not all 0.")
+        self._weights /= self._weights.max()
         self._fields = _agreed(sources)
 
     @property
@@ -92,13 +94,18 @@ def _agreed(sources: list[Samples]) -> dict[str, Field]:
     alike: dict[str, list[Field]] = {}
     for field in (field for source in sources for field in _stored(source).values()):
         alike.setdefault(field.name, []).append(field)
-    return {name: _joined(fields) for name, fields in alike.items()}
+    return Fields({name: _joined(fields) for name, fields in alike.items()})
 
 
 def _joined(fields: list[Field]) -> Field:
     words = dict.fromkeys(word for field in fields for word in field.categories or ())
-    names = fields[0].names if all(each.names == fields[0].names for each in fields) else None
-    return replace(fields[0], categories=list(words) or None, names=names)
+    first, *others = [each.names for each in fields if each.names] or [[]]
+    if other := next((names for names in others if names != first), None):
+        text = f"The sources name the elements of {fields[0].name!r} {first} and {other}."
+        warnings.warn(f"{text} They are mixed by position.", stacklevel=6)
+    return replace(
+        fields[0], categories=list(words) or None, names=None if other or not first else first
+    )
 
 
 def _counts(weights: Array, batch_size: int) -> list[int]:
@@ -165,10 +172,13 @@ class MixedBatches(Passes):
         pieces = np.split(numbers, numbers.searchsorted(np.multiply(laps[1:], len(source))))
         for lap, piece in zip(laps, pieces, strict=True):
             piece[:] = order(lap)(piece - lap * len(source))
-        parts = gathered_if_small(source._parts(*source._starts.locate(numbers)), count)
+        parts = source._parts(*source._starts.locate(numbers))
         for key, codes in self._codes[number].items():
-            parts[key] = codes[_whole(parts[key])]
-        return parts | {SOURCE_INDEX: np.full(len(numbers), number)}
+            blank = getattr(parts[key], "blank", None)
+            parts[key] = recoded = codes[_whole(parts[key])]
+            if blank is not None:
+                recoded[blank] = 0
+        return gathered_if_small(parts, count) | {SOURCE_INDEX: np.full(len(numbers), number)}
 
     def __len__(self) -> NoReturn:
         raise ArgumentTypeError("A mix has no end, and so no length. Use itertools.islice.")

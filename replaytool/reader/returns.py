@@ -23,6 +23,12 @@ def powers(gamma: float, count: int) -> Array:
     return np.float64(gamma) ** np.arange(count)
 
 
+def discounts(gamma: float, longest: int, rewards: np.dtype[Any] | None) -> Array:
+    """The discount after each number of steps, as precise as the sums of such rewards."""
+    is_double = rewards is not None and sum_dtype(rewards) == np.float64
+    return powers(gamma, longest + 1).astype(np.float64 if is_double else np.float32)
+
+
 def discounted(rewards: Array, counts: Array, gamma: float) -> Array:
     """For each sample, the sum of its first `counts` rewards. Their first axis is time."""
     total = rewards[0].astype(np.result_type(rewards, np.float64))

@@ -1,7 +1,7 @@
 """What sequences and transitions share: numbered samples that can be read many at a time."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,6 @@ import numpy as np
 from replaytool.arguments import position
 from replaytool.errors import ArgumentError, ArgumentTypeError
 from replaytool.fields import Array, Sample
-from replaytool.reader.goals import Goal, Goals
 from replaytool.reader.index import EpisodeIndex
 from replaytool.reader.plans import Parts, Plan
 from replaytool.reader.windows import Starts
@@ -30,9 +29,6 @@ class Samples(ABC):
     @abstractmethod
     def _options(self) -> dict[str, Any]:
         """Whatever decides which sample has which number and values, as JSON values."""
-
-    def _goals(self, goals: Mapping[str, Goal]) -> Goals:
-        raise ArgumentError("Only transitions have goals. Use store.transitions(...).")
 
     def __len__(self) -> int:
         return self._starts.count

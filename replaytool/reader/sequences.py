@@ -139,7 +139,8 @@ class Sequences(Samples):
         views = {n: v for n, part in parts.items() if (v := _view(part)) is not None}
         others = {name: part for name, part in parts.items() if name not in views}
         copies = Plan(others, self._index.snapshot.threads).load()
-        sample = {name: views[name] if name in views else copies[name][0] for name in parts}
+        keys = (k for each in self._windows.groups for k in (*each.gather.names, each.mask) if k)
+        sample = {key: views[key] if key in views else copies[key][0] for key in keys}
         for values in sample.values():
             values.flags.writeable = False
         return sample

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from replaytool.arguments import as_path
-from replaytool.errors import ArgumentError, explaining_paths
+from replaytool.errors import ArgumentError, ArgumentTypeError, explaining_paths
 from replaytool.fields import Array, Sample, is_under
 from replaytool.images import image_axes
 from replaytool.reader.columns import Column
@@ -54,18 +54,28 @@ def normalize(batch: Mapping[str, Array], statistics: Mapping[str, Mapping[str, 
     """The batch with `(values - mean) / std` for each field that has statistics, as float32.
 
     Next observations and goals follow their observations. Values that never vary become 0.
-    Flags and whole numbers other than images, such as discrete actions and text, are left alone.
+    Flags and whole numbers other than images, such as discrete actions and text, are left alone,
+    and so is `discount`.
     """
+    if not isinstance(batch, Mapping) or not isinstance(statistics, Mapping):
+        raise ArgumentTypeError("normalize takes a batch, and what Store.statistics gave.")
     goals = [key.removeprefix(f"{STEPS_TO}/") for key in batch if is_under(key, STEPS_TO)]
-    result = dict(batch)
-    for key, values in batch.items():
+    names: dict[str, str] = {}
+    for key in batch.keys() - {"discount"}:
         group = next((g for g in ("next_observation", *goals) if is_under(key, g)), None)
         name = key if group is None else "observation" + key.removeprefix(group)
-        if name not in statistics:
-            continue
+        names |= {key: name} if name in statistics else {}
+    if not names:
+        cause = f"The statistics are of {', '.join(statistics)}, and the batch has none of those"
+        raise ArgumentError(cause, remedy="Pass all that Store.statistics gave")
+    result = dict(batch)
+    for key, name in names.items():
+        if not isinstance(values := batch[key], np.ndarray):
+            raise ArgumentTypeError(f"{key!r} is no NumPy array. Normalize before making tensors.")
         mean, std = (np.asarray(statistics[name][each]) for each in ("mean", "std"))
-        is_image = values.dtype == np.uint8 and values.ndim - mean.ndim >= 2
-        if values.dtype.kind != "f" and not (is_image and _has_pictures(values)):
+        # Any other field has at most two more axes than its statistics: batch and time.
+        is_image = values.dtype == np.uint8 and values.ndim - mean.ndim > 2
+        if values.dtype.kind != "f" and not is_image:
             continue
         if values.shape[values.ndim - mean.ndim :] != mean.shape:
             if values.shape[-3:-2] != mean.shape:
@@ -78,10 +88,6 @@ def normalize(batch: Mapping[str, Array], statistics: Mapping[str, Mapping[str, 
         scaled = (values - mean.astype(exact)) / np.where(std > _LEAST_STD, std, 1).astype(exact)
         result[key] = scaled.astype(np.float32, copy=False)
     return result
-
-
-def _has_pictures(values: Array) -> bool:
-    return any(image_axes(values.shape[-axes:], values.dtype) for axes in (2, 3))
 
 
 def field_statistics(index: EpisodeIndex, name: str) -> dict[str, Any]:

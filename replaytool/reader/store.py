@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from replaytool.arguments import Names, as_path, integer, is_flag
-from replaytool.errors import ArgumentError, UnknownNameError, nearest
-from replaytool.fields import Array, Field, expand
+from replaytool.errors import ArgumentError
+from replaytool.fields import Array, Field, Fields, expand
 from replaytool.layout.manifest import ACCOUNTS
 from replaytool.reader.episodes import Episode, Episodes
 from replaytool.reader.index import EpisodeIndex, Indexed, reopen
@@ -66,7 +66,7 @@ class Store(Indexed):
 
     @property
     def fields(self) -> Mapping[str, Field]:
-        return _Fields(self._index.snapshot.fields)
+        return Fields(self._index.snapshot.fields)
 
     @property
     def metadata(self) -> dict[str, Any]:
@@ -206,9 +206,7 @@ class Store(Indexed):
         return f"<Store {str(self.path)!r}: {counts}; {shapes}>"
 
 
-class _Fields(dict[str, Field]):
-    def __missing__(self, name: str) -> Field:
-        raise UnknownNameError(f"There is no field {name!r}. {nearest(str(name), self)}")
+_Fields = Fields  # as the pickles of release 0.1.0 call it
 
 
 def _reopen(*saved: Any) -> Store:

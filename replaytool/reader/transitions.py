@@ -19,7 +19,7 @@ from replaytool.reader.goals import Goal, Goals, Observer
 from replaytool.reader.index import EpisodeIndex, Indexed, index_of
 from replaytool.reader.passes import Schedule
 from replaytool.reader.plans import Parts
-from replaytool.reader.returns import discounted, powers, sum_dtype
+from replaytool.reader.returns import discounted, discounts, sum_dtype
 from replaytool.reader.samples import Samples, is_zero_fill
 from replaytool.reader.windows import Starts, keep_inside, spread
 
@@ -64,8 +64,7 @@ class Transitions(Samples):
         special = {*self._summed, *self._seen.names, *self._following.names, *_OUTCOMES}
         self._others = Gather(index, [name for name in names if name not in special], self._gamma)
         rewards = index.snapshot.steps.get("reward")
-        is_double = rewards is not None and sum_dtype(rewards.dtype) == np.float64
-        self._discounts = powers(gamma, self._reach + 1).astype("f8" if is_double else "f4")
+        self._discounts = discounts(self._gamma, self._reach, rewards.dtype if rewards else None)
 
     def __getitem__(self, index: int) -> Sample:
         return self.__getitems__([position(self._noun, index, len(self))])[0]
@@ -87,7 +86,8 @@ class Transitions(Samples):
     ) -> Batches:
         """As `Sequences.batches`. Each of `goals` adds `<name>` and `steps_to/<name>`."""
         schedule = Schedule(batch_size, shuffle, seed, epochs, rank, world_size)
-        return Batches(self, schedule, bool(drop_last), weights, goals)
+        drawn = None if goals is None else Goals(self, goals)
+        return Batches(self, schedule, bool(drop_last), weights, drawn)
 
     def __reduce__(self) -> tuple[Any, ...]:
         options = self._fields, self._n_step, self._gamma, self._stack, self._fill, self._terminal
@@ -101,7 +101,10 @@ class Transitions(Samples):
         ahead = np.minimum(np.add.outer(np.arange(self._reach), starts), lasts)
         reached, is_terminal = ahead[-1], np.zeros(len(starts), bool)
         if self._terminals is not None:
-            flags = self._terminals.take(ahead).reshape(ahead.shape) != 0
+            marks = self._terminals.take(ahead).reshape(ahead.shape)
+            if marks.dtype.kind == "f" and (marks % 1).any():  # which its range cannot show
+                raise _not_a_flag(self._terminal)
+            flags = marks != 0
             reached, is_terminal = np.where(flags, ahead, reached).min(0), flags.any(0)
         counts = reached - starts + 1
         endings = index.endings.take(episodes) * (reached == index.lasts.take(episodes))
@@ -127,13 +130,9 @@ class Transitions(Samples):
         mask = keep_inside(stacks, rows, offsets, self._index.starts.take(episodes) - shift, rows)
         return gather.parts(Picks(stacks, episodes[:, None], ~mask if self._is_zero else None))
 
-    def _goals(self, goals: Mapping[str, Goal]) -> Goals:
+    def _observer(self) -> Observer:
         seen = self._seen.names or expand("observation", self._index.snapshot.steps)
-
-        def observer() -> Observer:
-            return partial(self._stacked, Gather(self._index, seen))
-
-        return Goals(self._index, goals, observer, self._names)
+        return partial(self._stacked, Gather(self._index, seen))
 
     def _options(self) -> dict[str, Any]:
         return {
@@ -163,5 +162,9 @@ def _flag_column(index: EpisodeIndex, name: str) -> Column:
         raise UnknownNameError(f"There is no stored field {name!r}. {nearest(name, fields)}")
     field, stored = fields[name], index.snapshot.manifest.fields[name]
     if field.categories or field.shape not in ((), (1,)) or {stored.min, stored.max} - {0, 1}:
-        raise ArgumentError(f"{name!r} is not a 0 or a 1 for each step. Name a flag as terminal.")
+        raise _not_a_flag(name)
     return index.snapshot.steps[name]
+
+
+def _not_a_flag(name: str | None) -> ArgumentError:
+    return ArgumentError(f"{name!r} is not a 0 or a 1 for each step. Name a flag as terminal.")

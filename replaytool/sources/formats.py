@@ -5,6 +5,7 @@ from importlib.metadata import entry_points
 
 from replaytool.sources import (
     aloha,
+    buffers,
     d3rlpy,
     d4rl,
     diffusion_policy,
@@ -28,6 +29,8 @@ from replaytool.sources import (
     vpt,
 )
 from replaytool.sources.base import Format, Note
+from replaytool.sources.mlagents import export as mlagents_export
+from replaytool.sources.rllib import export as rllib_export
 
 ENTRY_POINTS = "replaytool.formats"
 
@@ -36,6 +39,7 @@ FORMATS = {
     format.name: format
     for format in (
         own.FORMAT,
+        buffers.FORMAT,
         lerobot.FORMAT,
         rlds.FORMAT,
         diffusion_policy.FORMAT,
@@ -61,6 +65,8 @@ FORMATS = {
         *plain.FORMATS,
     )
 }
+
+EXPORTERS = {"rllib": rllib_export.EXPORTER, "mlagents": mlagents_export.EXPORTER}
 
 
 def all_formats(given: Format | None = None) -> tuple[dict[str, Format], list[Note]]:

@@ -47,9 +47,10 @@ def add_field(
     """
     if not isinstance(name, str) or not callable(function):
         raise ArgumentTypeError("add_field takes a path, a name, and a function of an episode.")
-    codecs = Codecs.parse(codec and {name: codec})
+    codecs = Codecs.parse({name: codec} if isinstance(codec, str) else codec)
     labels = described(None, None if names is None else {name: names})
-    transaction = Transaction(open_store(path).path, overwrite=True, append=False)
+    _check_name(name, store := open_store(path))  # before any unfinished work is dropped
+    transaction = Transaction(store.path, overwrite=True, append=False)
     try:
         transaction.begin()
         transaction.forget(spools_too=True)
@@ -94,14 +95,14 @@ def _rows(store: Store, name: str, function: Derivation) -> Iterator[tuple[Sampl
     usual = None
     for episode in store.episodes:
         where, length = f"For episode {episode.id!r}, the function", len(episode)
-        rows = np.asarray(function(episode))
+        rows = _array(function(episode), where)
         has_final = is_observation(name) and index_of(store).has_final[episode.index]
         if rows.shape[:1] not in ((length,), (length + has_final,)):
             cause = f"{where} gave the shape {rows.shape} for {length} steps"
             raise ArgumentError(cause, remedy="Return a row for each step")
         final = rows[length:]
         if has_final and not len(final):
-            final = np.asarray(function(_WithFinal(store, episode.index)))
+            final = _array(function(_WithFinal(store, episode.index)), where)
             if final.shape[:1] != (length + 1,):
                 raise ArgumentError(
                     f"{where} has no row for the final observation", remedy=_ONE_MORE
@@ -111,6 +112,14 @@ def _rows(store: Store, name: str, function: Derivation) -> Iterator[tuple[Sampl
             cause = f"{where} gave rows of {kind}, and for the first {usual}"
             raise ArgumentError(cause, remedy="Return one dtype and shape")
         yield steps, {name: final[-1:]} if has_final else None
+
+
+def _array(values: npt.ArrayLike, where: str) -> Array:
+    """A copy, since the function may use its memory again."""
+    try:
+        return np.asarray(values).copy()
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise ArgumentError(f"{where} gave what cannot be made into an array: {error}") from error
 
 
 class _WithFinal(Episode):

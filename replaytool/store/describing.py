@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
 from replaytool.arguments import as_names
@@ -17,6 +17,8 @@ def described(
 ) -> Description:
     if not isinstance(metadata, Mapping | None) or not isinstance(names, Mapping | None):
         raise ArgumentTypeError('metadata and names are dicts, like {"action": ["left", "right"]}.')
+    if any(isinstance(own, Set) for own in (names or {}).values()):
+        raise ArgumentTypeError("Names are in the order of the elements. Give a list, not a set.")
     labels = {field: as_names(f"names[{field!r}]", own) for field, own in (names or {}).items()}
     return Description(json.loads(metadata_text(metadata)), labels)
 

@@ -30,6 +30,16 @@ def writing(path: Path) -> Iterator[None]:
         ) from error
 
 
+def write_at(path: Path, fd: int, data: Any, offset: int) -> int:
+    """Returns where the data ends."""
+    rest = memoryview(data).cast("B")
+    with writing(path):
+        while rest:
+            written = os.pwrite(fd, rest, offset)
+            rest, offset = rest[written:], offset + written
+    return offset
+
+
 class NewFile:
     """A file that is written once, from front to back."""
 
@@ -40,13 +50,7 @@ class NewFile:
             self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
 
     def append(self, data: Any) -> None:
-        rest = memoryview(data).cast("B")
-        offset = self.size
-        with writing(self.path):
-            while rest:
-                written = os.pwrite(self._fd, rest, offset)
-                rest, offset = rest[written:], offset + written
-        self.size = offset
+        self.size = write_at(self.path, self._fd, data, self.size)
 
     def sync(self) -> None:
         with writing(self.path):

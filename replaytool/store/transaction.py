@@ -6,6 +6,7 @@ from the published ones: everything for a new store, and the last shards for an 
 
 import json
 import os
+import shutil
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -158,10 +159,17 @@ class Transaction:
         assert self.manifest is not None
         for path in self.manifest.arrays.keys() - own:
             disk.remove(self._staged / path)
-        for folder, _, names in os.walk(self.path):
+        for folder, inside, names in os.walk(self.path):
+            if linked := [name for name in inside if Path(folder, name).is_symlink()]:
+                cause = (
+                    f"{Path(folder, linked[0])}: is a link, so the store cannot be swapped whole"
+                )
+                raise ReplayError(cause, remedy="Put the folder itself there")
             if (inner := Path(folder).relative_to(self.path)).as_posix() not in {*own, *dropped}:
                 for name in names:
                     disk.link(self.path / inner / name, self._staged / inner / name)
+            if (self._staged / inner).exists():
+                shutil.copymode(folder, self._staged / inner)
 
     def root_of(self, array: ArraySpec, number: int) -> Path:
         """The folder that has the newest copy of a shard."""

@@ -11,7 +11,7 @@ from pathlib import Path
 from replaytool import interrupts
 from replaytool.arguments import as_path, integer
 from replaytool.conversion.agreement import Agreement
-from replaytool.conversion.plan import grouped, make_plan, path_of
+from replaytool.conversion.plan import Given, grouped, make_plan, path_of
 from replaytool.conversion.request import Sources, sources_of
 from replaytool.conversion.workers import start_workers
 from replaytool.errors import DamagedStoreError, ReplayError, explaining_paths
@@ -68,7 +68,7 @@ def verify(
     needed if they were converted with one of your own that is not installed.
     """
     root, jobs = as_path(store).resolve(), integer("jobs", jobs, 1)
-    paths = [] if against is None else list(dict.fromkeys(map(path_of, sources_of(against))))
+    paths = [] if against is None else sources_of(against)
     try:
         inspection = Inspection(root, manifest := read_manifest(root))
     except DamagedStoreError as error:
@@ -98,7 +98,7 @@ def verify(
 
 def _compare(
     store: Store,
-    paths: list[Path],
+    sources: list[Given],
     format: str | Format | None,
     jobs: int,
     verdict: Verdict,
@@ -111,16 +111,21 @@ def _compare(
     with_skips: set[Path] = set()
     sampled: set[Path] = set()
     expected: set[int] = set()
-    for path, own in _histories(paths, history):
+    for source, (path, own) in zip(
+        sources, _histories(list(map(path_of, sources)), history), strict=True
+    ):
         expected.update(*([each.episodes for each in own] or [range(store.num_episodes)]))
         if unknown := [each.format for each in own if each.episodes and each.format not in known]:
             cause = f"{path}: was converted as {unknown[0]!r}, and there is no such format"
             raise ReplayError(cause, remedy="Install it, or pass its Format to verify")
         with_skips.update(path for each in own if each.skipped_any)
-        sampled.update([path] * bool(own and all(each.is_subset for each in own)))
+        # Of a store that gave only subsets, the other episodes are not missed.
+        sampled.update(
+            [path] * bool(source is path and own and all(each.is_subset for each in own))
+        )
         unrecorded = Options(format=format.name if isinstance(format, Format) else format)
         for options in dict.fromkeys([Options.from_json(e.options) for e in own] or [unrecorded]):
-            parts += _parts(store, path, options, given)
+            parts += _parts(store, source, options, given)
     matched, equal, relabelled = set[int](), set[str](), list[Finding]()
     losses: dict[str, Loss] = defaultdict(Loss)
     size = -(-len(parts) // _MAX_JOBS) or 1
@@ -171,11 +176,13 @@ def _histories(
     return ((path, by_path[path] or by_stem[path.stem] or others) for path in paths)
 
 
-def _parts(store: Store, path: Path, options: Options, format: Format | None) -> Iterator[Replays]:
-    plan = make_plan([path], options, store.path, format)
+def _parts(
+    store: Store, source: Given, options: Options, format: Format | None
+) -> Iterator[Replays]:
+    plan = make_plan([source], options, store.path, format)
     tables = index_of(store).snapshot.tables
     schema = tables.manifest.schema
     original = {name: kind for name, kind in schema.items() if name not in tables.added_fields}
     agreement = Agreement(plan.optional, options.fields, (original, schema), is_fixed=True)
     for group in grouped(plan.tasks):
-        yield Replays(path, [planned.task for planned in group], options, agreement)
+        yield Replays(path_of(source), [planned.task for planned in group], options, agreement)

@@ -112,7 +112,7 @@ def test_d3rlpy_0_has_its_rewards_one_row_late(saved, converted, setting):
 
 def test_terminals_that_end_nothing_come_with_advice(saved, converted):
     store = converted(saved(FLAT | {"terminals": (T > 1) & (T < 5), "timeouts": T == 5}))
-    assert "add 'info/terminal' to the sampler's fields" in notes(store)
+    assert "store.transitions(terminal='info/terminal')" in notes(store)
 
 
 def test_neighbouring_timeouts_are_a_warning(saved, out):

@@ -145,11 +145,11 @@ def read(file: File, prefix: str) -> Iterator[Event]:
         # Older recorders reset before they wrote a done record, so it opens the next episode.
         resets_early = converted or not recording.is_paired
         metadata = {"brain": demo.brain.name, "demonstration": demo.meta.name}
-        number, started = 0, False
+        number, started, in_step = 0, False, demo.brain.actions_in_step
         for record in records:
             info, episode = record.info, f"{prefix}/episode_{number}"
             if resets_early or not previous.info.done:
-                block.add(previous, previous if converted else record, info)
+                block.add(previous, previous if converted or in_step else record, info)
                 started = True
                 if info.done or block.is_full:
                     yield Steps(episode, block.take())
@@ -173,6 +173,8 @@ def read(file: File, prefix: str) -> Iterator[Event]:
             yield Note(text, warning=True)
     if converted:
         yield Note("Files that Unity converted, whose actions were in the right rows already", 1)
+    elif in_step:
+        yield Note("Files that replaytool exported, whose actions were in the right rows", 1)
     else:
         yield Note("Actions and rewards moved one record earlier, to where the action was taken")
     if fractional:

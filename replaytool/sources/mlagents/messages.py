@@ -12,7 +12,8 @@ _MESSAGES = {
     "ActionSpec": "continuous 1 int32, discrete 2 int32, branches 3 int32*",
     "Brain": (
         "stacked_vectors 2 int32, action_sizes 3 int32*, cameras 4 Resolution*, "
-        "is_continuous 6 int32, name 7 bytes, action_spec 9 ActionSpec"
+        "is_continuous 6 int32, name 7 bytes, action_spec 9 ActionSpec, "
+        "actions_in_step 1000 bool"  # replaytool's own mark
     ),
     "Floats": "data 1 float*",
     # `floats` is a Floats message, left as bytes so that NumPy can take it in one piece.

@@ -1,0 +1,151 @@
+"""A replay buffer for Stable-Baselines3's DQN, SAC and TD3 whose memory does not grow."""
+
+import os
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from replaytool.arguments import fraction, integer
+from replaytool.buffer import memory
+from replaytool.buffer.layout import Step
+from replaytool.buffer.windows import transitions
+from replaytool.errors import ArgumentError, require
+from replaytool.fields import Array, Sample
+
+if not TYPE_CHECKING:
+    require("stable_baselines3", "sb3")
+
+import torch
+from gymnasium import spaces
+from stable_baselines3.common import buffers
+from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
+
+
+class ReplayBuffer(buffers.ReplayBuffer):
+    """Pass it as `replay_buffer_class`, with `replay_buffer_kwargs={"path": ...}`.
+
+    It carries on from what that folder holds. For n-step returns, pass `n_steps` and `gamma` there
+    too. Under one seed it gives the batches of the stock buffer.
+    """
+
+    def __init__(
+        self,
+        buffer_size: int,
+        observation_space: spaces.Space[Any],
+        action_space: spaces.Space[Any],
+        device: torch.device | str = "auto",
+        n_envs: int = 1,
+        optimize_memory_usage: bool = False,
+        handle_timeout_termination: bool = True,
+        path: str | os.PathLike[str] | None = None,
+        n_steps: int = 1,
+        gamma: float = 0.99,
+    ) -> None:
+        if path is None:
+            raise ArgumentError(
+                'The buffer needs a folder. Pass replay_buffer_kwargs={"path": ...}.'
+            )
+        self.buffer = memory.ReplayBuffer(path, max(buffer_size // n_envs, 1) * n_envs, stack=None)
+        # The stock class's own initialiser allocates every step.
+        buffers.BaseBuffer.__init__(
+            self, max(buffer_size // n_envs, 1), observation_space, action_space, device, n_envs
+        )
+        self.optimize_memory_usage = optimize_memory_usage
+        self.handle_timeout_termination = handle_timeout_termination
+        self.n_steps, self.gamma = integer("n_steps", n_steps, 1), fraction("gamma", gamma)
+        # The trainer flags a reset here, which shows in the observations anyway.
+        self.dones: Any = {}
+        self._count()
+
+    def _count(self) -> None:
+        ring = memory.ring_of(self.buffer)
+        laps, self.pos = divmod((ring.stop - ring.origin) // self.n_envs, self.buffer_size)
+        self.full = laps > 0 and len(self.buffer) == self.buffer.capacity
+
+    def size(self) -> int:
+        return len(self.buffer) // self.n_envs
+
+    def reset(self) -> None:
+        self.buffer.clear()
+        self._count()
+
+    def add(
+        self,
+        obs: Any,
+        next_obs: Any,
+        action: Array,
+        reward: Array,
+        done: Array,
+        infos: list[dict[str, Any]],
+    ) -> None:
+        count, dtype = self.n_envs, self._maybe_cast_dtype(self.action_space.dtype)
+        actions = np.asarray(action, dtype).reshape(count, self.action_dim)
+        rewards, dones = (
+            np.asarray(reward, np.float32).reshape(count),
+            np.reshape(done, count).tolist(),
+        )
+        steps = []
+        for env, (seen, following) in enumerate(
+            zip(self._each(obs), self._each(next_obs), strict=True)
+        ):
+            is_timeout = self.handle_timeout_termination and bool(
+                infos[env].get("TimeLimit.truncated")
+            )
+            ending = bool(dones[env]) and not is_timeout, is_timeout
+            steps.append(Step(seen, actions[env], rewards[env], following, *ending, env))
+        memory.ring_of(self.buffer).add(steps)
+        self._count()
+
+    def _each(self, observations: Any) -> Any:
+        """The observation of each environment, in its space's dtype."""
+        space: Any = self.observation_space
+        shape: Any = self.obs_shape
+        if not isinstance(space, spaces.Dict):
+            return np.asarray(observations, space.dtype).reshape(self.n_envs, *shape)
+        arrays = {
+            key: np.asarray(observations[key], space[key].dtype).reshape(self.n_envs, *own)
+            for key, own in shape.items()
+        }
+        return [{key: rows[env] for key, rows in arrays.items()} for env in range(self.n_envs)]
+
+    def sample(self, batch_size: int, env: Any = None) -> Any:
+        if not self.size():
+            raise ArgumentError(f"{self.buffer.path}: the buffer is empty. Add a step first.")
+        return self._get_samples(np.random.randint(0, self.size(), size=batch_size), env)
+
+    def _get_samples(self, batch_inds: Array, env: Any = None) -> Any:
+        ring, count = memory.ring_of(self.buffer), self.n_envs
+        places = (batch_inds - self.pos) % self.buffer_size if self.full else batch_inds
+        rows = ring.first + places * count + np.random.randint(0, count, size=len(batch_inds))
+        batch, counts = transitions(
+            ring,
+            rows,
+            self.n_steps,
+            self.gamma,
+            lambda rewards: self._normalize_reward(rewards, env),
+        )
+        columns = {"dones": batch["terminated"], "rewards": batch["reward"]}
+        columns |= (
+            {"discounts": self.gamma ** counts.astype(np.float32)} if self.n_steps > 1 else {}
+        )
+        kind: Any = (
+            DictReplayBufferSamples if isinstance(self.obs_shape, dict) else ReplayBufferSamples
+        )
+        return kind(
+            observations=self._tensors(batch, "observation", env),
+            actions=self._tensor(batch["action"]),
+            next_observations=self._tensors(batch, "next_observation", env),
+            **{
+                key: self._tensor(rows.astype(np.float32)[:, None]) for key, rows in columns.items()
+            },
+        )
+
+    def _tensors(self, batch: Sample, group: str, env: Any) -> Any:
+        keys: Any = self.obs_shape
+        if not isinstance(keys, dict):
+            return self._tensor(self._normalize_obs(batch[group], env))
+        seen: Any = self._normalize_obs({key: batch[f"{group}/{key}"] for key in keys}, env)
+        return {key: self._tensor(rows) for key, rows in seen.items()}
+
+    def _tensor(self, rows: Any) -> torch.Tensor:
+        return torch.from_numpy(rows).to(self.device)

@@ -1,0 +1,300 @@
+"""`ReplayBuffer`, against a list of all that was added."""
+
+import errno
+import gc
+import itertools
+import json
+import os
+import pickle
+import shutil
+
+import numpy as np
+import probes
+import pytest
+from helpers import ROOT, files_of, lengths, python
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal, assert_equal
+
+from replaytool import ReplayBuffer, ReplayError, open_store
+from replaytool.buffer import ring
+from replaytool.buffer.memory import ring_of
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "buffer"
+
+
+@pytest.fixture
+def small_segments(monkeypatch):
+    monkeypatch.setattr(ring, "LEAST_SEGMENT_ROWS", 4)
+
+
+def play(seed, envs=1, oddities=0.1):
+    """Steps whose stacks mostly shift, with endings, resets with no flag, and jumps."""
+    random = np.random.default_rng(seed)
+
+    def frames(count):
+        return random.integers(256, size=(count, 12, 12), dtype=np.uint8)
+
+    def observation(stack):
+        if random.random() < 0.5:  # as Stable-Baselines3 has it in memory
+            stack = np.ascontiguousarray(stack.transpose(1, 2, 0)).transpose(2, 0, 1)
+        return {"stack": stack, "state": {"x": np.float32([random.normal(), -0.0, np.nan])}}
+
+    seen = {}
+    while True:
+        env = int(random.integers(envs))
+        if env not in seen or random.random() < oddities:
+            seen[env] = observation(frames(1).repeat(4, 0))
+        is_shift = random.random() >= oddities
+        following = observation(np.r_[seen[env]["stack"][1:], frames(1)] if is_shift else frames(4))
+        ending = (random.random(2) < oddities).tolist()
+        yield seen[env], random.integers(9, size=2), random.normal(), following, *ending, env
+        seen[env] = following
+        if any(ending):
+            del seen[env]
+
+
+def expected(steps, row, n_step, gamma):
+    window, later = [steps[row]], (step for step in steps[row + 1 :] if step[6] == steps[row][6])
+    for step in itertools.islice(later, n_step - 1):
+        if any(window[-1][4:6]) or step[0] is not window[-1][3]:
+            break
+        window.append(step)
+    (seen, action, *_), (*_, following, terminated, truncated, _) = window[0], window[-1]
+    return {
+        "observation/stack": seen["stack"],
+        "observation/state/x": seen["state"]["x"],
+        "action": action,
+        "reward": sum(gamma**k * step[2] for k, step in enumerate(window)),
+        "next_observation/stack": following["stack"],
+        "next_observation/state/x": following["state"]["x"],
+        "terminated": terminated,
+        "truncated": truncated,
+        "discount": 0.0 if terminated else gamma ** len(window),
+    }
+
+
+def check(buffer, steps, n_step=1, gamma=0.5):
+    """Every row that it should hold is drawn, bit for bit, and no other."""
+    batch = buffer.sample(20 * len(buffer), n_step, gamma)
+    rows, places = np.unique(batch["row_index"], return_index=True)
+    assert rows.tolist() == list(range(len(steps)))[-buffer.capacity :]
+    for row, place in zip(rows, places, strict=True):
+        for name, value in expected(steps, row, n_step, gamma).items():
+            assert batch[name][place].tobytes() == np.asarray(value).tobytes(), (name, row)
+
+
+@settings(max_examples=40)
+@given(
+    st.integers(0, 99),
+    st.integers(1, 30),
+    st.integers(1, 12),
+    st.integers(1, 4),
+    st.sampled_from([1, 4, None]),
+)
+def test_whatever_is_added_comes_back(tmp_path_factory, seed, capacity, envs, n_step, stack):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ring, "LEAST_SEGMENT_ROWS", 4)
+        path, steps = tmp_path_factory.mktemp("buffer"), []
+        with ReplayBuffer(path, capacity, stack) as buffer:
+            for step in itertools.islice(play(seed, envs), 90):
+                buffer.add(*step)
+                steps.append(step)
+                if len(steps) in (1, 17, 90):
+                    check(buffer, steps, n_step)
+        check(ReplayBuffer(path, capacity), steps, n_step)
+
+
+def filled(path, count, capacity=1000, **options):
+    buffer, steps = (
+        ReplayBuffer(path, capacity, 4, **options),
+        list(itertools.islice(play(0), count)),
+    )
+    for step in steps:
+        buffer.add(*step)
+    return buffer, steps
+
+
+def test_a_store_made_of_it_has_the_same_transitions(path, converted):
+    buffer, _ = filled(path, 300, capacity=250)
+    buffer.checkpoint()
+    store = converted(path)
+    assert store.conversions[0]["sources"][0]["format"] == "buffer" and store.num_steps == 250
+    batch = buffer.sample(500, n_step=3, gamma=0.9)
+    found = store.transitions(n_step=3, gamma=0.9).take(batch["row_index"] - 50)
+    batch["truncated"] &= ~batch["terminated"]
+    assert list(batch) == [*found, "row_index", "weight"]
+    assert_equal({name: batch[name] for name in found}, found)
+
+
+def test_each_frame_is_kept_once_and_the_disk_levels_off(path, small_segments):
+    buffer, sizes = ReplayBuffer(path, 320, stack=4), []
+    for lap in range(4):
+        for step in itertools.islice(play(lap, envs=3, oddities=0), 320):
+            buffer.add(*step)
+        sizes.append(sum(each.stat().st_size for each in path.glob("*.frames")))
+    assert max(sizes) < 1.3 * 320 * (12 * 12 + 12) and len(list(path.iterdir())) < 70
+    assert probes.children() == []
+
+
+def test_priorities(path):
+    buffer, _ = filled(path, 70, capacity=40, alpha=0.5)
+    priorities = np.arange(70.0) % 5
+    buffer.update_priorities(np.arange(70), np.r_[np.full(30, 1e9), priorities[30:]])
+    buffer.close()
+    for each in (buffer, ReplayBuffer(path, 40, alpha=0.5, seed=1)):
+        batch = each.sample(40_000, beta=0.7)
+        chances = np.sqrt(priorities) * (np.arange(70) >= 30)
+        assert_allclose(
+            np.bincount(batch["row_index"], minlength=70) / 40_000,
+            chances / chances.sum(),
+            rtol=0.15,
+        )
+        assert_allclose(batch["weight"], np.sqrt(priorities[batch["row_index"]]) ** -0.7, rtol=1e-6)
+    buffer.update_priorities(np.arange(30, 70), np.r_[np.zeros(39), 1e-3])
+    buffer.add(*next(play(5)))
+    assert set(buffer.sample(99)["row_index"]) == {69, 70}
+
+
+def test_opening_neither_wipes_nor_locks_and_a_second_writer_is_refused(path):
+    first, steps = filled(path, 20)
+    first.checkpoint()
+    before, second = files_of(path), ReplayBuffer(path)
+    assert len(second) == 20 and files_of(path) == before
+    with pytest.raises(ReplayError, match="another writer"):
+        second.add(*steps[0])
+    first.add(*steps[0])
+    del first
+    gc.collect()
+    second.add(*steps[1])
+    assert len(second) == 22
+
+
+def test_a_killed_writer_leaves_its_last_checkpoint(path):
+    code = """
+        import itertools, os, sys
+        from replaytool import ReplayBuffer
+        from test_buffer import play
+
+        buffer = ReplayBuffer(sys.argv[1], 1000, stack=4)
+        for step in itertools.islice(play(0), 600):
+            buffer.add(*step)
+        os._exit(0)
+    """
+    python(code, path)
+    check(ReplayBuffer(path, 1000), list(itertools.islice(play(0), 512)))
+
+
+@pytest.mark.parametrize("carries_on", [False, True])
+def test_failing_each_write_sync_and_rename(tmp_path, small_segments, monkeypatch, carries_on):
+    steps = list(itertools.islice(play(3, envs=2), 22))
+    for failing in itertools.count():
+        calls, path, done, durable = itertools.count(), tmp_path / str(failing), 0, 0
+        buffer = ReplayBuffer(path, 6, stack=4, alpha=1)
+        with monkeypatch.context() as patch:
+            for name, real in {n: getattr(os, n) for n in ("pwrite", "fsync", "replace")}.items():
+
+                def call(*arguments, real=real, calls=calls, failing=failing):
+                    if next(calls) < failing:
+                        return real(*arguments)
+                    if len(arguments) == 3:  # half of it is written
+                        real(arguments[0], arguments[1][: len(arguments[1]) // 2], arguments[2])
+                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+                patch.setattr(os, name, call)
+            try:
+                for step in steps:
+                    buffer.add(*step)
+                    if (done := done + 1) % 5 == 0:
+                        buffer.checkpoint()
+                        durable = done
+            except ReplayError as error:
+                assert "Free some space" in str(error)
+        if not carries_on:  # the folder as a kill would have left it
+            buffer = ReplayBuffer(shutil.copytree(path, tmp_path / f"killed{failing}"), 6, stack=4)
+            assert durable <= ring_of(buffer).stop <= done
+        for step in steps[ring_of(buffer).stop :]:
+            buffer.add(*step)
+        buffer.close()
+        check(ReplayBuffer(buffer.path, 6), steps)
+        if done == len(steps):
+            break
+    assert failing > 70
+
+
+def test_a_checkpoint_writes_only_what_is_new(path, monkeypatch):
+    buffer, steps = filled(path, 900, alpha=1)
+    buffer.checkpoint()
+    written, pwrite = [], os.pwrite
+    monkeypatch.setattr(os, "pwrite", lambda *a: written.append(len(a[1])) or pwrite(*a))
+    buffer.checkpoint()
+    assert written == []
+    buffer.add(*steps[0])
+    buffer.update_priorities([3], [2])
+    buffer.checkpoint()
+    assert 0 < sum(written) < 3000
+
+
+@pytest.mark.parametrize("protocol", [2, 5])
+def test_a_pickle_holds_the_steps_and_replaces_nothing(path, small_segments, protocol):
+    buffer, steps = filled(path, 30, capacity=10)
+    pickled = pickle.dumps(buffer, protocol)
+    assert_equal(pickle.loads(pickled).sample(5), buffer.sample(5))
+    for step in steps:
+        buffer.add(*step)
+    buffer.close()
+    with pytest.warns(UserWarning, match="buffer.restored1"):
+        check(pickle.loads(pickled), steps)
+    check(ReplayBuffer(path, 10), steps * 2)
+    shutil.rmtree(path)
+    check(restored := pickle.loads(pickled), steps)
+    assert restored.path == path
+
+
+@pytest.mark.parametrize("name", ["0.steps", "0.states", "0.frames", "buffer.json"])
+@pytest.mark.parametrize("change", ["flip", "cut"])
+def test_damage_names_its_file(path, name, change):
+    filled(path, 9)[0].close()
+    data = bytearray((path / name).read_bytes())
+    data[len(data) // 2 :] = bytes([data[len(data) // 2] ^ 1, *data[len(data) // 2 + 1 :]]) * (
+        change == "flip"
+    )
+    (path / name).write_bytes(data)
+    with pytest.raises(ReplayError, match=name):
+        ReplayBuffer(path).sample(200)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda b: b.add([1, 2], 0.5, 0, [1, 2]), "'action' is float64 .*cannot hold unchanged"),
+        (lambda b: b.add([1, 2], 0, 0, [1, 2, 3]), r"'observation' is int64 \(3,\)"),
+        (lambda b: b.add({"x": 1}, 0, 0, {"x": 1}), "lacks 'observation' and adds 'observation/x'"),
+        (lambda b: b.add([1, 2], 0, 0, [1, 2], [True, False]), "one True or False"),
+        (lambda b: b.update_priorities([7], [1]), "No row 7 was ever added"),
+        (lambda b: b.update_priorities([0], [np.nan]), "one finite priority"),
+        (lambda b: ReplayBuffer(b.path.with_name("new")).sample(1), "is empty"),
+        (lambda b: ReplayBuffer(b.path.parent), "is not a replay buffer"),
+    ],
+)
+def test_a_refusal_changes_nothing(path, call, message):
+    (buffer := ReplayBuffer(path)).add([0, 1], 1, 1, [1, 2])
+    with pytest.raises(ReplayError, match=message):
+        call(buffer)
+    buffer.add([1, 2], True, 0.5, [2, 3])
+    assert set(buffer.sample(50, n_step=2, gamma=1)["reward"]) == {1.5, 0.5}
+
+
+def test_a_buffer_of_version_1_opens_and_a_newer_one_is_refused(path, converted):
+    shutil.copytree(ROOT / "tests/stores/buffer_v1", path)
+    batch = ReplayBuffer(path, 4, alpha=1).sample(20, n_step=2, gamma=0.5)
+    assert set(batch["row_index"]) == {3} and batch["reward"][0] == 3 + 0.5 * 4
+    assert_array_equal(batch["next_observation"][0, :, 0, 0], [5, 6])
+    assert lengths(open_store(converted(path).path)) == [4]
+    saved = json.loads((path / "buffer.json").read_text())
+    (path / "buffer.json").write_text(json.dumps(saved | {"replaytool_buffer": 2}))
+    with pytest.raises(ReplayError, match="Upgrade replaytool"):
+        ReplayBuffer(path)

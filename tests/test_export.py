@@ -1,0 +1,141 @@
+"""Exports, read back by replaytool and by the trainers' own loaders. Ray is never started."""
+
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+from helpers import cli, contents, files_of, lengths, pictures, values
+from numpy.testing import assert_allclose, assert_array_equal
+
+from replaytool import ReplayError, create_store, export, open_store
+
+ENDINGS = [(True, True), (False, True), (True, False), (False, False)]  # terminated, has a final
+
+
+@pytest.fixture
+def store(tmp_path):
+    with create_store(tmp_path / "a.zarr", metadata={"action_branches": [5]}) as writer:
+        for number, (terminated, has_final) in enumerate(ENDINGS):
+            t = 10 * number + np.arange(4 + has_final)
+            observation = {
+                "camera": pictures(len(t), first=t[0]).transpose(0, 3, 1, 2),
+                "state": np.float32([t, -t]).T,
+            }
+            action = {
+                "continuous": np.float32(t[:4, None] / 2),
+                "discrete": np.int32(t[:4, None] % 3),
+            }
+            steps = {
+                "observation": observation,
+                "action": action,
+                "reward": np.float32(t[:4] / 4),
+                "info/t": t[:4],
+            }
+            writer.add_episode(steps, terminated=terminated, id=f"run/{number}")
+    return open_store(tmp_path / "a.zarr")
+
+
+def whole_steps(store, name):
+    """The last episode's last step has no known outcome."""
+    return values(store, name)[:15]
+
+
+@pytest.mark.parametrize(("format", "output"), [("rllib", "out"), ("mlagents", "out.demo")])
+def test_converting_an_export_back_gives_the_same_steps(store, tmp_path, converted, format, output):
+    printed = cli("export", store.path, tmp_path / output, "--format", format).output
+    for text in (
+        "4 episodes and 15 steps",
+        "written as truncated: 2",
+        "outcome is unknown: 1",
+        "repeated: 1",
+    ):
+        assert text in printed
+    back = converted(tmp_path / output)
+    assert (
+        lengths(back) == [4, 4, 4, 3] and [e.terminated for e in back.episodes] == [True, False] * 2
+    )
+    assert ("info/t" in back.fields) == (format == "rllib") == ("Left out 'info/t'" not in printed)
+    for name in [*store.fields.keys() & back.fields.keys(), "next_observation/camera"]:
+        assert_array_equal(values(back, name), whole_steps(store, name), err_msg=name)
+    assert store.fields.keys() - back.fields.keys() <= {"info/t"}
+
+
+@pytest.mark.parametrize(
+    "name", ["samples/mlagents/genC_Food_hybrid.demo", "generated/mlagents/chw_5ch_mapping.demo"]
+)
+def test_a_real_demo_goes_round(corpus, tmp_path, converted, name):
+    store = converted(corpus / "frameworks" / name)
+    assert export(store, tmp_path / "again.demo", "mlagents").warnings == []
+    back = converted(tmp_path / "again.demo")
+    assert [each[3:] for each in contents(back)] == [each[3:] for each in contents(store)]
+    assert back.metadata == store.metadata
+
+
+def test_unitys_loader_pairs_each_observation_with_its_action(store, tmp_path):
+    if not (unity := os.environ.get("REPLAYTOOL_MLAGENTS")):
+        pytest.skip("REPLAYTOOL_MLAGENTS does not name a folder that has ML-Agents")
+    code = """if True:
+        import json, sys, numpy as np
+        from mlagents.trainers.demo_loader import demo_to_buffer
+        spec, buffer = demo_to_buffer(sys.argv[1], 1)
+        name = lambda key: str(getattr(key, "value", None) or key[1])
+        found = {name(key): np.array(rows).tolist() for key, rows in buffer.items()}
+        print(json.dumps([found, spec.action_spec]))
+    """
+    export(store, tmp_path / "demos", "mlagents")
+    command = [sys.executable, "-c", code, tmp_path / "demos"]
+    found, spec = json.loads(
+        subprocess.check_output(command, env=os.environ | {"PYTHONPATH": unity})
+    )
+    keys = {"0": "observation/camera", "1": "observation/state", "environment_rewards": "reward"}
+    keys |= {"continuous_action": "action/continuous", "discrete_action": "action/discrete"}
+    for key, name in keys.items():
+        rows = np.delete(found[key], [4, 9, 14], 0) * (255 if key == "0" else 1)
+        assert_allclose(rows, whole_steps(store, name), atol=1e-4, err_msg=name)
+    assert spec == [1, [5]]
+
+
+def test_rllibs_episodes_take_the_rows(store, tmp_path):
+    items = pq.read_table(export(store, tmp_path / "out", "rllib").output)["item"].to_pylist()
+    assert len(items) == 4
+    if not (folder := os.environ.get("REPLAYTOOL_RLLIB")):
+        pytest.skip("REPLAYTOOL_RLLIB does not name a folder that has RLlib")
+    code = """if True:
+        import json, sys, msgpack, msgpack_numpy, pyarrow.parquet, ray
+        from ray.rllib.env.single_agent_episode import SingleAgentEpisode
+        for item in pyarrow.parquet.read_table(sys.argv[1])["item"].to_pylist():
+            state = msgpack.unpackb(item, object_hook=msgpack_numpy.decode)
+            episode = SingleAgentEpisode.from_state(state)
+            episode.validate()
+            seen, action = episode.get_observations(-1), episode.get_actions(-1)
+            last = seen["state"][0], action["continuous"][0]
+            print(json.dumps([episode.id_, episode.is_done, len(episode), *map(float, last)]))
+        assert not ray.is_initialized()
+    """
+    command = [sys.executable, "-c", code, tmp_path / "out"]
+    lines = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": folder}).splitlines()
+    assert list(map(json.loads, lines))[1::2] == [
+        ["run/1", True, 4, 14, 6.5],
+        ["run/3", True, 3, 33, 16],
+    ]
+
+
+def test_an_export_is_whole_or_absent_and_replaces_only_when_told(store, tmp_path):
+    export(store.path, target := tmp_path / "out", "mlagents", include="run/0")
+    before = files_of(tmp_path)
+    with pytest.raises(ReplayError, match="episodes.demo: exists. Pass --overwrite"):
+        export(store, target, "mlagents")
+
+    def stop(fraction):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        export(store, target, "mlagents", overwrite=True, on_progress=stop)
+    assert files_of(tmp_path) == before
+    assert export(store, target, "mlagents", overwrite=True).num_episodes == 4
+    with pytest.raises(ReplayError, match="Choose one of: rllib, mlagents"):
+        export(store, target, "csv")
