@@ -298,3 +298,65 @@ def test_a_buffer_of_version_1_opens_and_a_newer_one_is_refused(path, converted)
     (path / "buffer.json").write_text(json.dumps(saved | {"replaytool_buffer": 2}))
     with pytest.raises(ReplayError, match="Upgrade replaytool"):
         ReplayBuffer(path)
+
+
+def count(buffer, values):
+    for value in values:
+        buffer.add(float(value), 0, 0.0, value + 1.0)
+    return buffer
+
+
+def held(buffer):
+    return sorted(set(buffer.sample(500)["observation"].tolist()))
+
+
+def test_clearing_forgets_what_an_earlier_buffer_had_not_checkpointed(path):
+    earlier, later = ReplayBuffer(path, 9), ReplayBuffer(path, 9)
+    count(earlier, range(3))
+    assert held(ReplayBuffer(path)) == [0, 1, 2]
+    with pytest.raises(ReplayError, match="in this program"):
+        later.clear()
+    del earlier
+    later.clear()
+    assert held(count(later, [7])) == [7]
+
+
+@pytest.mark.parametrize("saved", [0, 3])
+def test_a_pickle_is_not_joined_by_the_steps_that_came_after_it(path, saved):
+    data = pickle.dumps(buffer := count(ReplayBuffer(path, 9), range(saved)))
+    count(buffer, [5, 6])
+    with pytest.warns(UserWarning, match="restored1"):
+        buffer = pickle.loads(data)
+    assert held(count(buffer, [8])) == [*range(saved), 8]
+
+
+def test_a_pickle_stands_in_for_a_damaged_folder(path):
+    with count(ReplayBuffer(path, 9), range(3)) as buffer:
+        data = pickle.dumps(buffer)
+    (path / "0.steps").unlink()
+    with pytest.warns(UserWarning, match="restored1"):
+        assert held(pickle.loads(data)) == [0, 1, 2]
+
+
+def test_priorities_are_kept_by_a_buffer_that_added_nothing(path):
+    count(ReplayBuffer(path, 9, alpha=1), range(3)).close()
+    with ReplayBuffer(path, alpha=1) as buffer:
+        buffer.update_priorities([], [])
+        buffer.update_priorities([0, 1, 2], [0, 5, 0])
+    assert held(ReplayBuffer(path, alpha=1)) == [1]
+    with pytest.warns(UserWarning, match="alpha"):
+        ReplayBuffer(path).update_priorities([0], [1])
+
+
+def test_a_folder_keeps_its_capacity_and_a_smaller_one_is_warned_of(path):
+    count(ReplayBuffer(path, 9), range(5)).close()
+    assert ReplayBuffer(path).capacity == 9
+    with pytest.warns(UserWarning, match="oldest 3 steps"):
+        assert held(ReplayBuffer(path, 2)) == [3, 4]
+
+
+def test_an_empty_observation_and_an_integer_that_would_be_rounded_are_refused(path):
+    with pytest.raises(ReplayError, match="observation is empty"):
+        ReplayBuffer(path).add({}, 0, 0.0, {})
+    with pytest.raises(ReplayError, match="cannot hold unchanged"):
+        count(ReplayBuffer(path, 9), [0]).add(2**53 + 1, 0, 0.0, 0.0)

@@ -139,3 +139,8 @@ def test_an_export_is_whole_or_absent_and_replaces_only_when_told(store, tmp_pat
     assert export(store, target, "mlagents", overwrite=True).num_episodes == 4
     with pytest.raises(ReplayError, match="Choose one of: rllib, mlagents"):
         export(store, target, "csv")
+
+
+def test_the_other_formats_suffix_is_refused(store, tmp_path):
+    with pytest.raises(ReplayError, match=r"end in \.demo"):
+        export(store, tmp_path / "out.parquet", "mlagents")

@@ -83,7 +83,7 @@ def run(sb3, case, path):
             1,
         ),
     }[case]
-    ours = {"path": path, "n_steps": n_steps}
+    ours = {"path": path, "n_steps": n_steps, "gamma": 0.99}
     options = {
         "replay_buffer_class": replaytool.compat.sb3.ReplayBuffer,
         "replay_buffer_kwargs": ours,
@@ -244,3 +244,8 @@ def test_a_mushroom_agent_learns_and_is_saved(
     monkeypatch.setattr(torch, "load", partial(torch.load, weights_only=False))
     loaded = Agent.load(tmp_path / "agent.msh")._replay_memory
     assert loaded.size == 50 and loaded.get(5)[0].shape == (5, 2)
+
+
+def test_n_step_returns_do_not_guess_gamma(sb3, tmp_path):
+    with pytest.raises(replaytool.ReplayError, match="needs the model's gamma"):
+        replaytool.compat.sb3.ReplayBuffer(9, *[spaces.Discrete(2)] * 2, path=tmp_path, n_steps=3)

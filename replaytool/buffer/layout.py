@@ -47,6 +47,8 @@ class Layout:
         """With no `stack`, whatever has a few planes is cut into those."""
         groups = {"observation": step.observation, "action": step.action, "reward": step.reward}
         leaves = flatten(groups)
+        if not any(map(is_observation, leaves)):
+            raise ArgumentError("The observation is empty. Give an array, or a dict of them.")
         if type(leaves.get("reward")) is int:  # the next may well be a fraction
             leaves["reward"] = float(leaves["reward"])
         schema = schema_of({name: _array(name, value)[None] for name, value in leaves.items()})
@@ -93,12 +95,13 @@ class Layout:
         if given.shape == shape and given.dtype.kind in "biuf":
             with np.errstate(all="ignore"):
                 cast = given.astype(dtype)
-            if np.array_equal(cast, given, equal_nan=True):
+                back = cast.real.astype(given.dtype)  # comparing alone would round large integers
+            if all(np.array_equal(each, given, equal_nan=True) for each in (cast, back)):
                 return cast
         raise ArgumentError(
             f"{name!r} is {given.dtype} {given.shape}, which the buffer's {self.schema[name]} "
             "cannot hold unchanged",
-            remedy="Cast it yourself, or start another buffer",
+            remedy="Give that shape and dtype, or start a buffer at another path",
         )
 
 

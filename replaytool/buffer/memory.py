@@ -1,6 +1,7 @@
 """`ReplayBuffer`: the public face of a ring."""
 
 import os
+import warnings
 import weakref
 from pathlib import Path
 from typing import Any, Self, SupportsIndex
@@ -20,6 +21,7 @@ from replaytool.fields import Array, Sample
 class ReplayBuffer:
     """The newest `capacity` steps, in a folder that it opens or creates. It has no thread.
 
+    With no `capacity` it keeps the folder's, and a new one holds a million steps.
     `stack` hints that an observation's first axis holds that many frames, which move on by one each
     step; None guesses. With `alpha`, rows are drawn in proportion to their priority to that power.
     It becomes the folder's one writer at its first `add`, and not before.
@@ -29,14 +31,21 @@ class ReplayBuffer:
     def __init__(
         self,
         path: str | os.PathLike[str],
-        capacity: int = 1_000_000,
+        capacity: int | None = None,
         stack: int | None = 1,
         alpha: float = 0.0,
         seed: int = 0,
     ) -> None:
         self._stack = None if stack is None else integer("stack", stack, 1)
-        capacity, alpha = integer("capacity", capacity, 1), fraction("alpha", alpha)
+        capacity = None if capacity is None else integer("capacity", capacity, 1)
+        alpha = fraction("alpha", alpha)
         self._ring = ring = Ring(as_path(path).resolve(), capacity, self._stack, alpha)
+        if ring.saved and (lost := ring.first - ring.saved["first"]):
+            warnings.warn(
+                f"{ring.path}: its oldest {lost:,} steps do not fit this capacity, and will be "
+                "dropped when it is next written.",
+                stacklevel=3,
+            )
         self._random = np.random.default_rng([integer("seed", seed), ring.stop])
         weakref.finalize(self, ring.close)
 
@@ -76,8 +85,7 @@ class ReplayBuffer:
         """
         size, n_step = integer("batch_size", batch_size, 1), integer("n_step", n_step, 1)
         gamma, beta, ring = fraction("gamma", gamma), fraction("beta", beta), self._ring
-        if not len(self):
-            raise ArgumentError(f"{ring.path}: the buffer is empty. Add a step first.")
+        refuse_if_empty(ring)
         if ring.priorities is None:
             rows, weights = self._random.integers(ring.first, ring.stop, size), np.ones(size)
         else:
@@ -88,6 +96,10 @@ class ReplayBuffer:
     def update_priorities(self, row_index: npt.ArrayLike, priorities: npt.ArrayLike) -> None:
         """Rows that have since been dropped are ignored. A new row has the greatest priority."""
         set_priorities(self._ring, row_index, priorities)
+        if self._ring.priorities is None:
+            warnings.warn(
+                f"{self.path}: priorities do nothing unless it has an alpha.", stacklevel=2
+            )
 
     def checkpoint(self) -> None:
         """Make all that was added durable. It also happens by itself, and on closing or exit."""
@@ -127,9 +139,15 @@ def ring_of(buffer: ReplayBuffer) -> Ring:
     return buffer._ring
 
 
+def refuse_if_empty(ring: Ring) -> None:
+    if ring.first == ring.stop:
+        raise ArgumentError(f"{ring.path}: the buffer is empty. Add a step first.")
+
+
 def prioritised(ring: Ring, fractions: Array, beta: float) -> tuple[Array, Array]:
     """The rows at these fractions of all priorities, and their importance weights."""
     assert ring.priorities is not None
+    refuse_if_empty(ring)
     ring.priorities.follow(ring.first, ring.stop)
     if not ring.priorities.total:
         raise ArgumentError("Every row has the priority 0. Add a small constant to the errors.")
@@ -139,7 +157,8 @@ def prioritised(ring: Ring, fractions: Array, beta: float) -> tuple[Array, Array
 
 def set_priorities(ring: Ring, row_index: npt.ArrayLike, priorities: npt.ArrayLike) -> None:
     try:
-        rows = np.asarray(row_index).astype(np.int64, casting="same_kind").ravel()
+        rows = np.ravel(row_index)
+        rows = rows.astype(np.int64, casting="same_kind" if len(rows) else "unsafe")
         values = np.asarray(priorities).astype(np.float64, casting="same_kind").ravel()
     except (RuntimeError, TypeError, ValueError) as error:
         raise ArgumentTypeError(

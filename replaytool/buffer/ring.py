@@ -6,11 +6,14 @@ on disk. A step refers only to its own segment and the one before, so old segmen
 
 import gc
 import os
+import threading
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -24,8 +27,17 @@ from replaytool.errors import DamagedStoreError, ExistsError, ReplayError
 from replaytool.fields import Array, Sample
 from replaytool.store.lock import Lock
 
+DEFAULT_CAPACITY = 1_000_000
 CHECKPOINT_SECONDS = 30.0
 SEGMENTS, LEAST_SEGMENT_ROWS = 16, 256
+
+_writers: WeakValueDictionary[Path, "Ring"] = WeakValueDictionary()
+
+
+def settle(path: Path) -> None:
+    """Checkpoint this thread's writer of a folder, so that whoever opens it sees every step."""
+    if (writer := _writers.get(path)) and writer.adder == (os.getpid(), threading.get_ident()):
+        writer.checkpoint()
 
 
 class _Latest(NamedTuple):
@@ -47,6 +59,8 @@ class Ring:
         self.path, self._asked, self._stack, self.alpha = path, capacity, stack, alpha
         self._lock: Lock | None = None
         self._pid = os.getpid()
+        self.adder: tuple[int, int] | None = None  # the process and thread that wrote last
+        settle(path)
         self._load()
 
     @property
@@ -79,7 +93,7 @@ class Ring:
             "origin": 0,
         }
         self.saved, self.id = saved, known["id"]
-        self.capacity = self._asked or int(known["capacity"])
+        self.capacity = self._asked or int(known.get("capacity", DEFAULT_CAPACITY))
         self._floor, self.stop, self.origin = (int(known[k]) for k in ("first", "stop", "origin"))
         self.layout: Layout | None = None
         self.segments = [Segment.from_json(self.path, each) for each in known.get("segments", ())]
@@ -116,17 +130,21 @@ class Ring:
 
     def _claim(self) -> None:
         """Become the writer, of whatever is there by now."""
+        self.adder = os.getpid(), threading.get_ident()
         if self._lock is not None:
             if os.getpid() != self._pid:
                 raise ReplayError(
                     f"{self.path}: cannot be written after a fork. Give each process its own."
                 )
             return
-        try:
-            lock = Lock(self.path, self.path)
-        except ReplayError:
+        if self.path in _writers:
             gc.collect()  # a trainer that is gone may be waiting in a cycle
-            lock = Lock(self.path, self.path)
+        if (writer := _writers.get(self.path)) and writer._pid == os.getpid():
+            raise ReplayError(
+                f"{self.path}: another writer has it open, in this program. "
+                "Close or delete that buffer, or its model, first."
+            )
+        lock = Lock(self.path, self.path)
         try:
             if segments.read_manifest(self.path) != self.saved:
                 self._load()
@@ -134,7 +152,7 @@ class Ring:
         except BaseException:
             lock.release()
             raise
-        self._lock, self._pid = lock, os.getpid()
+        self._lock, self._pid, _writers[self.path] = lock, os.getpid(), self
 
     def add(self, steps: Sequence[Step]) -> None:
         """All of these steps or, on any error, none. Each is of another environment."""
@@ -249,8 +267,9 @@ class Ring:
         segments.remove_all_but(self.path, named)
 
     def clear(self) -> None:
-        if self.first < self.stop:
+        if self.path.exists():
             self._claim()
+        if self.first < self.stop:
             self._floor = self.origin = self.stop
             self._latest = {}
             self.priorities = self.priorities and Priorities(self.capacity, self.alpha)
@@ -258,12 +277,18 @@ class Ring:
 
     def close(self) -> None:
         """Checkpoint, and let another write. A forked child does nothing."""
-        if self._lock is not None and os.getpid() == self._pid:
+        if os.getpid() != self._pid:
+            return
+        if self.priorities and self.priorities.has_changed:
+            with suppress(ReplayError):  # if another writes, its priorities are the ones to keep
+                self._claim()
+        if self._lock is not None:
             try:
                 self.checkpoint()
             finally:
                 self._lock.release()
                 self._lock = None
+                _writers.pop(self.path, None)
 
     def observations(self, states: Array) -> Sample:
         assert self.layout is not None

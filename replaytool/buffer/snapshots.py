@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from replaytool.buffer import segments
-from replaytool.buffer.ring import Ring
+from replaytool.buffer.ring import Ring, settle
+from replaytool.errors import DamagedStoreError
 from replaytool.store import disk
 from replaytool.store.lock import Lock
 
@@ -25,14 +26,11 @@ def files_of(ring: Ring, protocol: int) -> Files:
 
 def restored(path: Path, saved: dict[str, Any] | None, files: Files) -> Path:
     """A folder that holds just what was pickled. What has come since is never replaced."""
-    if saved is None:
-        return path
     place, copies = path, 0
-    while (found := segments.read_manifest(place)) not in (None, saved):
+    while not _can_serve(place, saved):
         copies += 1
         place = path.with_name(f"{path.name}.restored{copies}")
-    if found is None:
-        Ring(place, 1)  # which refuses a folder of other files
+    if saved is not None and segments.read_manifest(place) is None:
         lock = Lock(place, place)
         try:
             for name in filter(segments.is_own_file, files):
@@ -42,7 +40,17 @@ def restored(path: Path, saved: dict[str, Any] | None, files: Files) -> Path:
             lock.release()
     if copies:
         warnings.warn(
-            f"{path}: has changed since it was saved, so the saved buffer is in {place}.",
+            f"{path}: has changed since it was saved, so the saved buffer is in {place}. "
+            "Use that path from now on.",
             stacklevel=2,
         )
     return place
+
+
+def _can_serve(folder: Path, saved: dict[str, Any] | None) -> bool:
+    """Whether it is empty, or is sound and holds the same. A folder of other files is refused."""
+    settle(folder)
+    try:
+        return segments.read_manifest(folder) in (None, saved) and bool(Ring(folder, None))
+    except DamagedStoreError:
+        return False

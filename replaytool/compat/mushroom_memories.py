@@ -10,7 +10,13 @@ from mushroom_rl.utils import replay_memory as stock
 from mushroom_rl.utils.parameters import to_parameter
 
 from replaytool.buffer.layout import Step
-from replaytool.buffer.memory import ReplayBuffer, prioritised, ring_of, set_priorities
+from replaytool.buffer.memory import (
+    ReplayBuffer,
+    prioritised,
+    refuse_if_empty,
+    ring_of,
+    set_priorities,
+)
 from replaytool.buffer.ring import Ring
 from replaytool.buffer.windows import transitions
 from replaytool.fields import Array
@@ -80,7 +86,8 @@ class ReplayMemory(_OnDisk, stock.ReplayMemory):  # type: ignore[misc]
             ring_of(self.buffer).add([step])
 
     def get(self, n_samples: int) -> tuple[Array, ...]:
-        ring, places = ring_of(self.buffer), np.random.randint(self.size, size=n_samples)
+        refuse_if_empty(ring := ring_of(self.buffer))
+        places = np.random.randint(self.size, size=n_samples)
         return _columns(ring, ring.first + (places + ring.origin - ring.first) % self.size)
 
     def reset(self) -> None:

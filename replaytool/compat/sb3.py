@@ -39,12 +39,14 @@ class ReplayBuffer(buffers.ReplayBuffer):
         handle_timeout_termination: bool = True,
         path: str | os.PathLike[str] | None = None,
         n_steps: int = 1,
-        gamma: float = 0.99,
+        gamma: float | None = None,
     ) -> None:
         if path is None:
             raise ArgumentError(
                 'The buffer needs a folder. Pass replay_buffer_kwargs={"path": ...}.'
             )
+        if integer("n_steps", n_steps, 1) > 1 and gamma is None:
+            raise ArgumentError("n_steps needs the model's gamma. Put it in replay_buffer_kwargs.")
         self.buffer = memory.ReplayBuffer(path, max(buffer_size // n_envs, 1) * n_envs, stack=None)
         # The stock class's own initialiser allocates every step.
         buffers.BaseBuffer.__init__(
@@ -52,7 +54,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         )
         self.optimize_memory_usage = optimize_memory_usage
         self.handle_timeout_termination = handle_timeout_termination
-        self.n_steps, self.gamma = integer("n_steps", n_steps, 1), fraction("gamma", gamma)
+        self.n_steps, self.gamma = int(n_steps), 1.0 if gamma is None else fraction("gamma", gamma)
         # The trainer flags a reset here, which shows in the observations anyway.
         self.dones: Any = {}
         self._count()
@@ -109,8 +111,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         return [{key: rows[env] for key, rows in arrays.items()} for env in range(self.n_envs)]
 
     def sample(self, batch_size: int, env: Any = None) -> Any:
-        if not self.size():
-            raise ArgumentError(f"{self.buffer.path}: the buffer is empty. Add a step first.")
+        memory.refuse_if_empty(memory.ring_of(self.buffer))
         return self._get_samples(np.random.randint(0, self.size(), size=batch_size), env)
 
     def _get_samples(self, batch_inds: Array, env: Any = None) -> Any:

@@ -45,7 +45,9 @@ def export(
         raise ArgumentError(f"{format!r} cannot be written. Choose one of: {', '.join(EXPORTERS)}.")
     store = _chosen(store if isinstance(store, Store) else open_store(store, mmap=False), include)
     target = as_path(output).resolve()
-    if target.suffix.lower() != exporter.suffix:
+    if (suffix := target.suffix.lower()) != exporter.suffix:
+        if any(suffix == other.suffix for other in EXPORTERS.values()):
+            raise ArgumentError(f"{target}: {format} files end in {exporter.suffix}. Rename it.")
         target /= f"episodes{exporter.suffix}"
     if target.is_relative_to(store.path):
         raise ArgumentError(f"{target}: is inside the store. Choose another output.")

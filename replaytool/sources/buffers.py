@@ -31,11 +31,11 @@ def find(files: Sequence[File], options: Options) -> Found:
 
 def read(root: File) -> Iterator[Event]:
     try:
-        ring = Ring(root.path.parent, None)
+        ring = Ring(root.path.parent.resolve(), None)
         for start in range(ring.first, ring.stop, _BLOCK_ROWS):
             previous = ring.steps.since(start, min(start + _BLOCK_ROWS, ring.stop))["previous"]
             yield Note(
-                "Episodes that lack their start, which the buffer had dropped",
+                "Episodes whose start the buffer had dropped (--append takes these for new ones)",
                 int(((previous >= 0) & (previous < ring.first)).sum()),
             )
             for row in (start + np.flatnonzero(previous < ring.first)).tolist():

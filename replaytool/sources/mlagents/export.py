@@ -124,6 +124,10 @@ def write(store: Store, stream: IO[bytes]) -> Iterator[int | Note]:
     yield Note(
         f"The sensors are in this order: {', '.join(recorder.seen)}. Ids and metadata are not kept"
     )
+    if len(acts := recorder.continuous + recorder.discrete) > 1:
+        yield Note(f"The actions are joined in this order: {', '.join(acts)}")
+    if images := [n for n in recorder.seen if image_axes(fields[n].shape, fields[n].dtype)]:
+        yield Note(f"Written with their channels first: {', '.join(images)}")
     brain = message_class("Brain")(
         name=str(store.metadata.get("brain", "Exported")).encode(errors="replace"),
         actions_in_step=True,
