@@ -133,7 +133,7 @@ def test_the_odd_episode_is_blamed_even_if_it_comes_first(data, out):
     [
         ("missing new.zarr", "missing: no such file or folder"),
         ("empty new.zarr", "empty: is empty"),
-        ("other new.zarr", "known formats: replaytool, lerobot"),
+        ("other new.zarr", "known formats: replaytool, buffer, lerobot"),
         ("data out.zarr", "a store is already there. Pass --overwrite"),
         ("data other --overwrite", "not a replaytool store, so it is left alone"),
         ("data other/notes.txt --overwrite", "not a replaytool store"),
