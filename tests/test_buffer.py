@@ -68,7 +68,8 @@ def expected(steps, row, n_step, gamma):
         "observation/stack": seen["stack"],
         "observation/state/x": seen["state"]["x"],
         "action": action,
-        "reward": sum(gamma**k * step[2] for k, step in enumerate(window)),
+        # In order: `sum` compensates for rounding from Python 3.12 on.
+        "reward": np.cumsum([gamma**k * step[2] for k, step in enumerate(window)])[-1],
         "next_observation/stack": following["stack"],
         "next_observation/state/x": following["state"]["x"],
         "terminated": terminated,

@@ -81,10 +81,14 @@ def has_jumps(values: Array) -> bool:
     return bool(((moves.max(0) > 10 * high) & (middle > 0)).any())
 
 
+def _unwritten(block: Array) -> Array | None:
+    return None if block.dtype == object else np.zeros((), block.dtype)
+
+
 def is_blank(columns: Sequence[Rows], rows: slice) -> Array:
     """Which of these rows are zero or NaN in every column."""
     blocks = [np.asarray(column[rows]) for column in columns]
-    filled = [((b != b.dtype.type()) & (b == b)).reshape(len(b), -1).any(1) for b in blocks]
+    filled = [((b != _unwritten(b)) & (b == b)).reshape(len(b), -1).any(1) for b in blocks]
     return ~np.asarray(np.any(filled, 0))
 
 
