@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from replaytool.errors import ReplayError
 from replaytool.fields import Field
+from replaytool.lazy import late_import
 from replaytool.moved import leave_forwarding_addresses
 from replaytool.reader.batches import Batches
 from replaytool.reader.episodes import Episode
@@ -14,7 +15,6 @@ from replaytool.reader.sequences import Sequences
 from replaytool.reader.statistics import load_statistics, normalize, save_statistics
 from replaytool.reader.store import Store, open_store
 from replaytool.reader.transitions import Transitions
-from replaytool.system import late_import
 from replaytool.version import VERSION
 
 if TYPE_CHECKING:

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from replaytool.system import late_import
+from replaytool import system
+from replaytool.lazy import late_import
 
 
 class ReplayError(Exception):
@@ -51,6 +52,10 @@ class DiskError(ReplayError, OSError):
     """The operating system refused a read or a write."""
 
 
+class InUseError(DiskError):
+    """Windows refused to replace or remove a file, because a program has it open."""
+
+
 class MissingExtraError(ReplayError, ImportError):
     """An optional dependency is not installed."""
 
@@ -72,6 +77,18 @@ def damaged(path: object, cause: str) -> DamagedStoreError:
     return DamagedStoreError(f"{path}: {cause}", remedy=remedy)
 
 
+def missing(path: object, cause: str = "missing") -> ReplayError:
+    return too_long(path) or damaged(path, cause)
+
+
+def too_long(path: object) -> DiskError | None:
+    """For a path that was not found, if its length may be why."""
+    if not system.is_too_long(path):
+        return None
+    remedy = "Use a shorter folder, or turn on the system's setting LongPathsEnabled"
+    return DiskError(f"{path}: this path is longer than Windows allows", remedy=remedy)
+
+
 def unreadable(path: object, error: OSError) -> DiskError:
     return DiskError(f"{path}: cannot be read ({error.strerror}). Check the disk and permissions.")
 
@@ -84,6 +101,8 @@ def explaining_paths() -> Iterator[None]:
     except OSError as error:
         if isinstance(error, ReplayError) or error.filename is None:
             raise
+        if isinstance(error, FileNotFoundError) and (reason := too_long(error.filename)):
+            raise reason from error
         remedy = "Check the path and its permissions"
         raise DiskError(f"{error.filename}: {error.strerror}. {remedy}.") from error
 
@@ -100,7 +119,7 @@ def require(module: str, extra: str, having: str | None = None) -> Any:
 
     `having` is an attribute that releases which are too old lack.
     """
-    remedy = f"In replaytool's checkout, run: pip install '.[{extra}]'"
+    remedy = f'In replaytool\'s checkout, run: pip install ".[{extra}]"'
     try:
         found = late_import(module)
     except ImportError as error:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from replaytool.fields import Array
-from replaytool.system import late_import
+from replaytool.lazy import late_import
 
 DEFAULT_QUALITY = 90
 MAX_SIDE = 65500

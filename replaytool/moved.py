@@ -5,7 +5,7 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from replaytool.system import late_import
+from replaytool.lazy import late_import
 
 _MOVED = {
     "conversion.verify": ("Verdict", "verification.run"),

@@ -12,7 +12,7 @@ from replaytool.buffer.segments import Segment
 from replaytool.errors import damaged
 from replaytool.fields import Array, Sample
 from replaytool.layout.checksums import crc32c
-from replaytool.system import late_import
+from replaytool.lazy import late_import
 
 Frame = tuple[bytes, tuple[int, int]]  # its pixels, and their offset and size on disk
 

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from replaytool.errors import ReplayError, damaged, unreadable
+from replaytool import system
+from replaytool.errors import ReplayError, damaged, missing, unreadable
 from replaytool.layout.checksums import crc32c
 from replaytool.layout.manifest import read_metadata
 from replaytool.store import disk
@@ -34,9 +35,9 @@ class Log:
         self._is_writable = self._is_unsynced = False
         if size:
             try:
-                self.fd = os.open(path, os.O_RDONLY)
+                self.fd = system.open_file(path)
             except FileNotFoundError as error:
-                raise damaged(path, "missing") from error
+                raise missing(path) from error
             except OSError as error:
                 raise unreadable(path, error) from error
             if os.fstat(self.fd).st_size < size:
@@ -49,7 +50,7 @@ class Log:
     def append(self, data: bytes) -> None:
         if not self._is_writable:
             with disk.writing(self.path):
-                fd, self.fd = self.fd, os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)
+                fd, self.fd = self.fd, system.open_file(self.path, os.O_RDWR | os.O_CREAT)
             self._is_writable = True
             if fd >= 0:
                 os.close(fd)
@@ -60,12 +61,12 @@ class Log:
     def sync(self) -> None:
         if self._is_unsynced:
             with disk.writing(self.path):
-                os.fsync(self.fd)
+                system.sync(self.fd)
             self._is_unsynced = False
 
     def read(self, offset: int, size: int) -> bytes:
         try:
-            data = os.pread(self.fd, size, offset) if size else b""
+            data = system.pread(self.fd, min(size, 1 << 30), offset) if size else b""
         except OSError as error:
             raise unreadable(self.path, error) from error
         if len(data) < size:
@@ -134,8 +135,9 @@ def write_manifest(folder: Path, body: dict[str, Any]) -> None:
 
 
 def remove_all_but(folder: Path, kept: Collection[Path]) -> None:
+    """A file that a reader holds on Windows is left for a later call."""
     for path in list(folder.iterdir()):
-        if _OWN_FILE.fullmatch(path.name) and path not in kept:
+        if _OWN_FILE.fullmatch(path.name) and path not in kept and not system.held_file(path):
             disk.remove(path)
 
 

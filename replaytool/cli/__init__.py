@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from replaytool import interrupts
+from replaytool import interrupts, system
 from replaytool.cli.convert import convert
 from replaytool.cli.demo import demo
 from replaytool.cli.export import export
@@ -23,18 +23,20 @@ from replaytool.version import VERSION
 class _Group(click.Group):
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         """The process's entrance. Around the command itself there is nothing to tidy."""
-        signal.signal(signal.SIGTERM, lambda number, frame: os._exit(130))
-        return super().__call__(*arguments, **keywords)
+        for number in system.STOP_SIGNALS:
+            signal.signal(number, lambda number, frame: os._exit(130))
+        # On Windows, click would turn a glob of ids or fields into the names of files.
+        return super().__call__(*arguments, windows_expand_args=False, **keywords)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            with interrupts.heeding(signal.SIGTERM):  # which is how schedulers pre-empt
+            with interrupts.heeding(*system.STOP_SIGNALS):
                 return super().invoke(ctx)
-        except BrokenPipeError:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            ctx.exit(1)
         except (ReplayError, OSError) as error:
-            tell(f"Error: {error}", "red")
+            if isinstance(error, OSError) and system.is_broken_pipe(error):
+                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            else:
+                tell(f"Error: {error}", "red")
             ctx.exit(1)
         except KeyboardInterrupt:
             resumes = " Run the same command to carry on." * (ctx.invoked_subcommand == "convert")

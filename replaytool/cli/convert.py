@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from replaytool import system
 from replaytool.cli.output import print_account, progress, say, shape_text, table, tell
 from replaytool.errors import ArgumentError
 from replaytool.reader.store import open_store
@@ -167,6 +168,7 @@ def convert(
     if options["overwrite"] and options["append"]:
         raise click.UsageError("--overwrite and --append exclude each other.")
     options |= {name: options[name] or None for name in ("include", "fields")}
+    sources = tuple(path for source in sources for path in system.expanded(source))
     run_conversion(sources, output, jobs, compress=compress_field or compress, **options)
 
 
@@ -174,7 +176,6 @@ def run_conversion(
     sources: tuple[Path, ...], output: Path, jobs: int | None, **options: Any
 ) -> None:
     from replaytool.conversion.run import convert as convert_replays
-    from replaytool.system import usable_cores
 
     began = time.monotonic()
     doing = "Rehearsing" if options.get("dry_run") else "Converting"
@@ -201,7 +202,7 @@ def run_conversion(
         report = convert_replays(
             sources,
             output,
-            jobs=jobs or usable_cores(),
+            jobs=jobs or system.usable_cores(),
             on_estimate=announce,
             on_progress=advance,
             on_advice=warn,

@@ -2,7 +2,6 @@
 
 import itertools
 import tempfile
-from contextlib import ExitStack
 from pathlib import Path
 
 import click
@@ -26,25 +25,28 @@ def demo(folder: Path | None) -> None:
 
     The files are kept in DIR if it is given.
     """
+    if folder is not None:
+        _run(folder)
+        return
+    with tempfile.TemporaryDirectory(prefix="replaytool-", ignore_cleanup_errors=True) as temporary:
+        _run(Path(temporary))
+
+
+def _run(folder: Path) -> None:
     from replaytool.toy import write_replays
 
-    with ExitStack() as stack:
-        if folder is None:
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="replaytool-")))
-        data, output = folder / "data", folder / "demo.zarr"
-        if (data.exists() or output.exists()) and not (data / _MARKER).exists():
-            raise ExistsError(
-                f"{folder}: has a data folder or a demo.zarr of its own. Name another."
-            )
-        data.mkdir(parents=True, exist_ok=True)
-        (data / _MARKER).touch()
-        write_replays(data)
-        say(f"$ replaytool convert {data} {output}", "cyan")
-        run_conversion((data,), output, 1, overwrite=True)
-        say(f"\n$ replaytool stats {output}", "cyan")
-        store = open_store(output)
-        print_summary(output, store.summary())
-        say(f"\n>>> for batch in open_store({str(output)!r}).sequences(50).batches(8):", "cyan")
-        for batch in itertools.islice(store.sequences(50).batches(8), 3):
-            say("  ".join(f"{name} {batch[name].shape}" for name in _SHOWN))
-        say("No thread or process was started to read them, so there is nothing to clean up.")
+    data, output = folder / "data", folder / "demo.zarr"
+    if (data.exists() or output.exists()) and not (data / _MARKER).exists():
+        raise ExistsError(f"{folder}: has a data folder or a demo.zarr of its own. Name another.")
+    data.mkdir(parents=True, exist_ok=True)
+    (data / _MARKER).touch()
+    write_replays(data)
+    say(f"$ replaytool convert {data} {output}", "cyan")
+    run_conversion((data,), output, 1, overwrite=True)
+    say(f"\n$ replaytool stats {output}", "cyan")
+    store = open_store(output)
+    print_summary(output, store.summary())
+    say(f"\n>>> for batch in open_store({str(output)!r}).sequences(50).batches(8):", "cyan")
+    for batch in itertools.islice(store.sequences(50).batches(8), 3):
+        say("  ".join(f"{name} {batch[name].shape}" for name in _SHOWN))
+    say("No thread or process was started to read them, so there is nothing to clean up.")

@@ -12,6 +12,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from rich.text import Text
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_PLAIN_BARS = str.maketrans("▁▂▃▄▅▆▇█", "_.:-=+*#")
 _QUIET_SECONDS = 10
 _MAX_LISTED = 20
 
@@ -24,6 +25,8 @@ def _print(text: str, style: str, stderr: bool) -> None:
     stream = sys.stderr if stderr else sys.stdout
     text = _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
     encoding = stream.encoding or "utf-8"
+    if not "▁".encode(encoding, "ignore"):  # as when Windows redirects to a file
+        text = text.translate(_PLAIN_BARS)
     text = text.encode(encoding, "replace").decode(encoding)
     if style and stream.isatty():
         console(stderr).print(Text(text, style))

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import click
 
+from replaytool import system
 from replaytool.cli.convert import JOBS
 from replaytool.cli.output import progress, say, tell
 from replaytool.cli.stats import STORE, chosen_store
@@ -22,15 +23,14 @@ from replaytool.units import counted
 @JOBS
 def verify(store: Path | None, against: tuple[Path, ...], jobs: int | None) -> None:
     """Check every byte of a store. The exit status is 1 if it is damaged."""
-    from replaytool.system import usable_cores
     from replaytool.verification.run import verify as verify_store
 
     path = chosen_store(store)
     with progress() as update:
         verdict = verify_store(
             path,
-            against or None,
-            jobs=jobs or usable_cores(),
+            [path for source in against for path in system.expanded(source)] or None,
+            jobs=jobs or system.usable_cores(),
             on_progress=lambda stage, fraction: update(stage, fraction, ""),
         )
     for finding in verdict.damage:

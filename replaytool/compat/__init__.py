@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 from typing import Any
 
-from replaytool.system import late_import
+from replaytool.lazy import late_import
 
 
 def __getattr__(name: str) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 from replaytool.compat.recorder import Recorder
 from replaytool.errors import MissingExtraError
 from replaytool.fields import Sample, flatten
-from replaytool.system import late_import
+from replaytool.lazy import late_import
 
 
 def __getattr__(name: str) -> Any:

@@ -15,12 +15,12 @@ from replaytool.errors import ArgumentError, DiskError
 from replaytool.fields import Array
 from replaytool.jpeg import Jpegs
 from replaytool.layout.shards import as_bytes
+from replaytool.lazy import cached
 from replaytool.schema import TEXT, Kind, Schema, Values, kind_of, schema_of
 from replaytool.sources.base import Options, Steps, Task
 from replaytool.store.blueprint import step_array
 from replaytool.store.choices import Codecs, Encoding
 from replaytool.store.frames import encode_frames
-from replaytool.system import cached
 from replaytool.units import size_text
 
 _SAMPLED_TASKS = 4

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from replaytool import interrupts
+from replaytool import interrupts, system
 from replaytool.arguments import Names, as_path, matches
 from replaytool.conversion.report import Notes
 from replaytool.conversion.request import selection
@@ -68,7 +68,7 @@ def export(
                     episodes, steps = episodes + 1, steps + item
                     on_progress(episodes / store.num_episodes)
             stream.flush()
-            os.fsync(stream.fileno())
+            system.sync(stream.fileno())
         if not steps:
             raise ReplayError(f"{store.path}: no step has a known outcome. Export other episodes.")
         disk.rename(partial, target)

@@ -120,7 +120,7 @@ def _store(
 
 def _saved(folder: Path) -> Outcome | None:
     try:
-        header, _, body = (folder / OUTCOME).read_text().partition("\n")
+        header, _, body = (folder / OUTCOME).read_text("utf-8").partition("\n")
         expected, notes, skipped, matched = json.loads(header)
         spooled, checksum = Spooled.from_json(body), 0
         if any(Path(path).parent != folder for path in spooled.files):

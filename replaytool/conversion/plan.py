@@ -1,13 +1,13 @@
 """Listing a conversion's work before any of it is done."""
 
 import hashlib
-import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
+from replaytool import system
 from replaytool.conversion.mapping import renamed
 from replaytool.errors import ArgumentError, ReplayError, nearest
 from replaytool.layout.descriptions import Description, shared
@@ -158,7 +158,9 @@ def check_environments(plan: Plan) -> None:
         return
     commands = [
         "replaytool convert "
-        + shlex.join([str(plan.sources[source].path), f"{name}.zarr", "--include", f"{name}/*"])
+        + system.command_line(
+            [str(plan.sources[source].path), f"{name}.zarr", "--include", f"{name}/*"]
+        )
         for source, name in votes
     ]
     raise ReplayError(

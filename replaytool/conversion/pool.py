@@ -8,7 +8,6 @@ hangs once FFmpeg has run.
 import os
 import pickle
 import queue
-import signal
 import subprocess
 import sys
 import threading
@@ -19,6 +18,8 @@ from contextlib import suppress
 from typing import Any, ParamSpec, TypeVar
 
 import cloudpickle
+
+from replaytool import system
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -36,13 +37,12 @@ class Pool(Executor):
         # One worker for each core leaves none for a linear algebra library's threads.
         environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
         for _ in range(size):
-            # In a session of its own, a worker does not get the terminal's Ctrl-C.
             worker = subprocess.Popen(
                 [sys.executable, "-c", _START, *sys.path],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 env=environment,
-                start_new_session=True,
+                **system.WITHOUT_CTRL_C,
             )
             self._workers.append(worker)
             self._idle.put(worker)
@@ -51,14 +51,15 @@ class Pool(Executor):
         return self._threads.submit(self._call, (fn, args, kwargs))
 
     def _call(self, call: Any) -> Any:
+        # A format that the user's script defines cannot be imported, so it goes by value.
+        message = cloudpickle.dumps(call)
         worker = self._idle.get()
         assert worker.stdin and worker.stdout
         try:
-            # A format that the user's script defines cannot be imported, so it goes by value.
-            pickle.dump(cloudpickle.dumps(call), worker.stdin)
+            pickle.dump(message, worker.stdin)
             worker.stdin.flush()
             succeeded, value = pickle.load(worker.stdout)
-        except (EOFError, BrokenPipeError, pickle.UnpicklingError) as error:
+        except (EOFError, OSError, pickle.UnpicklingError) as error:
             raise BrokenExecutor(f"exit status {worker.wait()}") from error
         finally:
             self._idle.put(worker)
@@ -70,24 +71,26 @@ class Pool(Executor):
         """Stop at once. Workers only ever write scratch files, so killing them is safe."""
         self._threads.shutdown(wait=False, cancel_futures=True)
         for worker in self._workers:
-            worker.send_signal(signal.SIGKILL)
+            worker.kill()
         self._threads.shutdown()
         for worker in self._workers:
-            with suppress(BrokenPipeError), worker:
+            with suppress(OSError), worker:
                 pass
             worker.wait()
 
 
 def serve() -> None:
     """A worker's life. It ends when its parent's pipe closes, even in the middle of a call."""
-    results = os.fdopen(os.dup(1), "wb")
+    requests, results = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    # On Windows, loading a library hangs while a thread waits on standard input.
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)  # whatever a library prints must not land among the results
     calls: queue.SimpleQueue[bytes] = queue.SimpleQueue()
 
     def listen() -> None:
         try:
             while True:
-                calls.put(pickle.load(sys.stdin.buffer))
+                calls.put(pickle.load(requests))
         finally:
             os._exit(0)
 
@@ -99,7 +102,7 @@ def serve() -> None:
         except Exception as error:
             error.add_note(f"In a worker:\n{traceback.format_exc()}")
             result = False, error
-        with suppress(BrokenPipeError):
+        with suppress(OSError):
             pickle.dump(result, results)
             results.flush()
         del result

@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from replaytool import system
 from replaytool.errors import DiskError
 from replaytool.store import disk
 
@@ -52,7 +53,7 @@ class Roll:
         finally:
             for folder in (self.folder, self._closed):
                 with suppress(OSError):
-                    (folder / entry.name).unlink()
+                    disk.remove(folder / entry.name)
 
     def steps(self) -> int:
         """How many steps the running jobs have read."""
@@ -66,7 +67,7 @@ class Roll:
         """Let no job start, and wait for those that have."""
         deadline = time.monotonic() + _PATIENCE_SECONDS
         with suppress(OSError):
-            self.folder.rename(self._closed)
+            system.patiently(lambda: self.folder.rename(self._closed))
             while any(self._closed.iterdir()) and is_anyone_left() and time.monotonic() < deadline:
                 time.sleep(0.01)
             disk.remove(self._closed)

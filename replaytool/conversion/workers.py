@@ -48,9 +48,7 @@ class Workers:
                 pending.append(self._submit(self._readers, partial(_read, self._roll, job)))
             if not pending:
                 return
-            while not wait([pending[0]], _TICK_SECONDS).done:
-                interrupts.check()
-                tick(self._roll.steps() if self._roll else 0)
+            _await(pending[0], lambda: tick(self._roll.steps() if self._roll else 0))
             yield self._result(pending.popleft())
 
     def write(self, jobs: Sequence[Callable[[], T]]) -> list[T]:
@@ -82,6 +80,7 @@ class Workers:
         return future
 
     def _result(self, future: Future[T]) -> T:
+        _await(future)
         try:
             return future.result()
         except Exception as error:
@@ -94,6 +93,13 @@ class Workers:
         finally:
             if future.done():
                 self._futures.discard(future)
+
+
+def _await(future: Future[Any], meanwhile: Callable[[], None] = lambda: None) -> None:
+    """In short waits, since Ctrl-C cannot break one on Windows."""
+    while not (future.done() or wait([future], _TICK_SECONDS).done):
+        interrupts.check()
+        meanwhile()
 
 
 def _read(roll: Roll | None, job: Callable[..., T]) -> T:

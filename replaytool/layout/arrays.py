@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from replaytool.layout.codecs import LITTLE_ENDIAN, Codec
-from replaytool.system import cached
+from replaytool.lazy import cached
 
 CHUNK_BYTES = 128 << 10
 SHARD_BYTES = 64 << 20

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from replaytool.fields import Array
-from replaytool.system import late_import
+from replaytool.lazy import late_import
 
 
 def crc32c(data: Any, running: int = 0) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 
 from replaytool import jpeg
 from replaytool.fields import Array
-from replaytool.system import late_import
+from replaytool.lazy import late_import
 
 LITTLE_ENDIAN = {"name": "bytes", "configuration": {"endian": "little"}}
 LARGE_FRAME_BYTES = 32 << 10

@@ -8,7 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from replaytool.errors import DamagedStoreError, NotFoundError, ReplayError, damaged, unreadable
+from replaytool import system
+from replaytool.errors import (
+    DamagedStoreError,
+    NotFoundError,
+    ReplayError,
+    damaged,
+    missing,
+    unreadable,
+)
 from replaytool.layout.arrays import ArraySpec
 from replaytool.layout.codecs import Jpeg, Raw, Zstd, codec_named
 from replaytool.layout.names import is_inside
@@ -183,12 +191,12 @@ def is_store(root: Path) -> bool:
 
 def read_metadata(path: str | Path) -> Any:
     try:
-        with open(path, "rb", buffering=0) as file:
+        with system.patiently(lambda: open(path, "rb", buffering=0)) as file:
             if os.fstat(file.fileno()).st_size > MAX_METADATA_BYTES:
                 raise damaged(path, "far too large to be a store's metadata")
             return json.loads(file.readall())
     except (FileNotFoundError, NotADirectoryError) as error:
-        raise damaged(path, "missing") from error
+        raise missing(path) from error
     except OSError as error:
         raise unreadable(path, error) from error
     except (ValueError, RecursionError) as error:

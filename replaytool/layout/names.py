@@ -3,8 +3,11 @@
 import re
 import unicodedata
 from collections.abc import Iterable
+from pathlib import PureWindowsPath
 
 _UNSAFE = re.compile(r'[\x00-\x1f\x7f\\:*?"<>|%~\ud800-\udfff]|^[.]|^_(?=_)|[. ]$')
+# Windows takes these for devices, whatever their case or extension.
+_DEVICE = re.compile(r"(?i)(con|prn|aux|nul|(com|lpt)[0-9¹²³]|conin\$|conout\$) *(\.|$)")
 _MAX_PART_BYTES = 120
 
 
@@ -34,13 +37,17 @@ def field_paths(names: Iterable[str]) -> dict[str, str]:
 
 def is_inside(path: str) -> bool:
     """Whether a relative path stays inside the folder that it is joined to."""
-    return "\\" not in path and "\0" not in path and not {"", ".", ".."} & set(path.split("/"))
+    if "\\" in path or "\0" in path or PureWindowsPath(path).drive:
+        return False
+    return not {"", ".", ".."} & set(path.split("/"))
 
 
 def _escape(part: str) -> str:
     part = _UNSAFE.sub(lambda match: f"%{ord(match[0]):02X}", part)
     part = re.sub(r"(?i)\.(?=jsonl?$)", "%2E", part)
-    return part.encode()[:_MAX_PART_BYTES].decode(errors="ignore") or "%"
+    if _DEVICE.match(part):
+        part = f"%{ord(part[0]):02X}{part[1:]}"
+    return part.encode()[:_MAX_PART_BYTES].decode(errors="ignore").rstrip(". ") or "%"
 
 
 def _folded(path: str) -> str:

@@ -13,12 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from replaytool.errors import DamagedStoreError, damaged, unreadable
+from replaytool import system
+from replaytool.errors import DamagedStoreError, damaged, missing, unreadable
 from replaytool.fields import Array
 from replaytool.layout.arrays import ArraySpec
 from replaytool.layout.checksums import crc32c
 from replaytool.layout.manifest import METADATA, read_metadata
-from replaytool.system import cached
+from replaytool.lazy import cached
 
 _MAGIC = b"RPLY"
 _STAMP = struct.Struct("<4s16sIQQQ")  # magic, store id, path hash, number, rows, payload bytes
@@ -70,10 +71,10 @@ class Shard:
         self.path = f"{root}/{array.path}/{array.shard_name(number)}"
         self.array = array
         try:
-            self.fd = os.open(self.path, os.O_RDONLY)
+            self.fd = system.open_file(self.path)
             payload_bytes = os.fstat(self.fd).st_size - footer_bytes(array)
         except (FileNotFoundError, NotADirectoryError) as error:
-            raise damaged(self.path, "missing, or removed since the store was opened") from error
+            raise missing(self.path, "missing, or removed since the store was opened") from error
         except OSError as error:
             raise unreadable(self.path, error) from error
         if payload_bytes <= 0:
@@ -100,7 +101,7 @@ class Shard:
     def read_into(self, out: Array | memoryview, offset: int) -> None:
         """Fill the flat byte buffer `out` from the file."""
         try:
-            done = os.preadv(self.fd, [out], offset)  # type: ignore[list-item, unused-ignore]
+            done = system.preadv(self.fd, [out], offset)  # type: ignore[list-item, unused-ignore]
         except OSError as error:
             raise unreadable(self.path, error) from error
         if done < len(out):
@@ -179,7 +180,7 @@ class Shard:
 
     def _read(self, offset: int, size: int) -> bytes:
         try:
-            data = os.pread(self.fd, size, offset)
+            data = system.pread(self.fd, size, offset)
         except OSError as error:
             raise unreadable(self.path, error) from error
         if len(data) < size:

@@ -14,7 +14,7 @@ from replaytool.layout.arrays import ArraySpec
 from replaytool.layout.descriptions import Description
 from replaytool.layout.manifest import Manifest
 from replaytool.layout.shards import Shard, as_bytes
-from replaytool.system import cached
+from replaytool.lazy import cached
 
 
 def format_line(value: Any) -> bytes:

@@ -1,19 +1,19 @@
 """One stored array, read by mapping, by positional reads, or by decoding."""
 
 import mmap
-import resource
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
+from replaytool import system
 from replaytool.fields import Array
 from replaytool.layout.arrays import ArraySpec
 from replaytool.layout.shards import Shard, as_bytes
+from replaytool.lazy import cached
 from replaytool.reader.decoding import Decoding
-from replaytool.reader.mapping import Residency, map_shards, shard_stride, will_need
-from replaytool.system import cached
+from replaytool.reader.mapping import Place, Residency, map_shards
 
 _READ_AHEAD_BYTES = 128 << 10
 _LARGE_BYTES = 16 << 20
@@ -23,8 +23,7 @@ _open_shards: dict[tuple[int, int], Shard] = {}
 
 
 def _max_open_shards() -> int:
-    allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return 256 if allowed == resource.RLIM_INFINITY else max(4, min(256, allowed // 8))
+    return max(4, min(256, system.max_open_files() // 8))
 
 
 class Column:
@@ -67,18 +66,19 @@ class Column:
 
     def read(self, start: int, stop: int) -> Array:
         """These rows, read-only: a view where they are mapped in one piece, and else a copy."""
-        array, span = self.array, self._span
+        array, places = self.array, self._places
         if self._view is not None:
-            offset, rows = start * array.row_bytes, self._view[start:stop]
-        elif span is not None and start // array.shard_rows == (stop - 1) // array.shard_rows:
+            span, offset, rows = places[0][0], start * array.row_bytes, self._view[start:stop]
+        elif places and start // array.shard_rows == (stop - 1) // array.shard_rows:
             number, first = divmod(start, array.shard_rows)
-            offset = number * shard_stride(array) + first * array.row_bytes
+            span, offset = places[number]
+            offset += first * array.row_bytes
             rows = self._rows_at(span, offset, stop - start)
         else:
             rows = self.copy(start, stop)
             rows.flags.writeable = False
             return rows
-        if self._residency is not None and span is not None:
+        if self._residency is not None:
             self._residency.charge(span, offset, offset + rows.nbytes)
         return rows
 
@@ -145,7 +145,7 @@ class Column:
             return  # all of it comes within a batch or two
         for start, stop in _runs(rows):
             for shard, first, last in self._by_shard(start, stop):
-                will_need(shard.fd, *shard.span(first, last))
+                system.will_need(shard.fd, *shard.span(first, last))
 
     def warm(self, rows: Array) -> None:
         """Bring a resident array into the cache by one pass, if rows like these are far slower."""
@@ -159,14 +159,16 @@ class Column:
         return are_short and not self._is_warmed and self.resident is not None
 
     @cached
-    def _span(self) -> mmap.mmap | None:
-        return map_shards(self.array, self._open) if self._mapped else None
+    def _places(self) -> list[Place]:
+        return map_shards(self.array, self._open) if self._mapped else []
 
     @cached
     def _view(self) -> Array | None:
-        array = self.array
-        has_gaps = array.num_shards > 1 and shard_stride(array) != array.shard_bytes
-        return None if has_gaps or self._span is None else self._rows_at(self._span, 0, array.rows)
+        """The whole array, if its shards touch."""
+        array, places = self.array, self._places
+        if not places or places[-1] != (places[0][0], (len(places) - 1) * array.shard_bytes):
+            return None
+        return self._rows_at(places[0][0], 0, array.rows)
 
     def _rows_at(self, span: mmap.mmap, offset: int, count: int) -> Array:
         flat = np.frombuffer(span, np.uint8, count * self.array.row_bytes, offset)

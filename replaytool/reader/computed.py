@@ -7,9 +7,9 @@ import numpy as np
 
 from replaytool.fields import Array, expand
 from replaytool.layout.manifest import TERMINATED, TRUNCATED
+from replaytool.lazy import cached
 from replaytool.reader.index import EpisodeIndex
 from replaytool.reader.returns import ReturnsToGo
-from replaytool.system import cached
 
 _NEXT = "next_"
 

@@ -4,7 +4,7 @@ from collections import defaultdict, deque
 from typing import Protocol, TypeAlias
 
 from replaytool.layout.arrays import ArraySpec
-from replaytool.system import late_import
+from replaytool.lazy import late_import
 
 _BYTES_PER_THREAD = 256 << 10  # any less is decoded before a thread has started
 

@@ -5,12 +5,12 @@ from typing import NamedTuple
 import numpy as np
 
 from replaytool.fields import Array, Sample
+from replaytool.lazy import cached
 from replaytool.reader.buffers import Buffers
 from replaytool.reader.computed import COMPUTED, Place, origin
 from replaytool.reader.index import EpisodeIndex
 from replaytool.reader.plans import Finals, Parts, Plan, Read
 from replaytool.reader.returns import ReturnsToGo, returns_to_go
-from replaytool.system import cached
 
 
 class Picks(NamedTuple):

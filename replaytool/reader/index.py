@@ -11,9 +11,9 @@ from replaytool.arguments import matches, span
 from replaytool.errors import ArgumentError, DamagedStoreError, UnknownNameError, nearest
 from replaytool.fields import Array
 from replaytool.layout.manifest import TERMINATED
+from replaytool.lazy import cached
 from replaytool.reader.order import shuffled
 from replaytool.reader.snapshot import Snapshot
-from replaytool.system import cached
 
 # How a subset was made, small enough to pickle: a slice, a glob, packed episode numbers, or
 # the seed and part of a split.

@@ -2,13 +2,13 @@
 
 import itertools
 import math
-import resource
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
+from replaytool import system
 from replaytool.arguments import integer
 from replaytool.errors import ArgumentError, ArgumentTypeError
 from replaytool.fields import Sample
@@ -17,7 +17,6 @@ from replaytool.reader.plans import Plan
 _READ_AHEAD = 2
 _COLD_FOR = 3
 _CHECK_EVERY = 8
-_THIS_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
 
 # A batch of a plan, and the position after it, as a plain tuple since that is made faster.
 Choice: TypeAlias = tuple[Plan, slice, tuple[int, int, int, tuple[int, ...]]]
@@ -111,12 +110,12 @@ class Passes(ABC):
     def _run(self, start: Position) -> Iterator[Sample]:
         choices = self._choose(start)
         ahead: deque[Choice] = deque()
-        cold, unchecked, blocks_read = 0, 0, _blocks_read()
+        cold, unchecked, blocks_read = 0, 0, system.blocks_read()
         while choice := (ahead.popleft() if ahead else next(choices, None)):
             batch = choice[0].load(choice[1])
             # Hints cost time when the data is cached, so give them only while the disk is busy.
             if cold or (unchecked := unchecked - 1) < 0:
-                before, blocks_read, unchecked = blocks_read, _blocks_read(), _CHECK_EVERY
+                before, blocks_read, unchecked = blocks_read, system.blocks_read(), _CHECK_EVERY
                 cold = _COLD_FOR if blocks_read > before else cold and cold - 1
             if cold:
                 for coming in itertools.islice(choices, _READ_AHEAD - len(ahead)):
@@ -180,7 +179,3 @@ class Passes(ABC):
         schedule = asdict(self._schedule)
         del schedule["rank"]  # ranks move in step, so one rank's checkpoint serves them all
         return self._options() | schedule
-
-
-def _blocks_read() -> int:
-    return resource.getrusage(_THIS_THREAD).ru_inblock

@@ -3,8 +3,8 @@
 import numpy as np
 
 from replaytool.fields import Array
+from replaytool.lazy import cached
 from replaytool.reader.order import SCALE
-from replaytool.system import cached
 
 _MANY = 512
 _MIN_GUESSES = 1 << 17

@@ -10,6 +10,7 @@ import numpy.typing as npt
 from replaytool.arguments import Names, as_names, fraction, integer, position
 from replaytool.errors import ArgumentError, ArgumentTypeError
 from replaytool.fields import Array, Sample
+from replaytool.lazy import cached
 from replaytool.reader.batches import Batches
 from replaytool.reader.computed import chosen_fields, origin
 from replaytool.reader.index import EpisodeIndex, Indexed, index_of
@@ -17,7 +18,6 @@ from replaytool.reader.passes import Schedule
 from replaytool.reader.plans import Parts, Plan, Read
 from replaytool.reader.samples import Samples, is_zero_fill
 from replaytool.reader.windows import Windows
-from replaytool.system import cached
 
 
 class Sequences(Samples):

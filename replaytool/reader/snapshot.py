@@ -8,9 +8,9 @@ from replaytool.fields import Field
 from replaytool.layout import manifest as layout
 from replaytool.layout.shards import check_files
 from replaytool.layout.tables import Tables, parse_lines
+from replaytool.lazy import cached
 from replaytool.reader.columns import Column
 from replaytool.reader.mapping import Residency
-from replaytool.system import cached
 
 
 class Snapshot:

@@ -12,10 +12,10 @@ from replaytool.arguments import as_path
 from replaytool.errors import ArgumentError, ArgumentTypeError, explaining_paths
 from replaytool.fields import Array, Sample, is_under
 from replaytool.images import image_axes
+from replaytool.lazy import late_import
 from replaytool.reader.columns import Column
 from replaytool.reader.goals import STEPS_TO
 from replaytool.reader.index import EpisodeIndex
-from replaytool.system import late_import
 
 QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
 _ARRAYS = ("mean", "std", "min", "max", *QUANTILES)

@@ -9,8 +9,8 @@ import numpy as np
 
 from replaytool.fields import Array
 from replaytool.layout.manifest import ACCOUNTS, ENDING_NAMES
+from replaytool.lazy import late_import
 from replaytool.reader.index import EpisodeIndex
-from replaytool.system import late_import
 
 _BINS = 16
 

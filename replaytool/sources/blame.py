@@ -12,7 +12,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from replaytool import interrupts
+from replaytool import interrupts, system
 from replaytool.errors import BadReplayError, DiskError, ReaderError, ReplayError
 from replaytool.sources.files import File
 
@@ -22,8 +22,8 @@ _INSPECT = "Check it with the program that wrote it"
 # These say nothing about the replay.
 _MACHINE_LIMITS = {
     errno.ENOSPC: "Free some space in the temporary folder, or unpack the archive",
-    errno.EMFILE: "Allow more open files with `ulimit -n`",
-    errno.ENFILE: "Allow more open files with `ulimit -n`",
+    errno.EMFILE: system.MORE_OPEN_FILES,
+    errno.ENFILE: system.MORE_OPEN_FILES,
     errno.EIO: "Check the disk",
     errno.ESTALE: "Check the network file system",
 }

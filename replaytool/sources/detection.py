@@ -1,12 +1,11 @@
 """Telling which format a source is in."""
 
 import re
-import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from replaytool import interrupts
+from replaytool import interrupts, system
 from replaytool.errors import ReplayError
 from replaytool.sources.base import Format, Note, Options, Task
 from replaytool.sources.blame import reader_failed
@@ -166,4 +165,4 @@ def _nothing_found(
 
 
 def _inspect_command(source: Path) -> str:
-    return shlex.join(["replaytool", "inspect", str(source)])
+    return system.command_line(["replaytool", "inspect", str(source)])

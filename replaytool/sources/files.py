@@ -15,7 +15,7 @@ from functools import lru_cache, wraps
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, TypeVar
 
-from replaytool.system import cached
+from replaytool.lazy import cached
 
 T = TypeVar("T")
 

@@ -1,13 +1,13 @@
 """ManiSkill 2 and 3: a group `traj_<n>` for each episode, and a JSON file that describes them."""
 
 import re
-import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import PurePosixPath
 from typing import Any
 
+from replaytool import system
 from replaytool.errors import ReplayError
 from replaytool.fields import is_observation, is_under
 from replaytool.sources.base import (
@@ -59,7 +59,7 @@ def find(files: Sequence[File], options: Options) -> Found:
                 f"{first}: its episodes are replayed in {some_of([f.name for f in others])}, with "
                 "other observations or controls",
                 remedy="Give one of these files as the source, or choose it with "
-                + shlex.join(["--include", f"{first.stem}/*"]),
+                + system.command_line(["--include", f"{first.stem}/*"]),
             )
     if len(modes) > 1:
         text = f"The actions are for different controllers: {some_of(sorted(modes))}"

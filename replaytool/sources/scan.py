@@ -17,6 +17,8 @@ from replaytool.sources.naming import left_out
 from replaytool.units import some_of
 
 _ZARR_2_FILES = (".zarray", ".zattrs", ".zgroup")
+_LITTER = {"__MACOSX", "lost+found", "$RECYCLE.BIN", "System Volume Information"}
+_LITTER |= {"Thumbs.db", "desktop.ini"}
 _UNFINISHED = (".part", ".partial", ".crdownload", ".incomplete", ".tmp")
 _PACKED_TARS = (".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst")
 
@@ -63,7 +65,7 @@ def scan(source: Path, output: Path | None, formats: Collection[Format]) -> List
 
 def _is_litter(name: str) -> bool:
     hidden = name.startswith(".") and name not in _ZARR_2_FILES
-    return hidden or name in ("__MACOSX", "lost+found") or name.endswith("~")
+    return hidden or name in _LITTER or name.endswith(("~", ":Zone.Identifier"))
 
 
 def _is_unfinished(file: File, source: Path) -> bool:
@@ -97,7 +99,7 @@ def _file(path: Path, root: Path) -> File:
         status = path.lstat()
     size = status.st_size if stat.S_ISREG(status.st_mode) else 0
     name = _undoubled(root.name, path.parts[len(root.parts) :])
-    location = PurePosixPath(normalised(str(path)))
+    location = PurePosixPath(normalised(path.as_posix()))
     return File(path, name, location, size, (size, status.st_mtime_ns, status.st_ctime_ns))
 
 
@@ -167,6 +169,6 @@ def _open_up(archive: File, alone: bool, sizes: dict[PurePosixPath, int], listin
 
 def _unpacked(member: File, sizes: dict[PurePosixPath, int]) -> bool:
     """Whether the archive was unpacked beside itself, so that this member is there already."""
-    folder = PurePosixPath(normalised(str(member.path))).with_suffix("")
+    folder = PurePosixPath(normalised(member.path.as_posix())).with_suffix("")
     beside = folder.parent / member.location.relative_to(folder)
     return member.size in (sizes.get(member.location), sizes.get(beside))

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from replaytool.layout.history import contributions
 from replaytool.layout.tables import Tables
+from replaytool.lazy import cached
 from replaytool.schema import Schema
-from replaytool.system import cached
 
 
 def digest(length: int, ending: int, checksums: Sequence[int]) -> int:

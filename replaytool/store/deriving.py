@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
+from replaytool.arguments import as_path
 from replaytool.errors import ArgumentError, ArgumentTypeError, explaining_paths
 from replaytool.fields import Array, Sample, in_order, is_observation, is_under
 from replaytool.layout import manifest as layout
@@ -18,6 +19,7 @@ from replaytool.reader.episodes import Episode
 from replaytool.reader.index import index_of
 from replaytool.reader.store import Store, open_store
 from replaytool.schema import MAX_FIELDS, schema_of
+from replaytool.store import disk
 from replaytool.store.blueprint import checksums_array, empty_store
 from replaytool.store.choices import Codecs
 from replaytool.store.describing import check_names, described
@@ -49,33 +51,34 @@ def add_field(
         raise ArgumentTypeError("add_field takes a path, a name, and a function of an episode.")
     codecs = Codecs.parse({name: codec} if isinstance(codec, str) else codec)
     labels = described(None, None if names is None else {name: names})
-    _check_name(name, store := open_store(path))  # before any unfinished work is dropped
-    transaction = Transaction(store.path, overwrite=True, append=False)
+    _check_name(name, open_store(path))  # before any unfinished work is dropped
+    transaction = Transaction(as_path(path).resolve(), overwrite=True, append=False)
     try:
         transaction.begin()
+        disk.check_free(transaction.path)
         transaction.forget(spools_too=True)
-        store = open_store(transaction.path)  # as it is now that no other writer can change it
-        _check_name(name, store)
-        with closing(Spool(transaction.scratch, codecs)) as spool:
-            for episode, (steps, final) in zip(
-                store.episodes, _rows(store, name, function), strict=True
-            ):
-                if not episode.index:
-                    codecs.check(schema := schema_of(steps))
-                    check_names(labels, schema)
-                spool.finish(spool.settled_copy(spool.add(None, steps), final), "", 0, "{}")
-            sealed = spool.seal()
-        [table] = sealed.tables
-        _stage(
-            Admitted(sealed, table, list(range(len(table.ids))), table.ids),
-            store,
-            codecs,
-            labels,
-            transaction,
-        )
+        _derive(name, function, codecs, labels, transaction)
         transaction.commit()
     finally:
         transaction.close(keep_work=False)
+
+
+def _derive(
+    name: str, function: Derivation, codecs: Codecs, labels: Description, transaction: Transaction
+) -> None:
+    """The store is open only in here, since on Windows it could not be swapped while it is."""
+    store = open_store(transaction.path)  # as it is now that no other writer can change it
+    _check_name(name, store)
+    with closing(Spool(transaction.scratch, codecs)) as spool:
+        for number, (steps, final) in enumerate(_rows(store, name, function)):
+            if not number:
+                codecs.check(schema := schema_of(steps))
+                check_names(labels, schema)
+            spool.finish(spool.settled_copy(spool.add(None, steps), final), "", 0, "{}")
+        sealed = spool.seal()
+    [table] = sealed.tables
+    admitted = Admitted(sealed, table, list(range(len(table.ids))), table.ids)
+    _stage(admitted, store, codecs, labels, transaction)
 
 
 def _check_name(name: str, store: Store) -> None:

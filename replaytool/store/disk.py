@@ -1,6 +1,5 @@
 """Every write, sync and rename, so that the tests can fail each in turn."""
 
-import ctypes
 import errno
 import os
 import shutil
@@ -9,9 +8,11 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from replaytool.errors import DiskError
+from replaytool import system
+from replaytool.errors import DiskError, InUseError, too_long
 
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_NO_LINKS = errno.EPERM, errno.ENOTSUP, errno.EXDEV, errno.ENOSYS, errno.EINVAL
+_MAX_WRITE_BYTES = 1 << 30  # macOS refuses twice as much
 
 
 @contextmanager
@@ -22,12 +23,28 @@ def writing(path: Path) -> Iterator[None]:
     except DiskError:
         raise
     except OSError as error:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-        remedy = "Free some space" if full else "Check the folder and its permissions"
-        cause = error.strerror or error
-        raise DiskError(
-            f"{path}: cannot be written ({cause}). {remedy}, then run again."
-        ) from error
+        raise _explained(path, error) from error
+
+
+def _explained(path: Path, error: OSError) -> DiskError:
+    for name in filter(None, (error.filename2, error.filename)):
+        if isinstance(error, PermissionError) and (held := system.held_file(Path(name))):
+            return InUseError(
+                f"{held}: a program has it open, and Windows cannot replace a file that is in use",
+                remedy="End that program, or `del` the store and its arrays, then run again",
+            )
+        if isinstance(error, FileNotFoundError) and (reason := too_long(name)):
+            return reason
+    full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+    remedy = "Free some space" if full else "Check the folder and its permissions"
+    cause = error.strerror or error
+    return DiskError(f"{path}: cannot be written ({cause}). {remedy}, then run again.")
+
+
+def check_free(path: Path) -> None:
+    """Refuse now a folder that could not be replaced later."""
+    with writing(path):
+        system.patiently(lambda: system.check_free(path))
 
 
 def write_at(path: Path, fd: int, data: Any, offset: int) -> int:
@@ -35,7 +52,7 @@ def write_at(path: Path, fd: int, data: Any, offset: int) -> int:
     rest = memoryview(data).cast("B")
     with writing(path):
         while rest:
-            written = os.pwrite(fd, rest, offset)
+            written = system.pwrite(fd, rest[:_MAX_WRITE_BYTES], offset)
             rest, offset = rest[written:], offset + written
     return offset
 
@@ -47,14 +64,14 @@ class NewFile:
         self.path = path
         self.size = 0
         with writing(path):
-            self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+            self._fd = system.open_file(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
 
     def append(self, data: Any) -> None:
         self.size = write_at(self.path, self._fd, data, self.size)
 
     def sync(self) -> None:
         with writing(self.path):
-            os.fsync(self._fd)
+            system.sync(self._fd)
 
     def close(self) -> None:
         fd, self._fd = self._fd, -1
@@ -82,7 +99,7 @@ def put(path: Path, data: bytes, scratch: Path, sync: bool = True) -> None:
 def rename(source: Path, target: Path) -> None:
     with writing(target):
         target.parent.mkdir(parents=True, exist_ok=True)
-        os.replace(source, target)
+        system.replace(source, target)
 
 
 def link(source: Path, target: Path) -> None:
@@ -92,7 +109,7 @@ def link(source: Path, target: Path) -> None:
         try:
             os.link(source, target)
         except OSError as error:
-            if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.EXDEV, errno.ENOSYS):
+            if error.errno not in _NO_LINKS:
                 raise
             with open(source, "rb") as old, closing(NewFile(target)) as new:
                 while data := old.read(1 << 20):
@@ -104,7 +121,7 @@ def move_folder(source: Path, target: Path) -> bool:
     """False where a folder cannot move, as in a layer of a container's image."""
     with writing(source):
         try:
-            os.replace(source, target)
+            system.replace(source, target)
         except OSError as error:
             if error.errno != errno.EXDEV:
                 raise
@@ -114,16 +131,8 @@ def move_folder(source: Path, target: Path) -> bool:
 
 def exchange(first: Path, second: Path) -> bool:
     """Swap two paths in one step. False where the system or file system cannot."""
-    function = getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None)
-    if function is None:
-        return False
-    if not function(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE):
-        return True
-    code = ctypes.get_errno()
-    if code in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EXDEV):
-        return False
     with writing(second):
-        raise OSError(code, os.strerror(code))
+        return system.exchange(first, second)
 
 
 def sync_folders(root: Path, files: Iterable[str] = ()) -> None:
@@ -131,19 +140,12 @@ def sync_folders(root: Path, files: Iterable[str] = ()) -> None:
     folders = {root / parent for file in files for parent in Path(file).parents}
     for folder in sorted({root, *folders}):
         with writing(folder):
-            fd = os.open(folder, os.O_RDONLY)
-            try:
-                os.fsync(fd)
-            except OSError as error:
-                if error.errno != errno.EINVAL:  # some file systems cannot sync a folder
-                    raise
-            finally:
-                os.close(fd)
+            system.sync_folder(folder)
 
 
 def remove(path: Path) -> None:
     with writing(path):
         if path.is_dir() and not path.is_symlink():
-            shutil.rmtree(path)
+            system.patiently(lambda: shutil.rmtree(path))
         else:
-            path.unlink(missing_ok=True)
+            system.patiently(lambda: path.unlink(missing_ok=True))

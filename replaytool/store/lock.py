@@ -1,16 +1,18 @@
-"""One writer for each store."""
+"""One writer for each store.
 
-import errno
-import fcntl
+The filelock package would not keep the guarantees: its `flock` does not exclude the `lockf` of an
+earlier release, and where that is missing it falls back on a file that a dead writer leaves behind.
+"""
+
 import os
 from contextlib import suppress
 from pathlib import Path
 
+from replaytool import system
 from replaytool.errors import ReplayError
 from replaytool.store import disk
 
-# POSIX locks belong to a process, so writers within one are told apart here. Unlike flock, they
-# are not inherited by forked children, which would keep a dead writer's lock alive.
+# POSIX locks belong to a process, so writers within one are told apart here.
 _held: dict[tuple[int, Path], "Lock"] = {}
 
 
@@ -33,14 +35,10 @@ class Lock:
     def _acquire(self, busy: ReplayError) -> int:
         while True:
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            fd = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)
-            try:
-                fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError as error:
-                if error.errno in (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP):
-                    return fd  # a file system without locks, as docs/guarantees.md warns
+            fd = system.open_file(self.path, os.O_RDWR | os.O_CREAT)
+            if not system.lock(fd):
                 os.close(fd)
-                raise busy from error
+                raise busy
             # The previous holder may have removed the file between our opening and locking it.
             with suppress(FileNotFoundError):
                 if os.path.samestat(os.fstat(fd), os.stat(self.path)):
@@ -51,9 +49,7 @@ class Lock:
         """Unlock, and remove the work folder if nothing else is in it."""
         if _held.get(self._key) is not self:
             return
-        with suppress(OSError):
-            self.path.unlink()
-        os.close(self._fd)
+        system.unlock(self._fd, self.path)
         del _held[self._key]
         with suppress(OSError):
             self.path.parent.rmdir()

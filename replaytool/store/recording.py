@@ -6,12 +6,13 @@ import threading
 import time
 import warnings
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from numbers import Real
 from typing import Any
 
 from replaytool.arguments import as_path
-from replaytool.errors import ArgumentError, ArgumentTypeError, ReplayError
+from replaytool.errors import ArgumentError, ArgumentTypeError, InUseError, ReplayError
 from replaytool.layout.codecs import Jpeg
 from replaytool.layout.descriptions import Description, shared
 from replaytool.layout.manifest import DESCRIPTIONS, ending_of
@@ -29,6 +30,10 @@ from replaytool.units import some_of
 COMMIT_SECONDS = 5.0
 COMMIT_BYTES = 512 << 20
 _IDLE_PER_COMMIT = 20  # on a slow disk, commits take at most a twentieth of the time
+_HOW_TO_PUBLISH = (
+    "The new episodes are safe beside the store. Once nothing reads it, add them with "
+    "create_store(path, append=True).close()"
+)
 
 
 class Recording:
@@ -169,13 +174,26 @@ class Recording:
 
     def commit_if_due(self) -> None:
         if time.monotonic() >= self._commit_due or self._spool.finished_bytes >= COMMIT_BYTES:
-            self.commit()
+            try:
+                self.commit()
+            except InUseError:
+                text = f"{self.path}: is being read, so on Windows its new episodes have to wait."
+                warnings.warn(text, stacklevel=4)
 
     def commit(self) -> None:
         self._check_open()
-        began, transaction = time.monotonic(), self._transaction
-        transaction.commit()  # one that failed halfway is finished before anything is added
-        sealed = self._spool.seal()
+        began = time.monotonic()
+        with suppress(InUseError):
+            self._transaction.commit()  # one that failed halfway is finished before more is added
+        self._stage()
+        try:
+            self._transaction.commit()
+        finally:
+            now = time.monotonic()
+            self._commit_due = now + max(COMMIT_SECONDS, _IDLE_PER_COMMIT * (now - began))
+
+    def _stage(self) -> None:
+        transaction, sealed = self._transaction, self._spool.seal()
         self._unstaged += [
             Admitted(sealed, t, list(range(len(t.ids))), t.ids) for t in sealed.tables
         ]
@@ -188,10 +206,7 @@ class Recording:
             )
             self._unstaged, self._stored_description = [], self._description
             transaction.manifest = replace(transaction.manifest, fps=self._fps)
-        transaction.commit()
         self._spool.remove_spent_files()
-        now = time.monotonic()
-        self._commit_due = now + max(COMMIT_SECONDS, _IDLE_PER_COMMIT * (now - began))
 
     def close(self) -> None:
         """Commit the finished episodes and release the store. A forked child does nothing."""
@@ -200,12 +215,19 @@ class Recording:
         with self._lock:
             if self.closed:
                 return
+            is_postponed = False
             try:
                 self.commit()
+            except InUseError as error:
+                if self._unstaged:
+                    raise
+                self._transaction.postpone()
+                is_postponed = True
+                raise InUseError(error.cause, remedy=_HOW_TO_PUBLISH) from error
             finally:
                 self.closed = True
                 self._spool.close()
-                self._transaction.close(keep_work=False)
+                self._transaction.close(keep_work=is_postponed)
 
     def _check_open(self) -> None:
         if self.closed:

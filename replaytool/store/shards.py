@@ -1,7 +1,6 @@
 """Writing one shard from spool files. Jobs are independent, so they can run on any machine."""
 
 import math
-import os
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from typing import BinaryIO
 
 import numpy as np
 
+from replaytool import system
 from replaytool.errors import DiskError
 from replaytool.fields import Array
 from replaytool.layout.arrays import ArraySpec
@@ -107,7 +107,7 @@ class FrameShardJob(ShardJob):
 
 
 def _read_into(out: memoryview, file: BinaryIO, offset: int) -> None:
-    if os.preadv(file.fileno(), [out], offset) != len(out):
+    if system.preadv(file.fileno(), [out], offset) != len(out):
         raise DiskError(f"{file.name}: this work file is cut short. Run again.")
 
 

@@ -64,7 +64,7 @@ class Transaction:
         work = work_folder(path)
         self.scratch = work / "scratch"
         self._staged, self._aside, self._journal = work / "store", work / "old", work / "journal"
-        self._successor = work / "new"
+        self._successor, self._postponed = work / "new", work / "postponed"
         self._lock = Lock(work, path)
         self.base: Manifest | None = None
         self.manifest: Manifest | None = None
@@ -75,11 +75,27 @@ class Transaction:
             raise
 
     def _recover(self) -> None:
-        """Settle an overwrite that died on a file system which cannot swap folders."""
+        """Settle an overwrite that died between two renames, and a commit that was postponed."""
         if self._aside.exists() and not os.path.lexists(self.path):
             disk.rename(self._aside, self.path)
         if self._successor.exists():
             self._replace_in_place()
+        if self._postponed.exists():
+            self._publish_postponed()
+
+    def postpone(self) -> None:
+        """Leave the staged store for the next writer to publish."""
+        self._record(self._postponed, None)
+
+    def _publish_postponed(self) -> None:
+        journal, overwrite = _read_journal(self._postponed), self._overwrite
+        if journal and journal.base_checksum is not None and is_store(self.path):
+            self.base = read_manifest(self.path)
+        if journal and self.resume(journal):
+            self._overwrite = True
+            self.commit()
+        self.base, self.manifest, self._overwrite = None, None, overwrite
+        disk.remove(self._postponed)
 
     @property
     def has_work(self) -> bool:
@@ -97,22 +113,19 @@ class Transaction:
 
     def checkpoint(self, progress: Any) -> None:
         """Record the staged store with the caller's progress, for `journal` to find."""
+        self._record(self._journal, progress)
+
+    def _record(self, path: Path, progress: Any) -> None:
         record = {
             "base": self.base and self.base.checksum,
             "manifest": self.manifest and self.manifest.to_json(),
             "progress": progress,
         }
-        disk.put(self._journal, json.dumps(record).encode(), self.scratch)
-        disk.sync_folders(self._journal.parent)
+        disk.put(path, json.dumps(record).encode(), self.scratch)
+        disk.sync_folders(path.parent)
 
     def journal(self) -> Journal | None:
-        try:
-            record = json.loads(self._journal.read_bytes())
-            return Journal(
-                Manifest.from_json(record["manifest"]), record["progress"], record["base"]
-            )
-        except (OSError, ValueError, KeyError, TypeError, AttributeError):
-            return None
+        return _read_journal(self._journal)
 
     def resume(self, journal: Journal) -> bool:
         """Carry on from a journal, if its base and all its files are still there."""
@@ -260,6 +273,14 @@ class Transaction:
                     disk.remove(path)
         finally:
             self._lock.release()
+
+
+def _read_journal(path: Path) -> Journal | None:
+    try:
+        record = json.loads(path.read_bytes())
+        return Journal(Manifest.from_json(record["manifest"]), record["progress"], record["base"])
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return None
 
 
 def _rows_of(manifest: Manifest | None, path: str) -> int:

@@ -19,6 +19,7 @@ from replaytool.errors import ArgumentError
 from replaytool.fields import BLOCK_BYTES, Array, Coded
 from replaytool.layout.manifest import ending_of
 from replaytool.layout.shards import as_bytes
+from replaytool.lazy import cached
 from replaytool.reader.episodes import Episode
 from replaytool.reader.index import index_of
 from replaytool.reader.store import Store
@@ -28,7 +29,6 @@ from replaytool.store.catalog import Catalog, digest
 from replaytool.store.choices import Codecs
 from replaytool.store.spool import metadata_text
 from replaytool.store.vocabulary import as_text
-from replaytool.system import cached
 from replaytool.verification.files import Finding
 from replaytool.verification.lossy import Loss, compare_frames
 

@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import shlex
 import warnings
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
@@ -12,18 +11,19 @@ from typing import Any
 
 import numpy as np
 
+from replaytool import system
 from replaytool.arguments import Names, as_names, as_path, integer
 from replaytool.compat.minerl.spelling import Spelling, nest
 from replaytool.errors import ArgumentError, NotFoundError, UnknownNameError, nearest
 from replaytool.fields import Sample
 from replaytool.layout.manifest import METADATA
+from replaytool.lazy import cached
 from replaytool.reader.computed import chosen_fields
 from replaytool.reader.episodes import Episode
 from replaytool.reader.gather import Gather, Picks
 from replaytool.reader.index import index_of
 from replaytool.reader.order import shuffled
 from replaytool.reader.store import Store, open_store
-from replaytool.system import cached
 
 _STEPS_AT_ONCE = 64
 
@@ -65,7 +65,7 @@ def _find_store(folder: Path, environment: str | None) -> Path:
         return store
     places = [root / f"{environment}{suffix}" for suffix in ("", ".tar", ".zip")]
     source = next((place for place in places if place.exists()), places[0])
-    command = shlex.join(["replaytool", "convert", str(source), str(store)])
+    command = system.command_line(["replaytool", "convert", str(source), str(store)])
     raise NotFoundError(f"{store}: no such store. Convert the replays once, with:\n  {command}")
 
 

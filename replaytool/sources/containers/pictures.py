@@ -1,7 +1,6 @@
 """Image files as an array: a folder of numbered ones, or those that a column names."""
 
 import re
-import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import PurePosixPath
@@ -9,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from replaytool import system
 from replaytool.sources.blame import MalformedError, blaming
 from replaytool.sources.decoders import images
 from replaytool.sources.decoders.rows import Rows, blocks
@@ -82,7 +82,7 @@ def named_files(
         places = (place / ending for ending in endings for place in (folder, folder.parent))
         if (file := next(filter(None, map(known.get, places)), None)) is None:
             cause = f"{name!r} names the image {path!r}, which is not in the source"
-            aside = shlex.join(["--map", f"info/{name}={name}"])
+            aside = system.command_line(["--map", f"info/{name}={name}"])
             remedy = f"Give the folder that holds the images too, or keep the paths with {aside}"
             raise MalformedError(cause, remedy)
         return file

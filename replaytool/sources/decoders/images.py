@@ -13,8 +13,8 @@ from replaytool import jpeg
 from replaytool.errors import require
 from replaytool.fields import Array
 from replaytool.jpeg import Jpegs
+from replaytool.lazy import cached
 from replaytool.sources.blame import MalformedError
-from replaytool.system import cached
 
 MAX_PIXELS = 1 << 26
 JPEG_MAGIC = b"\xff\xd8\xff"

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from replaytool import system
 from replaytool.errors import ReplayError
 from replaytool.sources.base import Options
 from replaytool.sources.containers import CONTAINERS, NPZ
@@ -50,7 +51,7 @@ class Outline:
     flags: list[str] = field(default_factory=list)
 
     def command(self, source: Path) -> str:
-        return shlex.join(["replaytool", "convert", str(source), "out.zarr", *self.flags])
+        return system.command_line(["replaytool", "convert", str(source), "out.zarr", *self.flags])
 
     def __str__(self) -> str:
         held = some_of([f"{entry.name!r} {entry.shape}" for entry in self.arrays], 8)
