@@ -18,7 +18,16 @@ from replaytool.cli import main
 from replaytool.show.clip import write_clip
 
 ROOT = Path(__file__).parents[1]
+WINDOWS = sys.platform == "win32"
 WORDS = ["left", "right", "a much longer word", "é"]
+
+
+def posix_only(reason):
+    return pytest.mark.skipif(WINDOWS, reason=f"{reason}, which Windows does not")
+
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+windows_only = pytest.mark.skipif(not WINDOWS, reason="only Windows behaves so")
 
 
 def episode(number, length, final=True):
@@ -110,7 +119,8 @@ def contents(store, ids=True):
 
 
 def files_of(folder):
-    return {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
 
 
 def notes(store):
@@ -125,6 +135,8 @@ def cli(*arguments):
 
 def bound_by_permissions():
     """The start of a command that file permissions apply to, even if the tests run as root."""
+    if WINDOWS:
+        pytest.skip("Windows has no permission bits")
     if os.getuid():
         return []
     prefix = ["setpriv", "--inh-caps=-all", "--bounding-set=-dac_override,-dac_read_search"]
@@ -137,7 +149,7 @@ def python(code, *arguments, prefix=(), **options):
     """Run code in a fresh interpreter, with warnings as errors, and return what it prints."""
     code = textwrap.dedent(code)
     command = [*prefix, sys.executable, "-W", "error", "-c", code, *map(str, arguments)]
-    environment = {**os.environ, "PYTHONPATH": str(ROOT / "tests")}
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT / "tests"), str(ROOT)])}
     done = subprocess.run(command, capture_output=True, text=True, env=environment, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout

@@ -8,6 +8,7 @@ import os
 import pickle
 import shutil
 
+import faults
 import numpy as np
 import probes
 import pytest
@@ -16,7 +17,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 
-from replaytool import ReplayBuffer, ReplayError, open_store
+from replaytool import ReplayBuffer, ReplayError, open_store, system
 from replaytool.buffer import ring
 from replaytool.buffer.memory import ring_of
 
@@ -196,7 +197,8 @@ def test_failing_each_write_sync_and_rename(tmp_path, small_segments, monkeypatc
         calls, path, done, durable = itertools.count(), tmp_path / str(failing), 0, 0
         buffer = ReplayBuffer(path, 6, stack=4, alpha=1)
         with monkeypatch.context() as patch:
-            for name, real in {n: getattr(os, n) for n in ("pwrite", "fsync", "replace")}.items():
+            for module, name in faults.STEPS:
+                real = getattr(module, name)
 
                 def call(*arguments, real=real, calls=calls, failing=failing):
                     if next(calls) < failing:
@@ -205,7 +207,7 @@ def test_failing_each_write_sync_and_rename(tmp_path, small_segments, monkeypatc
                         real(arguments[0], arguments[1][: len(arguments[1]) // 2], arguments[2])
                     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-                patch.setattr(os, name, call)
+                patch.setattr(module, name, call)
             try:
                 for step in steps:
                     buffer.add(*step)
@@ -229,8 +231,8 @@ def test_failing_each_write_sync_and_rename(tmp_path, small_segments, monkeypatc
 def test_a_checkpoint_writes_only_what_is_new(path, monkeypatch):
     buffer, steps = filled(path, 900, alpha=1)
     buffer.checkpoint()
-    written, pwrite = [], os.pwrite
-    monkeypatch.setattr(os, "pwrite", lambda *a: written.append(len(a[1])) or pwrite(*a))
+    written, pwrite = [], system.pwrite
+    monkeypatch.setattr(system, "pwrite", lambda *a: written.append(len(a[1])) or pwrite(*a))
     buffer.checkpoint()
     assert written == []
     buffer.add(*steps[0])

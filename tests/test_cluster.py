@@ -1,7 +1,6 @@
 """A real Dask scheduler with two worker processes, all on loopback."""
 
 import os
-import signal
 import subprocess
 import sys
 import time
@@ -56,7 +55,7 @@ def test_a_conversion_survives_losing_a_worker(cluster, tmp_path, out):
         while not victim:
             assert client.poll() is None, client.stderr.read()
             victim = next((w for w in workers if written_bytes(w.pid) > 5_000_000), None)
-        victim.send_signal(signal.SIGKILL)
+        victim.kill()
         assert not out.exists()
         os.waitid(os.P_PID, client.pid, os.WEXITED | os.WNOWAIT)
         by_client = written_bytes(client.pid)

@@ -15,6 +15,7 @@ import numpy as np
 import probes
 import pytest
 from helpers import (
+    WINDOWS,
     bound_by_permissions,
     cli,
     contents,
@@ -216,7 +217,7 @@ def test_a_file_that_may_not_be_read_is_not_called_damaged(data, out):
 
 def test_running_out_of_files_is_not_blamed_on_a_replay(data):
     [file, *_] = scan(data, None, []).files
-    with pytest.raises(ReplayError, match="ulimit -n") as caught:
+    with pytest.raises(ReplayError, match=r"\(Too many open files\)") as caught:
         explained(file, OSError(errno.EMFILE, "Too many open files"))
     assert not isinstance(caught.value, BadReplayError)
 
@@ -235,8 +236,9 @@ def test_litter_and_odd_names_change_nothing(data, tmp_path, converted):
         "Thumbs.db",
     ):
         (odd / name).write_bytes(b"\0\5\x16\7")
-    (odd / "loop").symlink_to(odd)
-    os.mkfifo(odd / "pipe")
+    if not WINDOWS:
+        (odd / "loop").symlink_to(odd)
+        os.mkfifo(odd / "pipe")
     assert contents(converted(odd.parent)) == contents(converted(data))
 
 

@@ -3,24 +3,30 @@
 import os
 import shutil
 import signal
-import subprocess
 import sys
 import time
-from functools import partial
-from pathlib import Path
 
+import faults
 import numpy as np
 import probes
+import psutil
 import pytest
-from helpers import ROOT, cli, contents, python, write_npz
+from helpers import WINDOWS, cli, contents, files_of, posix_only, python, write_npz, write_stream
 
-from replaytool import ReplayError, convert, open_store
+from replaytool import ReplayError, add_field, convert, create_store, open_store, system, verify
 from replaytool.conversion import plan, rounds
 from replaytool.store import disk
 from replaytool.store.transaction import Transaction
 
 
-@pytest.mark.parametrize("fault", ["full", "exit"])
+def two_episodes(first):
+    for number in range(first, first + 2):
+        yield f"ep{number}", {"action": np.full((9, 4096), number, np.uint8)}
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("small_shards")
+@pytest.mark.parametrize("failures", [faults.after_each_full_disk, faults.after_each_death])
 @pytest.mark.parametrize(
     "scenario",
     [
@@ -33,22 +39,68 @@ from replaytool.store.transaction import Transaction
         "add_field",
     ],
 )
-def test_failing_each_write_sync_and_rename(tmp_path, scenario, fault):
-    command = [sys.executable, ROOT / "tests/faults.py", tmp_path, scenario, fault]
-    done = subprocess.run(
-        command, capture_output=True, text=True, env=os.environ | {"OPENBLAS_NUM_THREADS": "1"}
-    )
-    assert done.returncode == 0, done.stderr
-    assert int(done.stdout) > 50
+def test_failing_each_write_sync_and_rename(tmp_path, monkeypatch, scenario, failures):
+    monkeypatch.setattr(plan, "_GROUP_BYTES", 1)
+    monkeypatch.setattr(rounds, "ROUND_BYTES", 0)
+    monkeypatch.setattr(rounds, "_NEW_PER_REWRITTEN", 0)
+    if scenario.startswith("overwrite "):
+        if WINDOWS:
+            pytest.skip("every overwrite takes two renames there")
+        monkeypatch.setattr(disk, "exchange", lambda first, second: False)
+    if scenario == "overwrite in place":
+        monkeypatch.setattr(disk, "move_folder", lambda source, target: False)
+    for source, first in (("old", 0), ("new", 2)):
+        (tmp_path / source).mkdir()
+        for name, steps in two_episodes(first):
+            np.savez(tmp_path / source / name, **steps)
+    out, whole = tmp_path / "trial" / "out.zarr", tmp_path / "whole.zarr"
+    out.parent.mkdir()
+    if scenario != "convert":
+        convert(tmp_path / "old", out)
+        shutil.copytree(out, whole)
+
+    def operate(path=out):
+        if scenario == "record":
+            with create_store(path, append=True, metadata={"site": "a"}) as writer:
+                for name, steps in two_episodes(2):
+                    writer.add_episode(steps, id=name)
+        elif scenario != "add_field":
+            options = {} if scenario == "convert" else {scenario.split()[0]: True}
+            convert(tmp_path / "new", path, **options)
+        elif not path.exists() or "sum" not in open_store(path).fields:
+            add_field(path, "sum", lambda episode: episode["action"].sum(1))
+        else:  # any later writer tidies up
+            create_store(path, append=True).close()
+
+    def state(path=out):
+        return contents(path) if path.exists() else None
+
+    operate(whole)
+    legal = [state(), new := state(whole)]
+    by_renames = sys.platform != "linux" and scenario in ("overwrite", "add_field")
+    if by_renames or scenario.startswith("overwrite "):
+        legal.append(None)
+    verified = None
+    for step in failures(out.parent, operate):
+        assert state() in legal, step
+        if out.exists() and (files := files_of(out)) != verified:
+            assert verify(out).ok, step
+            verified = files
+        operate()
+        verdict = verify(out)
+        assert state() == new and verdict.ok and not verdict.remarks, step
+        assert os.listdir(out.parent) == ["out.zarr"], step
+    assert step > 30
 
 
+@posix_only("syncs folders")
 @pytest.mark.parametrize("mode", ["convert", "overwrite", "append"])
 def test_data_is_synced_before_the_commit_that_names_it(tmp_path, out, monkeypatch, mode):
     """A kill spares the page cache and a power cut does not, so the order itself is checked."""
     if mode != "convert":
         convert(write_npz(tmp_path / "old", [5]), out)
     synced, unsynced_folders, commits = set(), set(), []
-    fsync, replace, exchange = os.fsync, os.replace, disk.exchange
+    fsync, replace, exchange = system.sync, os.replace, disk.exchange
 
     def watched_fsync(fd):
         fsync(fd)
@@ -68,7 +120,7 @@ def test_data_is_synced_before_the_commit_that_names_it(tmp_path, out, monkeypat
 
         return call
 
-    monkeypatch.setattr(os, "fsync", watched_fsync)
+    monkeypatch.setattr(system, "sync", watched_fsync)
     monkeypatch.setattr(os, "replace", watched(replace))
     monkeypatch.setattr(disk, "exchange", watched(exchange))
     convert(
@@ -148,38 +200,33 @@ def test_a_bad_file_does_not_cost_the_work_already_done(interrupted, out):
     assert (report.num_episodes, report.resumed_episodes) == (5, 5)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("victim", "number", "status"),
-    [
-        ("parent", signal.SIGINT, 130),
-        ("parent", signal.SIGTERM, 130),
-        ("parent", signal.SIGKILL, -9),
-        ("worker", signal.SIGKILL, 1),
-    ],
+    ("blow", "status"), [("Ctrl-C", 130), ("stop", 130), ("kill", None), ("kill a worker", 1)]
 )
-def test_signals_leave_no_worker_and_no_store(corpus, tmp_path, out, victim, number, status):
-    stream = next((corpus / "minerl/composed/v3/MineRLTreechopVectorObf-v0").iterdir())
-    for copy in range(24):
-        (folder := tmp_path / "MineRLTreechopVectorObf-v0" / f"v3_copy_{copy}-0").mkdir(
-            parents=True
-        )
-        for file in stream.iterdir():
-            (folder / file.name).symlink_to(file)
-    arguments = ["convert", str(folder.parent), str(out), "--jobs", "2"]
-    command = [sys.executable, "-m", "replaytool", *arguments]
-    # A shell's background jobs ignore SIGINT, and pass that on.
-    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=heed) as process:
-        while not list(Path(tmp_path).glob(".out.zarr.partial/scratch/*/outcome.json")):
+def test_signals_leave_no_worker_and_no_store(tmp_path, out, blow, status):
+    if blow == "stop" and WINDOWS:
+        pytest.skip("Windows has no SIGTERM to send")
+    data = tmp_path / "MineRLTreechop-v0"
+    stream = write_stream(data / "v3_copy_0-0", length=1500)
+    for copy in range(1, 24):
+        shutil.copytree(stream, data / f"v3_copy_{copy}-0")
+    arguments = ["convert", str(data), str(out), "--jobs", "2"]
+    with probes.in_a_terminal([sys.executable, "-m", "replaytool", *arguments]) as process:
+        while not list(tmp_path.glob(".out.zarr.partial/scratch/*/outcome.json")):
             assert process.poll() is None
             time.sleep(0.01)
         workers = probes.children(process.pid)
-        os.kill(process.pid if victim == "parent" else workers[0], number)
+        {
+            "Ctrl-C": lambda: probes.press_ctrl_c(process),
+            "stop": process.terminate,
+            "kill": process.kill,
+            "kill a worker": psutil.Process(workers[0]).kill,
+        }[blow]()
         assert "Traceback" not in process.stderr.read()  # which ends when the workers have, too
     while any(map(probes.is_alive, workers)):
-        assert number == signal.SIGKILL and victim == "parent"
-    assert (process.returncode, len(workers), out.exists()) == (status, 2, False)
+        assert blow == "kill"
+    assert status in (None, process.returncode) and len(workers) == 2 and not out.exists()
     assert "Resumed: an earlier run had done" in cli(*arguments).stdout
     assert open_store(out).num_episodes == 24
 
@@ -210,7 +257,7 @@ def test_a_run_that_died_before_publishing_takes_in_files_added_since(tmp_path, 
     assert open_store(out).num_steps == 27
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, *system.STOP_SIGNALS])
 @pytest.mark.parametrize("fate", ["lost in a destructor", "made another error"])
 def test_a_signal_stops_the_run_whatever_becomes_of_its_exception(tmp_path, out, number, fate):
     code = f"""

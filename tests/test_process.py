@@ -1,14 +1,12 @@
 """Reading leaves nothing behind. Each test runs in a fresh process."""
 
-import sys
-
 import numpy as np
 import pytest
-from helpers import bound_by_permissions, python, write_npz, write_store
+from helpers import bound_by_permissions, linux_only, python, write_npz, write_store
 
 from replaytool import create_store, system
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+pytestmark = linux_only
 
 MODES = [({}, True), ({}, False), ({"compress": True}, True)]
 
@@ -232,12 +230,12 @@ def test_reading_imports_nothing_behind_the_back_of_a_fork(out):
     python(
         """
         import sys
-        from replaytool import open_store, system
+        from replaytool import lazy, open_store
 
         unguarded = []
         sys.addaudithook(
             lambda event, details: event == "import"
-            and not system._importing._is_owned()
+            and not lazy._importing._is_owned()
             and unguarded.append(details[0])
         )
         store = open_store(sys.argv[1])

@@ -9,11 +9,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import WORDS, contents, episode, write_store
+from helpers import WORDS, contents, episode, linux_only, write_store
 from numpy.testing import assert_array_equal
 
-from replaytool import ReplayError, create_store, open_store
-from replaytool.reader import mapping
+from replaytool import ReplayError, create_store, open_store, system
 
 pytestmark = pytest.mark.usefixtures("small_shards")
 
@@ -98,7 +97,8 @@ def test_a_store_is_freed_without_the_cycle_collector(store):
 
 
 def test_where_mapping_fails_reads_are_positional(store, monkeypatch):
-    monkeypatch.setattr(mapping, "_libc_mmap", lambda: lambda *arguments: -1)
+    map_files = system.map_files
+    monkeypatch.setattr(system, "map_files", lambda _, *sizes: map_files([(9999, 1)], *sizes))
     unmapped = open_store(store.path)
     assert contents(unmapped) == contents(open_store(store.path, mmap=False))
     assert unmapped.episodes[0]["reward"].base is None
@@ -268,10 +268,11 @@ def test_shards_that_are_not_whole_pages_give_views_within_each(out, budget):
         assert_array_equal(batch["observation"], frames[batch["action"]])
 
 
+@linux_only
 def test_open_stores_leave_mappings_for_the_rest_of_the_program(store, monkeypatch):
     expected = contents(open_store(store.path, mmap=False))
     gc.collect()
-    monkeypatch.setattr(mapping, "max_mappings", lambda: 40)
+    monkeypatch.setattr(system, "max_mappings", lambda: 40)
     held = [open_store(store.path) for _ in range(20)]
     assert all(contents(each) == expected for each in held)
     assert 10 < Path("/proc/self/maps").read_text().count(str(store.path)) <= 30

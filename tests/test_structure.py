@@ -117,3 +117,10 @@ def test_only_a_formats_own_modules_name_it(pattern):
 def test_that_covers_every_format_but_those_named_for_a_container():
     others = {name for name in FORMATS if not re.search("|".join(FORMAT_HOMES), name)}
     assert others == {"replaytool", "buffer", "zarr", *(container.name for container in CONTAINERS)}
+
+
+def test_only_one_module_knows_the_system():
+    pattern = r"""sys\.platform|os\.name|/proc\b|\b(fcntl|msvcrt|CDLL|WinDLL|PAGESIZE|madvise|SIGKILL)\b
+        |import\ resource|shlex\.join|os\.(p(read|write)|fsync|replace|fork|register_at_fork)"""
+    knowing = [module for module, text in TEXTS.items() if re.search(pattern, text, re.VERBOSE)]
+    assert knowing == ["replaytool.system"]

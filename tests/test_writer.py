@@ -1,5 +1,4 @@
 import gc
-import signal
 import subprocess
 import sys
 import threading
@@ -7,7 +6,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from helpers import contents, episode, files_of, lengths, python, values, write_store
+from helpers import (
+    contents,
+    episode,
+    files_of,
+    lengths,
+    linux_only,
+    posix_only,
+    python,
+    values,
+    write_store,
+)
 from numpy.testing import assert_array_equal
 
 from replaytool import ReplayError, create_store, open_store, verify
@@ -207,7 +216,7 @@ def test_one_writer_at_a_time_and_a_dead_one_does_not_block(out):
         other.stdout.readline()
         with pytest.raises(ReplayError, match="another writer has it open"):
             create_store(out, append=True)
-        other.send_signal(signal.SIGKILL)
+        other.kill()
     with create_store(out, append=True) as writer:
         with pytest.raises(ReplayError, match="another writer has it open"):
             create_store(out, overwrite=True)
@@ -216,6 +225,7 @@ def test_one_writer_at_a_time_and_a_dead_one_does_not_block(out):
     assert [path.name for path in out.parent.iterdir()] == ["out.zarr"]
 
 
+@posix_only("forks")
 def test_a_forked_child_leaves_the_writer_alone(out):
     python(
         """
@@ -234,6 +244,7 @@ def test_a_forked_child_leaves_the_writer_alone(out):
     assert verify(out).ok
 
 
+@linux_only
 def test_memory_does_not_grow_with_an_episode(out):
     python(
         """
@@ -282,6 +293,7 @@ def test_a_thread_that_adds_no_steps_can_end_the_only_open_episode(out):
     assert [(len(e), e.terminated) for e in open_store(out).episodes] == [(2, True), (1, False)]
 
 
+@posix_only("forks")
 def test_a_child_forked_during_a_write_is_refused_and_does_not_hang(out):
     python(
         """

@@ -1,0 +1,215 @@
+"""What differs between Linux, macOS and Windows."""
+
+import errno
+import itertools
+import multiprocessing
+import operator
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import (
+    cli,
+    contents,
+    episode,
+    files_of,
+    lengths,
+    posix_only,
+    windows_only,
+    write_npz,
+    write_store,
+)
+from numpy.testing import assert_array_equal
+
+from replaytool import (
+    ReplayBuffer,
+    ReplayError,
+    add_field,
+    convert,
+    create_store,
+    open_store,
+    system,
+    verify,
+)
+from replaytool.layout.names import field_paths, is_inside
+from replaytool.store import recording
+
+IN_USE = "a program has it open, and Windows cannot replace"
+
+
+def test_names_that_windows_forbids_are_escaped_on_every_system(out):
+    names = ["info/aux", "info/NUL.x", "info/com1/a", "info/a:b", "info/dot.", "info/A", "info/a"]
+    with create_store(out) as writer:
+        writer.add_episode({name: [number] for number, name in enumerate(names)})
+    assert [open_store(out).episodes[0][name][0] for name in names] == list(range(7))
+    expected = ["%4EUL.x", "%61ux", "%63om1", "A", "a%3Ab", "a~2", "dot%2E", "zarr.json"]
+    assert sorted(os.listdir(out / "steps/info")) == expected
+    assert verify(out).ok
+    kept = ["auxiliary", "console", "com10", "x.nul"]
+    assert list(field_paths(kept).values()) == kept
+    assert field_paths(["x" * 119 + ". more"]).popitem()[1] == "x" * 119
+
+
+@pytest.mark.parametrize("path", ["C:/x", "c:x", "//host/share/x", "a\\..\\..", "/x", "a/../.."])
+def test_no_system_is_led_outside_a_store(path):
+    assert not is_inside(path)
+
+
+def test_ids_have_forward_slashes(tmp_path, converted):
+    write_npz(tmp_path / "data/day 1/é", [3])
+    assert [each.id for each in converted(tmp_path / "data").episodes] == ["day 1/é/ep0"]
+
+
+def test_wildcards_name_sources_but_never_turn_a_glob_of_ids_into_files(tmp_path, out):
+    data = write_npz(tmp_path / "data", [3, 4, 5])
+    sources = ["*.npz"] if sys.platform == "win32" else os.listdir(data)
+    command = [sys.executable, "-m", "replaytool", "convert", *sources, out, "--exclude", "ep1*"]
+    subprocess.run(command, cwd=data, check=True, capture_output=True)
+    assert sorted(lengths(open_store(out))) == [3, 5]
+
+
+def test_output_in_a_narrow_code_page_stays_legible(out):
+    write_store(out, [5, 5, 9])
+    command = [sys.executable, "-m", "replaytool", "stats", out]
+    printed = subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "cp1252"})
+    assert b"#" in printed and b"?" not in printed
+
+
+@pytest.mark.usefixtures("small_shards")
+@pytest.mark.parametrize("page", [system.PAGE_BYTES, 16384, 65536])
+@pytest.mark.parametrize("width", [1024, 1000, 3])
+def test_sequences_within_a_shard_are_views_with_any_size_of_page(out, monkeypatch, page, width):
+    monkeypatch.setattr(system, "PAGE_BYTES", max(page, system.PAGE_BYTES))
+    rows = np.random.default_rng(0).integers(0, 256, (200_000 // width, width), np.uint8)
+    with create_store(out) as writer:
+        writer.add_episode({"action": rows})
+    assert len(os.listdir(out / "steps/action")) > 3
+    for budget in (0, 2**30):
+        sequences = open_store(out, budget).sequences(8, stride=4 * (1 + len(rows) // 400))
+        for sample, start in zip(sequences, itertools.count(0, 4 * (1 + len(rows) // 400))):
+            assert_array_equal(sample["action"], rows[start : start + 8])
+            assert start % 8 or not sample["action"].flags.owndata
+
+
+@pytest.mark.usefixtures("small_shards")
+def test_threads_that_share_files_read_their_own_rows(out):
+    write_store(out, [400])
+    sequences = open_store(out, mmap=False).sequences(3)
+    with ThreadPoolExecutor(4) as threads:
+        found = threads.map(lambda n: sequences[n % 398]["observation/mark"][0], range(4000))
+        assert list(found) == [n % 398 for n in range(4000)]
+
+
+def test_a_spawned_process_reads(out):
+    sequences = write_store(out, [60]).sequences(5)
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        sample = pool.apply(operator.getitem, (sequences, 7))
+    assert sample["observation/mark"].tolist() == [7, 8, 9, 10, 11]
+
+
+@posix_only("uses fcntl")
+@pytest.mark.parametrize("refusal", [None, errno.ENOTSUP, errno.EIO])
+def test_a_full_sync_is_used_wherever_there_is_one(out, monkeypatch, refusal):
+    calls = []
+
+    def fcntl(fd, command):
+        calls.append(command)
+        if refusal:
+            raise OSError(refusal, os.strerror(refusal))
+
+    monkeypatch.setattr("fcntl.F_FULLFSYNC", 51, raising=False)
+    monkeypatch.setattr("fcntl.fcntl", fcntl)
+    monkeypatch.setattr(os, "fsync", lambda fd: calls.append("fsync"))
+    if refusal == errno.EIO:
+        with pytest.raises(ReplayError, match="Input/output error"):
+            write_store(out, [3])
+    else:
+        write_store(out, [3])
+        with ReplayBuffer(out.with_name("buffer"), 9) as buffer:
+            buffer.add([0], 0, 0, [1], False, False)
+    assert calls and calls == [51, "fsync"][: 1 + (refusal == errno.ENOTSUP)] * calls.count(51)
+
+
+def test_nothing_needs_proc(tmp_path, out, monkeypatch):
+    monkeypatch.setattr(system, "_PROC", tmp_path / "none")
+    monkeypatch.setattr(system, "max_mappings", system.max_mappings.__wrapped__)
+    monkeypatch.delattr(os, "sched_getaffinity", raising=False)
+    assert system.usable_cores() == os.cpu_count()
+    assert not write_store(out, [9]).episodes[0]["reward"].flags.owndata
+
+
+def test_a_path_past_the_limit_is_not_called_damaged(out, monkeypatch):
+    write_store(out, [3])
+    (out / "steps/reward/zarr.json").unlink()
+    monkeypatch.setattr(system, "is_too_long", lambda path: "reward" in str(path))
+    with pytest.raises(ReplayError, match="longer than Windows allows. Use a shorter folder"):
+        open_store(out)
+
+
+@windows_only
+@pytest.mark.parametrize("mmap", [True, False])
+@pytest.mark.parametrize("flag", ["--append", "--overwrite"])
+def test_a_reader_blocks_a_conversion_which_then_carries_on(tmp_path, out, flag, mmap):
+    convert(write_npz(tmp_path / "old", [5]), out)
+    reader = open_store(out, mmap=mmap)
+    before = contents(reader)
+    result = cli("convert", new := write_npz(tmp_path / "new", [7], first=1), out, flag)
+    assert result.exit_code == 1 and IN_USE in result.stderr and str(out) in result.stderr
+    assert contents(reader) == contents(out) == before and verify(out).ok
+    del reader
+    assert "Resumed" in cli("convert", new, out, flag).stdout
+    assert lengths(open_store(out)) == [5, 7][flag == "--overwrite" :] and verify(out).ok
+
+
+@windows_only
+def test_a_view_blocks_add_field_before_any_work(out):
+    view = write_store(out, [5]).episodes[0]["reward"]
+    before = files_of(out)
+    with pytest.raises(ReplayError, match=IN_USE):
+        add_field(out, "twice", pytest.fail)
+    assert files_of(out) == before and os.listdir(out.parent) == ["out.zarr"]
+    del view
+    add_field(out, "twice", lambda episode: 2 * episode["reward"])
+    assert open_store(out).episodes[0]["twice"][2] == 1
+
+
+@windows_only
+@pytest.mark.parametrize("mode", ["append", "overwrite"])
+@pytest.mark.parametrize("reader_stays", [False, True])
+def test_a_recording_outlasts_a_reader(out, monkeypatch, mode, reader_stays):
+    monkeypatch.setattr(recording, "COMMIT_BYTES", 1)
+    view = write_store(out, [5]).episodes[0]["reward"]
+    writer = create_store(out, **{mode: True})
+    for length in (6, 7):
+        with pytest.warns(UserWarning, match="new episodes have to wait"):
+            writer.add_episode(episode(length, length))
+    assert lengths(open_store(out)) == [5] and verify(out).ok
+    if reader_stays:
+        with pytest.raises(ReplayError, match=f"{IN_USE}.*safe beside the store"):
+            writer.close()
+        with pytest.raises(ReplayError, match=IN_USE):
+            create_store(out, append=True)
+    del view
+    (create_store(out, append=True) if reader_stays else writer).close()
+    assert lengths(open_store(out)) == [5, 6, 7][mode == "overwrite" :] and verify(out).ok
+    assert os.listdir(out.parent) == ["out.zarr"]
+
+
+def test_a_buffer_drops_its_old_files_once_no_reader_holds_them(tmp_path):
+    def add(count):
+        for number in range(count):
+            writer.add([number], 0, 0, [number + 1], False, False)
+        writer.checkpoint()
+
+    with ReplayBuffer(path := Path(tmp_path, "buffer"), 300) as writer:
+        add(300)
+        reader = ReplayBuffer(path, 300)
+        add(1200)
+        assert len(reader.sample(4)["reward"]) == 4
+        del reader
+        add(1)
+        assert not list(path.glob("0.*"))
