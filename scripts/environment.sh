@@ -1,5 +1,5 @@
 # Sourced by the other scripts: makes the virtual environment and puts it first on PATH.
-# PYTHON chooses the interpreter, and VENV the folder.
+# PYTHON chooses the interpreter, VENV the folder, and VERSIONS the file of pinned versions.
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=${VENV:-$root/.venv}
 
@@ -13,7 +13,11 @@ if [ ! -x "$venv/bin/pip" ]; then
 fi
 export PATH="$venv/bin:$PATH"
 
-pip_install() {
+pip_unpinned() {
     echo "Installing into $venv: $*" >&2
     (cd "$root" && python -m pip install --quiet --disable-pip-version-check "$@")
+}
+
+pip_install() {
+    pip_unpinned "$@" --constraint "${VERSIONS:-constraints.txt}"
 }
