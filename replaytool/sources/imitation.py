@@ -10,7 +10,7 @@ from replaytool.errors import BadReplayError
 from replaytool.sources.base import End, Event, Format, Found, Note, Options, Task
 from replaytool.sources.blame import MalformedError, bad, expecting
 from replaytool.sources.containers import ARROW, NPZ
-from replaytool.sources.containers.tables import arrow_batches, row_arrays
+from replaytool.sources.decoders.arrow import open_batches, row_arrays
 from replaytool.sources.decoders.rows import lengths_text, observation_at, steps
 from replaytool.sources.decoders.views import whole
 from replaytool.sources.files import File
@@ -43,7 +43,7 @@ def read_npz(file: File, options: Options) -> Iterator[Event]:
 
 def _is_arrow(file: File) -> bool:
     try:
-        with arrow_batches(file) as batches:
+        with open_batches(file, "tables") as batches:
             first = next(batches, None)
             return first is not None and _KEYS | {"infos"} <= set(first.schema.names)
     except BadReplayError:
@@ -60,7 +60,7 @@ def glean(files: Sequence[File], options: Options) -> Found:
 
 def read_arrow(file: File) -> Iterator[Event]:
     """Each row is an episode."""
-    with arrow_batches(file) as batches:
+    with open_batches(file, "tables") as batches:
         rows = (
             row_arrays(batch.drop_columns("infos"), number)
             for batch in batches

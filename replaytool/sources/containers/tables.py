@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from replaytool.errors import require
-from replaytool.sources.blame import MalformedError, blaming
+from replaytool.sources.blame import MalformedError
 from replaytool.sources.containers import cells
 from replaytool.sources.containers.base import Contents, Wishes
 from replaytool.sources.containers.spill import Cells, spilled
@@ -27,20 +26,8 @@ def open_parquet(file: File, wishes: Wishes) -> Iterator[Contents]:
 
 
 @contextmanager
-def arrow_batches(file: File) -> Iterator[Iterator[Any]]:
-    """The record batches of an Arrow file or stream."""
-    ipc = require("pyarrow.ipc", "tables")
-    with blaming(file), file.open_seekable() as stream:
-        if file.head.startswith(b"ARROW1"):
-            reader = ipc.open_file(stream, options=ipc.IpcReadOptions(use_threads=False))
-            yield map(reader.get_batch, range(reader.num_record_batches))
-        else:
-            yield iter(ipc.open_stream(stream, options=ipc.IpcReadOptions(use_threads=False)))
-
-
-@contextmanager
 def open_arrow(file: File, wishes: Wishes) -> Iterator[Contents]:
-    with arrow_batches(file) as batches, _contents(batches, wishes) as contents:
+    with arrow.open_batches(file, "tables") as batches, _contents(batches, wishes) as contents:
         yield contents
 
 
@@ -70,22 +57,8 @@ def _episodes(batches: Iterator[Any], wishes: Wishes) -> Contents:
     size = 0
     for batch in batches:
         size += batch.nbytes
-        rows += (row_arrays(batch, number) for number in range(len(batch)))
+        rows += (arrow.row_arrays(batch, number) for number in range(len(batch)))
     return Contents(arrays_in(rows, size, wishes))
-
-
-def row_arrays(batch: Any, number: int) -> dict[str, Any]:
-    """One row, whose lists are arrays of their own dtype."""
-    row: dict[str, Any] = {}
-    for field, column in zip(batch.schema, batch.columns, strict=True):
-        cell = column[number]
-        values = getattr(cell, "values", None)
-        if not hasattr(values, "type"):
-            row[field.name] = cell.as_py()
-            continue
-        for name, leaf in arrow.arrays(values, field, field.name).items():
-            row[name] = leaf.astype(str) if leaf.dtype.hasobject else leaf
-    return row
 
 
 def _block(batch: Any) -> dict[str, Cells]:

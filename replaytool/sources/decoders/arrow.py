@@ -1,4 +1,4 @@
-"""Turning Arrow columns into NumPy arrays."""
+"""Opening Parquet and Arrow files, and turning their columns into NumPy arrays."""
 
 import json
 from collections.abc import Iterator
@@ -42,6 +42,26 @@ def record_batches(table: Any, groups: list[int] | None = None) -> Iterator[Any]
         yield from table.iter_batches(size, row_groups=[number], use_threads=False)
 
 
+@contextmanager
+def open_batches(file: File, extra: str) -> Iterator[Iterator[Any]]:
+    """The record batches of an Arrow file or stream, with errors reported against the file."""
+    ipc = require("pyarrow.ipc", extra)
+    options = ipc.IpcReadOptions(use_threads=False)
+    with blaming(file), file.open_seekable() as stream:
+        if file.head.startswith(b"ARROW1"):
+            reader = ipc.open_file(stream, options=options)
+            batches = map(reader.get_batch, range(reader.num_record_batches))
+        else:
+            batches = ipc.open_stream(stream, options=options)
+        yield map(_validated, batches)
+
+
+def _validated(batch: Any) -> Any:
+    """pyarrow trusts the offsets in a file, and a wrong one would crash the process."""
+    batch.validate(full=True)
+    return batch
+
+
 def arrays(column: Any, field: Any, name: str) -> dict[str, Array]:
     """A column's leaves by path. Lists become axes; text and bytes become object arrays."""
     import pyarrow as pa
@@ -69,6 +89,20 @@ def arrays(column: Any, field: Any, name: str) -> dict[str, Array]:
     values = np.asarray(column.to_numpy(zero_copy_only=False))
     with expecting("a column of tensors"):
         return {name: values.reshape(shape[0], *(_stated_shape(field) or shape[1:]))}
+
+
+def row_arrays(batch: Any, number: int) -> dict[str, Any]:
+    """One row, whose lists are arrays of their own dtype."""
+    row: dict[str, Any] = {}
+    for field, column in zip(batch.schema, batch.columns, strict=True):
+        cell = column[number]
+        values = getattr(cell, "values", None)
+        if not hasattr(values, "type"):
+            row[field.name] = cell.as_py()
+            continue
+        for name, leaf in arrays(values, field, field.name).items():
+            row[name] = leaf.astype(str) if leaf.dtype.hasobject else leaf
+    return row
 
 
 def _stated_shape(field: Any) -> list[int]:

@@ -8,7 +8,6 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from replaytool.errors import require
 from replaytool.fields import Array, is_observation
 from replaytool.sources.base import End, Event, Note, or_bad
 from replaytool.sources.blame import MalformedError, bad, blaming, expecting
@@ -173,14 +172,9 @@ def _record_batches(file: File) -> Iterator[Any]:
     if file.suffix == ".parquet":
         with arrow.open_parquet(file, "minari") as table:
             yield from filter(len, arrow.record_batches(table))
-        return
-    with file.open_seekable() as stream:
-        reader = require("pyarrow.ipc", "minari").open_file(stream)
-        for number in range(reader.num_record_batches):
-            batch = reader.get_batch(number)
-            batch.validate(full=True)
-            if len(batch):
-                yield batch
+    else:
+        with arrow.open_batches(file, "minari") as batches:
+            yield from filter(len, batches)
 
 
 def _table_columns(batch: Any, keys: Any, shapes: Shapes) -> Arrays[AnyRows]:
