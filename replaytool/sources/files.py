@@ -1,5 +1,6 @@
 """The files of a source, whether they lie in folders or inside a tar or zip archive."""
 
+import gzip
 import io
 import json
 import os
@@ -19,6 +20,7 @@ from replaytool.lazy import cached
 
 T = TypeVar("T")
 
+GZIP_MAGIC = b"\x1f\x8b"
 _HEAD_BYTES = 512
 _IN_MEMORY_BYTES = 32 << 20
 _ERROR_PAGE = re.compile(rb'<(!doctype|html|head|\?xml|error)|\{\s*"error"|[45]0\d:? \w|entry not')
@@ -128,6 +130,13 @@ class File:
 def _zip_archive(path: Path, stamp: tuple[int, ...]) -> zipfile.ZipFile:
     """Opening a zip file reads its whole directory, which is too slow to do for each member."""
     return zipfile.ZipFile(path)
+
+
+@contextmanager
+def unpacked(file: File) -> Iterator[Any]:
+    """The content, through gzip if it is packed so."""
+    with file.open() as stream:
+        yield gzip.GzipFile(fileobj=stream) if file.head.startswith(GZIP_MAGIC) else stream
 
 
 _last_loaded: dict[tuple[Any, File], Any] = {}

@@ -13,8 +13,8 @@ from replaytool.sources.base import MAX_RECORD_BYTES, Note
 from replaytool.sources.blame import MalformedError, blaming
 from replaytool.sources.containers import cells
 from replaytool.sources.containers.base import Contents, Wishes
-from replaytool.sources.containers.pickled import text_of
 from replaytool.sources.containers.spill import Cells, spilled
+from replaytool.sources.decoders.text import text_of
 from replaytool.sources.files import File
 
 _SEPARATORS = "\t;,"  # a tie goes to the first, since the commas may be decimal

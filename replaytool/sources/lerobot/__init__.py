@@ -1,7 +1,6 @@
 """LeRobot v2 and v3: Parquet tables and videos, laid out as `meta/info.json` says."""
 
 import itertools
-import json
 import math
 import re
 import string
@@ -16,7 +15,7 @@ from replaytool.layout.names import is_inside
 from replaytool.sources.base import Description, Format, Found, Note, Options, Task, or_broken
 from replaytool.sources.blame import MalformedError, bad, blaming, expecting
 from replaytool.sources.decoders.arrow import open_parquet
-from replaytool.sources.decoders.lines import numbered_lines
+from replaytool.sources.decoders.text import numbered_lines, parse_line
 from replaytool.sources.files import File, files_under
 from replaytool.sources.lerobot.episodes import DataSet, Entry, field_names, read, whole_column
 from replaytool.sources.lerobot.frames import Span
@@ -210,7 +209,7 @@ def _records(own: Mapping[str, File], pattern: str) -> Iterator[dict[str, Any]]:
             continue
         for number, line in numbered_lines(file):
             with blaming(file, f", line {number}"):
-                record = json.loads(line)
+                record = parse_line(line)
             yield record
 
 

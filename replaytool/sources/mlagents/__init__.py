@@ -27,9 +27,9 @@ from replaytool.sources.base import (
 )
 from replaytool.sources.blame import MalformedError
 from replaytool.sources.decoders.rows import rows_per_block
-from replaytool.sources.files import File
+from replaytool.sources.files import GZIP_MAGIC, File
 from replaytool.sources.mlagents import sensors
-from replaytool.sources.mlagents.framing import GZIP_MAGIC, Demo, open_demo
+from replaytool.sources.mlagents.framing import Demo, open_demo
 from replaytool.sources.mlagents.messages import message_class
 
 _MAX_BLOCK_RECORDS = 2048

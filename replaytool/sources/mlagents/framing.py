@@ -1,17 +1,15 @@
 """The frame of a `.demo` file: a header, the brain's parameters, and length-prefixed records."""
 
-import gzip
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 from replaytool.sources.base import MAX_RECORD_BYTES
 from replaytool.sources.blame import MalformedError, explained
-from replaytool.sources.files import File
+from replaytool.sources.files import File, unpacked
 from replaytool.sources.mlagents.messages import message_class
 
 HEADER_BYTES = 33
-GZIP_MAGIC = b"\x1f\x8b"
 
 
 class Demo:
@@ -95,10 +93,7 @@ class Demo:
 @contextmanager
 def open_demo(file: File) -> Iterator[Demo]:
     """Whatever goes wrong inside the block is reported against the current record."""
-    with ExitStack() as stack:
-        stream: Any = stack.enter_context(file.open())
-        if file.head.startswith(GZIP_MAGIC):
-            stream = stack.enter_context(gzip.GzipFile(fileobj=stream))
+    with unpacked(file) as stream:
         demo = Demo(stream)
         try:
             demo.read_header()

@@ -10,7 +10,7 @@ from functools import partial
 from replaytool.errors import BadReplayError
 from replaytool.sources.base import Bad, Event, Format, Found, Note, Options, Task
 from replaytool.sources.decoders.arrow import is_parquet, open_parquet
-from replaytool.sources.decoders.lines import numbered_lines, text_head
+from replaytool.sources.decoders.text import numbered_lines, text_head
 from replaytool.sources.files import File, natural_key
 from replaytool.sources.plain.names import FLAGS, role_of
 from replaytool.sources.rllib.assembly import Assembler

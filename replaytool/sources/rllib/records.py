@@ -10,7 +10,7 @@ from replaytool.fields import BLOCK_BYTES
 from replaytool.sources.base import Bad
 from replaytool.sources.blame import MalformedError, bad, expecting, explained
 from replaytool.sources.decoders import arrow, pickles
-from replaytool.sources.decoders.lines import numbered_lines
+from replaytool.sources.decoders.text import numbered_lines, parse_line
 from replaytool.sources.files import File
 from replaytool.sources.rllib.batches import (
     DEFAULT_POLICY,
@@ -144,7 +144,7 @@ def _parse(fast_json: Any, text: bytes) -> Any:
     try:
         return fast_json.loads(text)
     except ValueError:
-        return json.loads(text)  # which accepts the bare NaN and Infinity that RLlib may write
+        return parse_line(text)  # which accepts the bare NaN and Infinity that RLlib may write
 
 
 def _unwrapped(record: Any) -> Any:
