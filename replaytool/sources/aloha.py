@@ -9,16 +9,9 @@ from replaytool.sources.base import End, Event, Format, Found, Note, Options, Ta
 from replaytool.sources.blame import MalformedError
 from replaytool.sources.decoders import images
 from replaytool.sources.decoders.hdf5 import child, leaves, names_in, open_hdf5, with_root_keys
-from replaytool.sources.decoders.rows import (
-    AnyRows,
-    Rows,
-    length_of,
-    lengths_text,
-    squeezed,
-    steps,
-)
+from replaytool.sources.decoders.rows import AnyRows, Rows, length_of, steps, unequal_rows
 from replaytool.sources.files import File
-from replaytool.sources.naming import as_metadata, distinct, left_out
+from replaytool.sources.naming import as_columns, as_metadata, field_for, left_out
 
 _NAMES = {
     "observations": "observation",
@@ -55,21 +48,18 @@ def read(file: File, options: Options) -> Iterator[Event]:
         length = length_of(arrays["observations/qpos"])
         wanted, beside = {}, {}
         for key, rows in arrays.items():
-            head, slash, rest = key.partition("/")
-            name = _NAMES.get(head, f"info/{head}") + slash + rest
+            name = field_for(key, _NAMES)
             if length_of(rows) == length:
                 wanted[key] = name
-            elif head not in _NAMES or not rows.shape:
+            elif key.partition("/")[0] not in _NAMES or not rows.shape:
                 beside[key] = rows
             elif options.needs(name):
-                raise MalformedError(
-                    f"its arrays need equally many rows, but {lengths_text(arrays)}"
-                )
-        names, renamed = distinct(wanted)
+                raise unequal_rows(arrays)
+        stored, renamed = as_columns(arrays, wanted)
         told = options.switch("channels")
         columns = {
-            name: _column(name, arrays[key], options) if options.needs(name) else arrays[key]
-            for key, name in names.items()
+            name: _column(name, rows, options) if options.needs(name) else rows
+            for name, rows in stored.items()
         }
         if any(isinstance(r, images.Images) and r.shape[3:] == (3,) for r in columns.values()):
             yield Note(_UNCHANGED if told == "rgb" else _EXCHANGED, warning=not told)
@@ -94,8 +84,6 @@ def read(file: File, options: Options) -> Iterator[Event]:
 
 def _column(name: str, rows: Rows, options: Options) -> AnyRows:
     """Whether a camera is compressed shows in its rows. The file's attribute may be wrong."""
-    if name == "reward":
-        return squeezed(rows)
     is_padded = rows.dtype == np.uint8 and len(rows.shape) == 2
     if not length_of(rows) or not (is_padded or (rows.dtype.kind in "OS" and not rows.shape[1:])):
         return rows

@@ -14,16 +14,10 @@ from replaytool.sources.blame import bad
 from replaytool.sources.containers import HDF5
 from replaytool.sources.decoders import transitions
 from replaytool.sources.decoders.hdf5 import is_hdf5, leaves, open_hdf5, root_keys
-from replaytool.sources.decoders.rows import (
-    Rows,
-    flags,
-    length_of,
-    lengths_text,
-    squeezed,
-)
+from replaytool.sources.decoders.rows import Rows, flags, length_of, unequal_rows
 from replaytool.sources.decoders.transitions import TERMINAL, Borders, episodes_with_final_rows
 from replaytool.sources.files import File
-from replaytool.sources.naming import distinct, left_out
+from replaytool.sources.naming import as_columns, field_for, left_out
 from replaytool.sources.plain import finding, indexes, names, reader
 from replaytool.sources.plain.bundles import Bundle
 
@@ -75,7 +69,7 @@ def read(file: File, options: Options) -> Iterator[Event]:
         length = len(marks["terminals"])
         essential = marks | {key: rows for key, rows in arrays.items() if _is_essential(key)}
         if any(length_of(rows) != length for rows in essential.values()):
-            raise bad(file, f"its arrays need equally many rows, but {lengths_text(essential)}")
+            raise unequal_rows(essential)
         others = [key for key, rows in arrays.items() if length_of(rows) != length]
         yield from left_out([*others, *(key for key in _NOT_STEPS if key in root)], "not per step")
         following = {key: arrays.take(key) for key in list(arrays) if _is_successor(key)}
@@ -83,13 +77,10 @@ def read(file: File, options: Options) -> Iterator[Event]:
             "observation" + key.removeprefix(_NEXT): rows for key, rows in following.items()
         }
         borders, notes, keep_terminals = _borders(file, marks, bool(successors), options)
-        wanted = {key: _name(key) for key in arrays if key not in others}
+        wanted = {key: field_for(key, _NAMES) for key in arrays if key not in others}
         if keep_terminals:
             arrays["terminals"], wanted = marks["terminals"], {"terminals": TERMINAL} | wanted
-        fields, renamed = distinct(wanted)
-        columns = {name: arrays[key] for key, name in fields.items()}
-        if "reward" in columns:
-            columns["reward"] = squeezed(columns["reward"])
+        columns, renamed = as_columns(arrays, wanted)
         yield from (*arrays.notes, *notes, *renamed)
         may_be_late = "timeouts" not in marks and not successors and "reward" in columns
         if may_be_late and _has_late_rewards(settings, columns["reward"], borders, options):
@@ -112,12 +103,7 @@ def _is_successor(key: str) -> bool:
 
 
 def _is_essential(key: str) -> bool:
-    return _is_successor(key) or not _name(key).startswith("info")
-
-
-def _name(key: str) -> str:
-    head, slash, rest = key.partition("/")
-    return _NAMES[head] + slash + rest if head in _NAMES else f"info/{key}"
+    return _is_successor(key) or not field_for(key, _NAMES).startswith("info")
 
 
 def _borders(

@@ -17,9 +17,9 @@ from replaytool.sources.decoders.rows import (
     blocks,
     flags,
     length_of,
-    lengths_text,
     observation_at,
     steps,
+    unequal_rows,
 )
 from replaytool.sources.decoders.transitions import cut
 from replaytool.sources.files import File
@@ -69,7 +69,7 @@ def _columns(
     measured = columns | {key: arrays[key] for key in (*_MARKS, "done") if key in arrays}
     lengths = {column.shape[:1] for column in measured.values()}
     if len(lengths) > 1 or lengths.pop() < (rows or 1,):
-        raise bad(file, f"its arrays need equally many rows, but {lengths_text(measured)}")
+        raise unequal_rows(measured)
     return columns, notes
 
 

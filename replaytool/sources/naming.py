@@ -9,10 +9,27 @@ import numpy as np
 
 from replaytool.fields import Array
 from replaytool.sources.base import Note
-from replaytool.sources.decoders.rows import Rows
+from replaytool.sources.decoders.rows import Rows, squeezed
 from replaytool.units import some_of
 
 MAX_METADATA_VALUES = 256
+
+
+def field_for(key: str, heads: Mapping[str, str]) -> str:
+    """The key with its first part renamed by `heads`, or else put under `info`."""
+    head, slash, rest = key.partition("/")
+    return heads.get(head, f"info/{head}") + slash + rest
+
+
+def as_columns(
+    arrays: Mapping[str, Rows], wanted: Mapping[str, str]
+) -> tuple[dict[str, Rows], tuple[Note, ...]]:
+    """The wanted arrays under their `distinct` fields. A reward of shape (N, 1) becomes (N,)."""
+    names, renamed = distinct(wanted)
+    columns = {name: arrays[key] for key, name in names.items()}
+    if "reward" in columns:
+        columns["reward"] = squeezed(columns["reward"])
+    return columns, renamed
 
 
 def distinct(wanted: Mapping[str, str]) -> tuple[Mapping[str, str], tuple[Note, ...]]:

@@ -10,20 +10,19 @@ import numpy as np
 
 from replaytool.fields import is_observation, is_under
 from replaytool.sources.base import Description, End, Event, Found, Note, Options, Task, or_bad
-from replaytool.sources.blame import MalformedError, expecting
+from replaytool.sources.blame import expecting
 from replaytool.sources.decoders.hdf5 import child, leaves, names_in, open_hdf5
-from replaytool.sources.decoders.rows import (
-    Rows,
-    length_of,
-    lengths_text,
-    observation_at,
-    squeezed,
-    steps,
-)
+from replaytool.sources.decoders.rows import length_of, observation_at, steps, unequal_rows
 from replaytool.sources.files import File, natural_key
-from replaytool.sources.naming import as_metadata, distinct, left_out
+from replaytool.sources.naming import as_columns, as_metadata, field_for, left_out
 
-_NAMES = {"obs": "observation", "actions": "action", "rewards": "reward", "dones": "info/done"}
+_NAMES = {
+    "obs": "observation",
+    "next_obs": "observation",
+    "actions": "action",
+    "rewards": "reward",
+    "dones": "info/done",
+}
 _ESSENTIAL = ("obs", "next_obs", "actions", "rewards")
 _PER_DEMO = ("src_demo_inds", "initial_state")  # MimicGen's and Isaac Lab's, whatever their length
 _DEMOS_PER_TASK = 25
@@ -92,21 +91,16 @@ def _demo(
     length = length_of(arrays["actions"])
     wanted, successors, beside = {}, {}, {}
     for key, rows in arrays.items():
-        head, slash, rest = key.partition("/")
-        name = _NAMES.get(head.replace("next_obs", "obs"), f"info/{head}") + slash + rest
+        head, name = key.partition("/")[0], field_for(key, _NAMES)
         if head not in _ESSENTIAL and (head in _PER_DEMO or length_of(rows) != length):
             beside[key] = rows
         elif (not length or length_of(rows) != length) and options.needs(name):
-            raise MalformedError(f"its arrays need equally many rows, but {lengths_text(arrays)}")
+            raise unequal_rows(arrays)
         elif length_of(rows) == length and head == "next_obs":
             successors[name] = rows
         elif length_of(rows) == length:
             wanted[key] = name
-    names, renamed = distinct(wanted)
-    columns: dict[str, Rows] = {
-        name: squeezed(arrays[key]) if name == "reward" else arrays[key]
-        for key, name in names.items()
-    }
+    columns, renamed = as_columns(arrays, wanted)
     small, aside = as_metadata(beside, metadata)
     yield from (*arrays.notes, *renamed, *aside)
     if not any(map(is_observation, columns)):

@@ -117,6 +117,10 @@ def lengths_text(columns: Mapping[str, AnyRows]) -> str:
     return ", ".join(f"{name!r} has {length_of(rows)}" for name, rows in columns.items())
 
 
+def unequal_rows(columns: Mapping[str, AnyRows]) -> MalformedError:
+    return MalformedError(f"its arrays need equally many rows, but {lengths_text(columns)}")
+
+
 def check_present(
     name: str,
     shape: tuple[int, ...],
