@@ -17,7 +17,7 @@ from replaytool.sources.base import (
     or_broken,
 )
 from replaytool.sources.blame import MalformedError, bad
-from replaytool.sources.decoders.rows import Rows, blocks, lengths_text, squeezed, steps
+from replaytool.sources.decoders.rows import Rows, lengths_text, pieces, squeezed, steps
 from replaytool.sources.decoders.zarr_rows import MISSING_CHUNKS, ZarrRows, description
 from replaytool.sources.files import File, files_under
 from replaytool.sources.naming import distinct, left_out
@@ -40,7 +40,7 @@ def _task(prefix: str, every: list[File], own: Mapping[str, File], options: Opti
         raise MalformedError(
             f"is {index.dtype} of shape {index.shape}, not a list of episodes' ends"
         )
-    ends = [end for rows in blocks({"": index}, 0, index.shape[0]) for end in index[rows].tolist()]
+    ends = [end for piece in pieces(index) for end in piece.tolist()]
     if (np.diff([0, *ends]) < 0).any():
         raise MalformedError("the episodes' ends do not rise")
     episodes = [f"{prefix}/episode_{number}" for number in range(len(ends))]

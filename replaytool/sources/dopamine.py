@@ -16,8 +16,7 @@ from replaytool.sources.base import End, Event, Format, Found, Note, Options, St
 from replaytool.sources.blame import MalformedError, bad, blaming, expecting
 from replaytool.sources.decoders import pickles
 from replaytool.sources.decoders.npy import NpyRows
-from replaytool.sources.decoders.rows import blocks, lengths_text
-from replaytool.sources.decoders.transitions import cut
+from replaytool.sources.decoders.rows import blocks, cut, lengths_text
 from replaytool.sources.files import File
 from replaytool.units import some_of
 

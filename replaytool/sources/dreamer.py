@@ -15,13 +15,13 @@ from replaytool.sources.decoders.npy import NpyRows, is_npz, npz_keys, open_npz
 from replaytool.sources.decoders.rows import (
     Rows,
     blocks,
+    cut,
     flags,
     length_of,
     observation_at,
     steps,
     unequal_rows,
 )
-from replaytool.sources.decoders.transitions import cut
 from replaytool.sources.files import File
 from replaytool.sources.naming import distinct, left_out
 
@@ -211,7 +211,7 @@ def _chunk_blocks(chunk: Chunk) -> Iterator[dict[str, Array] | Note]:
         columns |= {key: flags(arrays[key]) for key in _MARKS}
         # Early releases saved the whole buffer, with uninitialised memory past the length.
         for rows in blocks(columns, 0, chunk.length):
-            yield {name: column[rows] for name, column in columns.items()}
+            yield cut(columns, rows)
 
 
 EPISODES = Format("dreamer-v2", find_episodes)

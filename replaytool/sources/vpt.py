@@ -16,9 +16,8 @@ from replaytool.fields import Array
 from replaytool.sources.base import End, Event, Format, Found, Note, Options, Steps, Task, or_broken
 from replaytool.sources.blame import MalformedError, bad, expecting, explained
 from replaytool.sources.decoders import images
-from replaytool.sources.decoders.rows import rows_per_block
+from replaytool.sources.decoders.rows import cut, rows_per_block
 from replaytool.sources.decoders.text import numbered_lines, text_head
-from replaytool.sources.decoders.transitions import cut
 from replaytool.sources.files import File
 from replaytool.sources.naming import left_out
 

@@ -12,7 +12,7 @@ from replaytool.fields import Array
 from replaytool.sources.base import MAX_EXPANDED_BYTES
 from replaytool.sources.blame import DamagedError, MalformedError, blaming, expecting
 from replaytool.sources.decoders.pickles import loads
-from replaytool.sources.decoders.rows import rows_per_block
+from replaytool.sources.decoders.rows import merged, rows_per_block
 from replaytool.sources.files import File
 
 
@@ -69,13 +69,8 @@ def arrays(column: Any, field: Any, name: str) -> dict[str, Array]:
     if isinstance(column, pa.ExtensionArray):
         column = column.storage
     if pa.types.is_struct(column.type):
-        found: dict[str, Array] = {}
-        for member, values in zip(column.type, column.flatten(), strict=True):
-            part = arrays(values, member, f"{name}/{member.name}")
-            if twice := found.keys() & part.keys():
-                raise MalformedError(f"two of its arrays are called {twice.pop()!r}", "Rename one")
-            found |= part
-        return found
+        members = zip(column.type, column.flatten(), strict=True)
+        return merged(arrays(values, member, f"{name}/{member.name}") for member, values in members)
     shape = [len(column)]
     while isinstance(column, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
         lengths = column.value_lengths().to_numpy(zero_copy_only=False)

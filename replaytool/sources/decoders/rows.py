@@ -1,7 +1,7 @@
 """Streaming episodes out of arrays that are read a slice at a time."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -54,6 +54,25 @@ def blocks(columns: Mapping[str, AnyRows], start: int, stop: int) -> Iterator[sl
     return (slice(first, min(first + step, stop)) for first in range(start, stop, step))
 
 
+def pieces(rows: AnyRows, wanted: slice = slice(None)) -> Iterator[Array]:
+    """The wanted rows of one array, a block at a time."""
+    start, stop, _ = wanted.indices(rows.shape[0])
+    return (np.asarray(rows[block]) for block in blocks({"": rows}, start, stop))
+
+
+def cut(columns: Mapping[str, Rows], rows: slice) -> dict[str, Array]:
+    return {name: column[rows] for name, column in columns.items()}
+
+
+def merged(parts: Iterable[dict[str, Array]]) -> dict[str, Array]:
+    found: dict[str, Array] = {}
+    for part in parts:
+        if twice := found.keys() & part.keys():
+            raise MalformedError(f"two of its arrays are called {twice.pop()!r}", "Rename one")
+        found |= part
+    return found
+
+
 def steps(
     episode: str,
     columns: Mapping[str, AnyRows],
@@ -85,12 +104,12 @@ def flags(rows: AnyRows) -> Array:
         raise MalformedError(
             f"flags of dtype {rows.dtype} and shape {rows.shape} are not one a step"
         )
-    pieces = [np.zeros(0, bool)]
-    for block in blocks({"": rows}, 0, rows.shape[0]):
-        if np.isnan(values := np.asarray(rows[block]).reshape(-1)).any():
+    marks = [np.zeros(0, bool)]
+    for values in pieces(rows):
+        if np.isnan(values).any():
             raise MalformedError("a flag is NaN")
-        pieces.append(values != 0)
-    return np.concatenate(pieces)
+        marks.append(values.reshape(-1) != 0)
+    return np.concatenate(marks)
 
 
 class Squeezed:

@@ -9,7 +9,7 @@ from replaytool.fields import Array, is_observation
 from replaytool.schema import difference
 from replaytool.sources.base import End, Event, Note, Options, Steps
 from replaytool.sources.blame import MalformedError
-from replaytool.sources.decoders.rows import Rows, blocks, observation_at, steps
+from replaytool.sources.decoders.rows import Rows, blocks, cut, observation_at, steps
 
 _NOT_NUMBERS = {"S": "bytes", "U": "text", "O": "objects", "V": "records"}
 TERMINAL = "info/terminal"
@@ -68,19 +68,11 @@ def check_successors(fields: Mapping[str, Array], successors: Mapping[str, Array
         raise MalformedError(f"its next observation {mismatch}, unlike its observation")
 
 
-def cut(block: Mapping[str, Array], rows: slice) -> dict[str, Array]:
-    return {name: values[rows] for name, values in block.items()}
-
-
 def from_columns(
     columns: Mapping[str, Rows], successors: Mapping[str, Rows], borders: Borders
 ) -> Iterator[Transitions]:
     for rows in blocks(columns, 0, len(borders.last)):
-        yield Transitions(
-            {name: column[rows] for name, column in columns.items()},
-            {name: column[rows] for name, column in successors.items()},
-            borders.cut(rows),
-        )
+        yield Transitions(cut(columns, rows), cut(successors, rows), borders.cut(rows))
 
 
 def episodes(

@@ -10,7 +10,7 @@ import numpy as np
 
 from replaytool.fields import Array
 from replaytool.sources.blame import MalformedError
-from replaytool.sources.decoders.rows import Rows, blocks, row_bytes
+from replaytool.sources.decoders.rows import Rows, blocks, pieces, row_bytes
 
 _PREVIEW_BYTES, _PREVIEW_ROWS = 8 << 20, 4096
 _AHEAD_BYTES = 256 << 10
@@ -111,8 +111,7 @@ def within_rows(rows: Rows, *index: Any) -> View:
     shape = rows.shape[0], *np.empty((0, *rows.shape[1:]), bool)[every].shape[1:]
 
     def read(wanted: slice) -> Array:
-        parts = blocks({"": rows}, wanted.start, wanted.stop)
-        return np.concatenate([np.asarray(rows[part])[every].copy() for part in parts])
+        return np.concatenate([piece[every].copy() for piece in pieces(rows, wanted)])
 
     return View(shape, rows.dtype, read, gaps_of(rows), problem_of(rows))
 

@@ -9,7 +9,7 @@ import numpy as np
 from replaytool.fields import Array, is_observation
 from replaytool.sources.base import Note
 from replaytool.sources.blame import MalformedError
-from replaytool.sources.decoders.rows import Rows, blocks, length_of, lengths_text, squeezed
+from replaytool.sources.decoders.rows import Rows, length_of, lengths_text, pieces, squeezed
 from replaytool.sources.decoders.views import (
     gaps_of,
     is_numeric,
@@ -242,9 +242,8 @@ def _is_credible(reading: Reading, role: str, marks: Array) -> bool:
 
 
 def _marks(key: str, rows: Rows, aside: str) -> Array:
-    parts = blocks({"": rows}, 0, length_of(rows))
     marks = []
-    for values in (rows[part] for part in parts) if rows.shape else [whole(rows)]:
+    for values in pieces(rows) if rows.shape else [whole(rows)]:
         if values.dtype != bool and len(odd := values[(values != 0) & (values != 1)]):
             told = "NaN" if np.isnan(odd[0]) else odd[0]
             raise MalformedError(

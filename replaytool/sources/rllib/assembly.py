@@ -10,7 +10,8 @@ import numpy as np
 from replaytool.fields import Array
 from replaytool.reader.order import random_words
 from replaytool.sources.base import Bad, End, Event, Note, Steps
-from replaytool.sources.decoders.transitions import cut, differs
+from replaytool.sources.decoders.rows import cut
+from replaytool.sources.decoders.transitions import differs
 from replaytool.sources.rllib.batches import DEFAULT_POLICY, Batch
 
 _MAX_WAITING_BYTES = 32 << 20

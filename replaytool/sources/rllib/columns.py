@@ -2,13 +2,14 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from replaytool.fields import Array
 from replaytool.sources.blame import MalformedError
+from replaytool.sources.decoders.rows import merged
 from replaytool.sources.rllib.packing import is_packed, unpack
 
 _NUMBERS = ("rewards", "t", "dones", "terminateds", "truncateds")
@@ -47,7 +48,7 @@ class Columns:
         if is_packed(value):
             value = unpack(value)
         if isinstance(value, Mapping):
-            return _merged(self.whole(part, f"{name}/{key}", count) for key, part in value.items())
+            return merged(self.whole(part, f"{name}/{key}", count) for key, part in value.items())
         if not isinstance(value, list | tuple | np.ndarray):
             if isinstance(value, str) and _PRINTED_ARRAY.match(value):
                 raise OddValueError(name, 0, value)
@@ -71,9 +72,7 @@ class Columns:
             keys = first.keys() if isinstance(first, Mapping) else range(len(first))
             if any(type(row) is not type(first) or len(row) != len(first) for row in rows):
                 raise MalformedError(f"the rows of {name!r} differ in their keys")
-            return _merged(
-                self.stacked([row[key] for row in rows], f"{name}/{key}") for key in keys
-            )
+            return merged(self.stacked([row[key] for row in rows], f"{name}/{key}") for key in keys)
         try:
             values = np.array(rows)
         except ValueError:
@@ -148,12 +147,3 @@ def _odd_values(rows: Sequence[Any], name: str) -> Iterator[OddValueError]:
         for leaf in _leaves(row):
             if leaf is None or isinstance(leaf, str | bytes):
                 yield OddValueError(name, number, leaf)
-
-
-def _merged(parts: Iterable[dict[str, Array]]) -> dict[str, Array]:
-    merged: dict[str, Array] = {}
-    for part in parts:
-        if twice := merged.keys() & part.keys():
-            raise MalformedError(f"two of its arrays are called {twice.pop()!r}", "Rename one")
-        merged |= part
-    return merged
