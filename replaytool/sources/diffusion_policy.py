@@ -18,7 +18,7 @@ from replaytool.sources.base import (
 )
 from replaytool.sources.blame import MalformedError, bad
 from replaytool.sources.decoders.rows import Rows, lengths_text, pieces, squeezed, steps
-from replaytool.sources.decoders.zarr_rows import MISSING_CHUNKS, ZarrRows, description
+from replaytool.sources.decoders.zarr_rows import MISSING_CHUNKS, ZarrRows, array_paths
 from replaytool.sources.files import File, files_under
 from replaytool.sources.naming import distinct, left_out
 
@@ -73,7 +73,7 @@ def read(
         raise bad(index, f"counts {ends[-1]} steps, but {found}")
     surplus = max(rows.shape[0] for rows in columns.values()) - ends[-1]
     yield Note("Rows dropped past the last episode, as a crash leaves them", surplus, warning=True)
-    others = {path for path in _array_paths(files, "meta/") if path != _INDEX}
+    others = set(array_paths(files, "meta/")) - {_INDEX}
     yield from (*renamed, *left_out(others, "not per step"))
     for episode, start, stop in zip(episodes, [0, *ends], ends, strict=False):
         if options.wants(episode):
@@ -85,13 +85,8 @@ def _episode(episode: str, columns: Mapping[str, Rows], start: int, stop: int) -
     yield End(episode)
 
 
-def _array_paths(files: Mapping[str, File], group: str) -> list[str]:
-    folders = dict.fromkeys(path.rpartition("/")[0] for path in files if path.startswith(group))
-    return [folder for folder in folders if description(files, folder)]
-
-
 def _names(index: File, files: Mapping[str, File]) -> dict[str, str]:
-    keys = [path.removeprefix("data/") for path in _array_paths(files, "data/")]
+    keys = [path.removeprefix("data/") for path in array_paths(files, "data/")]
     folders = {
         path.split("/")[1] for path in files if path.startswith("data/") and path.count("/") > 1
     }

@@ -16,7 +16,7 @@ from replaytool.sources.containers.trees import arrays_in
 from replaytool.sources.decoders import hdf5, npy
 from replaytool.sources.decoders.rows import Arrays, Rows
 from replaytool.sources.decoders.views import View, unusable
-from replaytool.sources.decoders.zarr_rows import ZarrRows, description
+from replaytool.sources.decoders.zarr_rows import ZarrRows, array_paths
 from replaytool.sources.files import File
 
 
@@ -83,9 +83,7 @@ def open_hdf5(file: File, wishes: Wishes) -> Iterator[Contents]:
 def zarr_contents(files: Mapping[str, File], missing_chunks: str | None) -> Contents:
     """The arrays of the group whose files these are, by their paths within it."""
     contents = Contents()
-    for path in dict.fromkeys(name.rpartition("/")[0] for name in files):
-        if not path or not description(files, path):
-            continue
+    for path in array_paths(files):
         try:
             rows = ZarrRows(files, path, missing_chunks)
         except BadReplayError as error:

@@ -45,11 +45,7 @@ def parsed(cells: Sequence[str], first_row: int, separator: str) -> Cells:
         if problem := _why_not_text(cells, first_row):
             return Cells(len(cells), problem=problem)
         return Cells(len(cells), np.array(cells), np.array([not cell for cell in cells]))
-    if gaps is None:
-        return Cells(len(cells), values)
-    every = np.zeros((len(cells), *values.shape[1:]), values.dtype)
-    every[~gaps] = values
-    return Cells(len(cells), every, gaps)
+    return Cells.around(gaps, values)
 
 
 def spelled(texts: list[str]) -> Array | None:

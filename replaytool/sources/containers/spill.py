@@ -22,6 +22,15 @@ class Cells(NamedTuple):
     gaps: Array | None = None
     problem: str | None = None
 
+    @classmethod
+    def around(cls, gaps: Array | None, filled: Array) -> "Cells":
+        """From the values of the rows that are not gaps."""
+        if gaps is None:
+            return cls(len(filled), filled)
+        values = np.zeros((len(gaps), *filled.shape[1:]), filled.dtype)
+        values[~gaps] = filled
+        return cls(len(gaps), values, gaps)
+
 
 class _Piece(NamedTuple):
     start: int

@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
-
 from replaytool.sources.blame import MalformedError
 from replaytool.sources.containers import cells
 from replaytool.sources.containers.base import Contents, Wishes
@@ -94,9 +92,6 @@ def _leaves(column: Any, field: Any, name: str) -> dict[str, Cells]:
                 values = lists
         if values.dtype.kind not in "biufU" or not values.size:
             leaves[key] = Cells(count, problem=f"values of the type {column.type}")
-            continue
-        if gaps is not None:
-            filled, values = values, np.zeros((count, *values.shape[1:]), values.dtype)
-            values[~gaps] = filled
-        leaves[key] = Cells(count, values, gaps)
+        else:
+            leaves[key] = Cells.around(gaps, values)
     return leaves

@@ -21,11 +21,16 @@ MISSING_CHUNKS: dict[str, tuple[str, ...]] = {"missing_chunks": ("fill", "refuse
 _CODECS = ("blosc", "zstd", "lz4", "zlib", "gzip", "bz2", "lzma", "shuffle", "delta", "crc32c")
 
 
-def description(files: Mapping[str, File], path: str) -> File | None:
-    """The file that describes the array at `path`, if there is one."""
+def array_paths(files: Mapping[str, File], group: str = "") -> list[str]:
+    """Of the arrays among a Zarr group's files, those whose paths start with `group`."""
+    folders = dict.fromkeys(path.rpartition("/")[0] for path in files if path.startswith(group))
+    return [folder for folder in folders if _is_array(files, folder)]
+
+
+def _is_array(files: Mapping[str, File], path: str) -> bool:
     if newer := files.get(f"{path}/zarr.json"):
-        return None if b'"group"' in newer.read() and b'"shape"' not in newer.read() else newer
-    return files.get(f"{path}/.zarray")
+        return b'"group"' not in newer.read() or b'"shape"' in newer.read()
+    return f"{path}/.zarray" in files
 
 
 class ZarrRows:
