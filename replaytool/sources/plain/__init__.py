@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
-from replaytool.sources.base import Event, Format, Found, Options, Task, or_broken
+from replaytool.errors import BadReplayError
+from replaytool.sources.base import Event, Format, Found, Options, Task
 from replaytool.sources.containers import CONTAINERS, NPZ
 from replaytool.sources.containers.base import Container
 from replaytool.sources.decoders.npy import is_npz, npz_keys, open_npz
@@ -29,12 +30,15 @@ def _of(container: Container) -> Format:
     return _format(container.name, partial(bundles, container), reader.OPTIONS)
 
 
-def _opened(file: File) -> Found:
-    """Nothing, unless the file's keys cannot be read. Then, why."""
-    if not npz_keys(file):
-        with open_npz(file):
-            pass
-    yield from ()
+def _broken(file: File) -> Task | None:
+    """A task that says why the file's keys cannot be read, if they cannot."""
+    try:
+        if not npz_keys(file):
+            with open_npz(file):
+                pass
+    except BadReplayError as error:
+        return Task.broken([file], error)
+    return None
 
 
 def _find_npz(files: Sequence[File], options: Options) -> Found:
@@ -42,8 +46,8 @@ def _find_npz(files: Sequence[File], options: Options) -> Found:
     sound = []
     for file in filter(is_npz, files):
         keys = npz_keys(file)
-        if broken := list(or_broken(_opened(file), [file])):
-            yield from broken
+        if broken := _broken(file):
+            yield broken
         elif options.format or not keys or any(map(names.is_plainly_a_replays, keys)):
             sound.append(Bundle(file.stem, {"": file}, NPZ))
     yield from finding.taken(sound, files, options)
@@ -57,8 +61,7 @@ def npz_dialect(
     def find(files: Sequence[File], options: Options) -> Found:
         for file in files:
             if is_npz(file) and (options.format or fits(file, npz_keys(file))):
-                broken = list(or_broken(_opened(file), [file]))
-                yield from broken or [Task(file.name, [file], partial(read, file, options))]
+                yield _broken(file) or Task(file.name, [file], partial(read, file, options))
 
     return find
 

@@ -105,9 +105,7 @@ class Axes:
         values = preview(self._seen[name])[0]
         drifts = [evidence.drift(values), evidence.drift(values.swapaxes(0, 1))]
         smooth = {axis: share for axis, share in enumerate(drifts) if share < 0.8}
-        if len(smooth) == 2 and max(smooth.values()) < 2 * min(smooth.values()):
-            return {}
-        if not smooth:
+        if not smooth or (len(smooth) == 2 and max(smooth.values()) < 2 * min(smooth.values())):
             return {}
         return {min(smooth, key=lambda a: smooth[a]): "the observations change gradually along it"}
 

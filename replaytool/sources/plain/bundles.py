@@ -75,9 +75,8 @@ class Bundle:
                             key, self.named[key], options.keeps_jpeg
                         )
                     elif follows_paths and wanted.is_step_data(key) and pictures.holds_paths(rows):
-                        pictures.named_files(
-                            key, rows, self.file.folder, {}
-                        )  # to say what it lacks
+                        # With no files to choose from, this raises an error that names the image.
+                        pictures.named_files(key, rows, self.file.folder, {})
                 yield contents
 
     def _add_series(self, contents: Contents, is_lazy: bool) -> None:

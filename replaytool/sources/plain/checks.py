@@ -57,8 +57,7 @@ def _drop_idle_rows(reading: Reading, idle: Array) -> None:
     else:
         raise _gap("action", idle)
     reading.notes.append(Note(f"Rows with no action, which hold {what}", int(idle.sum())))
-    reading.keep(np.flatnonzero(~idle), but_observations=not reading.successors)
-    reading.spare = None if reading.successors else spare[~idle]
+    reading.drop_idle(idle, spare)
     if "reward" in reading.columns:
         reading.columns["reward"] = squeezed(reading.columns["reward"])
 

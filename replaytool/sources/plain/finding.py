@@ -101,7 +101,8 @@ def recognised(bundles: Iterable[Bundle], files: Sequence[File], options: Option
             yield Task.broken(bundle.files, failures[number])
         elif is_text:
             others.append(bundle.file.name)
-    yield from [Note(f"Passed over, as they hold no steps: {some_of(others)}")] * bool(others)
+    if others:
+        yield Note(f"Passed over, as they hold no steps: {some_of(others)}")
 
 
 def taken(bundles: Iterable[Bundle], files: Sequence[File], options: Options) -> Found:

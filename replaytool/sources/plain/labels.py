@@ -90,7 +90,8 @@ class Labels:
         absent = []
         for target, source in self._pairs:
             found = list(_sources(joined, source, used))
-            absent += [(target, source)] * (not found)
+            if not found:
+                absent.append((target, source))
             for rest, rows in found:
                 meaning, key = _meaning(target), source + rest
                 while key in made:  # it has several targets

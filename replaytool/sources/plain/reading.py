@@ -72,6 +72,11 @@ class Reading:
         self.unknown = None if self.unknown is None else self.unknown[order]
         self.length = len(order)
 
+    def drop_idle(self, idle: Array, spare: Array) -> None:
+        """Drop the rows that are no steps. Without next observations, theirs stay as final ones."""
+        self.keep(np.flatnonzero(~idle), but_observations=not self.successors)
+        self.spare = None if self.successors else spare[~idle]
+
     def note(self) -> Note:
         pairs = ", ".join(f"{key.strip()} -> {to}" for key, to in sorted(self.account.items()))
         return Note(f"Keys were understood as: {pairs}")

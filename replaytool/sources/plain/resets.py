@@ -116,8 +116,7 @@ def _drop_resets(reading: Reading) -> None:
     has_last = any(length_of(rows) > reading.length for rows in reading.observed.values())
     spare = np.r_[idle[1:], has_last]
     reading.flags["first"] = reading.marked("first") & ~idle
-    reading.keep(np.flatnonzero(~idle), but_observations=not reading.successors)
-    reading.spare = None if reading.successors else spare[~idle]
+    reading.drop_idle(idle, spare)
     text = (
         f"Rows dropped that only reset the environment, after an ending. If they are steps, {_KEEP}"
     )
