@@ -99,10 +99,7 @@ class Records:
                 continue
             columns = {key: [record[key] for _, record in table] for key in table[0][1]}
             try:
-                with expecting(_WHAT):
-                    reader = self._reader(DEFAULT_POLICY)
-                    batches = list(from_columns(columns, DEFAULT_POLICY, reader, by_row=True))
-                yield from batches
+                yield from self._transitions(columns)
             except Exception as error:
                 if isinstance(error, OddValueError) and error.row:
                     coming += table[error.row :], table[: error.row]
@@ -121,10 +118,7 @@ class Records:
             for rows in arrow.record_batches(table):
                 if is_flat and "type" not in schema.names:
                     columns = {f.name: _arrow_column(rows.column(f.name), f) for f in schema}
-                    with expecting(_WHAT):
-                        reader = self._reader(DEFAULT_POLICY)
-                        batches = list(from_columns(columns, DEFAULT_POLICY, reader, by_row=True))
-                    yield from batches
+                    yield from self._transitions(columns)
                     continue
                 for record in rows.to_pylist():
                     row += 1
@@ -132,6 +126,11 @@ class Records:
                         yield from self._row(record)
                     except Exception as error:
                         yield Bad(str(explained(file, error, f", row {row}")))
+
+    @expecting(_WHAT)
+    def _transitions(self, columns: Mapping[str, Any]) -> list[Batch]:
+        reader = self._reader(DEFAULT_POLICY)
+        return list(from_columns(columns, DEFAULT_POLICY, reader, by_row=True))
 
     @expecting(_WHAT)
     def _row(self, record: Mapping[str, Any]) -> list[Batch]:
