@@ -1,4 +1,4 @@
-"""Cloning chunks of actions from one frame, on three parts of one store to one of another.
+"""Predict the next eight actions from one RGB frame, on two stores that are mixed three to one.
 
 python examples/action_chunks.py first.zarr second.zarr observation/images/top action
 """
