@@ -7,6 +7,7 @@ import glob
 import math
 import mmap
 import os
+import re
 import shlex
 import signal
 import sys
@@ -216,6 +217,7 @@ else:
     _PAUSES = (0.001, 0.004, 0.015, 0.06, 0.2, 0.7)  # enough to outlast a virus scanner's look
     _LOCKED_BYTE = 1 << 30  # far past the end, since nobody else may read a locked byte
     _MAX_FOLDER_CHARACTERS = 247
+    _ACTIVE = re.compile(r'["“”„`\r\n]|(?<=\$)[({]|%(?=.*%)')
     _DELETE, _SHARE_ALL, _OPEN_EXISTING, _NO_HANDLE = 0x10000, 7, 3, HANDLE(-1).value
     _SHARING_VIOLATION, _END_OF_FILE = 32, 38
 
@@ -336,12 +338,12 @@ else:
         return from_c_runtime or isinstance(error, BrokenPipeError)
 
     def command_line(words: Iterable[str]) -> str:
-        return " ".join(
-            f'"{word}"'
-            if " " not in word and set(word) & set("&|<>^;,()'*")
-            else subprocess.list2cmdline([word])
-            for word in words
-        )
+        """For both cmd and PowerShell. What either would run even inside quotes becomes `?`."""
+        return " ".join(_quoted(_ACTIVE.sub("?", word)) for word in words)
+
+    def _quoted(word: str) -> str:
+        backslashes = word[len(word.rstrip("\\")) :]  # are doubled, or they would escape the quote
+        return word if re.fullmatch(r"[\w=./\\:+-]+", word) else f'"{word}{backslashes}"'
 
     def expanded(path: Path) -> list[Path]:
         return [path] if path.exists() else [*map(Path, sorted(glob.glob(str(path))))] or [path]

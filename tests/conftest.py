@@ -22,6 +22,7 @@ CORPUS = Path(os.environ.get("REPLAYTOOL_CORPUS", Path(__file__).parents[2] / "s
 def corpus():
     """Real files, read in place. They are other people's, so they are not in the repository."""
     if not CORPUS.is_dir():
+        assert "REPLAYTOOL_CORPUS" not in os.environ, f"REPLAYTOOL_CORPUS is no folder: {CORPUS}"
         pytest.skip(f"the corpus of real files is not at {CORPUS}; set REPLAYTOOL_CORPUS")
     return CORPUS
 

@@ -133,6 +133,12 @@ def cli(*arguments):
     return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
 
 
+def words_of(command):
+    """The arguments that the system's own shell makes of a command."""
+    show = f'"{sys.executable}" -c "import json, sys; print(json.dumps(sys.argv[1:]))"'
+    return json.loads(subprocess.check_output(f"{show} {command}", shell=True))
+
+
 def bound_by_permissions():
     """The start of a command that file permissions apply to, even if the tests run as root."""
     if WINDOWS:

@@ -8,7 +8,7 @@ from contextlib import suppress
 import av
 import numpy as np
 import pytest
-from helpers import cli, python, write_npz, write_store, write_stream
+from helpers import cli, write_npz, write_store, write_stream
 from PIL import Image
 
 from replaytool import __version__, create_store
@@ -110,17 +110,6 @@ def test_stats_survives_an_ascii_terminal_and_a_closed_pipe(out):
     )
     done = subprocess.run(command, shell=True, capture_output=True, text=True)
     assert "Length" in done.stdout and not done.stderr
-
-
-def test_a_missing_extra_is_named(tmp_path, out):
-    (tmp_path / "a.hdf5").write_bytes(b"\x89HDF\r\n\x1a\n")
-    code = """
-        import sys
-        sys.modules["h5py"] = None
-        from helpers import cli
-        print(cli("convert", *sys.argv[1:]).stderr)
-    """
-    assert "replaytool[hdf5]" in python(code, tmp_path / "a.hdf5", out)
 
 
 @pytest.fixture

@@ -2,14 +2,24 @@
 
 import json
 import pickle
-import shlex
 
 import numpy as np
 import pytest
-from helpers import cli, contents, files_of, lengths, notes, values, write_npz, write_store
+from helpers import (
+    WINDOWS,
+    cli,
+    contents,
+    files_of,
+    lengths,
+    notes,
+    values,
+    words_of,
+    write_npz,
+    write_store,
+)
 from numpy.testing import assert_array_equal
 
-from replaytool import ReplayError, convert, inspect, open_store, verify
+from replaytool import ReplayError, convert, inspect, open_store, system, verify
 
 T = np.arange(6)
 ODD = {"x": T / 2, "y": T / 4, "my cmd": T % 3, "pay": T * 1.0, "fin": T % 3 == 2}
@@ -124,7 +134,17 @@ def test_the_command_that_inspect_suggests_runs(odd, tmp_path, monkeypatch):
     found = inspect(odd)
     assert found.problem and found.command in cli("inspect", odd).stdout
     assert found.command in cli("convert", odd, "out.zarr").stderr
-    assert cli(*shlex.split(found.command)[1:]).exit_code == 0
+    assert cli(*words_of(found.command)[1:]).exit_code == 0
+
+
+@pytest.mark.parametrize("key", ["done", "it's $over"])
+def test_inspect_suggests_setting_an_unusable_array_aside(tmp_path, monkeypatch, key):
+    monkeypatch.chdir(tmp_path)
+    np.savez("a.npz", obs=T / 2, action=T % 3, **{key: T})
+    found = inspect("a.npz", map={"done": key})
+    assert "not 0 or 1" in found.problem and f"info/{key}={key}" in words_of(found.command)
+    assert cli(*words_of(found.command)[1:]).exit_code == 0
+    assert_array_equal(values(open_store("out.zarr"), f"info/{key}"), T)
 
 
 def test_inspect_on_a_known_format(collections):
@@ -135,4 +155,15 @@ def test_inspect_on_a_known_format(collections):
 def test_names_in_a_file_stay_text(tmp_path):
     np.savez(path := tmp_path / "a.npz", **{"[red]x\x1b[2J": T, "$(touch y)": T})
     printed = cli("inspect", path).stdout
-    assert "[red]x" in printed and "\x1b" not in printed and "'action=$(touch y)'" in printed
+    assert "[red]x" in printed and "\x1b" not in printed
+    assert ("action=$?touch y)" if WINDOWS else "action=$(touch y)") in words_of(
+        inspect(path).command
+    )
+
+
+def test_a_printed_command_survives_the_shell():
+    words = ["a b\\", "x=0[:3],y", "it's", "a&b|c>d^e", "action$forward", "50%", "*"]
+    assert words_of(system.command_line(words)) == words
+    hostile = '" & echo run & "%OS%'
+    [word] = words_of(system.command_line([hostile]))
+    assert word == ("? & echo run & ??OS%" if WINDOWS else hostile)

@@ -120,7 +120,8 @@ def test_that_covers_every_format_but_those_named_for_a_container():
 
 
 def test_only_one_module_knows_the_system():
-    pattern = r"""sys\.platform|os\.name|/proc\b|\b(fcntl|msvcrt|CDLL|WinDLL|PAGESIZE|madvise|SIGKILL)\b
+    pattern = r"""sys\.platform|os\.name|/proc\b
+        |\b(fcntl|msvcrt|CDLL|WinDLL|PAGESIZE|madvise|SIGKILL)\b
         |import\ resource|shlex\.join|os\.(p(read|write)|fsync|replace|fork|register_at_fork)"""
     knowing = [module for module, text in TEXTS.items() if re.search(pattern, text, re.VERBOSE)]
     assert knowing == ["replaytool.system"]

@@ -9,7 +9,7 @@ import tarfile
 import traceback
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from replaytool import interrupts, system
@@ -33,11 +33,14 @@ _HDF5_DAMAGE = re.compile("truncated file|checksum|filter returned failure")
 
 
 class MalformedError(ValueError):
-    """The file may be whole, but it does not hold what its format should."""
+    """The file may be whole, but it does not hold what its format should.
 
-    def __init__(self, cause: str, remedy: str = _INSPECT) -> None:
+    `flags` are the options of `convert` that the remedy names, for `inspect` to suggest.
+    """
+
+    def __init__(self, cause: str, remedy: str = _INSPECT, flags: Sequence[str] = ()) -> None:
         super().__init__(cause)
-        self.remedy = remedy
+        self.remedy, self.flags = remedy, list(flags)
 
 
 class DamagedError(ValueError):
@@ -50,6 +53,13 @@ class RefusedError(ValueError):
 
 def bad(where: object, cause: str, remedy: str = _INSPECT) -> BadReplayError:
     return BadReplayError(f"{where}: {cause}", remedy=remedy)
+
+
+def set_aside(key: str, cause: str, remedy: str) -> MalformedError:
+    """For an array that cannot play its part, and that `--map` can set aside."""
+    flags = ["--map", f"info/{key}={key}"]
+    remedy = f"{remedy}, or set it aside with {system.command_line(flags)}"
+    return MalformedError(cause, remedy, flags)
 
 
 @contextmanager

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from replaytool import system
-from replaytool.sources.blame import MalformedError, blaming
+from replaytool.sources.blame import MalformedError, blaming, set_aside
 from replaytool.sources.decoders import images
 from replaytool.sources.decoders.rows import Rows, blocks
 from replaytool.sources.decoders.views import View, gaps_of, problem_of, unusable
@@ -82,9 +81,7 @@ def named_files(
         places = (place / ending for ending in endings for place in (folder, folder.parent))
         if (file := next(filter(None, map(known.get, places)), None)) is None:
             cause = f"{name!r} names the image {path!r}, which is not in the source"
-            aside = system.command_line(["--map", f"info/{name}={name}"])
-            remedy = f"Give the folder that holds the images too, or keep the paths with {aside}"
-            raise MalformedError(cause, remedy)
+            raise set_aside(name, cause, "Give the folder that holds the images too")
         return file
 
     parts = blocks({"": rows}, 0, rows.shape[0])

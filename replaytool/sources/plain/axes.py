@@ -21,6 +21,7 @@ _CHOOSE = (
     "Pass --time-axis 0 if they are (time, environment, ...), or --time-axis 1 if they are "
     "(episode, time, ...)"
 )
+_TIME_FIRST = "--time-axis", "0"
 _MAX_PREVIEW_BYTES = 256 << 20
 
 
@@ -113,7 +114,7 @@ class Axes:
         """None if there is only one axis to speak of. `is_lenient` reads a doubtful file so too."""
         if told == 1 and not self.are_shared:
             cause = "its observations and actions do not share two axes, the second being time"
-            raise MalformedError(cause, "Pass --time-axis 0")
+            raise MalformedError(cause, "Pass --time-axis 0", _TIME_FIRST)
         if told is not None:
             is_flat = told == 0 and (not self.may_be_two or self._has_flat_reward)
             return None if is_flat else told, []
@@ -121,7 +122,7 @@ class Axes:
             return None, self._doubt() if self._has_wide_reward else []
         if len(proofs := self.proofs()) > 1:
             cause = f"axis 0 may be time, as {proofs[0]}, and so may axis 1, as {proofs[1]}"
-            raise MalformedError(cause, _CHOOSE)
+            raise MalformedError(cause, _CHOOSE, _TIME_FIRST)
         if self._has_flat_reward and (1 not in proofs or self._shape[0] == 1):
             return None, []
         if not proofs and self._are_listed_episodes:
@@ -129,13 +130,14 @@ class Axes:
             return 1, [Note(f"{text}environments, pass --time-axis 0", warning=True)]
         if not proofs and (self.has_wide_flags or not is_lenient):
             cause = f"its arrays start with the axes {self._shape}, and nothing shows which is time"
-            raise MalformedError(cause, _CHOOSE)
+            raise MalformedError(cause, _CHOOSE, _TIME_FIRST)
         if not proofs or (0 in proofs and not self.has_wide_flags):
             return None, self._doubt() if not proofs or self._has_wide_reward else []
         [(axis, why)] = proofs.items()
         is_weak = "gradually" in why
         if self._has_flat_reward and is_weak:
-            raise MalformedError(f"has one reward a row, yet axis 1 may be time, as {why}", _CHOOSE)
+            cause = f"has one reward a row, yet axis 1 may be time, as {why}"
+            raise MalformedError(cause, _CHOOSE, _TIME_FIRST)
         text = f"Axis {axis} is time, since {why}. For the other, pass --time-axis"
         return axis, [Note(text, warning=is_weak and not self.has_wide_singles)]
 

@@ -2,8 +2,6 @@
 
 import itertools
 import math
-import re
-import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +11,7 @@ import numpy as np
 from replaytool import system
 from replaytool.errors import ReplayError
 from replaytool.sources.base import Options
+from replaytool.sources.blame import MalformedError
 from replaytool.sources.containers import CONTAINERS, NPZ
 from replaytool.sources.decoders.rows import Rows, length_of
 from replaytool.sources.decoders.views import is_numeric, problem_of, whole
@@ -96,12 +95,8 @@ def _outline(bundle: Bundle, images: Pictures, options: Options) -> Outline:
                 entry.meaning = account.get(entry.name, "")
     except ReplayError as error:
         result.problem = str(error)
-        told = re.search(
-            r"--time-axis \d|(?<=pass )--map \S+=\S+\w|(?<=with )--map '.*'", error.remedy
-        )
-        result.flags = (
-            shlex.split(told[0]) if told and meanings else [*_suggested(arrays, meanings)]
-        )
+        told = error.__cause__.flags if isinstance(error.__cause__, MalformedError) else []
+        result.flags = told if told and meanings else [*_suggested(arrays, meanings)]
     return result
 
 

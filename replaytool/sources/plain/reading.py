@@ -8,7 +8,7 @@ import numpy as np
 
 from replaytool.fields import Array, is_observation
 from replaytool.sources.base import Note
-from replaytool.sources.blame import MalformedError
+from replaytool.sources.blame import MalformedError, set_aside
 from replaytool.sources.decoders.rows import Rows, length_of, lengths_text, pieces, squeezed
 from replaytool.sources.decoders.views import (
     gaps_of,
@@ -163,9 +163,10 @@ def _length(arrays: Mapping[str, Rows], meanings: Mapping[str, Meaning]) -> int:
         if problem := problem_of(rows) or (
             "" if rows.shape else "one value, not one for each step"
         ):
-            remedy = f"Mend that, or set it aside with --map 'info/{key}={key}'"
-            is_only = meanings[key].field == "observation"
-            raise MalformedError(f"{key!r} holds {problem}", "Mend that" if is_only else remedy)
+            cause = f"{key!r} holds {problem}"
+            if meanings[key].field == "observation":
+                raise MalformedError(cause, "Mend that")
+            raise set_aside(key, cause, "Mend that")
         if meanings[key].role == "reward" and rows.dtype.kind in "US":
             raise MalformedError(f"{key!r} holds text, not numbers", "Save it again as numbers")
     counted = [rows for key, rows in essential.items() if meanings[key].role != "observation"]
@@ -196,21 +197,18 @@ def _fate_of_other(reading: Reading, key: str, rows: Rows) -> str | None:
 def _flag(reading: Reading, key: str, role: str, rows: Rows, is_sure: bool) -> bool:
     """Take the flags, if that is what they are. A single value speaks for the last step."""
     length, size, meaning = reading.length, size_of(rows), role.removeprefix("not ")
-    aside = f"set it aside with --map 'info/{key}={key}'"
     if role == "first" and 1 < size == length_of(rows) < length and rows.dtype.kind in "iu":
         return False  # the rows where episodes start
     try:
         if problem := problem_of(rows):
-            raise MalformedError(f"{key!r} holds {problem}", f"Mend that, or {aside}")
+            raise set_aside(key, f"{key!r} holds {problem}", "Mend that")
         if size != 1 and length_of(rows) != length:
             cause = f"{key!r} has {length_of(rows)} rows for {length} steps"
-            raise MalformedError(cause, f"Save it again, or {aside}")
+            raise set_aside(key, cause, "Save it again")
         if size not in (1, length) or not is_numeric(rows):
             cause = f"{key!r} is {rows.dtype} of shape {rows.shape}, not one flag for each step"
-            raise MalformedError(
-                cause, f"Save bools, or {'pass --time-axis, or ' * (size > length)}{aside}"
-            )
-        marks = _marks(key, rows, aside) ^ (meaning != role)
+            raise set_aside(key, cause, "Save bools" + ", or pass --time-axis" * (size > length))
+        marks = _marks(key, rows) ^ (meaning != role)
         if meaning in reading.flags:
             raise _twice(key)
     except MalformedError:
@@ -246,13 +244,11 @@ def _is_credible(reading: Reading, role: str, marks: Array) -> bool:
     return trail.jumps_at((np.roll(marks, -1) if role == "first" else marks) & ~reading.last)
 
 
-def _marks(key: str, rows: Rows, aside: str) -> Array:
+def _marks(key: str, rows: Rows) -> Array:
     marks = []
     for values in pieces(rows) if rows.shape else [whole(rows)]:
         if values.dtype != bool and len(odd := values[(values != 0) & (values != 1)]):
             told = "NaN" if np.isnan(odd[0]) else odd[0]
-            raise MalformedError(
-                f"in {key!r}, a flag is {told}, not 0 or 1", f"Mend it, or {aside}"
-            )
+            raise set_aside(key, f"in {key!r}, a flag is {told}, not 0 or 1", "Mend it")
         marks.append(values.reshape(-1) != 0)
     return np.concatenate(marks)

@@ -84,6 +84,7 @@ def settle(readings: Sequence[Reading], is_told: bool, drops_filler: bool) -> No
         raise MalformedError(
             f"the observations start afresh on the rows that {key!r} marks, and not after them",
             f"If it marks first rows, pass --map is_first={key}, and otherwise --map done={key}",
+            ["--map", f"is_first={key}"],
         )
     if not drops_filler:
         return

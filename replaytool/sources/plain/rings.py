@@ -7,7 +7,7 @@ import numpy as np
 
 from replaytool.fields import Array
 from replaytool.sources.base import Note
-from replaytool.sources.blame import MalformedError
+from replaytool.sources.blame import MalformedError, set_aside
 from replaytool.sources.decoders.rows import Rows, blocks, length_of
 from replaytool.sources.decoders.views import (
     first_rows,
@@ -136,7 +136,7 @@ def in_time_order(
 def _rolled(buffer: _Buffer, key: str, oldest: int) -> tuple[dict[str, Rows], list[Note]]:
     if any(length_of(rows) != buffer.capacity for rows in buffer.steps):
         cause = f"is a ring by its {key!r}, and its arrays differ in length"
-        raise MalformedError(cause, f"If it is no ring, pass --map info/{key}={key}")
+        raise set_aside(key, cause, "Save them at one length")
     order = np.roll(np.arange(buffer.capacity), -oldest)
     rolled = {
         key: picked(rows, order) if length_of(rows) == buffer.capacity else rows
