@@ -9,6 +9,9 @@ from numbers import Real
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import numpy as np
+import numpy.typing as npt
+
 from replaytool.errors import ArgumentError, ArgumentTypeError, OutOfRangeError
 
 Names: TypeAlias = str | Iterable[str]
@@ -41,6 +44,23 @@ def fraction(name: str, value: Any) -> float:
     if not 0 <= float(value) <= 1:
         raise ArgumentError(f"{name}={value}. It must be from 0 to 1.")
     return float(value)
+
+
+def flag(name: str, value: Any, remedy: str) -> bool:
+    """Python's own truth would make True of `[False, False]`, and of "False"."""
+    if type(value) is bool:
+        return value
+    array = as_array(name, value)
+    if array.size != 1 or array.dtype.kind not in "biuf":
+        raise ArgumentTypeError(f"{name} is one True or False", remedy=remedy)
+    return bool(array.item())
+
+
+def as_array(name: str, value: Any) -> npt.NDArray[Any]:
+    try:
+        return np.asarray(value)
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise ArgumentError(f"{name!r} cannot be made into an array: {error}") from error
 
 
 def position(what: str, index: Any, count: int) -> int:

@@ -1,6 +1,6 @@
 """Field names: how they nest, and how one selects others."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -111,3 +111,16 @@ def flatten(tree: Any, prefix: str = "") -> dict[str, Any]:
                 raise ArgumentError(f"The field {name!r} is given twice. Rename one of the two.")
             flat[name] = leaf
     return flat
+
+
+def nest(leaves: Iterable[tuple[Sequence[str], Any]], mapping: Callable[[], Any] = dict) -> Any:
+    """Nested mappings, from each leaf's keys. A leaf with no keys is the whole."""
+    tree = mapping()
+    for keys, leaf in leaves:
+        if not keys:
+            return leaf
+        branch = tree
+        for key in keys[:-1]:
+            branch = branch.setdefault(key, mapping())
+        branch[keys[-1]] = leaf
+    return tree

@@ -156,9 +156,8 @@ def test_names_in_a_file_stay_text(tmp_path):
     np.savez(path := tmp_path / "a.npz", **{"[red]x\x1b[2J": T, "$(touch y)": T})
     printed = cli("inspect", path).stdout
     assert "[red]x" in printed and "\x1b" not in printed
-    assert ("action=$?touch y)" if WINDOWS else "action=$(touch y)") in words_of(
-        inspect(path).command
-    )
+    flag = "action=$?touch y)" if WINDOWS else "action=$(touch y)"
+    assert flag in words_of(inspect(path).command)
 
 
 def test_a_printed_command_survives_the_shell():

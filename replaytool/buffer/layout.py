@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from replaytool.arguments import as_array
 from replaytool.errors import ArgumentError
 from replaytool.fields import Array, flatten, in_order, is_observation
 from replaytool.schema import TEXT, Kind, Schema, difference, schema_of
@@ -51,7 +52,7 @@ class Layout:
             raise ArgumentError("The observation is empty. Give an array, or a dict of them.")
         if type(leaves.get("reward")) is int:  # the next may well be a fraction
             leaves["reward"] = float(leaves["reward"])
-        schema = schema_of({name: _array(name, value)[None] for name, value in leaves.items()})
+        schema = schema_of({name: as_array(name, value)[None] for name, value in leaves.items()})
         if texts := [name for name, kind in schema.items() if kind.dtype == TEXT]:
             raise ArgumentError(f"{texts[0]!r} is text, and a buffer holds numbers. Encode it.")
 
@@ -86,7 +87,7 @@ class Layout:
         if len(leaves) != len(names) or not all(map(leaves.__contains__, names)):
             mismatch = difference(dict.fromkeys(in_order(leaves)), dict.fromkeys(names))
             raise ArgumentError(f"The step {mismatch}, unlike the buffer's. Give the same fields.")
-        return [self._fitted(name, _array(name, leaves[name])) for name in names]
+        return [self._fitted(name, as_array(name, leaves[name])) for name in names]
 
     def _fitted(self, name: str, given: Array) -> Array:
         dtype, shape = self._kinds[name]
@@ -103,10 +104,3 @@ class Layout:
             "cannot hold unchanged",
             remedy="Give that shape and dtype, or start a buffer at another path",
         )
-
-
-def _array(name: str, value: Any) -> Array:
-    try:
-        return np.asarray(value)
-    except (RuntimeError, TypeError, ValueError) as error:
-        raise ArgumentError(f"{name!r} cannot be made into an array: {error}") from error

@@ -9,7 +9,7 @@ from typing import Any, Self, SupportsIndex
 import numpy as np
 import numpy.typing as npt
 
-from replaytool.arguments import as_path, fraction, integer
+from replaytool.arguments import as_path, flag, fraction, integer
 from replaytool.buffer import snapshots
 from replaytool.buffer.layout import Step
 from replaytool.buffer.ring import Ring
@@ -71,7 +71,8 @@ class ReplayBuffer:
         env: int = 0,
     ) -> None:
         """Copy in one step of one environment. Values are arrays, or nested dicts of them."""
-        ending = _flag("terminated", terminated), _flag("truncated", truncated)
+        remedy = "Add each environment's step by itself"
+        ending = flag("terminated", terminated, remedy), flag("truncated", truncated, remedy)
         env = integer("env", env, 0, 2**31 - 1)
         self._ring.add([Step(observation, action, reward, next_observation, *ending, env)])
 
@@ -171,13 +172,3 @@ def set_priorities(ring: Ring, row_index: npt.ArrayLike, priorities: npt.ArrayLi
     if ring.priorities is not None:
         ring.priorities.follow(ring.first, ring.stop)
         ring.priorities.set(rows[kept := rows >= ring.first], values[kept])
-
-
-def _flag(name: str, value: Any) -> bool:
-    if type(value) is not bool and (
-        np.size(value) != 1 or np.asarray(value).dtype.kind not in "biuf"
-    ):
-        raise ArgumentTypeError(
-            f"{name} is one True or False. Add each environment's step by itself."
-        )
-    return bool(value)

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from replaytool.arguments import as_array, flag
 from replaytool.errors import ArgumentError, ArgumentTypeError
 from replaytool.fields import BLOCK_BYTES, Array, flatten, is_observation
 from replaytool.schema import TEXT
@@ -243,10 +244,7 @@ class Writer:
     def _array(self, name: str, value: Any) -> Array:
         if isinstance(value, np.ndarray | np.generic):
             return np.asarray(value)
-        try:
-            array = np.asarray(value)
-        except (ValueError, TypeError, RuntimeError) as error:
-            raise ArgumentError(f"{name!r} cannot be made into an array: {error}") from error
+        array = as_array(name, value)
         if array.dtype.kind not in "bif" or not _is_plain(value):
             return array
         if array.ndim and _was_rounded(value, array):
@@ -263,14 +261,8 @@ class Writer:
 
 
 def _flag(name: str, value: Any) -> bool:
-    """Python's own truth would make an ending of `[False, False]`, and of "False"."""
-    array = np.asarray(False if value is None else value)
-    if array.size != 1 or array.dtype.kind not in "biuf":
-        raise ArgumentTypeError(
-            f"{name} says how the whole episode ended, so it is one True or False. "
-            "If you have a flag for each step, pass the last."
-        )
-    return bool(array.item())
+    remedy = "It says how the whole episode ended. If you have a flag for each step, pass the last"
+    return value is not None and flag(name, value, remedy)
 
 
 def _was_rounded(numbers: Any, array: Array) -> bool:

@@ -13,9 +13,9 @@ import numpy as np
 
 from replaytool import system
 from replaytool.arguments import Names, as_names, as_path, integer
-from replaytool.compat.minerl.spelling import Spelling, nest
+from replaytool.compat.minerl.spelling import Spelling
 from replaytool.errors import ArgumentError, NotFoundError, UnknownNameError, nearest
-from replaytool.fields import Sample
+from replaytool.fields import Sample, nest
 from replaytool.layout.manifest import METADATA
 from replaytool.lazy import cached
 from replaytool.reader.computed import chosen_fields

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from replaytool.compat.minerl.spelling import Spelling, nest
+from replaytool.compat.minerl.spelling import Spelling
 from replaytool.errors import require
-from replaytool.fields import Field
+from replaytool.fields import Field, nest
 
 if not TYPE_CHECKING:
     require("gymnasium", "gymnasium")

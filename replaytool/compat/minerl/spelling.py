@@ -1,11 +1,10 @@
 """A store's fields as MineRL's loader spells them, which depends on the data version."""
 
-from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
-from replaytool.fields import Array, Field, Sample, is_under
+from replaytool.fields import Array, Field, Sample, is_under, nest
 from replaytool.reader.store import Store
 
 _MAINHAND = "observation/equipped_items/mainhand"
@@ -17,18 +16,6 @@ def keys_of(name: str, version: int) -> tuple[str, ...]:
         return ("compassAngle",)
     keys = tuple(name.split("/")[1:])
     return (".".join(keys),) if version == 3 and is_under(name, _MAINHAND) else keys
-
-
-def nest(leaves: Iterable[tuple[tuple[str, ...], Any]], mapping: Callable[[], Any] = dict) -> Any:
-    tree = mapping()
-    for keys, leaf in leaves:
-        if not keys:
-            return leaf
-        branch = tree
-        for key in keys[:-1]:
-            branch = branch.setdefault(key, mapping())
-        branch[keys[-1]] = leaf
-    return tree
 
 
 class Spelling:

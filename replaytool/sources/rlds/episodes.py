@@ -9,7 +9,7 @@ from typing import IO, Any
 import numpy as np
 
 from replaytool.errors import ReplayError
-from replaytool.fields import is_under
+from replaytool.fields import is_under, nest
 from replaytool.sources.base import End, Event, Note, Options, or_bad
 from replaytool.sources.blame import MalformedError
 from replaytool.sources.decoders.rows import (
@@ -157,10 +157,6 @@ def _episode(
 
 
 def _metadata(record: Record, leaves: Sequence[Leaf]) -> dict[str, Any]:
-    tree: dict[str, Any] = {}
-    for leaf in leaves:
-        branch, values = tree, np.asarray(record[leaf][:MAX_METADATA_VALUES])
-        for name in leaf.path[:-1]:
-            branch = branch.setdefault(name, {})
-        branch[leaf.path[-1]] = values[0] if len(values) == 1 else values
+    found = ((leaf.path, np.asarray(record[leaf][:MAX_METADATA_VALUES])) for leaf in leaves)
+    tree: dict[str, Any] = nest((path, rows[0] if len(rows) == 1 else rows) for path, rows in found)
     return tree

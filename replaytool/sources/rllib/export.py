@@ -6,7 +6,7 @@ from typing import IO, Any
 import numpy as np
 
 from replaytool.errors import ReplayError, require
-from replaytool.fields import BLOCK_BYTES, Array, is_observation, is_under
+from replaytool.fields import BLOCK_BYTES, Array, is_observation, is_under, nest
 from replaytool.reader.store import Store
 from replaytool.sources.base import Note
 from replaytool.sources.exporting import Exporter, Finished
@@ -61,8 +61,8 @@ def _state(episode: Finished, names: list[str]) -> dict[str, Any]:
     return {
         "id_": episode.episode.id,
         **dict.fromkeys(("agent_id", "module_id", "multi_agent_episode_id")),
-        "observations": _buffer(_nested(seen)["observation"]),
-        "actions": _buffer(_nested(actions)["action"]),
+        "observations": _buffer(_nested(seen)),
+        "actions": _buffer(_nested(actions)),
         "rewards": _buffer(rewards),
         "infos": _buffer([{}] * (length + 1)),
         "extra_model_outputs": {
@@ -81,15 +81,9 @@ def _buffer(data: Any) -> dict[str, Any]:
     return {"data": data, "lookback": 0, "finalized": not isinstance(data, list), "space": None}
 
 
-def _nested(arrays: Mapping[str, Array]) -> dict[str, Any]:
-    tree: dict[str, Any] = {}
-    for name, values in arrays.items():
-        *parents, leaf = name.split("/")
-        branch = tree
-        for parent in parents:
-            branch = branch.setdefault(parent, {})
-        branch[leaf] = values
-    return tree
+def _nested(arrays: Mapping[str, Array]) -> Any:
+    """What lies under the first part of the names, which they share."""
+    return nest((name.split("/")[1:], values) for name, values in arrays.items())
 
 
 def _as_msgpack(array: Array) -> dict[bytes, Any]:
