@@ -30,7 +30,9 @@ def held():
 
 
 def children(pid=None):
-    return [each.pid for each in psutil.Process(pid).children() if each.name() != "conhost.exe"]
+    """Those that run Python. Windows adds one for a console."""
+    found = psutil.Process(pid).children()
+    return [each.pid for each in found if not WINDOWS or "python" in each.cmdline()[0].lower()]
 
 
 def is_alive(pid):

@@ -252,6 +252,7 @@ def test_a_pickle_holds_the_steps_and_replaces_nothing(path, small_segments, pro
     with pytest.warns(UserWarning, match="buffer.restored1"):
         check(pickle.loads(pickled), steps)
     check(ReplayBuffer(path, 10), steps * 2)
+    del buffer
     shutil.rmtree(path)
     check(restored := pickle.loads(pickled), steps)
     assert restored.path == path
@@ -336,6 +337,7 @@ def test_a_pickle_is_not_joined_by_the_steps_that_came_after_it(path, saved):
 def test_a_pickle_stands_in_for_a_damaged_folder(path):
     with count(ReplayBuffer(path, 9), range(3)) as buffer:
         data = pickle.dumps(buffer)
+    del buffer
     (path / "0.steps").unlink()
     with pytest.warns(UserWarning, match="restored1"):
         assert held(pickle.loads(data)) == [0, 1, 2]

@@ -1,14 +1,14 @@
 import json
 import os
-import pty
 import subprocess
 import sys
 from contextlib import suppress
+from subprocess import PIPE
 
 import av
 import numpy as np
 import pytest
-from helpers import cli, write_npz, write_store, write_stream
+from helpers import cli, posix_only, write_npz, write_store, write_stream
 from PIL import Image
 
 from replaytool import __version__, create_store
@@ -16,7 +16,7 @@ from replaytool.show.sheet import position
 
 
 def on_a_terminal(*arguments):
-    ours, theirs = pty.openpty()
+    ours, theirs = os.openpty()
     command = [sys.executable, "-m", "replaytool", *map(str, arguments)]
     environment = os.environ | {"TERM": "xterm-256color", "COLUMNS": "100", "PYTHONUTF8": "1"}
     environment.pop("NO_COLOR", None)
@@ -59,11 +59,15 @@ def test_the_demo_runs_twice_and_spares_other_files(tmp_path):
     assert cli("demo", tmp_path).exit_code == 1
 
 
-def test_convert_shows_a_bar_only_on_a_terminal(tmp_path, out):
-    stream = write_stream(tmp_path / "MineRLTreechop-v0" / "v3_a_1-2")
-    shown = on_a_terminal("convert", stream, out)
+@posix_only("opens a pseudo-terminal")
+def test_a_terminal_gets_a_bar_and_colours(tmp_path, out):
+    shown = on_a_terminal("convert", write_stream(tmp_path / "v3_a_1-2"), out)
     assert "━" in shown and "/s" in shown and "left" in shown
-    result = cli("convert", stream, out, "--overwrite")
+    assert "▀" in on_a_terminal("show", out)
+
+
+def test_a_pipe_gets_no_bar(tmp_path, out):
+    result = cli("convert", write_stream(tmp_path / "MineRLTreechop-v0" / "v3_a_1-2"), out)
     assert result.stdout.startswith("Wrote 1 episode and 20 steps")
     assert result.stderr == "Converting about 20 steps, into about 246 kB.\n"
     assert "duration 0:00:01 at 20 fps" in cli("stats", out).stdout
@@ -105,11 +109,12 @@ def test_stats(out, monkeypatch):
 
 def test_stats_survives_an_ascii_terminal_and_a_closed_pipe(out):
     write_store(out, [2] * 3000)
-    command = (
-        f"PYTHONIOENCODING=ascii {sys.executable} -m replaytool stats {out} --episodes | head -5"
-    )
-    done = subprocess.run(command, shell=True, capture_output=True, text=True)
-    assert "Length" in done.stdout and not done.stderr
+    command = [sys.executable, "-m", "replaytool", "stats", out, "--episodes"]
+    environment = os.environ | {"PYTHONIOENCODING": "ascii"}
+    with subprocess.Popen(command, stdout=PIPE, stderr=PIPE, env=environment) as process:
+        assert b"Length" in process.stdout.read(1000)
+        process.stdout.close()
+        assert not process.stderr.read()
 
 
 @pytest.fixture
@@ -132,7 +137,6 @@ def test_show_in_a_terminal(flash):
     assert (
         "▁█▁  " in cli("show", flash, "-e", "flash", "--steps", "3:6", "--fields", "reward").stdout
     )
-    assert "▀" in on_a_terminal("show", flash)
     assert "Did you mean 'flash'" in cli("show", flash, "--episode", "flush").stderr
 
 

@@ -7,10 +7,12 @@ import time
 from functools import partial
 
 import pytest
-from helpers import cli, contents, files_of, write_npz
+from helpers import cli, contents, files_of, linux_only, write_npz
 
 from replaytool import Format, convert, verify
 from replaytool.sources.base import Steps, Task
+
+pytestmark = pytest.mark.slow
 
 LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
 
@@ -44,6 +46,7 @@ def written_bytes(pid):
         return next(int(line.split()[1]) for line in file if line.startswith("wchar"))
 
 
+@linux_only
 def test_a_conversion_survives_losing_a_worker(cluster, tmp_path, out):
     address, workers = cluster
     data = write_npz(tmp_path / "data", [600] * 120)

@@ -9,8 +9,8 @@ import gymnasium
 import numpy as np
 import probes
 import pytest
-from helpers import cli, contents, files_of, notes, pictures, values
-from hypothesis import given, settings
+from helpers import cli, contents, examples, files_of, notes, pictures, values
+from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 from PIL import Image
@@ -149,7 +149,7 @@ def twins(tmp_path_factory):
     return folder
 
 
-@settings(max_examples=40)
+@examples(40)
 @given(st.data(), st.sampled_from(["jpeg", "zstd"]), st.integers(1, 4), st.integers(1, 5))
 def test_every_sampler_gives_a_raw_stores_batches(twins, data, codec, threads, length):
     fields = ["observation", *data.draw(st.sampled_from([[], ["next_observation"]]))]

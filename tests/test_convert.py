@@ -195,8 +195,8 @@ def test_a_failed_download_is_called_that(tmp_path, out, suffix, content, messag
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"source": "x" * 300}, "name too long"),
-        ({"output": "x" * 300}, "name too long"),
+        ({"source": "x" * 300}, "name too long|longer than Windows allows"),
+        ({"output": "x" * 300}, "name too long|longer than Windows allows"),
         ({"output": "a\0"}, "not a local path"),
         ({"executor": 2}, "pass jobs"),
         ({"format": 2}, "no format 2"),

@@ -15,6 +15,7 @@ from helpers import (
     files_of,
     notes,
     pictures,
+    posix_only,
     values,
     write_npz,
     write_store,
@@ -147,6 +148,7 @@ def test_adding_a_field_rewrites_no_other_and_disturbs_no_reader(tmp_path, out, 
     assert verdict.ok and verdict.compared_episodes == 3 and store.summary()["format_version"] == 1
     convert(before.select([2]), copy := tmp_path / "copy.zarr")
     assert contents(copy) == expected[2:]
+    del store  # Windows cannot write to a file that is mapped
     [shard] = (out / "steps/info/bonus").glob("c.*")
     shard.write_bytes(b"\1" + shard.read_bytes()[1:])
     assert [finding.field_name for finding in verify(out).damage] == ["info/bonus"]
@@ -212,6 +214,7 @@ def test_adding_waits_for_no_writer(out):
         add_field(out, "x", lambda each: each["action"])
 
 
+@posix_only("sets permission bits")
 def test_adding_keeps_permissions_and_refuses_a_linked_folder(tmp_path, out):
     write_store(out, [3])
     out.chmod(0o700)

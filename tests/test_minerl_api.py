@@ -3,13 +3,12 @@
 import hashlib
 import itertools
 import json
-import shlex
 from collections import OrderedDict
 
 import gymnasium
 import numpy as np
 import pytest
-from helpers import cli, python, write_stream
+from helpers import cli, linux_only, python, words_of, write_stream
 
 from replaytool import ReplayError, convert
 from replaytool.compat import minerl
@@ -165,10 +164,11 @@ def test_finding_the_store(root, tmp_path, monkeypatch):
     monkeypatch.setenv("MINERL_DATA_ROOT", str(tmp_path / "my data"))
     with pytest.raises(FileNotFoundError) as caught:
         minerl.data.make(ENVIRONMENT)
-    assert cli(*shlex.split(str(caught.value).splitlines()[1])[1:]).exit_code == 0
+    assert cli(*words_of(str(caught.value).splitlines()[1])[1:]).exit_code == 0
     assert minerl.data.make(ENVIRONMENT).get_trajectory_names() == NAMES[:1]
 
 
+@linux_only
 @pytest.mark.parametrize(
     "pattern",
     [

@@ -7,7 +7,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from helpers import episode
+from helpers import episode, posix_only
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -126,6 +126,8 @@ class Machine(RuleBasedStateMachine):
         shutil.rmtree(self.path.parent)
 
 
+@pytest.mark.slow
+@posix_only("replaces files that are open")
 @pytest.mark.usefixtures("small_shards")
 def test_the_store_follows_the_model(monkeypatch):
     monkeypatch.setattr(recording, "COMMIT_SECONDS", 1e9)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import WORDS, contents, episode, linux_only, write_store
+from helpers import WORDS, contents, episode, linux_only, posix_only, write_store
 from numpy.testing import assert_array_equal
 
 from replaytool import ReplayError, create_store, open_store, system
@@ -36,6 +36,7 @@ def test_a_store_describes_itself(store):
     assert third["next_observation/mark"].tolist() == list(range(2001, 2151))
 
 
+@posix_only("maps shards side by side")
 def test_every_sequence_is_a_read_only_view_across_shards(store):
     whole = [each["observation/frame"] for each in store.episodes]
     assert len(list((store.path / "steps/observation/frame").glob("c.*"))) == 5
@@ -153,6 +154,7 @@ def test_a_pickle_keeps_its_view_through_an_append_and_fails_after_an_overwrite(
         pickle.loads(pickled)
 
 
+@posix_only("replaces files that are open")
 @pytest.mark.parametrize("mmap", [True, False])
 def test_an_open_reader_never_mixes_two_stores(store, mmap):
     before = contents(store)

@@ -57,7 +57,7 @@ def test_saved_states_resume(release, facts, name, sampler):
 @each_store
 def test_stores_grow_and_know_their_episodes(release, tmp_path, name):
     path = shutil.copytree(release / name, tmp_path / name)
-    steps = {"observation/frame": open_store(path).episodes[1]["observation/frame"]}
+    steps = {"observation/frame": open_store(release / name).episodes[1]["observation/frame"]}
     steps |= {"observation/room": ["cellar"], "action": ["up"], "reward": [0.5]}
     with create_store(path, append=True) as writer:
         assert writer.add_episode(steps)

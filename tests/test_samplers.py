@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-from helpers import WORDS, episode, write_store
-from hypothesis import assume, given, settings
+from helpers import WORDS, episode, examples, write_store
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
@@ -108,7 +108,7 @@ def assert_sample(store, sample, expected):
         )
 
 
-@settings(max_examples=80)
+@examples(80)
 @given(specs, modes, field_lists, st.integers(1, 9), st.integers(1, 7), st.data())
 def test_sequences_and_batches(episodes, mode, names, seq_len, stride, data):
     overhang = st.integers(0, seq_len - 1)
@@ -138,7 +138,7 @@ def marks(batches):
     return [batch["observation/mark"].tolist() for batch in batches]
 
 
-@settings(max_examples=60)
+@examples(60)
 @given(
     specs,
     modes,
@@ -168,7 +168,7 @@ def test_ranks_share_an_epoch_in_equally_many_batches(
     assert all(len(batch) == size for rank in taken for batch in (rank if drop_last else rank[:-1]))
 
 
-@settings(max_examples=70)
+@examples(70)
 @given(
     specs,
     modes,
@@ -211,7 +211,7 @@ def test_lanes_play_whole_episodes_back_to_back(
     assert plays == dict.fromkeys(playable, epochs)
 
 
-@settings(max_examples=80)
+@examples(80)
 @given(
     specs,
     modes,

@@ -15,6 +15,7 @@ from replaytool.errors import (
     ReplayError,
     damaged,
     missing,
+    too_long,
     unreadable,
 )
 from replaytool.layout.arrays import ArraySpec
@@ -155,7 +156,7 @@ def node_bytes(node: dict[str, Any]) -> bytes:
 def read_manifest(root: Path) -> Manifest:
     path = root / METADATA
     if not os.path.exists(root):
-        raise NotFoundError(
+        raise too_long(root) or NotFoundError(
             f"{root}: no such store. Check the path, or make it with `replaytool convert`."
         )
     if not os.path.lexists(path):

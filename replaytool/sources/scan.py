@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 
-from replaytool.errors import BadReplayError, NotFoundError, unreadable
+from replaytool.errors import BadReplayError, NotFoundError, too_long, unreadable
 from replaytool.sources.base import Format, Note, Task
 from replaytool.sources.blame import DamagedError, bad
 from replaytool.sources.files import File, natural_key, normalised
@@ -34,7 +34,9 @@ class Listing:
 
 def scan(source: Path, output: Path | None, formats: Collection[Format]) -> Listing:
     if not source.exists():
-        raise NotFoundError(f"{source}: no such file or folder. Check the path.")
+        raise too_long(source) or NotFoundError(
+            f"{source}: no such file or folder. Check the path."
+        )
     source = Path(os.path.abspath(source))
     root = source if source.is_dir() else source.parent
     paths = _walk(source, {output} if output else set()) if source.is_dir() else [source]
