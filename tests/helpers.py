@@ -12,7 +12,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 from click.testing import CliRunner
-from hypothesis import settings
 
 from replaytool import Store, create_store, open_store
 from replaytool.cli import main
@@ -31,9 +30,9 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 windows_only = pytest.mark.skipif(not WINDOWS, reason="only Windows behaves so")
 
 
-def examples(count):
+def tries(count):
     """How often to try a property that writes stores. Under Wine, files are ten times slower."""
-    return settings(max_examples=count // 5 if WINDOWS else count)
+    return count // 5 if WINDOWS else count
 
 
 def episode(number, length, final=True):

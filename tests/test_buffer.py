@@ -12,7 +12,7 @@ import faults
 import numpy as np
 import probes
 import pytest
-from helpers import ROOT, files_of, lengths, python
+from helpers import ROOT, files_of, lengths, python, tries
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal, assert_equal
@@ -89,7 +89,7 @@ def check(buffer, steps, n_step=1, gamma=0.5):
             assert batch[name][place].tobytes() == np.asarray(value).tobytes(), (name, row)
 
 
-@settings(max_examples=40)
+@settings(max_examples=tries(40))
 @given(
     st.integers(0, 99),
     st.integers(1, 30),

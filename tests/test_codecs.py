@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import re
 import shutil
 import threading
 
@@ -9,8 +10,8 @@ import gymnasium
 import numpy as np
 import probes
 import pytest
-from helpers import cli, contents, examples, files_of, notes, pictures, values
-from hypothesis import given
+from helpers import cli, contents, files_of, notes, pictures, tries, values
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 from PIL import Image
@@ -149,7 +150,7 @@ def twins(tmp_path_factory):
     return folder
 
 
-@examples(40)
+@settings(max_examples=tries(40))
 @given(st.data(), st.sampled_from(["jpeg", "zstd"]), st.integers(1, 4), st.integers(1, 5))
 def test_every_sampler_gives_a_raw_stores_batches(twins, data, codec, threads, length):
     fields = ["observation", *data.draw(st.sampled_from([[], ["next_observation"]]))]
@@ -222,11 +223,11 @@ def test_a_damaged_frame_names_its_file(data, out, threads, share):
     content = bytearray(path.read_bytes())
     content[content.index(file) + int(share * len(file))] ^= 1
     path.write_bytes(content)
-    with pytest.raises(ReplayError, match=f"{path}: frame 17"):
+    with pytest.raises(ReplayError, match=re.escape(f"{path}: frame 17")):
         list(open_store(out, threads=threads).sequences(1).batches(30))
     [finding] = verify(out).damage
     assert (finding.file, finding.episodes) == (str(path), ["ep0"])
-    with pytest.raises(ReplayError, match=f"{path}"):
+    with pytest.raises(ReplayError, match=re.escape(str(path))):
         convert(out, out.with_name("copy.zarr"))
 
 

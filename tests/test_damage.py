@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import re
 import shutil
 from contextlib import suppress
 
@@ -102,7 +103,7 @@ def test_a_damaged_compressed_chunk_is_an_error_naming_the_file(out):
     write_store(out, [70], compress=True)
     path = out / "steps/observation/frame/c.0.0.0"
     path.write_bytes(flipped(path.read_bytes(), 100))
-    with pytest.raises(ReplayError, match=f"{path}: chunk 0 is damaged"):
+    with pytest.raises(ReplayError, match=re.escape(f"{path}: chunk 0 is damaged")):
         list(open_store(out).sequences(20).batches(4))
 
 
@@ -113,7 +114,7 @@ def test_a_damaged_compressed_chunk_is_an_error_naming_the_file(out):
 def test_a_foreign_file_of_the_right_size_is_noticed(tmp_path, out, origin):
     write_store(out, [200]), write_store(tmp_path / "twin.zarr", [200], first=1)
     shutil.copy(tmp_path / origin, out / "steps/observation/frame/c.0.0.0")
-    with pytest.raises(ReplayError, match="frame/c.0.0.0: belongs to another store or field"):
+    with pytest.raises(ReplayError, match="frame.c.0.0.0: belongs to another store or field"):
         open_store(out).sequences(5)[0]
 
 

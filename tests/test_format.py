@@ -1,6 +1,7 @@
 """The store as other tools, and later releases, see it."""
 
 import json
+import os
 import re
 import shutil
 import sys
@@ -75,6 +76,7 @@ def test_a_store_of_every_released_format_opens_whole_and_grows(tmp_path, versio
     assert store.conversions[0]["sources"][0]["format"] == "replaytool"
     assert store.summary()["format_version"] == version
     codecs = {name: field.codec for name, field in store.fields.items()}
+    del store  # Windows cannot replace its files otherwise
     assert contents(write_store(path, [2], first=2, append=True)) == contents(
         write_store(tmp_path / "new.zarr", [5, 3, 2], codec=codecs)
     )
@@ -162,7 +164,7 @@ def test_hostile_names_stay_text(tmp_path):
     for index, name in enumerate(names):
         assert store.fields[name].categories[store.episodes["[red]"][name][0]] == f"[red]{index}"
     paths = [str(path) for path in tmp_path.rglob("*") if path.is_file()]
-    assert all(path.startswith(f"{out}/") for path in paths)
+    assert all(path.startswith(f"{out}{os.sep}") for path in paths)
     assert len({path.casefold() for path in paths}) == len(paths)
     assert {*read_manifest(out).arrays} <= dict(zarr.open_group(out, mode="r").members(None)).keys()
     printed = cli("stats", out, "--episodes").stdout + cli("show", out, "--episode", "[red]").stdout

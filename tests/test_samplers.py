@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-from helpers import WORDS, episode, examples, write_store
-from hypothesis import assume, given
+from helpers import WINDOWS, WORDS, episode, tries, write_store
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
@@ -46,7 +46,7 @@ field_lists = st.sampled_from([STORED, STORED + COMPUTED, STORED + NEXT + COMPUT
 
 @contextmanager
 def built(episodes, mode):
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=WINDOWS) as folder:
         with create_store(
             f"{folder}/s.zarr", compress=STORED if mode == "compressed" else False
         ) as writer:
@@ -108,7 +108,7 @@ def assert_sample(store, sample, expected):
         )
 
 
-@examples(80)
+@settings(max_examples=tries(80))
 @given(specs, modes, field_lists, st.integers(1, 9), st.integers(1, 7), st.data())
 def test_sequences_and_batches(episodes, mode, names, seq_len, stride, data):
     overhang = st.integers(0, seq_len - 1)
@@ -138,7 +138,7 @@ def marks(batches):
     return [batch["observation/mark"].tolist() for batch in batches]
 
 
-@examples(60)
+@settings(max_examples=tries(60))
 @given(
     specs,
     modes,
@@ -168,7 +168,7 @@ def test_ranks_share_an_epoch_in_equally_many_batches(
     assert all(len(batch) == size for rank in taken for batch in (rank if drop_last else rank[:-1]))
 
 
-@examples(70)
+@settings(max_examples=tries(70))
 @given(
     specs,
     modes,
@@ -211,7 +211,7 @@ def test_lanes_play_whole_episodes_back_to_back(
     assert plays == dict.fromkeys(playable, epochs)
 
 
-@examples(80)
+@settings(max_examples=tries(80))
 @given(
     specs,
     modes,

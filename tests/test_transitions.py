@@ -7,7 +7,8 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from hypothesis import given
+from helpers import tries
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 
@@ -130,7 +131,7 @@ def joined(batches):
     return {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
 
 
-@examples(120)
+@settings(max_examples=tries(120))
 @given(
     st.data(),
     st.sampled_from([1, 2, 3, 50]),
@@ -158,7 +159,7 @@ def plain_returns(rewards, gamma):
     ]
 
 
-@examples(60)
+@settings(max_examples=tries(60))
 @given(
     st.data(),
     st.sampled_from([0, 0.9, 1]),

@@ -54,6 +54,10 @@ def footer(
     return stamp + index.tobytes() + _CHECKSUM.pack(crc32c(index))
 
 
+def _file(root: Path, array: ArraySpec, name: str) -> str:
+    return os.sep.join((str(root), *array.path.split("/"), name))
+
+
 def _identity(array: ArraySpec, store_id: str, number: int) -> tuple[bytes, int, int]:
     return bytes.fromhex(store_id), zlib.crc32(array.path.encode()), number
 
@@ -68,7 +72,7 @@ class Shard:
     fd = -1
 
     def __init__(self, root: Path, array: ArraySpec, store_id: str, number: int) -> None:
-        self.path = f"{root}/{array.path}/{array.shard_name(number)}"
+        self.path = _file(root, array, array.shard_name(number))
         self.array = array
         try:
             self.fd = system.open_file(self.path)
@@ -190,13 +194,13 @@ class Shard:
 
 def check_files(root: Path, array: ArraySpec, store_id: str) -> int:
     """Check an array's metadata and its files' sizes without reading data. Returns their total."""
-    folder = f"{root}/{array.path}"
+    folder = _file(root, array, "")
     check_metadata(root, array)
     total = 0
     full = array.shard_bytes + footer_bytes(array)
     for number in range(array.num_shards):
         try:
-            size = os.stat(f"{folder}/{array.shard_name(number)}").st_size
+            size = os.stat(folder + array.shard_name(number)).st_size
         except OSError:
             size = 0
         if not array.codec.is_plain or size != full:
@@ -206,7 +210,7 @@ def check_files(root: Path, array: ArraySpec, store_id: str) -> int:
 
 
 def check_metadata(root: Path, array: ArraySpec) -> None:
-    path = f"{root}/{array.path}/{METADATA}"
+    path = _file(root, array, METADATA)
     found, expected = read_metadata(path), array.zarr_metadata()
     try:
         # An append lengthens each array just before it commits.

@@ -187,7 +187,7 @@ class Inspection:
             if stored.non_finite:
                 yield self._non_finite(name)
         found = [
-            os.path.relpath(os.path.join(folder, name), self._root)
+            Path(folder, name).relative_to(self._root).as_posix()
             for folder, _, names in os.walk(self._root)
             for name in names
         ]
