@@ -1,8 +1,10 @@
 """The errors a user can meet."""
 
 import difflib
-from collections.abc import Iterable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from replaytool import system
@@ -105,6 +107,15 @@ def explaining_paths() -> Iterator[None]:
             raise reason from error
         remedy = "Check the path and its permissions"
         raise DiskError(f"{error.filename}: {error.strerror}. {remedy}.") from error
+
+
+def close_or_warn(close: Callable[[], None], folder: Path) -> None:
+    """For a finalizer, which has no caller to raise to. Work in a removed `folder` is unwanted."""
+    try:
+        close()
+    except ReplayError as error:
+        if folder.exists():
+            warnings.warn(str(error), stacklevel=1)
 
 
 def nearest(name: str, choices: Iterable[str]) -> str:

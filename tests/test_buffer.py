@@ -12,7 +12,7 @@ import faults
 import numpy as np
 import probes
 import pytest
-from helpers import ROOT, files_of, lengths, python, tries
+from helpers import ROOT, files_of, lengths, posix_only, python, tries
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal, assert_equal
@@ -191,6 +191,7 @@ def test_a_killed_writer_leaves_its_last_checkpoint(path):
 
 
 @pytest.mark.parametrize("carries_on", [False, True])
+@pytest.mark.slow
 def test_failing_each_write_sync_and_rename(tmp_path, small_segments, monkeypatch, carries_on):
     steps = list(itertools.islice(play(3, envs=2), 22))
     for failing in itertools.count():
@@ -365,3 +366,24 @@ def test_an_empty_observation_and_an_integer_that_would_be_rounded_are_refused(p
         ReplayBuffer(path).add({}, 0, 0.0, {})
     with pytest.raises(ReplayError, match="cannot hold unchanged"):
         count(ReplayBuffer(path, 9), [0]).add(2**53 + 1, 0, 0.0, 0.0)
+
+
+@posix_only("removes open files, and limits their size")
+@pytest.mark.parametrize(
+    ("mishap", "warnings"),
+    [("shutil.rmtree('buffer')", 0), ("resource.setrlimit(resource.RLIMIT_FSIZE, (1, 1))", 1)],
+)
+def test_a_last_checkpoint_that_fails_at_exit_prints_no_traceback(tmp_path, mishap, warnings):
+    code = f"""
+        import os, resource, shutil, warnings, replaytool
+
+        warnings.simplefilter("default")
+        os.dup2(1, 2)
+        buffer = replaytool.ReplayBuffer("buffer", 9)
+        buffer.add(0.0, 0, 0.0, 1.0)
+        buffer.checkpoint()
+        buffer.add(1.0, 0, 0.0, 2.0)
+        {mishap}
+        """
+    printed = python(code, cwd=tmp_path)
+    assert "Traceback" not in printed and printed.count("cannot be written") == warnings

@@ -14,7 +14,7 @@ from replaytool.buffer import snapshots
 from replaytool.buffer.layout import Step
 from replaytool.buffer.ring import Ring
 from replaytool.buffer.windows import transitions
-from replaytool.errors import ArgumentError, ArgumentTypeError, explaining_paths
+from replaytool.errors import ArgumentError, ArgumentTypeError, close_or_warn, explaining_paths
 from replaytool.fields import Array, Sample
 
 
@@ -47,7 +47,7 @@ class ReplayBuffer:
                 stacklevel=3,
             )
         self._random = np.random.default_rng([integer("seed", seed), ring.stop])
-        weakref.finalize(self, ring.close)
+        weakref.finalize(self, close_or_warn, ring.close, ring.path)
 
     @property
     def path(self) -> Path:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from replaytool.errors import close_or_warn
 from replaytool.fields import Sample
 from replaytool.store.recording import Recording
 from replaytool.store.spool import OpenEpisode
@@ -29,7 +30,7 @@ class Recorder:
         self._recording = Recording(path, **options)
         self._metadata = metadata
         self._runs: dict[Hashable, _Run] = {}
-        weakref.finalize(self, self._recording.close)
+        weakref.finalize(self, close_or_warn, self._recording.close, self._recording.path.parent)
 
     def is_running(self, env: Hashable) -> bool:
         return env in self._runs
