@@ -35,6 +35,15 @@ def tries(count):
     return count // 5 if WINDOWS else count
 
 
+def mostly_slow(cases, quick_every):
+    """Parameters for a long sweep, of which the quick tests take a sample."""
+    rows = [case if isinstance(case, tuple) else (case,) for case in cases]
+    return [
+        pytest.param(*row, marks=pytest.mark.slow if number % quick_every else ())
+        for number, row in enumerate(rows)
+    ]
+
+
 def episode(number, length, final=True):
     """Steps whose values reveal their episode and position. A frame has 1 KiB."""
     marks = 1000 * number + np.arange(length + final)

@@ -43,6 +43,7 @@ def write_rewards(folder, *rewards, first=0):
         ([np.float32([0.1]), [0.1], np.float16([np.inf])], "float64"),
     ],
 )
+@pytest.mark.slow
 def test_numbers_are_widened_however_late_that_shows(
     tmp_path, converted, many_rounds, rewards, dtype, jobs
 ):

@@ -52,6 +52,7 @@ def test_wrong_usage_exits_with_2(arguments):
     assert cli(*arguments.split()).exit_code == 2
 
 
+@pytest.mark.slow
 def test_the_demo_runs_twice_and_spares_other_files(tmp_path):
     for _ in range(2):
         assert "observation/pov (8, 50, 64, 64, 3)" in cli("demo", tmp_path / "demo").stdout
@@ -60,6 +61,7 @@ def test_the_demo_runs_twice_and_spares_other_files(tmp_path):
 
 
 @posix_only("opens a pseudo-terminal")
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar_and_colours(tmp_path, out):
     shown = on_a_terminal("convert", write_stream(tmp_path / "v3_a_1-2"), out)
     assert "━" in shown and "/s" in shown and "left" in shown
@@ -107,6 +109,7 @@ def test_stats(out, monkeypatch):
     assert "several stores: out.zarr, second.zarr" in cli("stats").stderr
 
 
+@pytest.mark.slow
 def test_stats_survives_an_ascii_terminal_and_a_closed_pipe(out):
     write_store(out, [2] * 3000)
     command = [sys.executable, "-m", "replaytool", "stats", out, "--episodes"]

@@ -7,12 +7,15 @@ import time
 from functools import partial
 
 import pytest
-from helpers import cli, contents, files_of, linux_only, write_npz
+from helpers import WINDOWS, cli, contents, files_of, linux_only, write_npz
 
 from replaytool import Format, convert, verify
 from replaytool.sources.base import Steps, Task
 
-pytestmark = pytest.mark.slow
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(WINDOWS, reason="Dask's scheduler does not start under Wine"),
+]
 
 LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
 

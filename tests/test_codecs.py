@@ -152,6 +152,7 @@ def twins(tmp_path_factory):
 
 @settings(max_examples=tries(40))
 @given(st.data(), st.sampled_from(["jpeg", "zstd"]), st.integers(1, 4), st.integers(1, 5))
+@pytest.mark.slow
 def test_every_sampler_gives_a_raw_stores_batches(twins, data, codec, threads, length):
     fields = ["observation", *data.draw(st.sampled_from([[], ["next_observation"]]))]
     pad = data.draw(st.none() | st.tuples(*[st.integers(0, length - 1)] * 2))
@@ -310,6 +311,7 @@ def test_only_encoded_frames_reach_the_disk_and_a_run_resumes(data, tmp_path, ou
     assert contents(out) == contents(unbroken.output)
 
 
+@pytest.mark.slow
 def test_a_dry_run_estimates_each_codec(data, out):
     write_replays(data, [60] * 4, height=96, width=128)
     sizes = convert(data, out, dry_run=True, codec="jpeg:40").codec_bytes
@@ -366,6 +368,7 @@ def test_a_files_quality_is_read_from_its_tables():
 
 
 @pytest.mark.parametrize("quality", [None, 50, 90])
+@pytest.mark.slow
 def test_an_append_knows_its_episodes_whatever_was_mixed_in(corpus, tmp_path, out, quality):
     source, other = tmp_path / "source", tmp_path / "other.zarr"
     shutil.copytree(corpus / "collections/generated/rlds/fractal_like", source)

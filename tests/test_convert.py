@@ -49,6 +49,7 @@ def ids(store):
     return [each.id for each in store.episodes]
 
 
+@pytest.mark.slow
 def test_any_number_of_workers_gives_the_same_arrays(tmp_path, small_shards, monkeypatch):
     monkeypatch.setattr(rounds, "ROUND_BYTES", 500_000)
     data = write_npz(tmp_path / "data", [300, 7, 260, 1, 280, 90, 400, 3, 270, 255, 11])
@@ -476,6 +477,7 @@ def test_frame_rates_that_differ_are_mentioned(tmp_path, converted):
     assert merged.fps is None and "differ (20, 60)" in notes(merged)
 
 
+@pytest.mark.slow
 def test_growing_images_takes_no_more_memory_than_shrinking_them(tmp_path, out):
     frames = np.random.default_rng(0).integers(256, size=(40, 16, 16, 3), dtype=np.uint8)
     np.savez(tmp_path / "a.npz", obs=frames)

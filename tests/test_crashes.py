@@ -259,6 +259,7 @@ def test_a_run_that_died_before_publishing_takes_in_files_added_since(tmp_path, 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, *system.STOP_SIGNALS])
 @pytest.mark.parametrize("fate", ["lost in a destructor", "made another error"])
+@pytest.mark.slow
 def test_a_signal_stops_the_run_whatever_becomes_of_its_exception(tmp_path, out, number, fate):
     code = f"""
         import signal, sys, helpers

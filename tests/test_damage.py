@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import numpy as np
 import pytest
-from helpers import cli, contents, episode, write_npz, write_store
+from helpers import cli, contents, episode, mostly_slow, write_npz, write_store
 
 from replaytool import ReplayError, convert, create_store, open_store, verify
 from replaytool.verification.files import Inspection
@@ -39,7 +39,7 @@ def read_everything(path, mmap):
 
 
 @pytest.mark.parametrize("compress", [False, True])
-@pytest.mark.parametrize("harm", HARMS)
+@pytest.mark.parametrize("harm", mostly_slow(HARMS, 8))
 def test_verify_names_each_harmed_file_and_reading_never_invents_values(
     tmp_path, out, harm, compress
 ):

@@ -160,6 +160,7 @@ def slurm_job():
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:(?!page|replaytool)")
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(read(p))], ids=lambda page: page.name)
+@pytest.mark.slow
 def test_every_block_runs(page, inputs, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(inputs, tmp_path / "work"))
     if missed := run_page(str(page), read(page)):
@@ -188,6 +189,7 @@ def test_a_block_cannot_escape(text):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Slurm is for Linux")
+@pytest.mark.slow
 def test_the_slurm_job_runs(inputs, tmp_path):
     """With a real Dask that is held to loopback, and an `srun` that starts one task here."""
     shutil.copytree(inputs / "data", tmp_path / "basalt")

@@ -57,6 +57,7 @@ def install(folder, code, entries):
     return run
 
 
+@pytest.mark.slow
 def test_an_installed_format_is_detected_and_a_broken_one_is_named(tmp_path, out):
     group, entry = re.search(r'entry-points."(.*)"]\n(.*)', PAGE).groups()
     entries = f"[{group}]\n{entry}\nbroken = gone:FORMAT\n".replace('"', "")
@@ -71,6 +72,7 @@ def test_an_installed_format_is_detected_and_a_broken_one_is_named(tmp_path, out
     assert all(each.terminated for each in open_store(out).episodes)
 
 
+@pytest.mark.slow
 def test_a_format_in_the_running_script_works_with_several_jobs(tmp_path, out):
     data = write_logs(tmp_path / "data", range(3), rows=50_000)
     use = """

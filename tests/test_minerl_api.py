@@ -36,6 +36,7 @@ def data(root):
 
 
 @pytest.mark.parametrize(("version", "loader"), [("v1", "0.2.9"), ("v3", "0.3.7"), ("v4", "0.4.4")])
+@pytest.mark.slow
 def test_load_data_gives_what_minerls_own_does(corpus, tmp_path, version, loader):
     composed = corpus / "minerl/composed"
     for folder in (composed / version).glob("MineRL*"):
@@ -177,6 +178,7 @@ def test_finding_the_store(root, tmp_path, monkeypatch):
         "pipelines = [make() for _ in range(100)]; del pipelines",
     ],
 )
+@pytest.mark.slow
 def test_the_patterns_that_leak_in_minerl(root, pattern):
     python(
         f"""

@@ -12,6 +12,7 @@ MODES = [({}, True), ({}, False), ({"compress": True}, True)]
 
 
 @pytest.mark.parametrize(("options", "mmap"), MODES)
+@pytest.mark.slow
 def test_opening_and_dropping_a_thousand_times(out, options, mmap):
     write_store(out, [300, 200], **options)
     python(
@@ -39,6 +40,7 @@ def test_opening_and_dropping_a_thousand_times(out, options, mmap):
     "sampler", ["sequences(20).batches(8, epochs=None)", "lanes(8, 20, epochs=None)"]
 )
 @pytest.mark.parametrize(("options", "mmap"), MODES)
+@pytest.mark.slow
 def test_ten_thousand_batches_add_no_memory(out, sampler, options, mmap):
     write_store(out, [100, 60, 30], **options)
     python(
@@ -73,6 +75,7 @@ def test_reading_imports_numpy_alone(out):
 
 
 @pytest.mark.parametrize("reading", ["sequences.batches(4)", "sequences", "store.episodes"])
+@pytest.mark.slow
 def test_resident_memory_stays_within_the_budget(out, reading):
     with create_store(out) as writer:
         for _ in range(30):
@@ -110,6 +113,7 @@ def test_sequences_work_in_child_processes(out, method):
     )
 
 
+@pytest.mark.slow
 def test_everything_works_with_few_open_files_and_reads_a_read_only_folder(tmp_path):
     write_npz(tmp_path / "data", [70] * 300)
     wide = {f"info/{number}": np.arange(3) for number in range(300)}
@@ -145,6 +149,7 @@ def test_everything_works_with_few_open_files_and_reads_a_read_only_folder(tmp_p
     )
 
 
+@pytest.mark.slow
 def test_a_cold_store_is_read_ahead_and_a_warm_one_is_not(out):
     with create_store(out) as writer:
         writer.add_episode({"observation": np.ones((4096, 128, 128), np.uint8)})
@@ -174,6 +179,7 @@ def test_a_cold_store_is_read_ahead_and_a_warm_one_is_not(out):
 
 
 @pytest.mark.parametrize("pause_in", ["map_shards", "numcodecs", "google_crc32c"])
+@pytest.mark.slow
 def test_a_child_reads_though_it_was_forked_during_another_threads_first_read(out, pause_in):
     write_store(out, [40], compress=["observation/frame"])
     python(

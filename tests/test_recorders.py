@@ -121,6 +121,7 @@ def test_what_cannot_be_recorded_is_refused(out):
 @pytest.mark.skipif(
     not importlib.util.find_spec("mushroom_rl"), reason="mushroom-rl is not installed"
 )
+@pytest.mark.slow
 def test_the_mushroom_callback_stores_what_collect_dataset_holds(tmp_path, converted):
     python(
         """

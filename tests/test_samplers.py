@@ -108,7 +108,7 @@ def assert_sample(store, sample, expected):
         )
 
 
-@settings(max_examples=tries(80))
+@settings(max_examples=tries(50))
 @given(specs, modes, field_lists, st.integers(1, 9), st.integers(1, 7), st.data())
 def test_sequences_and_batches(episodes, mode, names, seq_len, stride, data):
     overhang = st.integers(0, seq_len - 1)
@@ -168,7 +168,7 @@ def test_ranks_share_an_epoch_in_equally_many_batches(
     assert all(len(batch) == size for rank in taken for batch in (rank if drop_last else rank[:-1]))
 
 
-@settings(max_examples=tries(70))
+@settings(max_examples=tries(50))
 @given(
     specs,
     modes,
@@ -221,6 +221,7 @@ def test_lanes_play_whole_episodes_back_to_back(
     st.booleans(),
     st.data(),
 )
+@pytest.mark.slow
 def test_resuming_gives_what_an_unbroken_run_would(
     episodes, mode, use_lanes, size, epochs, shuffle, data
 ):

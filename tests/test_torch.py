@@ -9,9 +9,10 @@ import sys
 import pytest
 from helpers import ROOT, cli, python, write_store
 
-pytestmark = pytest.mark.skipif(
-    not importlib.util.find_spec("torch"), reason="torch is not installed"
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="torch is not installed"),
+]
 
 
 @pytest.mark.parametrize(("workers", "method"), [(0, None), (2, "fork"), (2, "spawn")])

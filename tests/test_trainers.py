@@ -17,7 +17,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import replaytool
 from replaytool.buffer import ring
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from helpers import tries
+from helpers import mostly_slow, tries
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal, assert_equal
@@ -322,7 +322,7 @@ def test_a_state_needs_the_same_weights_and_goals(store, change):
         store.transitions().batches(4, **options | change).load_state_dict(state)
 
 
-@pytest.mark.parametrize("size", [7, 64, 500])
+@pytest.mark.parametrize("size", mostly_slow([64, 7, 500], 3))
 @pytest.mark.parametrize("first", ["raw", "zstd"])
 def test_a_mix(folder, first, size):
     stores = [open_store(folder / f"{name}.zarr") for name in (first, "other")]

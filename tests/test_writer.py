@@ -245,6 +245,7 @@ def test_a_forked_child_leaves_the_writer_alone(out):
 
 
 @linux_only
+@pytest.mark.slow
 def test_memory_does_not_grow_with_an_episode(out):
     python(
         """

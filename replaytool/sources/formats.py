@@ -1,7 +1,8 @@
 """The list of formats: those built in, and those that installed packages add."""
 
 from dataclasses import replace
-from importlib.metadata import entry_points
+from functools import cache
+from importlib.metadata import EntryPoint, entry_points
 
 from replaytool.sources import (
     aloha,
@@ -69,10 +70,16 @@ FORMATS = {
 EXPORTERS = {"rllib": rllib_export.EXPORTER, "mlagents": mlagents_export.EXPORTER}
 
 
+@cache
+def _installed() -> list[EntryPoint]:
+    """Looked up once, since that reads a file of every package in the environment."""
+    return sorted(entry_points(group=ENTRY_POINTS), key=lambda entry: entry.name)
+
+
 def all_formats(given: Format | None = None) -> tuple[dict[str, Format], list[Note]]:
     """The user's own first, and a warning for each installed one that cannot be used."""
     formats, notes = {given.name: given} if given else {}, []
-    for entry in sorted(entry_points(group=ENTRY_POINTS), key=lambda entry: entry.name):
+    for entry in _installed():
         try:
             if entry.name in FORMATS:
                 raise ValueError("a built-in format has that name")

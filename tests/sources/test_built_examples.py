@@ -12,13 +12,6 @@ from replaytool.reader.index import index_of
 from replaytool.sources.formats import FORMATS
 
 
-@pytest.fixture(autouse=True)
-def quickly(monkeypatch):
-    """Syncing and looking for installed formats would take a third of the time."""
-    monkeypatch.setattr("os.fsync", lambda descriptor: None)
-    monkeypatch.setattr("replaytool.sources.formats.entry_points", lambda group: [])
-
-
 def test_every_format_has_an_example():
     assert {format for format, _ in BUILDERS} == set(FORMATS), "add a builder in builders/"
 

@@ -63,6 +63,7 @@ def test_the_right_reading(collections, expected, converted, path):
     "path",
     [ALOHA, "generated/rlds/fractal_like/0.1.0", "../datasets/samples/lerobot/v21_g1_partial"],
 )
+@pytest.mark.slow
 def test_the_commands_with_jpeg(collections, out, path):
     source = collections / path
     shaping = ["--resize", "48x64", "--skip-bad"] * ("lerobot" in path)

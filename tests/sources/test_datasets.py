@@ -57,6 +57,7 @@ def field_of(key):
 
 
 @pytest.mark.parametrize("kind", ["minari", "d4rl", "robomimic", "diffusion_policy", "lerobot"])
+@pytest.mark.slow
 def test_every_data_set_agrees_with_its_librarys_reading(datasets, expected, converted, kind):
     paths = [path for path in expected if f"/{kind}/" in path]
     assert paths
@@ -278,6 +279,7 @@ def test_lerobot_versions_agree_and_frames_match_rows(datasets, expected, conver
     assert contents(converted(datasets / "generated/lerobot/v30")) == contents(new)
 
 
+@pytest.mark.slow
 def test_a_partial_lerobot_download_says_what_is_missing(datasets, expected, converted, out):
     path = "samples/lerobot/v21_g1_partial"
     with pytest.raises(

@@ -4,6 +4,7 @@ import random
 
 import pytest
 from expectations import ending
+from helpers import mostly_slow
 from layouts import CONTAINERS, SPELLINGS, flat, walks
 from numpy.testing import assert_array_equal
 
@@ -22,7 +23,7 @@ def check(path, episodes):
             assert_array_equal(found[name], rows, strict=True)
 
 
-@pytest.mark.parametrize(("name", "layout"), PAIRS)
+@pytest.mark.parametrize(("name", "layout"), mostly_slow(PAIRS, 23))
 def test_one_file(tmp_path, out, name, layout):
     if name in ("a.pt", "a.pth"):
         pytest.importorskip("torch")

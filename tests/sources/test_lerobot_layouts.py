@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from helpers import lengths, notes, values
+from helpers import lengths, mostly_slow, notes, values
 from PIL import Image
 
 from replaytool import ReplayError, convert
@@ -88,7 +88,7 @@ def times(count):
 
 
 @pytest.mark.parametrize(("fps", "more"), [(10, {}), (1, {"x264-params": "open-gop=1"})])
-@pytest.mark.parametrize("first", range(1, 16))
+@pytest.mark.parametrize("first", mostly_slow(range(1, 16), 6))
 def test_an_episode_may_start_at_any_frame(build, converted, first, fps, more):
     spans = [(0, first / fps), (first / fps, 20 / fps)]
     stamps = [np.arange(count) / fps for count in (first, 20 - first)]

@@ -26,6 +26,7 @@ def root(tmp_path):
 
 
 @pytest.mark.parametrize("version", LOADERS)
+@pytest.mark.slow
 def test_every_composed_episode_equals_what_minerl_loads(corpus, converted, version):
     composed = corpus / "minerl/composed"
     truth = json.loads((composed / f"ground_truth_minerl_{LOADERS[version]}.json").read_text())
@@ -57,6 +58,7 @@ def test_every_composed_episode_equals_what_minerl_loads(corpus, converted, vers
 
 
 @pytest.mark.parametrize("environment", ["MineRLNavigate-v0", "MineRLObtainDiamond-v0"])
+@pytest.mark.slow
 def test_the_three_versions_give_the_same_store(corpus, converted, environment):
     first, *others = (converted(corpus / "minerl/composed" / v / environment) for v in LOADERS)
     for other in others:
@@ -64,6 +66,7 @@ def test_the_three_versions_give_the_same_store(corpus, converted, environment):
         assert contents(other, ids=False) == contents(first, ids=False)
 
 
+@pytest.mark.slow
 def test_real_videos_decode_bit_for_bit(corpus):
     for name, expected in json.loads(
         (corpus / "minerl/samples/video_ground_truth.json").read_text()

@@ -20,6 +20,7 @@ def pixel_sum(rows):
     return rows.sum(dtype=np.float64) / (255 if rows.dtype == np.uint8 else 1)
 
 
+@pytest.mark.slow
 def test_every_demo_agrees_with_unitys_loader_or_with_the_causal_reading(demos, converted):
     files = json.loads((demos / "expected.json").read_text())["files"]
     assert len(files) == 16

@@ -13,6 +13,8 @@ from layouts import CONTAINERS, SPELLINGS, walks
 from replaytool import ReplayError, convert, verify
 from replaytool.errors import ReaderError
 
+pytestmark = pytest.mark.slow
+
 TRIALS = int(os.environ.get("REPLAYTOOL_MUTATIONS", "30"))
 SOURCES = [
     "frameworks/samples/mlagents/genA_Basic.demo",

@@ -254,6 +254,7 @@ def doubled(times, wrap):
     ],
     ids=["lists", "dicts", "deep", "repeated"],
 )
+@pytest.mark.slow
 def test_a_pickle_may_not_expand_without_end(saved, out, tree):
     with pytest.raises(ReplayError, match="run.pkl: .*(expands too far|holds objects)"):
         convert(saved({"obs": tree, "actions": [0, 1]}), out, format="pickle")

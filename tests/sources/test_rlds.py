@@ -121,6 +121,7 @@ def ids(path):
 
 @settings(max_examples=40)
 @given(st.data(), st.integers(1, 9), st.booleans(), st.sampled_from([12, 64, 1 << 16]))
+@pytest.mark.slow
 def test_values_are_those_that_protobuf_wrote(tmp_path_factory, data, rows, packed, run_bytes):
     kinds = ["bool", "int8", "uint8", "int32", "int64", "uint64", "float16", "float32"]
     shapes = st.sampled_from([(), (1,), (5,), (2, 3)])
@@ -251,6 +252,7 @@ def test_archives_and_workers_give_the_same(source, tmp_path, converted, kind):
     assert contents(converted(archive, jobs=2)) == contents(converted(source))
 
 
+@pytest.mark.slow
 def test_a_long_record_is_never_held_whole(tmp_path, out):
     steps = {"observation": np.ones((4000, 4096), np.float32), "action": np.ones(4000, int)}
     source = write_rlds(tmp_path / "toy", [[steps]])

@@ -55,6 +55,7 @@ def actions(store):
     return [each["action"].tolist() for each in store.episodes]
 
 
+@pytest.mark.slow
 def test_every_data_set_agrees_with_rllibs_reader_less_its_duplicates(corpus, converted):
     files = json.loads((corpus / "frameworks/samples/rllib/expected.json").read_text())["files"]
     assert len(files) == 22

@@ -178,6 +178,7 @@ def test_json_lines_that_are_cut_off(table, out):
 
 @pytest.mark.parametrize("name", ["a.json", "a.parquet"])
 @pytest.mark.parametrize("keys", ["obs actions rewards done", "obs action reward dones"])
+@pytest.mark.slow
 def test_some_of_rllibs_names_do_not_make_a_file_its_own(tmp_path, converted, name, keys):
     t = np.arange(60_000)  # more than is looked at to tell a format
     columns = dict(zip(keys.split(), [t / 7, t % 2, t * 0.0, t % 20_000 == 19_999], strict=True))

@@ -29,6 +29,7 @@ def write_pair(stem, lines, frames=None, fps=20, size=(36, 64)):
     return stem.parent
 
 
+@pytest.mark.slow
 def test_real_inputs_agree_with_vpts_own_code(corpus, tmp_path, converted):
     folder = corpus / "minerl/samples/basalt2022-jsonl"
     for name, truth in json.loads((folder / "ground_truth.json").read_text()).items():
