@@ -34,7 +34,7 @@ def collections(corpus):
 
 @pytest.fixture
 def expected(collections):
-    return json.loads((collections / "expected.json").read_text())
+    return json.loads((collections / "expected.json").read_bytes())
 
 
 @pytest.fixture

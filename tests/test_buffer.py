@@ -299,7 +299,7 @@ def test_a_buffer_of_version_1_opens_and_a_newer_one_is_refused(path, converted)
     assert set(batch["row_index"]) == {3} and batch["reward"][0] == 3 + 0.5 * 4
     assert_array_equal(batch["next_observation"][0, :, 0, 0], [5, 6])
     assert lengths(open_store(converted(path).path)) == [4]
-    saved = json.loads((path / "buffer.json").read_text())
+    saved = json.loads((path / "buffer.json").read_bytes())
     (path / "buffer.json").write_text(json.dumps(saved | {"replaytool_buffer": 2}))
     with pytest.raises(ReplayError, match="Upgrade replaytool"):
         ReplayBuffer(path)

@@ -103,7 +103,7 @@ def test_what_sources_know(corpus, converted, path, keys):
 
 def test_a_robots_joints_and_an_agents_branches(corpus, converted):
     source = corpus / "datasets/samples/lerobot/v21_g1_partial"
-    info = json.loads((source / "meta/info.json").read_text())
+    info = json.loads((source / "meta/info.json").read_bytes())
     store = converted(source, fields="action", skip_bad=True)
     assert store.metadata == {"robot_type": info["robot_type"]}
     assert store.fields["action"].names == np.ravel(info["features"]["action"]["names"]).tolist()

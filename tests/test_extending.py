@@ -17,7 +17,7 @@ from replaytool.errors import BadReplayError, ReaderError
 from replaytool.sources import FORMATS
 from replaytool.sources.base import Bad, End, Note, Options, Steps, Task
 
-PAGE = (ROOT / "docs/extending.md").read_text()
+PAGE = (ROOT / "docs/extending.md").read_text("utf-8")
 CODE = re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1]
 
 

@@ -58,7 +58,9 @@ def test_zarr_tensorstore_and_xarray_read_the_same_values(out, small_shards, com
 
 def test_the_reader_in_the_docs_reads_a_store(out, small_shards):
     store = write_store(out, [150, 9])
-    [code] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/format.md").read_text(), re.DOTALL)
+    [code] = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/format.md").read_text("utf-8"), re.DOTALL
+    )
     namespace = {}
     exec(code, namespace)
     found = namespace["read_episode"](out, 1)
@@ -106,7 +108,7 @@ def test_a_jpeg_arrays_neighbours_need_no_plug_in():
 
 def test_a_newer_format_is_refused(out):
     write_store(out, [2])
-    root = json.loads((out / "zarr.json").read_text())
+    root = json.loads((out / "zarr.json").read_bytes())
     root["attributes"]["replaytool"]["format_version"] = FORMAT_VERSION + 1
     (out / "zarr.json").write_text(json.dumps(root))
     with pytest.raises(ReplayError, match="Upgrade replaytool"):

@@ -42,7 +42,7 @@ def test_load_data_gives_what_minerls_own_does(corpus, tmp_path, version, loader
     for folder in (composed / version).glob("MineRL*"):
         convert(folder, tmp_path / f"{folder.name}.zarr")
     for path, expected in json.loads(
-        (composed / f"ground_truth_minerl_{loader}.json").read_text()
+        (composed / f"ground_truth_minerl_{loader}.json").read_bytes()
     ).items():
         if not path.startswith(version):
             continue

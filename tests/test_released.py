@@ -23,7 +23,7 @@ def release(request):
 
 @pytest.fixture
 def facts(release):
-    return json.loads((release / "facts.json").read_text())
+    return json.loads((release / "facts.json").read_bytes())
 
 
 def digests(objects):
@@ -68,7 +68,7 @@ def test_stores_grow_and_know_their_episodes(release, tmp_path, name):
 @each_store
 def test_the_same_episodes_are_written_as_the_same_bytes(release, tmp_path, monkeypatch, name):
     """So the release reads what is written today. Zstd's output may vary with its version."""
-    root = json.loads((release / name / "zarr.json").read_text())["attributes"]["replaytool"]
+    root = json.loads((release / name / "zarr.json").read_bytes())["attributes"]["replaytool"]
     random = os.urandom
     store_id = bytes.fromhex(root["store_id"])
     monkeypatch.setattr("os.urandom", lambda size: store_id if size == 16 else random(size))

@@ -40,7 +40,7 @@ FORMAT_HOMES = {
 TEXTS = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(
         ".__init__"
-    ): path.read_text()
+    ): path.read_text("utf-8")
     for path in (ROOT / "replaytool").rglob("*.py")
 }
 TREES = {module: ast.parse(text) for module, text in TEXTS.items()}

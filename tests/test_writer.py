@@ -161,7 +161,7 @@ def test_an_append_does_not_vouch_for_damage(out):
     write_store(out, [4])
     with open(out / "steps/reward/c.0", "r+b") as file:
         file.write(b"\1")
-    with pytest.raises(ReplayError, match="steps/reward/c.0: its bytes do not match"):
+    with pytest.raises(ReplayError, match="steps.reward.c.0: its bytes do not match"):
         write_store(out, [4], first=1, append=True)
     assert open_store(out).num_episodes == 1
 

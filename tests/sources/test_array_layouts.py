@@ -174,7 +174,7 @@ def test_a_size_that_zarr_only_declares_is_refused(sparse, tmp_path, out):
         [meta] = [
             p for p in (tmp_path / "a.zarr" / name).iterdir() if p.name in (".zarray", "zarr.json")
         ]
-        stated = json.loads(meta.read_text())
+        stated = json.loads(meta.read_bytes())
         meta.write_text(json.dumps(stated | {"shape": [10**12, *stated["shape"][1:]]}))
     with pytest.raises(ReplayError, match="most of it was never written"):
         convert(tmp_path / "a.zarr", out)

@@ -210,7 +210,7 @@ def test_maniskills_description_is_metadata_and_must_fit(copy_of, converted, out
     folder = copy_of("samples/maniskill/pickcube")
     metadata = converted(folder).episodes[1].metadata
     assert (metadata["env_id"], metadata["episode_id"]) == ("PickCube-v1", 1)
-    stated = json.loads((folder / "trajectory.json").read_text())
+    stated = json.loads((folder / "trajectory.json").read_bytes())
     stated["episodes"][1]["elapsed_steps"] = 7
     (folder / "trajectory.json").write_text(json.dumps(stated))
     with pytest.raises(ReplayError, match="traj_1: has 50 steps, and its JSON file states 7"):

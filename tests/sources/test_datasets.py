@@ -26,7 +26,7 @@ def datasets(corpus):
 
 @pytest.fixture
 def expected(datasets):
-    return json.loads((datasets / "expected.json").read_text())
+    return json.loads((datasets / "expected.json").read_bytes())
 
 
 @pytest.fixture
@@ -208,14 +208,14 @@ def test_diffusion_policy_zipped_or_partly_there(datasets, copied, tmp_path, con
     archive = shutil.make_archive(str(folder), "zip", folder)
     assert contents(converted(archive)) == contents(converted(datasets / PUSHT))
     (folder / "data/state/3.0").write_bytes((folder / "data/state/3.0").read_bytes()[:-20])
-    with pytest.raises(ReplayError, match="state/3.0: cut off"):
+    with pytest.raises(ReplayError, match="state.3.0: cut off"):
         convert(folder, out)
     (folder / "data/action/1.0").unlink()
     with pytest.raises(ReplayError, match="action/1.0: missing"):
         convert(folder, out)
     assert converted(folder, skip_bad=True).num_episodes == 202
     meta = folder / "data/state/.zarray"
-    meta.write_text(json.dumps(json.loads(meta.read_text()) | {"filters": [{"id": "pickle"}]}))
+    meta.write_text(json.dumps(json.loads(meta.read_bytes()) | {"filters": [{"id": "pickle"}]}))
     with pytest.raises(ReplayError, match="needs the codec 'pickle'"):
         convert(folder, out)
 
@@ -310,7 +310,7 @@ def test_a_partial_lerobot_download_says_what_is_missing(datasets, expected, con
 )
 def test_lerobot_metadata_is_not_trusted(copied, out, change, message):
     info = copied("generated/lerobot/v21") / "meta/info.json"
-    info.write_text(json.dumps(json.loads(info.read_text()) | change))
+    info.write_text(json.dumps(json.loads(info.read_bytes()) | change))
     with pytest.raises(ReplayError, match=f"info.json: .*{message}"):
         convert(info.parents[1], out)
 

@@ -169,7 +169,7 @@ def test_depth_images_are_read_from_tiff(build, converted):
 )
 def test_odd_metadata_is_named_and_not_called_damage(build, out, info, message):
     root = build([times(2)])
-    stated = json.loads((root / "meta/info.json").read_text())
+    stated = json.loads((root / "meta/info.json").read_bytes())
     (root / "meta/info.json").write_text(json.dumps(stated | info))
     with pytest.raises(ReplayError, match=message) as caught:
         convert(root, out)

@@ -29,7 +29,7 @@ def root(tmp_path):
 @pytest.mark.slow
 def test_every_composed_episode_equals_what_minerl_loads(corpus, converted, version):
     composed = corpus / "minerl/composed"
-    truth = json.loads((composed / f"ground_truth_minerl_{LOADERS[version]}.json").read_text())
+    truth = json.loads((composed / f"ground_truth_minerl_{LOADERS[version]}.json").read_bytes())
     stores = {folder.name: converted(folder) for folder in (composed / version).glob("MineRL*")}
     wanted = {path: expected for path, expected in truth.items() if path.startswith(version)}
     assert len(wanted) == sum(store.num_episodes for store in stores.values())
@@ -69,7 +69,7 @@ def test_the_three_versions_give_the_same_store(corpus, converted, environment):
 @pytest.mark.slow
 def test_real_videos_decode_bit_for_bit(corpus):
     for name, expected in json.loads(
-        (corpus / "minerl/samples/video_ground_truth.json").read_text()
+        (corpus / "minerl/samples/video_ground_truth.json").read_bytes()
     ).items():
         [file] = scan(corpus / "minerl/samples" / name, None, []).files
         assert count_frames(file) == expected["decoded_frames"]
@@ -110,7 +110,7 @@ def test_a_messy_copy_changes_nothing(root, tmp_path, converted):
     for stream in list(messy.iterdir()):
         metadata = stream / "metadata.json"
         metadata.write_text(
-            json.dumps(json.loads(metadata.read_text()), indent=1), "utf-8-sig", newline="\r\n"
+            json.dumps(json.loads(metadata.read_bytes()), indent=1), "utf-8-sig", newline="\r\n"
         )
         (stream / "recording.mp4").rename(stream / "recording.MP4")
         for litter in (

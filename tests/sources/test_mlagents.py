@@ -22,7 +22,7 @@ def pixel_sum(rows):
 
 @pytest.mark.slow
 def test_every_demo_agrees_with_unitys_loader_or_with_the_causal_reading(demos, converted):
-    files = json.loads((demos / "expected.json").read_text())["files"]
+    files = json.loads((demos / "expected.json").read_bytes())["files"]
     assert len(files) == 16
     for path, entry in files.items():
         store = converted(demos.parents[1] / path)

@@ -26,7 +26,7 @@ NAMES = {
 
 
 def test_every_file_agrees_with_mushrooms_loader(corpus, converted, out):
-    files = json.loads((corpus / "frameworks/samples/mushroom/expected.json").read_text())["files"]
+    files = json.loads((corpus / "frameworks/samples/mushroom/expected.json").read_bytes())["files"]
     assert len(files) == 19
     for path, expected in files.items():
         if not expected["transitions"]:
@@ -139,6 +139,6 @@ def test_no_format_runs_code_from_a_replay(tmp_path, out):
         with pytest.raises(ReplayError, match=f"{name}: holds no known replays"):
             convert(tmp_path / name, out)
     for name in ("c.msh", "d.json"):
-        with pytest.raises(ReplayError, match=f"{name}.*refused, since it asks for posix.mkdir"):
+        with pytest.raises(ReplayError, match=f"{name}.*refused, since it asks for .*mkdir"):
             convert(tmp_path / name, out)
     assert not (tmp_path / "ran").exists()

@@ -252,8 +252,8 @@ def test_an_imitation_file(saved, converted):
 @pytest.mark.parametrize("folder", ["v2_episodes", "v3_chunks"])
 def test_dreamer_agrees_with_the_environments_own_log(corpus, converted, folder):
     dreamer = corpus / "datasets/generated/dreamer"
-    log = json.loads((dreamer / "env_side_log.json").read_text())[folder]
-    expected = json.loads((corpus / "datasets/expected.json").read_text())[
+    log = json.loads((dreamer / "env_side_log.json").read_bytes())[folder]
+    expected = json.loads((corpus / "datasets/expected.json").read_bytes())[
         f"generated/dreamer/{folder}"
     ]
     store = converted(dreamer / folder)

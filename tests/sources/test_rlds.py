@@ -203,7 +203,7 @@ def test_a_damaged_shard_costs_only_its_own_episodes(source, out, change, cause,
 
 
 def restate(source, **changes):
-    stated = json.loads((path := source / "dataset_info.json").read_text())
+    stated = json.loads((path := source / "dataset_info.json").read_bytes())
     stated["splits"][0] |= changes
     path.write_text(json.dumps(stated))
 
@@ -267,7 +267,7 @@ def test_zero_rewards_make_no_filler_where_the_action_cannot_be_read(tmp_path, c
     source = write_rlds(
         tmp_path / "toy", [[walk(0, last_action=7) | {"reward": np.zeros(4, "f4")}]]
     )
-    described = json.loads((source / "features.json").read_text())
+    described = json.loads((source / "features.json").read_bytes())
     steps = described["featuresDict"]["features"]["steps"]["sequence"]["feature"]
     steps["featuresDict"]["features"]["action"]["tensor"]["shape"] = {"dimensions": ["-1"]}
     (source / "features.json").write_text(json.dumps(described))

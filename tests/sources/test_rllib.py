@@ -45,7 +45,7 @@ def run(tmp_path):
     def write(lines, name=NAME):
         (tmp_path / "run").mkdir(exist_ok=True)
         text = "".join(f"{line if isinstance(line, str) else json.dumps(line)}\n" for line in lines)
-        (tmp_path / "run" / name).write_text(text)
+        (tmp_path / "run" / name).write_bytes(text.encode())
         return tmp_path / "run"
 
     return write
@@ -57,7 +57,7 @@ def actions(store):
 
 @pytest.mark.slow
 def test_every_data_set_agrees_with_rllibs_reader_less_its_duplicates(corpus, converted):
-    files = json.loads((corpus / "frameworks/samples/rllib/expected.json").read_text())["files"]
+    files = json.loads((corpus / "frameworks/samples/rllib/expected.json").read_bytes())["files"]
     assert len(files) == 22
     for path, expected in files.items():
         store = converted(corpus / "frameworks" / path)

@@ -32,7 +32,7 @@ def write_pair(stem, lines, frames=None, fps=20, size=(36, 64)):
 @pytest.mark.slow
 def test_real_inputs_agree_with_vpts_own_code(corpus, tmp_path, converted):
     folder = corpus / "minerl/samples/basalt2022-jsonl"
-    for name, truth in json.loads((folder / "ground_truth.json").read_text()).items():
+    for name, truth in json.loads((folder / "ground_truth.json").read_bytes()).items():
         source = write_pair(tmp_path / name[:5] / name, [], truth["lines"] + 1, size=(16, 16))
         shutil.copyfile(folder / name, source / name)
         store = converted(source)
