@@ -128,6 +128,10 @@ if sys.platform != "win32":
         """A file at or under `path` that cannot be replaced or removed, since it is open."""
         return None
 
+    def may_be_in_use(error: OSError) -> bool:
+        """Whether a refusal may come from a holder that `held_file` cannot see."""
+        return False
+
     def is_too_long(path: object) -> bool:
         """Whether a path that the system does not find may just be past its limit of length."""
         return False
@@ -207,6 +211,7 @@ if sys.platform != "win32":
 
 else:
     import msvcrt
+    import stat
     import subprocess
     from ctypes.wintypes import DWORD, HANDLE, LPCWSTR, LPVOID
 
@@ -219,7 +224,7 @@ else:
     _MAX_FOLDER_CHARACTERS = 247
     _ACTIVE = re.compile(r'["“”„`\r\n]|(?<=\$)[({]|%(?=.*%)')
     _DELETE, _SHARE_ALL, _OPEN_EXISTING, _NO_HANDLE = 0x10000, 7, 3, HANDLE(-1).value
-    _SHARING_VIOLATION, _END_OF_FILE = 32, 38
+    _ACCESS_DENIED, _SHARING_VIOLATION, _END_OF_FILE = 5, 32, 38
 
     class _Overlapped(ctypes.Structure):
         _fields_ = (("status", LPVOID * 2), ("offset", ctypes.c_uint64), ("event", HANDLE))
@@ -293,6 +298,11 @@ else:
                 return file
         return None
 
+    def may_be_in_use(error: OSError) -> bool:
+        # A shell's working folder gives the first. A rename over any open file gives the second.
+        is_denied_rename = error.winerror == _ACCESS_DENIED and error.filename2 is not None
+        return error.winerror == _SHARING_VIOLATION or is_denied_rename
+
     def is_too_long(path: object) -> bool:
         has_limit = not getattr(ctypes.windll.ntdll, "RtlAreLongPathsEnabled", bool)() & 1
         return has_limit and len(str(path)) > _MAX_FOLDER_CHARACTERS
@@ -335,7 +345,9 @@ else:
 
     def is_broken_pipe(error: OSError) -> bool:
         from_c_runtime = error.errno == errno.EINVAL and not (error.filename or error.winerror)
-        return from_c_runtime or isinstance(error, BrokenPipeError)
+        return (from_c_runtime and stat.S_ISFIFO(os.fstat(1).st_mode)) or isinstance(
+            error, BrokenPipeError
+        )
 
     def command_line(words: Iterable[str]) -> str:
         """For both cmd and PowerShell. What either would run even inside quotes becomes `?`."""
@@ -346,4 +358,5 @@ else:
         return word if re.fullmatch(r"[\w=./\\:+-]+", word) else f'"{word}{backslashes}"'
 
     def expanded(path: Path) -> list[Path]:
-        return [path] if path.exists() else [*map(Path, sorted(glob.glob(str(path))))] or [path]
+        pattern = str(path).replace("[", "[[]")  # only * and ? are wildcards here
+        return [path] if path.exists() else [*map(Path, sorted(glob.glob(pattern)))] or [path]

@@ -5,6 +5,8 @@ import itertools
 import multiprocessing
 import operator
 import os
+import shutil
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +21,7 @@ from helpers import (
     files_of,
     lengths,
     posix_only,
+    python,
     windows_only,
     write_npz,
     write_store,
@@ -197,6 +200,97 @@ def test_a_recording_outlasts_a_reader(out, monkeypatch, mode, reader_stays):
     (create_store(out, append=True) if reader_stays else writer).close()
     assert lengths(open_store(out)) == [5, 6, 7][mode == "overwrite" :] and verify(out).ok
     assert os.listdir(out.parent) == ["out.zarr"]
+
+
+def waiting(out, **mode):
+    """A writer with an episode that a reader holds up, and a list that holds the reader."""
+    views = [write_store(out, [5]).episodes[0]["reward"]]
+    writer = create_store(out, **mode or {"append": True})
+    writer.add_episode(episode(6, 6))
+    with pytest.raises(ReplayError, match=IN_USE):
+        writer.commit()
+    return writer, views
+
+
+def committed(out):
+    create_store(out, append=True).close()
+    assert verify(out).remarks == [] and os.listdir(out.parent) == [out.name]
+    return lengths(open_store(out))
+
+
+@windows_only
+def test_waiting_episodes_outlast_ctrl_c(out, monkeypatch):
+    writer, views = waiting(out)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(system.time, "sleep", lambda _: signal.default_int_handler(2, None))
+        writer.close()
+    assert "recorded episodes wait here" in cli("verify", out).stdout
+    views.clear()
+    assert committed(out) == [5, 6]
+
+
+@windows_only
+@pytest.mark.parametrize("ending", ["os._exit(0)", "sys.exit()"])
+def test_waiting_episodes_outlast_their_program(out, ending):
+    view = write_store(out, [5]).episodes[0]["reward"]
+    code = f"""
+        import contextlib, os, sys, warnings, helpers, replaytool
+
+        warnings.simplefilter("default")
+        os.dup2(1, 2)
+        writer = replaytool.create_store(sys.argv[1], append=True)
+        for length in (6, 7):
+            writer.add_episode(helpers.episode(length, length))
+            with contextlib.suppress(replaytool.ReplayError):
+                writer.commit()
+        {ending}
+        """
+    assert "Traceback" not in python(code, out)
+    del view
+    assert committed(out) == [5, 6, 7]
+
+
+@windows_only
+def test_a_program_that_works_in_a_store_only_postpones_its_overwrite(out):
+    write_store(out, [5])
+    command = [sys.executable, "-c", "print(flush=True); input()"]
+    with subprocess.Popen(command, cwd=out, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as shell:
+        shell.stdout.readline()
+        with pytest.raises(ReplayError, match=f"{IN_USE}.*safe beside the store"):
+            write_store(out, [6], overwrite=True)
+        shell.communicate(b"\n")
+    assert committed(out) == [6]
+
+
+@windows_only
+@pytest.mark.parametrize("mode", ["append", "overwrite"])
+@pytest.mark.parametrize("obstacle", ["another store", "a missing file"])
+def test_waiting_episodes_are_neither_dropped_nor_forced_in(tmp_path_factory, out, mode, obstacle):
+    writer, views = waiting(out, **{mode: True})
+    with pytest.raises(ReplayError, match=IN_USE):
+        writer.close()
+    views.clear()
+    moved = out.with_name(".out.zarr.partial") / "store/steps/reward/c.0"
+    moved, aside = out if obstacle == "another store" else moved, tmp_path_factory.mktemp("aside")
+    moved.rename(aside / "moved")
+    if obstacle == "another store":
+        write_store(aside / "other.zarr", [9])
+        (aside / "other.zarr").rename(out)
+    before = contents(out)
+    with pytest.raises(ReplayError, match="recorded episodes wait here, but"):
+        create_store(out, append=True)
+    assert contents(out) == before
+    if obstacle == "another store":
+        shutil.rmtree(out)
+    (aside / "moved").rename(moved)
+    assert committed(out) == [5, 6][mode == "overwrite" :]
+
+
+@windows_only
+def test_brackets_are_no_wildcards(tmp_path, out):
+    write_npz(tmp_path / "run[1]", [3]), write_npz(tmp_path / "run1", [4])
+    assert cli("convert", tmp_path / "run[1]/*.npz", out).exit_code == 0
+    assert lengths(open_store(out)) == [3]
 
 
 def test_a_buffer_drops_its_old_files_once_no_reader_holds_them(tmp_path):

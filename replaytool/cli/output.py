@@ -27,7 +27,7 @@ def _print(text: str, style: str, stderr: bool) -> None:
     encoding = stream.encoding or "utf-8"
     if not "▁".encode(encoding, "ignore"):  # as when Windows redirects to a file
         text = text.translate(_PLAIN_BARS)
-    text = text.encode(encoding, "replace").decode(encoding)
+    text = text.encode(encoding, "backslashreplace").decode(encoding)
     if style and stream.isatty():
         console(stderr).print(Text(text, style))
     else:

@@ -12,6 +12,8 @@ from replaytool import system
 from replaytool.errors import DiskError, InUseError, too_long
 
 _NO_LINKS = errno.EPERM, errno.ENOTSUP, errno.EXDEV, errno.ENOSYS, errno.EINVAL
+_IN_USE = "a program has it open, and Windows cannot replace a file that is in use"
+_LET_GO = "End that program, or `del` the store and its arrays, then run again"
 _MAX_WRITE_BYTES = 1 << 30  # macOS refuses twice as much
 
 
@@ -29,14 +31,13 @@ def writing(path: Path) -> Iterator[None]:
 def _explained(path: Path, error: OSError) -> DiskError:
     for name in filter(None, (error.filename2, error.filename)):
         if isinstance(error, PermissionError) and (held := system.held_file(Path(name))):
-            return InUseError(
-                f"{held}: a program has it open, and Windows cannot replace a file that is in use",
-                remedy="End that program, or `del` the store and its arrays, then run again",
-            )
+            return InUseError(f"{held}: {_IN_USE}", remedy=_LET_GO)
         if isinstance(error, FileNotFoundError) and (reason := too_long(name)):
             return reason
+    if system.may_be_in_use(error):
+        return InUseError(f"{path}: it is read-only, or {_IN_USE}", remedy=_LET_GO)
     full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-    remedy = "Free some space" if full else "Check the folder and its permissions"
+    remedy = "Free some space" if full else "Check the path and its permissions"
     cause = error.strerror or error
     return DiskError(f"{path}: cannot be written ({cause}). {remedy}, then run again.")
 

@@ -31,7 +31,7 @@ COMMIT_SECONDS = 5.0
 COMMIT_BYTES = 512 << 20
 _IDLE_PER_COMMIT = 20  # on a slow disk, commits take at most a twentieth of the time
 _HOW_TO_PUBLISH = (
-    "The new episodes are safe beside the store. Once nothing reads it, add them with "
+    "The new episodes are safe beside the store. Once nothing reads it, commit them with "
     "create_store(path, append=True).close()"
 )
 
@@ -184,10 +184,11 @@ class Recording:
         self._check_open()
         began = time.monotonic()
         with suppress(InUseError):
-            self._transaction.commit()  # one that failed halfway is finished before more is added
+            # One that failed halfway is finished before more is added.
+            self._transaction.commit_or_postpone()
         self._stage()
         try:
-            self._transaction.commit()
+            self._transaction.commit_or_postpone()
         finally:
             now = time.monotonic()
             self._commit_due = now + max(COMMIT_SECONDS, _IDLE_PER_COMMIT * (now - began))
@@ -215,19 +216,16 @@ class Recording:
         with self._lock:
             if self.closed:
                 return
-            is_postponed = False
             try:
                 self.commit()
             except InUseError as error:
                 if self._unstaged:
                     raise
-                self._transaction.postpone()
-                is_postponed = True
                 raise InUseError(error.cause, remedy=_HOW_TO_PUBLISH) from error
             finally:
                 self.closed = True
                 self._spool.close()
-                self._transaction.close(keep_work=is_postponed)
+                self._transaction.close(keep_work=False)
 
     def _check_open(self) -> None:
         if self.closed:

@@ -8,10 +8,11 @@ import json
 import os
 import shutil
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from replaytool.errors import ArgumentError, ExistsError, ReplayError
+from replaytool.errors import ArgumentError, ExistsError, InUseError, ReplayError
 from replaytool.layout.arrays import ArraySpec
 from replaytool.layout.manifest import METADATA, Manifest, is_store, read_manifest
 from replaytool.layout.shards import Shard, check_files
@@ -30,6 +31,11 @@ class Journal(NamedTuple):
 
 def work_folder(path: Path) -> Path:
     return path.with_name(f".{path.name}.partial")
+
+
+def postponement(path: Path) -> Path:
+    """The file that exists while recorded episodes wait for a store's readers to let go."""
+    return work_folder(path) / "postponed"
 
 
 def check_output(path: Path, overwrite: bool, append: bool) -> bool:
@@ -64,7 +70,7 @@ class Transaction:
         work = work_folder(path)
         self.scratch = work / "scratch"
         self._staged, self._aside, self._journal = work / "store", work / "old", work / "journal"
-        self._successor, self._postponed = work / "new", work / "postponed"
+        self._successor, self._postponed = work / "new", postponement(path)
         self._lock = Lock(work, path)
         self.base: Manifest | None = None
         self.manifest: Manifest | None = None
@@ -83,19 +89,45 @@ class Transaction:
         if self._postponed.exists():
             self._publish_postponed()
 
-    def postpone(self) -> None:
-        """Leave the staged store for the next writer to publish."""
-        self._record(self._postponed, None)
+    def commit_or_postpone(self) -> None:
+        """If a reader is in the way, the staged store is kept for this writer or the next."""
+        if self._postponed.exists():
+            self._postpone()  # so that it describes whatever the commit below publishes
+        try:
+            self.commit()
+        except InUseError:
+            self._postpone()
+            raise
+        if self._postponed.exists():
+            disk.remove(self._postponed)
+
+    def _postpone(self) -> None:
+        self._record(self._postponed, _checksum_of(self.path))
 
     def _publish_postponed(self) -> None:
+        """Any doubt is an error, since these episodes exist nowhere else."""
         journal, overwrite = _read_journal(self._postponed), self._overwrite
-        if journal and journal.base_checksum is not None and is_store(self.path):
-            self.base = read_manifest(self.path)
-        if journal and self.resume(journal):
-            self._overwrite = True
+        if not (journal and self.is_published(journal.manifest)):
+            if not journal:
+                raise self._stranded("their record cannot be read")
+            # An overwrite may also find that the store it would have replaced is gone.
+            if _checksum_of(self.path) not in (journal.progress, journal.base_checksum):
+                raise self._stranded("the store that they were meant for has changed")
+            self.base = None if journal.base_checksum is None else read_manifest(self.path)
+            try:
+                self._check_staged(journal.manifest)
+            except ReplayError as error:
+                raise self._stranded(error.cause.rstrip(".")) from error
+            self.manifest, self._overwrite = journal.manifest, True
             self.commit()
         self.base, self.manifest, self._overwrite = None, None, overwrite
         disk.remove(self._postponed)
+
+    def _stranded(self, reason: str) -> ReplayError:
+        return ReplayError(
+            f"{self._postponed.parent}: recorded episodes wait here, but {reason}",
+            remedy="Mend that and run again, or delete this folder to give them up",
+        )
 
     @property
     def has_work(self) -> bool:
@@ -129,18 +161,20 @@ class Transaction:
 
     def resume(self, journal: Journal) -> bool:
         """Carry on from a journal, if its base and all its files are still there."""
-        manifest = journal.manifest
         if journal.base_checksum != (self.base and self.base.checksum):
             return False
         try:
-            for array in manifest.arrays.values():
-                old = _rows_of(self.base, array.path)
-                for number in range(old // array.shard_rows, array.num_shards):
-                    Shard(self.root_of(array, number), array, manifest.store_id, number)
+            self._check_staged(journal.manifest)
         except ReplayError:
             return False
-        self.manifest = manifest
+        self.manifest = journal.manifest
         return True
+
+    def _check_staged(self, manifest: Manifest) -> None:
+        for array in manifest.arrays.values():
+            old = _rows_of(self.base, array.path)
+            for number in range(old // array.shard_rows, array.num_shards):
+                Shard(self.root_of(array, number), array, manifest.store_id, number)
 
     def forget(self, spools_too: bool = False) -> None:
         """Drop whatever is staged."""
@@ -201,7 +235,8 @@ class Transaction:
         disk.sync_folders(self.path.parent)
         if self.base is None:
             disk.remove(self._staged)  # after a swap, this is the old store
-            disk.remove(self._aside)
+            with suppress(InUseError):  # `close` tries again
+                disk.remove(self._aside)
         self.base = manifest
 
     def is_published(self, manifest: Manifest) -> bool:
@@ -268,7 +303,8 @@ class Transaction:
     def close(self, keep_work: bool) -> None:
         """Release the lock. The journal goes last, so that it outlives all it describes."""
         try:
-            if not keep_work and not (self._aside.exists() and not os.path.lexists(self.path)):
+            is_between_renames = self._aside.exists() and not os.path.lexists(self.path)
+            if not (keep_work or is_between_renames or self._postponed.exists()):
                 for path in (self.scratch, self._staged, self._aside, self._journal):
                     disk.remove(path)
         finally:
@@ -281,6 +317,10 @@ def _read_journal(path: Path) -> Journal | None:
         return Journal(Manifest.from_json(record["manifest"]), record["progress"], record["base"])
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return None
+
+
+def _checksum_of(path: Path) -> int | None:
+    return read_manifest(path).checksum if is_store(path) else None
 
 
 def _rows_of(manifest: Manifest | None, path: str) -> int:

@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from replaytool.arguments import as_array, flag
-from replaytool.errors import ArgumentError, ArgumentTypeError
+from replaytool.errors import ArgumentError, ArgumentTypeError, close_or_warn
 from replaytool.fields import BLOCK_BYTES, Array, flatten, is_observation
 from replaytool.schema import TEXT
 from replaytool.store.choices import CodecArgument, Compress
@@ -67,7 +67,7 @@ class Writer:
         self._is_concurrent = False
         self._enders: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self._has_ended = False
-        weakref.finalize(self, recording.close)
+        weakref.finalize(self, close_or_warn, recording.close, recording.path.parent)
 
     def add_episode(
         self,

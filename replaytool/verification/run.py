@@ -23,6 +23,7 @@ from replaytool.reader.store import Store, open_store
 from replaytool.sources.base import Format, Options
 from replaytool.sources.files import closing_archives
 from replaytool.sources.formats import all_formats
+from replaytool.store.transaction import postponement
 from replaytool.units import counted
 from replaytool.verification.files import Finding, Inspection
 from replaytool.verification.lossy import Loss
@@ -85,6 +86,9 @@ def verify(
         verdict = Verdict(list(inspection.damage(advance)))
         if verdict.ok:
             verdict.remarks += inspection.remarks()
+            if (record := postponement(root)).exists():
+                text = f"{record.parent}: recorded episodes wait here for the store's next writer."
+                verdict.remarks.append(Finding(text, str(record.parent)))
             if paths:
                 _compare(open_store(root, mmap=False), paths, format, jobs, verdict, on_progress)
     finally:

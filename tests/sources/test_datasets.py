@@ -211,7 +211,7 @@ def test_diffusion_policy_zipped_or_partly_there(datasets, copied, tmp_path, con
     with pytest.raises(ReplayError, match="state.3.0: cut off"):
         convert(folder, out)
     (folder / "data/action/1.0").unlink()
-    with pytest.raises(ReplayError, match="action/1.0: missing"):
+    with pytest.raises(ReplayError, match="action.1.0: missing"):
         convert(folder, out)
     assert converted(folder, skip_bad=True).num_episodes == 202
     meta = folder / "data/state/.zarray"

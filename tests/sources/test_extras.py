@@ -38,11 +38,11 @@ def extras_named(*command):
     """Install whatever the command asks for, until it works."""
     named = []
     while True:
-        with only(named):
+        with only([extra for each in named for extra in each.split(",")]):
             result = cli(*command)
         if result.exit_code == 0:
             return named
-        asked = re.findall(r"replaytool\[(\w+)\]", result.stderr)
+        asked = re.findall(r"replaytool\[([\w,]+)\]", result.stderr)
         assert asked and asked[0] not in named, result.stderr
         named.append(asked[0])
 

@@ -99,7 +99,7 @@ def _is_record(line: bytes) -> bool:
 
 def _is_parquet(file: File, unopened: dict[File, BadReplayError]) -> bool:
     try:
-        with open_parquet(file, "rllib") as table:
+        with open_parquet(file, "rllib,tables") as table:  # it may turn out to be either
             names = set(table.schema_arrow.names)
     except BadReplayError as error:
         unopened[file] = error
