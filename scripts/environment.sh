@@ -21,3 +21,8 @@ pip_unpinned() {
 pip_install() {
     pip_unpinned "$@" --constraint "${VERSIONS:-constraints.txt}"
 }
+
+files_in_ram() {  # if there is a GiB of it: the tests write and sync many small files
+    room=$(df -Pk /dev/shm 2> /dev/null | awk 'NR == 2 { print $4 }') || true
+    [ "${room:-0}" -lt 1048576 ] || export TMPDIR=${TMPDIR:-/dev/shm}
+}
