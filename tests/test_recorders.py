@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
-from helpers import contents, lengths, python, values
+from helpers import contents, lengths, mostly_slow, python, values
 from numpy.testing import assert_array_equal
 
 from replaytool import ReplayError, open_store
@@ -87,7 +87,7 @@ def test_an_early_reset_or_close_keeps_an_unfinished_episode(out):
 
 
 @pytest.mark.filterwarnings("ignore:.*multi-threaded")
-@pytest.mark.parametrize("vector", [SyncVectorEnv, AsyncVectorEnv])
+@pytest.mark.parametrize("vector", mostly_slow([SyncVectorEnv, AsyncVectorEnv], 2))
 @pytest.mark.parametrize("mode", AutoresetMode)
 def test_vector_environments_in_each_autoreset_mode(out, monkeypatch, vector, mode):
     monkeypatch.setattr(spool, "MAX_BUFFERED_BYTES", 0)  # so that open episodes span commits

@@ -52,6 +52,7 @@ def test_past_the_memory_limit_only_quantiles_are_estimated(store, monkeypatch):
 
 
 @pytest.mark.parametrize("sample_bytes", [0, 1 << 20])
+@pytest.mark.slow
 def test_the_sample_stays_within_its_size_however_wide_the_rows(out, monkeypatch, sample_bytes):
     monkeypatch.setattr(statistics, "SAMPLE_BYTES", sample_bytes)
     monkeypatch.setattr(statistics, "_BLOCK_VALUES", 10_000)

@@ -7,7 +7,7 @@ import h5py
 import numpy as np
 import pytest
 from expectations import check_reading
-from helpers import cli, contents, lengths, notes, total, values
+from helpers import cli, contents, lengths, mostly_slow, notes, total, values
 from numpy.testing import assert_array_equal
 
 from replaytool import ReplayError, convert, open_store
@@ -47,7 +47,7 @@ def test_every_entry_of_these_formats_is_tested(expected):
     assert sorted(listed) == sorted([*ENTRIES, ARRAY_RECORD])
 
 
-@pytest.mark.parametrize("path", ENTRIES)
+@pytest.mark.parametrize("path", mostly_slow(ENTRIES, 4))
 def test_the_right_reading(collections, expected, converted, path):
     truth, store = expected[path], converted(collections / path)
     assert store.conversions[0]["sources"][0]["format"] == truth["format"].split("-")[0]
@@ -91,6 +91,7 @@ def stored_files(store, name):
         ("../datasets/generated/minari/stillimage/hdf5-v0", {}),
     ],
 )
+@pytest.mark.slow
 def test_a_sources_own_jpeg_files_are_kept(collections, converted, path, options):
     source = collections / path
     kept, raw = converted(source, codec="jpeg", options=options), converted(source, options=options)

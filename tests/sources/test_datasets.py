@@ -96,6 +96,7 @@ def test_every_data_set_agrees_with_its_librarys_reading(datasets, expected, con
 
 
 @pytest.mark.parametrize("name", ["cartpole", "dictimage"])
+@pytest.mark.slow
 def test_minaris_three_payloads_agree(datasets, copied, converted, name):
     hdf5, arrow = (
         converted(datasets / f"generated/minari/{name}/{kind}-v0") for kind in ("hdf5", "arrow")

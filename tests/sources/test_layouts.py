@@ -39,7 +39,7 @@ def test_one_file(tmp_path, out, name, layout):
         check(out, episodes)
 
 
-@pytest.mark.parametrize("name", CONTAINERS)
+@pytest.mark.parametrize("name", mostly_slow(CONTAINERS, 7))
 def test_a_file_for_each_episode(tmp_path, out, name):
     if name in ("a.pt", "a.pth"):
         pytest.importorskip("torch")
