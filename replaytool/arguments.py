@@ -13,6 +13,7 @@ import numpy as np
 import numpy.typing as npt
 
 from replaytool.errors import ArgumentError, ArgumentTypeError, OutOfRangeError
+from replaytool.versions import to_array
 
 Names: TypeAlias = str | Iterable[str]
 
@@ -58,7 +59,7 @@ def flag(name: str, value: Any, remedy: str) -> bool:
 
 def as_array(name: str, value: Any) -> npt.NDArray[Any]:
     try:
-        return np.asarray(value)
+        return to_array(value)
     except (RuntimeError, TypeError, ValueError) as error:
         raise ArgumentError(f"{name!r} cannot be made into an array: {error}") from error
 
@@ -85,7 +86,7 @@ def as_names(argument: str, value: Names) -> list[str]:
     names = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
     if not all(isinstance(name, str) for name in names):
         raise ArgumentTypeError(f"{argument} takes a string or a list of strings, not {value!r}.")
-    return names
+    return [str(name) if isinstance(name, np.str_) else name for name in names]
 
 
 def as_path(path: str | os.PathLike[str]) -> Path:

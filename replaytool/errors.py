@@ -59,7 +59,7 @@ class InUseError(DiskError):
 
 
 class MissingExtraError(ReplayError, ImportError):
-    """An optional dependency is not installed."""
+    """An optional dependency is not installed, is too old, or cannot be imported."""
 
 
 class DamagedStoreError(ReplayError):
@@ -125,20 +125,21 @@ def nearest(name: str, choices: Iterable[str]) -> str:
     )
 
 
-def require(module: str, extra: str, having: str | None = None) -> Any:
-    """Import an optional dependency, or say which extra brings it.
-
-    `having` is an attribute that releases which are too old lack.
-    """
-    remedy = f'In replaytool\'s checkout, run: pip install ".[{extra}]"'
+def require(module: str, extra: str) -> Any:
+    """Import an optional dependency, or raise an error that says how to get a working one."""
     try:
-        found = late_import(module)
+        return late_import(module)
     except ImportError as error:
-        raise MissingExtraError(
-            f"This needs {module}, which comes with the extra replaytool[{extra}]. {remedy}"
-        ) from error
-    if having and not hasattr(found, having):
-        raise MissingExtraError(
-            f"The installed {module} is too old for the extra replaytool[{extra}]. {remedy}"
+        is_absent = isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(
+            f"{error.name}."
         )
-    return found
+        if is_absent:
+            raise MissingExtraError(
+                f"This needs {module}, which comes with the extra replaytool[{extra}]. "
+                f'In replaytool\'s checkout, run: pip install ".[{extra}]"'
+            ) from error
+        raise MissingExtraError(
+            f"{module}, which replaytool[{extra}] uses, is installed but cannot be imported "
+            f"({error})",
+            remedy="Install a version of it that suits the other libraries, NumPy above all",
+        ) from error

@@ -70,7 +70,9 @@ def resize(frames: Array, axes: tuple[int, int], size: tuple[int, int]) -> Array
 @lru_cache(maxsize=16)
 def _taps(source: int, target: int, clamp_weight: bool) -> tuple[Array, Array, Array]:
     """For each target pixel: its two source pixels, and the weight of the second."""
-    centre = ((np.arange(target) + 0.5) * (1 / (target / source)) - 0.5).astype(np.float32)
+    centre = ((np.arange(target, dtype=np.int64) + 0.5) * (1 / (target / source)) - 0.5).astype(
+        np.float32
+    )
     first = np.floor(centre).astype(np.intp)
     fraction = (centre - first).astype(np.float32)
     if clamp_weight:

@@ -115,7 +115,7 @@ class Jpegs:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if self.pixels is not None:
-            return np.asarray(self.pixels, dtype, copy=copy)
+            return np.array(self.pixels, dtype) if copy else np.asarray(self.pixels, dtype)
         pixels = np.empty(self.shape, np.uint8)
         for frame, file in zip(pixels, self.files, strict=True):
             decode_into(frame, file or b"")

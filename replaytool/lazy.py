@@ -17,7 +17,11 @@ system.hold_across_forks(_importing)
 def late_import(module: str) -> Any:
     """Import a module on first use, safely even if another thread forks meanwhile."""
     with _importing:
-        return import_module(module)
+        try:
+            return import_module(module)
+        except (AttributeError, RuntimeError, TypeError, ValueError) as error:
+            # A library that was built for another NumPy fails so, and no replay is to blame.
+            raise ImportError(f"{module} fails to import ({error})", name=module) from error
 
 
 class cached(Generic[T]):

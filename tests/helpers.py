@@ -1,6 +1,7 @@
 """Small inputs that the tests build for themselves, and ways to compare stores."""
 
 import hashlib
+import inspect
 import json
 import os
 import shutil
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import textwrap
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,6 +18,7 @@ from click.testing import CliRunner
 from replaytool import Store, create_store, open_store
 from replaytool.cli import main
 from replaytool.show.clip import write_clip
+from replaytool.versions import has_zarr_3, to_array
 
 ROOT = Path(__file__).parents[1]
 WINDOWS = sys.platform == "win32"
@@ -27,6 +30,7 @@ def posix_only(reason):
 
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+needs_zarr_3 = pytest.mark.skipif(not has_zarr_3(), reason="zarr-python 2 cannot open a store")
 windows_only = pytest.mark.skipif(not WINDOWS, reason="only Windows behaves so")
 
 
@@ -101,6 +105,13 @@ def values(store, name):
     return np.array(field.categories)[rows] if field and field.categories else rows
 
 
+def assert_identical(found, expected, err_msg=""):
+    """Compare values, shapes and dtypes. NumPy 1.23 has no `strict=True` for that."""
+    found, expected = np.asarray(found), to_array(expected)
+    assert (found.dtype, found.shape) == (expected.dtype, expected.shape), err_msg
+    np.testing.assert_array_equal(found, expected, err_msg)
+
+
 def total(store, parent):
     names = [name for name in store.fields if name == parent or name.startswith(f"{parent}/")]
     return sum(values(store, name).sum(dtype=np.float64) for name in names)
@@ -144,7 +155,35 @@ def notes(store):
 
 
 def cli(*arguments):
-    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+    """Run a command. The result's `output` has both its `stdout` and its `stderr`."""
+    mixes_by_default = "mix_stderr" in inspect.signature(CliRunner).parameters  # click 8.1
+    runner = CliRunner(mix_stderr=False) if mixes_by_default else CliRunner()
+    result = runner.invoke(main, list(map(str, arguments)), catch_exceptions=False)
+    output = result.stdout + result.stderr if mixes_by_default else result.output
+    return SimpleNamespace(
+        exit_code=result.exit_code, stdout=result.stdout, stderr=result.stderr, output=output
+    )
+
+
+def zarr_group(path, zarr_format):
+    """Create a group with the installed zarr-python, or skip if it cannot write that format."""
+    import zarr
+
+    if has_zarr_3():
+        return zarr.open_group(path, mode="w", zarr_format=zarr_format)
+    if zarr_format == 3:
+        pytest.skip("only zarr-python 3 writes Zarr's format 3")
+    return zarr.open_group(str(path), mode="w")
+
+
+def add_zarr_array(group, name, data, write_empty_chunks=False, **options):
+    """Add an array to a `zarr_group`. Version 2 compresses with Blosc, whatever is asked."""
+    if has_zarr_3():
+        config = {"write_empty_chunks": write_empty_chunks}
+        group.create_array(name, data=data, config=config, **options)
+    else:
+        options.pop("compressors", None)
+        group.array(name, data, write_empty_chunks=write_empty_chunks, **options)
 
 
 def words_of(command):

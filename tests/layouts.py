@@ -11,9 +11,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.feather
 import pyarrow.parquet
-import zarr
+from helpers import add_zarr_array, zarr_group
 
 from replaytool.fields import flatten
+from replaytool.versions import has_zarr_3
 
 Transition = namedtuple("Transition", "state action next_state reward done")
 SPELLINGS = [
@@ -152,9 +153,9 @@ def save_hdf5(path, tree):
 
 
 def save_zarr(path, tree):
-    group = zarr.open_group(path, mode="w")
+    group = zarr_group(path, 3 if has_zarr_3() else 2)
     for key, rows in flatten(tree).items():
-        group.create_array(key, data=np.asarray(rows), config={"write_empty_chunks": True})
+        add_zarr_array(group, key, np.asarray(rows), write_empty_chunks=True)
 
 
 def save_object_npy(path, tree):

@@ -10,10 +10,9 @@ import gymnasium
 import numpy as np
 import probes
 import pytest
-from helpers import cli, contents, files_of, notes, pictures, tries, values
+from helpers import assert_identical, cli, contents, files_of, notes, pictures, tries, values
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from numpy.testing import assert_array_equal
 from PIL import Image
 
 from replaytool import ReplayError, convert, create_store, jpeg, open_store, verify
@@ -133,7 +132,7 @@ def test_frames_are_what_pillow_decodes_and_near_the_original(out, small_shards,
     [episode] = open_store(out).episodes
     decoded = np.stack([Image.open(io.BytesIO(file)) for file in stored_files(out)])
     expected = arrange(decoded if decoded.ndim == 4 else decoded[..., None])
-    assert_array_equal(episode[CAMERA], expected, strict=True)
+    assert_identical(episode[CAMERA], expected)
     assert decibels(episode[CAMERA], frames[:-1]) > 35
     assert decibels(episode.final_observation[CAMERA], frames[-1]) > 35
 

@@ -23,13 +23,13 @@ import shutil
 import signal
 import subprocess
 import sys
-import tomllib
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import tomli
 from helpers import ROOT, cli, pictures
 from markdown_it import MarkdownIt
 
@@ -115,7 +115,7 @@ def run_command(line):
             assert result.exit_code == 0, f"{line}\n{result.output}"
             return result.output
         case ["pip", "install", *_]:
-            known = tomllib.loads(read(ROOT / "pyproject.toml"))["project"]["optional-dependencies"]
+            known = tomli.loads(read(ROOT / "pyproject.toml"))["project"]["optional-dependencies"]
             for extras in re.findall(r"\[(.*?)\]", line):
                 assert set(extras.split(",")) <= set(known), line
         case ["scripts/benchmark", *sections]:
@@ -145,7 +145,7 @@ def run_page(name, text):
             printed = [each.split() for each in run_command(command[2:]).splitlines()]
             assert [each for each in shown if each.split() not in printed] == []
         elif language in ("json", "toml"):
-            (json if language == "json" else tomllib).loads(code)
+            (json if language == "json" else tomli).loads(code)
         else:
             is_output = language == "text" and not LOOKS_LIKE_CODE.search(code)
             assert is_output or code == slurm_job(), f"{name}:{line}: no test runs this block"

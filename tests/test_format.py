@@ -12,7 +12,17 @@ import pytest
 import tensorstore
 import xarray
 import zarr
-from helpers import ROOT, cli, contents, episode, pictures, values, write_store
+from helpers import (
+    ROOT,
+    assert_identical,
+    cli,
+    contents,
+    episode,
+    needs_zarr_3,
+    pictures,
+    values,
+    write_store,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
@@ -23,14 +33,18 @@ from replaytool.layout.arrays import ArraySpec
 from replaytool.layout.codecs import Raw, Zstd
 from replaytool.layout.manifest import FORMAT_VERSION, read_manifest
 from replaytool.schema import DTYPES
+from replaytool.versions import has_zarr_3
 
 
 def read_everywhere(root, path):
     group, _, name = path.rpartition("/")
     spec = {"driver": "zarr3", "kvstore": {"driver": "file", "path": f"{root}/{path}/"}}
+    by_tensorstore = tensorstore.open(spec, read=True).result().read().result()
+    if not has_zarr_3():
+        return [by_tensorstore]
     return [
+        by_tensorstore,
         zarr.open_group(root, mode="r")[path][:],
-        tensorstore.open(spec, read=True).result().read().result(),
         xarray.open_zarr(root, group=group, consolidated=False, chunks=None)[name].to_numpy(),
     ]
 
@@ -51,7 +65,7 @@ def test_zarr_tensorstore_and_xarray_read_the_same_values(out, small_shards, com
     expected["episodes/final/observation/mark"] = np.array([150, 1001, 2070])
     for path, rows in expected.items():
         for found in read_everywhere(out, path):
-            assert_array_equal(found, rows, strict=True, err_msg=path)
+            assert_identical(found, rows, err_msg=path)
     tree = xarray.open_datatree(out, engine="zarr", consolidated=False)
     assert tree["steps/observation/frame"].dims[0] == "step"
 
@@ -66,7 +80,7 @@ def test_the_reader_in_the_docs_reads_a_store(out, small_shards):
     found = namespace["read_episode"](out, 1)
     assert found.keys() == store.fields.keys()
     for name, rows in found.items():
-        assert_array_equal(rows, store.episodes[1][name], strict=True)
+        assert_identical(rows, store.episodes[1][name])
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
@@ -98,9 +112,10 @@ def test_zarr_reads_jpeg_arrays_through_its_plug_in(out, small_shards):
         assert lossy == (sorted(steps) if path == out else ["observation/frame"])
         for name in lossy:
             found = zarr.open_array(path / "steps" / name, mode="r")[:]
-            assert_array_equal(found, values(store, name), strict=True)
+            assert_identical(found, values(store, name))
 
 
+@needs_zarr_3
 def test_a_jpeg_arrays_neighbours_need_no_plug_in():
     group = zarr.open_group(path := ROOT / "tests/stores/v2.zarr", mode="r")
     assert_array_equal(group["steps/reward"][:], values(open_store(path), "reward"))
@@ -168,7 +183,9 @@ def test_hostile_names_stay_text(tmp_path):
     paths = [str(path) for path in tmp_path.rglob("*") if path.is_file()]
     assert all(path.startswith(f"{out}{os.sep}") for path in paths)
     assert len({path.casefold() for path in paths}) == len(paths)
-    assert {*read_manifest(out).arrays} <= dict(zarr.open_group(out, mode="r").members(None)).keys()
+    if has_zarr_3():
+        members = dict(zarr.open_group(out, mode="r").members(None))
+        assert {*read_manifest(out).arrays} <= members.keys()
     printed = cli("stats", out, "--episodes").stdout + cli("show", out, "--episode", "[red]").stdout
     assert printed.count("[red]") >= 3 and "\x1b" not in printed
 

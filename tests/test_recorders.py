@@ -8,14 +8,17 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
-from helpers import contents, lengths, mostly_slow, python, values
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+from helpers import assert_identical, contents, lengths, mostly_slow, python, values
 from numpy.testing import assert_array_equal
 
-from replaytool import ReplayError, open_store
+from replaytool import ReplayError, open_store, versions
 from replaytool.compat.gymnasium import RecordEpisodes, RecordVectorEpisodes
 from replaytool.compat.mushroom import RecordDataset
 from replaytool.store import recording, spool
+
+HAS_AUTORESET_MODES = hasattr(gymnasium.vector, "AutoresetMode")
+needs_autoreset_modes = pytest.mark.skipif(not HAS_AUTORESET_MODES, reason="needs Gymnasium 1.1")
 
 
 class Counting(gymnasium.Env):
@@ -71,13 +74,13 @@ def test_cartpole_is_recorded_as_it_was_played(out):
                 played.append(observation)
                 observation, _, over, _, _ = env.step(len(played) % 3 % 2)
     store = open_store(out)
-    assert_array_equal(values(store, "observation"), np.array(played), strict=True)
+    assert_identical(values(store, "observation"), np.array(played))
     assert_array_equal(store.episodes[2].final_observation["observation"], observation)
     assert store.episodes[2].metadata == {"environment": "CartPole-v1", "seed": 2}
 
 
 def test_an_early_reset_or_close_keeps_an_unfinished_episode(out):
-    with gymnasium.wrappers.Autoreset(RecordEpisodes(Counting(3), out)) as env:
+    with versions.gymnasium_autoreset_wrapper()(RecordEpisodes(Counting(3), out)) as env:
         for steps in (2, 0, 5):
             env.reset()
             for _ in range(steps):
@@ -88,7 +91,8 @@ def test_an_early_reset_or_close_keeps_an_unfinished_episode(out):
 
 @pytest.mark.filterwarnings("ignore:.*multi-threaded")
 @pytest.mark.parametrize("vector", mostly_slow([SyncVectorEnv, AsyncVectorEnv], 2))
-@pytest.mark.parametrize("mode", AutoresetMode)
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
+@needs_autoreset_modes
 def test_vector_environments_in_each_autoreset_mode(out, monkeypatch, vector, mode):
     monkeypatch.setattr(spool, "MAX_BUFFERED_BYTES", 0)  # so that open episodes span commits
     monkeypatch.setattr(recording, "COMMIT_BYTES", 200)
@@ -97,17 +101,24 @@ def test_vector_environments_in_each_autoreset_mode(out, monkeypatch, vector, mo
     envs.reset()
     for _ in range(30):
         _, _, terminated, truncated, _ = envs.step(envs.action_space.sample())
-        if mode == AutoresetMode.DISABLED and (terminated | truncated).any():
+        if mode == "Disabled" and (terminated | truncated).any():
             envs.reset(options={"reset_mask": terminated | truncated})
     envs.close()
     store = open_store(out)
-    assert store.num_steps == (15 + 24 + 27 if mode == AutoresetMode.NEXT_STEP else 90)
+    assert store.num_steps == (15 + 24 + 27 if mode == "NextStep" else 90)
     assert_aligned(store)
+
+
+@pytest.mark.skipif(HAS_AUTORESET_MODES, reason="needs a Gymnasium before 1.1")
+def test_an_old_gymnasium_is_named_when_a_vector_environment_is_recorded(out):
+    with pytest.raises(ReplayError, match="needs Gymnasium 1.1 or later.* RecordEpisodes"):
+        RecordVectorEpisodes(SyncVectorEnv([lambda: Counting(3)]), out)
+    assert not any(out.parent.iterdir())
 
 
 def test_what_cannot_be_recorded_is_refused(out):
     with pytest.raises(ReplayError, match="Autoreset hides the resets"):
-        RecordEpisodes(gymnasium.wrappers.Autoreset(Counting(3)), out)
+        RecordEpisodes(versions.gymnasium_autoreset_wrapper()(Counting(3)), out)
     env = Counting(3)
     env.observation_space = spaces.Sequence(spaces.Discrete(2))
     with pytest.raises(ReplayError, match="Sequence space"):
@@ -165,9 +176,10 @@ def play(env, steps=11):
 
 @pytest.mark.parametrize("as_list", [False, True])
 @pytest.mark.parametrize(("mode", "steps"), [("SameStep", 11), ("NextStep", 9)])
+@needs_autoreset_modes
 def test_the_mode_is_not_taken_from_metadata_that_others_share(out, mode, steps, as_list):
     inner = SyncVectorEnv([lambda: Counting(3)], autoreset_mode=mode)
-    other = AutoresetMode.NEXT_STEP if mode == "SameStep" else AutoresetMode.SAME_STEP
+    other = gymnasium.vector.AutoresetMode("NextStep" if mode == "SameStep" else "SameStep")
     env = gymnasium.wrappers.vector.DictInfoToList(inner) if as_list else inner
     inner.metadata = {"autoreset_mode": other}
     play(RecordVectorEpisodes(env, out))

@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,6 +16,9 @@ from replaytool import ReplayBuffer, create_store, open_store, verify
 from replaytool.sources import FORMATS
 
 FIRST_RELEASE, *LATER_RELEASES = sorted((ROOT / "tests/released").glob("[0-9]*"))
+# What `released.record` wrote with today's code, under other versions of Python and the libraries.
+if recordings := os.environ.get("REPLAYTOOL_RECORDINGS"):
+    LATER_RELEASES += sorted(Path(recordings).iterdir())
 RELEASES = [FIRST_RELEASE, *LATER_RELEASES]
 
 each_store = pytest.mark.parametrize("name", sequences.STORES)
@@ -40,6 +44,13 @@ def facts(release):
 
 def digests(objects):
     return {key: digest(item) for key, item in objects.items()}
+
+
+def needs_numpy_2(release, name):
+    """Release 0.2.0, which ran only on NumPy 2, put NumPy's own objects in some pickles."""
+    if release.name != "0.2.0" or np.lib.NumpyVersion(np.__version__) >= "2.0.0":
+        return False
+    return b"numpy._core" in training.pickle_path(release, name).read_bytes()
 
 
 @each_store
@@ -111,6 +122,8 @@ def test_training_stores_are_written_with_the_same_values(release, facts, tmp_pa
 @after_the_first
 def test_training_pickles_load_and_pickle_again(release, facts):
     for name, expected in facts["training"]["values"].items():
+        if needs_numpy_2(release, name):
+            continue
         loaded = load(training.pickle_path(release, name), release)
         again = pickle.loads(pickle.dumps(loaded))
         assert training.contents(loaded) == training.contents(again) == expected, name
@@ -129,10 +142,11 @@ def test_training_states_resume(release, facts):
 @after_the_first
 @pytest.mark.parametrize("name", ["report", "inspection", "exported", "verdict"])
 def test_pickled_results_keep_their_attributes(release, facts, name):
-    if WINDOWS and name in ("report", "exported"):
-        pytest.skip("it holds a POSIX path, which Python cannot load on Windows")
+    if WINDOWS and release.name == "0.2.0" and name in ("report", "exported"):
+        pytest.skip("0.2.0 pickled a POSIX path, which Python cannot load on Windows")
     loaded = load(training.pickle_path(release, name), release)
-    assert training.result_facts(loaded) == facts["training"]["results"][name]
+    again = pickle.loads(pickle.dumps(loaded))
+    assert again == loaded and training.result_facts(loaded) == facts["training"]["results"][name]
 
 
 def recorded_buffer(facts, name):
@@ -168,6 +182,8 @@ def test_buffers_draw_the_same_batches(release, facts, tmp_path, name):
 @each_buffer
 def test_pickled_buffers_restore_their_folders(release, facts, tmp_path, name):
     kind, expected = recorded_buffer(facts, name)
+    if needs_numpy_2(release, name):
+        pytest.skip("0.2.0 pickled a generator of NumPy 2, which NumPy 1 cannot load")
     loaded = load(training.pickle_path(release, name), tmp_path)
     again = pickle.loads(pickle.dumps(loaded))
     assert digest(kind.sample(loaded)) == digest(kind.sample(again)) == expected["batches"]

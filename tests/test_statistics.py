@@ -39,7 +39,8 @@ def test_figures_equal_numpy_on_a_subset(store):
         expected |= {key: np.quantile(data, q, axes) for key, q in statistics.QUANTILES.items()}
         assert found["quantiles_estimated"] is False
         for key, figure in expected.items():
-            assert_allclose(found[key], figure, rtol=1e-6, strict=True, err_msg=f"{name} {key}")
+            assert (found[key].dtype, found[key].shape) == (figure.dtype, figure.shape)
+            assert_allclose(found[key], figure, rtol=1e-6, err_msg=f"{name} {key}")
 
 
 def test_past_the_memory_limit_only_quantiles_are_estimated(store, monkeypatch):

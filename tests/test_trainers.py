@@ -12,6 +12,7 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
+from helpers import assert_identical
 from numpy.testing import assert_allclose, assert_array_equal
 
 import replaytool
@@ -194,7 +195,7 @@ def test_the_same_batches_as_mushroom(stock, tmp_path, n_steps):
             np.random.seed(0)
             drawn.append((memory.size, memory.initialized, *memory.get(6)))
         for found, expected in zip(*drawn, strict=True):
-            assert_array_equal(found, expected, strict=True)
+            assert_identical(found, expected)
 
 
 def test_mushrooms_priorities(stock, tmp_path):

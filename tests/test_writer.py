@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from helpers import (
+    assert_identical,
     contents,
     episode,
     files_of,
@@ -17,7 +18,6 @@ from helpers import (
     values,
     write_store,
 )
-from numpy.testing import assert_array_equal
 
 from replaytool import ReplayError, create_store, open_store, verify
 from replaytool.schema import DTYPES
@@ -75,7 +75,7 @@ def test_python_numbers_take_their_fields_dtype_only_if_nothing_is_lost(out):
             with pytest.raises(ReplayError, match="'action' as .*64 .*, not int8"):
                 writer.add_step({"action": action, "reward": 0})
     store = open_store(out)
-    assert_array_equal(values(store, "action"), np.array([1, 100], np.int8), strict=True)
+    assert_identical(values(store, "action"), np.array([1, 100], np.int8))
     assert values(store, "reward").tolist() == [0, 0.1]
     assert not store.episodes[0].terminated  # closing kept the open episode, as unfinished
 

@@ -4,7 +4,7 @@ import os
 import warnings
 import weakref
 from pathlib import Path
-from typing import Any, Self, SupportsIndex
+from typing import Any, SupportsIndex
 
 import numpy as np
 import numpy.typing as npt
@@ -16,6 +16,7 @@ from replaytool.buffer.ring import Ring
 from replaytool.buffer.windows import transitions
 from replaytool.errors import ArgumentError, ArgumentTypeError, close_or_warn, explaining_paths
 from replaytool.fields import Array, Sample
+from replaytool.versions import Self
 
 
 class ReplayBuffer:
@@ -123,7 +124,14 @@ class ReplayBuffer:
         (ring := self._ring).checkpoint()
         files = snapshots.files_of(ring, int(protocol))
         options = ring.capacity, self._stack, ring.alpha
-        return _unpickled, (str(ring.path), ring.saved, files, options), {"_random": self._random}
+        state = {"random_state": self._random.bit_generator.state}
+        return _unpickled, (str(ring.path), ring.saved, files, options), state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_random" in state:  # release 0.2.0 pickled the generator itself
+            self._random = state["_random"]
+        else:
+            self._random.bit_generator.state = state["random_state"]
 
     def __repr__(self) -> str:
         return f"<ReplayBuffer {str(self.path)!r}: {len(self):,} of {self.capacity:,} steps>"

@@ -34,7 +34,10 @@ class Priorities:
     def follow(self, first: int, stop: int) -> None:
         """Give the rows that are new the greatest priority, so that each is soon drawn."""
         if self._stop < stop:
-            self.set(np.arange(max(first, self._stop), stop), np.array(self.greatest or 1.0))
+            self.set(
+                np.arange(max(first, self._stop), stop, dtype=np.int64),
+                np.array(self.greatest or 1.0),
+            )
             self._stop = stop
 
     def set(self, rows: Array, priorities: Array) -> None:
@@ -50,7 +53,7 @@ class Priorities:
     def draw(self, fractions: Array, first: int) -> tuple[Array, Array]:
         """The rows at these fractions of the total, and the probability of each."""
         targets, places = fractions * self.total, np.zeros(len(fractions), np.int64)
-        each = np.arange(len(fractions))
+        each = np.arange(len(fractions), dtype=np.int64)
         for level in reversed(self._sums):
             children = level[places]
             sums = children.cumsum(1)

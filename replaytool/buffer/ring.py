@@ -114,7 +114,7 @@ class Ring:
         first = self.first
         for segment in self.segments:
             steps = np.frombuffer(segment.logs["steps"].whole(), layout.step).copy()
-            steps["following"], rows = -1, self.steps.stop + np.arange(len(steps))
+            steps["following"], rows = -1, self.steps.stop + np.arange(len(steps), dtype=np.int64)
             self.steps.extend(steps, min(first, self.steps.stop))
             is_linked = steps["previous"] >= first
             self.steps.set("following", steps["previous"][is_linked], rows[is_linked])

@@ -25,14 +25,16 @@ class Table:
     def extend(self, records: Array, needed: int) -> None:
         if self.stop + len(records) - needed > len(self._records):
             self._make_room(needed, len(records))
-        self._records[np.arange(self.stop, self.stop + len(records)) % len(self._records)] = records
+        self._records[
+            np.arange(self.stop, self.stop + len(records), dtype=np.int64) % len(self._records)
+        ] = records
         self.stop += len(records)
 
     def take(self, numbers: Array) -> Array:
         return self._records.take(numbers % len(self._records))
 
     def since(self, first: int, stop: int | None = None) -> Array:
-        return self.take(np.arange(first, self.stop if stop is None else stop))
+        return self.take(np.arange(first, self.stop if stop is None else stop, dtype=np.int64))
 
     def get(self, name: str, number: int) -> int:
         return int(self._records[name][number % len(self._records)])
@@ -44,6 +46,6 @@ class Table:
         old, size = self._records, (self.stop - needed + more) * 9 // 8 + 1
         records = np.zeros(size, old.dtype)
         for start in range(needed, self.stop, 1 << 16):
-            numbers = np.arange(start, min(start + (1 << 16), self.stop))
+            numbers = np.arange(start, min(start + (1 << 16), self.stop), dtype=np.int64)
             records[numbers % size] = old[numbers % len(old)]
         self._records = records

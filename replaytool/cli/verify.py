@@ -37,6 +37,11 @@ def verify(store: Path | None, against: tuple[Path, ...], jobs: int | None) -> N
         say(str(finding), "red")
     for finding in verdict.remarks:
         say(str(finding), "yellow")
+    if verdict.reader == "replaytool":
+        say(
+            "The store was read with replaytool's own reader, because the installed zarr is older "
+            "than version 3 and cannot open it."
+        )
     if not verdict.ok:
         findings = counted(len(verdict.damage), "finding")
         tell(f"Error: {path} failed verification, with {findings}.", "red")

@@ -6,18 +6,24 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from replaytool import versions
 from replaytool.compat.recorder import Recorder
-from replaytool.errors import ArgumentError, require
+from replaytool.errors import ArgumentError, MissingExtraError, require
 from replaytool.fields import Sample
 from replaytool.layout.descriptions import bounds
 from replaytool.store.describing import described
 
 if not TYPE_CHECKING:
-    require("gymnasium.vector", "gymnasium", having="AutoresetMode")
+    require("gymnasium", "gymnasium")
 
 import gymnasium
 from gymnasium import spaces
-from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
+from gymnasium.vector import VectorEnv
+
+if TYPE_CHECKING:
+    from gymnasium.vector import VectorWrapper
+else:
+    VectorWrapper = versions.gymnasium_vector_wrapper()
 
 _ARRAY_SPACES = spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary, spaces.Text
 
@@ -97,7 +103,7 @@ class RecordEpisodes(gymnasium.Wrapper[Any, Any, Any, Any]):
         super().__init__(env)
         inner: Any = env
         while isinstance(inner, gymnasium.Wrapper):
-            if isinstance(inner, gymnasium.wrappers.Autoreset):
+            if isinstance(inner, versions.gymnasium_autoreset_wrapper()):
                 raise ArgumentError(
                     "Autoreset hides the resets. Use Autoreset(RecordEpisodes(env))."
                 )
@@ -135,13 +141,26 @@ class RecordEpisodes(gymnasium.Wrapper[Any, Any, Any, Any]):
 
 
 class RecordVectorEpisodes(VectorWrapper):
-    """Records every episode of a vector environment, in any autoreset mode."""
+    """Records every episode of a vector environment, in any autoreset mode.
+
+    It needs Gymnasium 1.1 or later, where an environment states how it resets.
+    """
 
     def __init__(self, env: VectorEnv, path: str | os.PathLike[str], **options: Any) -> None:
+        if not versions.gymnasium_states_autoreset_mode():
+            raise MissingExtraError(
+                f"RecordVectorEpisodes needs Gymnasium 1.1 or later, and {gymnasium.__version__} "
+                "is installed",
+                remedy="Upgrade it, or wrap each environment in RecordEpisodes with a store of its "
+                "own, and merge the stores with `replaytool convert`",
+            )
         super().__init__(env)
+        modes = gymnasium.vector.AutoresetMode
         # Some classes share one metadata dict, which has the mode of whichever was built last.
-        stated = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
-        self._mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", stated))
+        stated = env.metadata.get("autoreset_mode", modes.NEXT_STEP)
+        mode = modes(getattr(env.unwrapped, "autoreset_mode", stated))
+        self._resets_next_step = mode == modes.NEXT_STEP
+        self._resets_same_step = mode == modes.SAME_STEP
         self._observations = _Layout(env.single_observation_space, "observation")
         self._actions = _Layout(env.single_action_space, "action")
         self._recorder = _recorder(env, path, options)
@@ -161,13 +180,13 @@ class RecordVectorEpisodes(VectorWrapper):
         for env in range(self.num_envs):
             now, ending = _row(seen, env), (terminations[env], truncations[env])
             final = _final_observation(info, env) if any(ending) else None
-            if self._mode == AutoresetMode.NEXT_STEP and not self._recorder.is_running(env):
+            if self._resets_next_step and not self._recorder.is_running(env):
                 self._recorder.reset(env, now)  # this step was a reset, and its action was ignored
             elif final is not None:  # it has reset in this same step, whatever mode it states
                 last = self._observations.rows(final)
                 self._recorder.step(env, _row(taken, env), rewards[env], last, *ending)
                 self._recorder.reset(env, now)
-            elif self._mode == AutoresetMode.SAME_STEP and any(ending):
+            elif self._resets_same_step and any(ending):
                 raise ArgumentError(
                     "The environment resets in the same step, and its info has no 'final_obs'. "
                     "Put the recorder inside the wrapper that removes it."

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from replaytool.compat.recorder import Recorder
 from replaytool.errors import MissingExtraError
 from replaytool.fields import Sample, flatten
 from replaytool.lazy import late_import
+from replaytool.versions import Self, to_array
 
 
 def __getattr__(name: str) -> Any:
@@ -64,4 +65,4 @@ def _equal(first: Sample, second: Sample) -> bool:
 
 
 def _row(value: Any, name: str) -> Sample:
-    return {key: np.asarray(leaf)[None].copy() for key, leaf in flatten(value, name).items()}
+    return {key: to_array(leaf)[None].copy() for key, leaf in flatten(value, name).items()}

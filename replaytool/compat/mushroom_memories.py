@@ -87,7 +87,7 @@ class ReplayMemory(_OnDisk, stock.ReplayMemory):  # type: ignore[misc]
 
     def get(self, n_samples: int) -> tuple[Array, ...]:
         refuse_if_empty(ring := ring_of(self.buffer))
-        places = np.random.randint(self.size, size=n_samples)
+        places = np.random.randint(self.size, size=n_samples).astype(np.int64)
         return _columns(ring, ring.first + (places + ring.origin - ring.first) % self.size)
 
     def reset(self) -> None:
@@ -129,10 +129,12 @@ class PrioritizedReplayMemory(_OnDisk, stock.PrioritizedReplayMemory):  # type: 
         for number, step in _folded(dataset, n_steps_return, gamma):
             ring.add([step])
             given.append(p[number])
-        set_priorities(ring, np.arange(ring.stop - len(given), ring.stop), given)
+        set_priorities(ring, np.arange(ring.stop - len(given), ring.stop, dtype=np.int64), given)
 
     def get(self, n_samples: int) -> tuple[Array, ...]:
-        fractions = (np.arange(n_samples) + np.random.uniform(size=n_samples)) / n_samples
+        fractions = (
+            np.arange(n_samples, dtype=np.int64) + np.random.uniform(size=n_samples)
+        ) / n_samples
         rows, weights = prioritised(ring := ring_of(self.buffer), fractions, self._beta())
         return *_columns(ring, rows), rows, weights
 

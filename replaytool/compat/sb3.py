@@ -1,7 +1,9 @@
 """A replay buffer for Stable-Baselines3's DQN, SAC and TD3 whose memory does not grow."""
 
 import os
-from typing import TYPE_CHECKING, Any
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -64,6 +66,12 @@ class ReplayBuffer(buffers.ReplayBuffer):
         laps, self.pos = divmod((ring.stop - ring.origin) // self.n_envs, self.buffer_size)
         self.full = laps > 0 and len(self.buffer) == self.buffer.capacity
 
+    def __getstate__(self) -> Any:
+        return _without_arrays(vars(self))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(_with_arrays(state))
+
     def size(self) -> int:
         return len(self.buffer) // self.n_envs
 
@@ -117,7 +125,11 @@ class ReplayBuffer(buffers.ReplayBuffer):
     def _get_samples(self, batch_inds: Array, env: Any = None) -> Any:
         ring, count = memory.ring_of(self.buffer), self.n_envs
         places = (batch_inds - self.pos) % self.buffer_size if self.full else batch_inds
-        rows = ring.first + places * count + np.random.randint(0, count, size=len(batch_inds))
+        rows = (
+            ring.first
+            + places.astype(np.int64) * count
+            + np.random.randint(0, count, size=len(batch_inds))
+        )
         batch, counts = transitions(
             ring,
             rows,
@@ -150,3 +162,44 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     def _tensor(self, rows: Any) -> torch.Tensor:
         return torch.from_numpy(rows).to(self.device)
+
+
+class _PickledSpace(NamedTuple):
+    kind: type[spaces.Space[Any]]
+    attributes: dict[str, Any]
+
+
+class _PickledArray(NamedTuple):
+    data: bytes
+    dtype: str
+    shape: tuple[int, ...]
+    is_scalar: bool
+
+
+def _without_arrays(value: Any) -> Any:
+    """Return a value in a form whose pickle loads under any version of NumPy."""
+    if isinstance(value, spaces.Space):
+        # The buffer never samples from its spaces, so their generators are left out.
+        return _PickledSpace(type(value), _without_arrays(vars(value) | {"_np_random": None}))
+    if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+        is_scalar = isinstance(value, np.generic)
+        return _PickledArray(value.tobytes(), value.dtype.str, value.shape, is_scalar)
+    return _map_values(_without_arrays, value)
+
+
+def _with_arrays(value: Any) -> Any:
+    """Undo `_without_arrays`."""
+    if isinstance(value, _PickledSpace):
+        space = object.__new__(value.kind)
+        space.__setstate__(_with_arrays(value.attributes))
+        return space
+    if isinstance(value, _PickledArray):
+        array = np.frombuffer(value.data, value.dtype).reshape(value.shape).copy()
+        return array[()] if value.is_scalar else array
+    return _map_values(_with_arrays, value)
+
+
+def _map_values(function: Callable[[Any], Any], value: Any) -> Any:
+    if type(value) not in (dict, OrderedDict):
+        return value
+    return type(value)((key, function(member)) for key, member in value.items())

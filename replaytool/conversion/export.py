@@ -7,7 +7,7 @@ from pathlib import Path
 
 from replaytool import interrupts, system
 from replaytool.arguments import Names, as_path, matches
-from replaytool.conversion.report import Notes
+from replaytool.conversion.report import HasOutput, Notes
 from replaytool.conversion.request import selection
 from replaytool.errors import ArgumentError, ExistsError, ReplayError, explaining_paths
 from replaytool.fields import is_under
@@ -19,7 +19,7 @@ from replaytool.store import disk
 
 
 @dataclass
-class Exported:
+class Exported(HasOutput):
     """`notes` and `warnings` say what the format cannot hold."""
 
     output: Path

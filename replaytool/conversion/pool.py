@@ -20,6 +20,7 @@ from typing import Any, ParamSpec, TypeVar
 import cloudpickle
 
 from replaytool import system
+from replaytool.versions import add_note
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -100,7 +101,7 @@ def serve() -> None:
             function, args, kwargs = pickle.loads(calls.get())
             result = True, function(*args, **kwargs)
         except Exception as error:
-            error.add_note(f"In a worker:\n{traceback.format_exc()}")
+            add_note(error, f"In a worker:\n{traceback.format_exc()}")
             result = False, error
         with suppress(OSError):
             pickle.dump(result, results)

@@ -55,8 +55,20 @@ class Progress(NamedTuple):
     fraction: float
 
 
+class HasOutput:
+    """A result whose `output` path is pickled as text, which any Python on any system can load."""
+
+    output: Path
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "output": str(self.output)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, output=Path(state["output"]))
+
+
 @dataclass
-class Report:
+class Report(HasOutput):
     """The counts are of what this conversion added, or with `dry_run` would add.
 
     `psnr` has the decibels of each field that was encoded with a loss. A dry run has

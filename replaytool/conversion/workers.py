@@ -1,7 +1,6 @@
 """Running jobs in this process, on local workers, or on the user's executor."""
 
 import itertools
-import operator
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Executor, Future, ThreadPoolExecutor, wait
@@ -73,7 +72,7 @@ class Workers:
 
     def _submit(self, executor: Executor, job: Callable[[], T]) -> Future[T]:
         try:
-            future = executor.submit(operator.call, job)
+            future = executor.submit(_call, job)
         except BrokenExecutor as error:
             raise _died(error) from error
         self._futures.add(future)
@@ -100,6 +99,11 @@ def _await(future: Future[Any], meanwhile: Callable[[], None] = lambda: None) ->
     while not (future.done() or wait([future], _TICK_SECONDS).done):
         interrupts.check()
         meanwhile()
+
+
+def _call(job: Callable[[], T]) -> T:
+    """Run a job. This gives an executor a plain function to call, whatever the job is."""
+    return job()
 
 
 def _read(roll: Roll | None, job: Callable[..., T]) -> T:

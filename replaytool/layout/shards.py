@@ -48,8 +48,9 @@ def footer(
     """All that follows a payload whose chunks have these `sizes`, with their trailers."""
     stamp = _STAMP.pack(_MAGIC, *_identity(array, store_id, number), rows, sum(sizes))
     index = np.full((array.chunks_per_shard, 2), _ABSENT, "<u8")
-    index[: len(sizes), 0] = np.cumsum(sizes) - sizes
-    index[: len(sizes), 1] = np.array(sizes) - _CHECKSUM.size * array.codec.is_lossy
+    lengths = np.array(sizes, np.int64)
+    index[: len(sizes), 0] = np.cumsum(lengths) - lengths
+    index[: len(sizes), 1] = lengths - _CHECKSUM.size * array.codec.is_lossy
     stamp += _CHECKSUM.pack(crc32c(stamp, payload_crc))
     return stamp + index.tobytes() + _CHECKSUM.pack(crc32c(index))
 

@@ -1,6 +1,7 @@
 """Batches of sequences or transitions: in order, shuffled, or drawn by weight."""
 
 import itertools
+from array import array
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -63,8 +64,10 @@ class Batches(Passes):
         self._goals = goals
 
     def __reduce__(self) -> tuple[Any, ...]:
-        drawing = self._weights and self._weights.values, self._goals
-        return Batches, (self._samples, self._schedule, self._drop_last, *drawing), self._progress()
+        # Python's own array pickles alike under every NumPy.
+        weights = self._weights and array("d", self._weights.values.tobytes())
+        arguments = self._samples, self._schedule, self._drop_last, weights, self._goals
+        return Batches, arguments, self._progress()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_sequences" in state:  # release 0.1.0 pickled the attributes
@@ -87,7 +90,7 @@ class Batches(Passes):
             while batch < self._per_epoch:
                 span, planned = next(coming)
                 positions = np.arange(
-                    batch * size, min((batch := batch + span) * size, self._taken)
+                    batch * size, min((batch := batch + span) * size, self._taken), dtype=np.int64
                 )
                 positions = positions * schedule.world_size + schedule.rank
                 episodes, rows = self._samples._starts.locate(order(positions))

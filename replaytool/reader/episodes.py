@@ -77,8 +77,8 @@ class Episode:
                 f"There is no field {name!r}. {nearest(name, available_fields(index))}"
             )
         length = usable_lengths(index, [name])[self.index]
-        rows = index.starts[self.index] + np.arange(len(self))
-        values = Gather(index, [name])(Picks(rows, np.array([self.index])))[name][:length]
+        rows = index.starts[self.index] + np.arange(len(self), dtype=np.int64)
+        values = Gather(index, [name])(Picks(rows, np.array([self.index], np.int64)))[name][:length]
         values.flags.writeable = False
         return values
 

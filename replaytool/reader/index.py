@@ -37,7 +37,7 @@ class EpisodeIndex:
 
     @cached
     def numbers(self) -> Array:
-        return np.arange(self.snapshot.manifest.num_episodes)[self._selection]
+        return np.arange(self.snapshot.manifest.num_episodes, dtype=np.int64)[self._selection]
 
     @cached
     def lasts(self) -> Array:
@@ -99,7 +99,9 @@ class EpisodeIndex:
     def subset(self, step: Step) -> "EpisodeIndex":
         positions: Array
         if isinstance(step, slice):
-            positions = np.array(span("episode", step, len(self)), int)
+            positions = np.array(span("episode", step, len(self)), np.int64)
+            limits = step.start, step.stop, step.step  # pickled as ints, even if they were NumPy's
+            step = slice(*(None if limit is None else int(limit) for limit in limits))
         elif isinstance(step, str):
             positions = np.flatnonzero([matches(episode_id, step) for episode_id in self.ids])
             if not len(positions):

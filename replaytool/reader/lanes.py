@@ -75,7 +75,7 @@ class Lanes(Passes):
         and makes the number of batches independent of the seed. Each lane is then shuffled.
         """
         schedule, episodes = self._schedule, self._playable
-        lanes = np.arange(self._num_lanes)
+        lanes = np.arange(self._num_lanes, dtype=np.int64)
         if schedule.shuffle:
             episodes = episodes[shuffled(len(episodes), schedule.seed, epoch, "ties")]
             episodes = episodes[np.argsort(-self._lengths[episodes], kind="stable")]
@@ -83,14 +83,14 @@ class Lanes(Passes):
             rows = shuffled(schedule.batch_size, schedule.seed, epoch, "rows")
             ranks = shuffled(schedule.world_size, schedule.seed, epoch, "ranks")
             lanes = (rows[:, None] * schedule.world_size + ranks).ravel()
-        before = np.array(loads_before or [0] * len(lanes))
+        before = np.array(loads_before or [0] * len(lanes), np.int64)
         heap = sorted(zip(before[lanes].tolist(), range(len(lanes)), strict=True))
         slots = []
         for length in self._lengths[episodes].tolist():
             load, slot = heap[0]
             heapq.heapreplace(heap, (load + length, slot))
             slots.append(slot)
-        order = np.arange(len(episodes))
+        order = np.arange(len(episodes), dtype=np.int64)
         if schedule.shuffle:
             order = shuffled(len(episodes), schedule.seed, epoch, "plays")
         owners = lanes[slots]
@@ -113,7 +113,9 @@ class Lanes(Passes):
         stop = None if schedule.epochs is None else position.first_epoch + schedule.epochs
         coming = self._deals(position.epoch, position.loads, stop)
         live = deque(itertools.islice(coming, 1))
-        lanes = np.arange(schedule.rank, self._num_lanes, schedule.world_size)[:, None]
+        lanes = np.arange(schedule.rank, self._num_lanes, schedule.world_size, dtype=np.int64)[
+            :, None
+        ]
         timeline = None
         for batch in itertools.count(position.batch):
             now = batch * seq_len
@@ -128,7 +130,7 @@ class Lanes(Passes):
                 keys = np.concatenate([deal.keys for deal in live])
                 order = keys.argsort()
                 timeline = keys[order], np.concatenate([deal.episodes for deal in live])[order]
-            times = np.arange(now, now + seq_len)
+            times = np.arange(now, now + seq_len, dtype=np.int64)
             after = Position(position.first_epoch, batch + 1, live[0].epoch, live[0].loads_before)
             yield self._plan(*timeline, lanes, times, live[-1].loads), slice(None), after
 

@@ -55,7 +55,7 @@ class Mixture:
         return MixedBatches(self, Schedule(batch_size, True, seed, None, rank, world_size))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Mixture, (self._sources, self._weights)
+        return Mixture, (self._sources, self._weights.tolist())
 
     def __repr__(self) -> str:
         shares = self._weights / self._weights.sum()
@@ -65,7 +65,7 @@ class Mixture:
 
 def _stored(source: Samples) -> dict[str, Field]:
     """The stored field behind each key that has one."""
-    index, keys = source._index, source._parts(*source._starts.locate(np.zeros(1, int)))
+    index, keys = source._index, source._parts(*source._starts.locate(np.zeros(1, np.int64)))
     origins = {key: origin(index, key) for key in keys}
     fields = index.snapshot.fields
     return {key: fields[o.field] for key, o in origins.items() if o and o.field in fields}
@@ -111,7 +111,7 @@ def _joined(fields: list[Field]) -> Field:
 def _counts(weights: Array, batch_size: int) -> list[int]:
     """Whole numbers that add up, with the samples left over going to the largest remainders."""
     exact = weights / weights.sum() * batch_size
-    counts = exact.astype(int)
+    counts = exact.astype(np.int64)
     counts[np.argsort(counts - exact, kind="stable")[: batch_size - counts.sum()]] += 1
     if len(lost := np.flatnonzero((counts == 0) & (weights > 0))):
         raise ArgumentError(
@@ -167,9 +167,11 @@ class MixedBatches(Passes):
         """One source's samples for some batches."""
         source, count = self._mixture._sources[number], self._counts[number]
         ranks, rank = self._schedule.world_size, self._schedule.rank
-        numbers = np.arange(first * count * ranks + rank, (first + span) * count * ranks, ranks)
+        numbers = np.arange(
+            first * count * ranks + rank, (first + span) * count * ranks, ranks, dtype=np.int64
+        )
         laps = range(numbers[0] // len(source), numbers[-1] // len(source) + 1)
-        pieces = np.split(numbers, numbers.searchsorted(np.multiply(laps[1:], len(source))))
+        pieces = np.split(numbers, numbers.searchsorted([lap * len(source) for lap in laps[1:]]))
         for lap, piece in zip(laps, pieces, strict=True):
             piece[:] = order(lap)(piece - lap * len(source))
         parts = source._parts(*source._starts.locate(numbers))
@@ -178,7 +180,9 @@ class MixedBatches(Passes):
             parts[key] = recoded = codes[_whole(parts[key])]
             if blank is not None:
                 recoded[blank] = 0
-        return gathered_if_small(parts, count) | {SOURCE_INDEX: np.full(len(numbers), number)}
+        return gathered_if_small(parts, count) | {
+            SOURCE_INDEX: np.full(len(numbers), number, np.int64)
+        }
 
     def __len__(self) -> NoReturn:
         raise ArgumentTypeError("A mix has no end, and so no length. Use itertools.islice.")
@@ -195,7 +199,7 @@ class MixedBatches(Passes):
 
 def _codes(words: list[str], all_words: list[str]) -> Array:
     places = {word: code for code, word in enumerate(all_words)}
-    return np.array([places[word] for word in words])
+    return np.array([places[word] for word in words], np.int64)
 
 
 def _whole(part: Array | Read) -> Array:

@@ -17,7 +17,7 @@ _SORTED_UP_TO = 4096
 
 def random_words(count: int, *key: object) -> Array:
     """`count` outputs of SplitMix64, started from a hash of `key`."""
-    return words_at(np.arange(count), *key)
+    return words_at(np.arange(count, dtype=np.int64), *key)
 
 
 def draws(positions: Array, *key: object) -> Array:

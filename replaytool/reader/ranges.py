@@ -42,4 +42,6 @@ class Ranges:
         """The range of every 2**shift-th number, since random binary searches are slow."""
         count = max(min(_MIN_GUESSES, 64 * len(self.stops)), 2 * len(self.stops))
         shift = (self.total // count).bit_length()
-        return shift, self.stops.searchsorted(np.arange(0, self.total, 1 << shift), "right")
+        return shift, self.stops.searchsorted(
+            np.arange(0, self.total, 1 << shift, dtype=np.int64), "right"
+        )

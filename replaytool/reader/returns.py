@@ -20,7 +20,8 @@ def sum_dtype(rewards: np.dtype[Any]) -> np.dtype[Any]:
 
 
 def powers(gamma: float, count: int) -> Array:
-    return np.float64(gamma) ** np.arange(count)
+    """Return `gamma` to each power below `count`. NumPy's own power rounds by version and CPU."""
+    return np.array([gamma**step for step in range(count)], np.float64)
 
 
 def discounts(gamma: float, longest: int, rewards: np.dtype[Any] | None) -> Array:
@@ -31,10 +32,11 @@ def discounts(gamma: float, longest: int, rewards: np.dtype[Any] | None) -> Arra
 
 def discounted(rewards: Array, counts: Array, gamma: float) -> Array:
     """For each sample, the sum of its first `counts` rewards. Their first axis is time."""
-    total = rewards[0].astype(np.result_type(rewards, np.float64))
+    total = rewards[0].astype(np.result_type(rewards.dtype, np.float64))
     counts = _like(counts, total)
     for step, power in enumerate(powers(gamma, len(rewards))[1:], 1):
-        np.add(total, power * rewards[step], out=total, where=counts > step)
+        term = np.multiply(power, rewards[step], dtype=total.dtype)
+        np.add(total, term, out=total, where=counts > step)
     return np.asarray(total)
 
 
@@ -58,6 +60,7 @@ class ReturnsToGo:
         self._stride = stride = -(
             -size // max(snapshot.max_resident_bytes // 4, _LEAST_TABLE_BYTES)
         )
+        self._powers = powers(gamma, stride + 1)
         self._table = np.empty((-(-array.rows // stride), *array.row_shape), self._dtype)
         step, after = stride * -(-_BLOCK_ROWS // stride), np.zeros((1, *array.row_shape))
         for start in reversed(range(0, array.rows, step)):
@@ -70,7 +73,7 @@ class ReturnsToGo:
         """The returns of these rows, given that of the next. Each pass doubles the steps summed."""
         sums, rows = (
             np.concatenate([self._rewards.copy(start, stop), after]),
-            np.arange(start, stop),
+            np.arange(start, stop, dtype=np.int64),
         )
         later = _like(ends[ends.searchsorted(rows, "right")] - 1 - rows, sums)
         span = 1
@@ -88,9 +91,9 @@ class ReturnsToGo:
             return self._table.take(rows, 0)
         entries = rows // stride + 1
         counts = np.minimum(entries * stride, lasts + 1) - rows
-        ahead = np.minimum(np.add.outer(np.arange(stride), rows), lasts)
+        ahead = np.minimum(np.add.outer(np.arange(stride, dtype=np.int64), rows), lasts)
         total = discounted(self._rewards.take(ahead), counts, self.gamma)
-        rest = _like(self.gamma**counts, total) * self._table.take(entries, 0, mode="clip")
+        rest = _like(self._powers.take(counts), total) * self._table.take(entries, 0, mode="clip")
         np.add(total, rest, out=total, where=_like(entries * stride <= lasts, total))
         return total.astype(self._dtype)
 

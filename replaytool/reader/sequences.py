@@ -135,7 +135,7 @@ class Sequences(Samples):
 
     def _sample(self, episode: int, start: int) -> Sample:
         """A sample with a view for each field whose rows lie in order on disk."""
-        parts = self._parts(np.array([episode]), np.array([start]))
+        parts = self._parts(np.array([episode], np.int64), np.array([start], np.int64))
         views = {n: v for n, part in parts.items() if (v := _view(part)) is not None}
         others = {name: part for name, part in parts.items() if name not in views}
         copies = Plan(others, self._index.snapshot.threads).load()

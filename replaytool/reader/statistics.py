@@ -16,6 +16,7 @@ from replaytool.lazy import late_import
 from replaytool.reader.columns import Column
 from replaytool.reader.goals import STEPS_TO
 from replaytool.reader.index import EpisodeIndex
+from replaytool.versions import sum_rows
 
 QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
 _ARRAYS = ("mean", "std", "min", "max", *QUANTILES)
@@ -84,8 +85,9 @@ def normalize(batch: Mapping[str, Array], statistics: Mapping[str, Mapping[str, 
                     remedy="Use the statistics of a store with the same fields",
                 )
             mean, std = mean[:, None, None], std[:, None, None]  # channels come first
-        exact = np.result_type(values, np.float32)
-        scaled = (values - mean.astype(exact)) / np.where(std > _LEAST_STD, std, 1).astype(exact)
+        exact = np.result_type(values.dtype, np.float32)
+        centred = np.subtract(values, mean.astype(exact), dtype=exact)
+        scaled = centred / np.where(std > _LEAST_STD, std, 1).astype(exact)
         result[key] = scaled.astype(np.float32, copy=False)
     return result
 
@@ -127,7 +129,7 @@ def _from_histograms(tables: Iterator[Array], dtype: np.dtype[Any], width: int) 
     for table in tables:
         for channel, values in enumerate(table.view(np.uint8).T):
             counts[channel] += np.bincount(values, minlength=256)
-    levels = np.arange(256.0)
+    levels = np.arange(256, dtype=np.float64)
     if dtype == np.int8:
         counts, levels = np.roll(counts, 128, axis=1), levels - 128
     total = int(counts[0].sum())
@@ -157,15 +159,15 @@ def _from_moments(tables: Iterator[Array], count: int, kept: int) -> dict[str, A
     for table in tables:
         values, size = table.astype(np.float64), len(table)
         # Chan's update, which stays accurate where the mean dwarfs the spread.
-        block_total = values.sum(axis=0)
+        block_total = sum_rows(values)
         total, block_mean = total + block_total, block_total / size
         shift = block_mean - mean
-        squares = squares + ((values - block_mean) ** 2).sum(axis=0)
+        squares = squares + sum_rows((values - block_mean) ** 2)
         squares += shift**2 * (seen * size / (seen + size))
         mean = mean + shift * (size / (seen + size))
         least, most = np.minimum(least, values.min(axis=0)), np.maximum(most, values.max(axis=0))
         if stride > 1:
-            runs = np.arange(seen // stride, (seen + size - 1) // stride + 1)
+            runs = np.arange(seen // stride, (seen + size - 1) // stride + 1, dtype=np.int64)
             rows = runs * stride + ((runs + 1) * _GOLDEN_RATIO % 1 * stride).astype(np.int64) - seen
             table = table[rows[(rows >= 0) & (rows < size)]]
         if len(table):

@@ -11,6 +11,7 @@ from replaytool.fields import Array
 from replaytool.layout.manifest import ACCOUNTS, ENDING_NAMES
 from replaytool.lazy import late_import
 from replaytool.reader.index import EpisodeIndex
+from replaytool.versions import sum_rows
 
 _BINS = 16
 
@@ -79,11 +80,11 @@ def _distribution(values: Array) -> dict[str, Any] | None:
         return None
     late_import("numpy.ma")  # which np.median would import with no care for forks
     least, most = values.min().item(), values.max().item()
-    bins = ((values - least) / ((most - least) or 1) * _BINS).astype(int).clip(0, _BINS - 1)
+    bins = ((values - least) / ((most - least) or 1) * _BINS).astype(np.int64).clip(0, _BINS - 1)
     return {
         "min": least,
         "median": float(np.median(values)),
-        "mean": float(values.mean()),
+        "mean": float(sum_rows(values) / len(values)),
         "max": most,
         "histogram": np.bincount(bins, minlength=_BINS if most > least else 1).tolist(),
     }

@@ -98,7 +98,7 @@ class Transitions(Samples):
 
     def _parts(self, episodes: Array, starts: Array) -> Parts:
         index, lasts = self._index, self._lasts.take(episodes)
-        ahead = np.minimum(np.add.outer(np.arange(self._reach), starts), lasts)
+        ahead = np.minimum(np.add.outer(np.arange(self._reach, dtype=np.int64), starts), lasts)
         reached, is_terminal = ahead[-1], np.zeros(len(starts), bool)
         if self._terminals is not None:
             marks = self._terminals.take(ahead).reshape(ahead.shape)
@@ -126,7 +126,7 @@ class Transitions(Samples):
         """These rows, each with those before it. A successor shows the row `shift` later."""
         if self._stack == 1 or not gather.names:
             return gather.parts(Picks(rows, episodes))
-        stacks = spread(rows, offsets := np.arange(1 - self._stack, 1))
+        stacks = spread(rows, offsets := np.arange(1 - self._stack, 1, dtype=np.int64))
         mask = keep_inside(stacks, rows, offsets, self._index.starts.take(episodes) - shift, rows)
         return gather.parts(Picks(stacks, episodes[:, None], ~mask if self._is_zero else None))
 

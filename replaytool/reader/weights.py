@@ -41,7 +41,9 @@ class Weights:
         elif len(values) == (steps := int(index.lengths.sum())):
             shares = np.empty(starts.count)
             for first in range(0, starts.count, _BLOCK):
-                episodes, rows = starts.locate(np.arange(first, min(first + _BLOCK, starts.count)))
+                episodes, rows = starts.locate(
+                    np.arange(first, min(first + _BLOCK, starts.count), dtype=np.int64)
+                )
                 rows = np.maximum(rows, index.starts[episodes]) + index.shifts[episodes]
                 shares[first : first + _BLOCK] = values[rows]
         else:

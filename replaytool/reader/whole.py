@@ -31,7 +31,7 @@ def whole_field(index: EpisodeIndex, name: str, gamma: float) -> Array:
     gather = Gather(index, [name], gamma)
 
     def block(start: int, stop: int) -> Array:
-        episodes, rows = steps.locate(np.arange(start, min(stop, steps.count)))
+        episodes, rows = steps.locate(np.arange(start, min(stop, steps.count), dtype=np.int64))
         return gather(Picks(rows, episodes))[name]
 
     first = block(0, 1)

@@ -141,5 +141,7 @@ def _group(
         owners = [key for key in offsets if is_under(name, key)]
         members[max(owners, key=len, default=None)].append(name)
     gathers = {key: Gather(index, own, gamma) for key, own in members.items()}
-    groups = [Group(np.arange(seq_len), gathers[None], "mask" if padded else None)]
-    return groups + [Group(np.array(r), gathers[key], f"mask/{key}") for key, r in offsets.items()]
+    groups = [Group(np.arange(seq_len, dtype=np.int64), gathers[None], "mask" if padded else None)]
+    return groups + [
+        Group(np.array(r, np.int64), gathers[key], f"mask/{key}") for key, r in offsets.items()
+    ]

@@ -69,7 +69,7 @@ def _plot(draw: Any, font: Any, curve: Curve, values: Array, top: int, marks: li
     draw.text((_LEFT - 6, bottom + 2), _one_line(low_label), _FAINT, font, "rd")
     levels = bottom - 3 - np.nan_to_num(heights(values)) * (_ROW_HEIGHT - 6)
     if len(levels) > 4 * _PLOT_WIDTH:  # a column of pixels shows only its extremes
-        columns = np.arange(_PLOT_WIDTH) * len(levels) // _PLOT_WIDTH
+        columns = np.arange(_PLOT_WIDTH, dtype=np.int64) * len(levels) // _PLOT_WIDTH
         levels = np.stack(
             [f.reduceat(levels, columns) for f in (np.minimum, np.maximum)], 1
         ).ravel()

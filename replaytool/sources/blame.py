@@ -15,6 +15,7 @@ from contextlib import contextmanager
 from replaytool import interrupts, system
 from replaytool.errors import BadReplayError, DiskError, ReaderError, ReplayError
 from replaytool.sources.files import File
+from replaytool.versions import is_version_error
 
 REFETCH = "Download or copy it again"
 _INSPECT = "Check it with the program that wrote it"
@@ -83,6 +84,8 @@ def expecting(what: str) -> Iterator[None]:
     except KeyError as error:
         raise MalformedError(f"lacks {error}, which {what} should have") from error
     except (ArithmeticError, AttributeError, IndexError, TypeError, ValueError) as error:
+        if is_version_error(error):
+            raise
         raise MalformedError(f"is not laid out as {what} should be ({_told(error)})") from error
 
 
@@ -99,6 +102,8 @@ def explained(file: File, error: Exception, where: str = "") -> BadReplayError:
     if isinstance(error, OSError) and (remedy := _MACHINE_LIMITS.get(error.errno or 0)):
         raise DiskError(f"{file}: cannot be read ({error.strerror})", remedy=remedy) from error
     place = f"{file}{where}"
+    if is_version_error(error):
+        raise reader_failed(place, error) from error
     if isinstance(error, MemoryError):
         remedy = "If the file is sound, use fewer --jobs or a larger machine"
         return bad(place, "needs more memory than there is", remedy)
@@ -118,9 +123,15 @@ def explained(file: File, error: Exception, where: str = "") -> BadReplayError:
 def reader_failed(where: object, error: Exception) -> ReaderError:
     frames = traceback.extract_tb(error.__traceback__)[-1:]
     at = "".join(f", at {os.path.basename(frame.filename)}:{frame.lineno}" for frame in frames)
+    remedy = "The replay may well be sound. Please report this, and move it aside to go on"
+    if is_version_error(error):
+        remedy = (
+            "The likely cause is the version of an installed library, and not the replay. "
+            "Run `pip check`, and try another version of the library that the error comes from"
+        )
     return ReaderError(
         f"{where}: the code that reads it failed ({type(error).__name__}: {_told(error)}{at})",
-        remedy="The replay may well be sound. Please report this, and move it aside to go on",
+        remedy=remedy,
     )
 
 

@@ -62,7 +62,9 @@ def read_arrow(file: File) -> Iterator[Event]:
     """Each row is an episode."""
     with open_batches(file, "tables") as batches:
         rows = (
-            row_arrays(batch.drop_columns("infos"), number)
+            row_arrays(
+                batch.select([name for name in batch.schema.names if name != "infos"]), number
+            )
             for batch in batches
             for number in range(len(batch))
         )

@@ -142,7 +142,7 @@ class _WithFinal(Episode):
     def __getitem__(self, name: str) -> Array:
         episode = self._episode
         if name == "step_index":
-            return np.arange(len(self))
+            return np.arange(len(self), dtype=np.int64)
         if name not in (final := episode.final_observation or {}):
             cause = f"An observation is made from {name!r}, which a final observation lacks"
             raise ArgumentError(cause, remedy=f"{_ONE_MORE}, or name the field 'info/...'")

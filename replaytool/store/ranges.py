@@ -23,7 +23,8 @@ class Range(NamedTuple):
         with np.errstate(invalid="ignore"):
             least, most = values.min(), values.max()
         if np.isfinite(least) and np.isfinite(most):
-            return cls(least.item(), most.item())
+            # Adding 0 turns -0.0 into 0.0. Which of the two NumPy finds depends on its version.
+            return cls(least.item() + 0, most.item() + 0)
         finite = values[np.isfinite(values)]
         extremes = cls.of(finite) if len(finite) else cls()
         return extremes._replace(non_finite=len(values) - len(finite))

@@ -25,6 +25,7 @@ from replaytool.store.frames import Frames, encode_frames
 from replaytool.store.ranges import Range
 from replaytool.store.spooled import ZEROS, EpisodeTable, Spooled
 from replaytool.store.vocabulary import Vocabulary
+from replaytool.versions import sum_rows
 
 MAX_BUFFERED_BYTES = 8 << 20
 _WRITE_BYTES = 256 << 10
@@ -256,7 +257,7 @@ class Spool:
             values = self._vocabularies[name].hashes(values)
         elif name == "reward":
             with np.errstate(all="ignore"):
-                episode.total_reward += float(values.real.sum(dtype=np.float64))
+                episode.total_reward += float(sum_rows(values.real))
         episode.checksums[stream // 2] = crc32c(values, episode.checksums[stream // 2])
 
     def _store_frames(self, episode: OpenEpisode, name: str, stream: int, values: Values) -> None:

@@ -119,7 +119,9 @@ class Growth:
         extents = np.concatenate(self.pieces)
         if self.frames:
             first, taken = divmod(array.rows, array.shard_rows)
-            borders = np.arange(array.shard_rows - taken, len(extents), array.shard_rows)
+            borders = np.arange(
+                array.shard_rows - taken, len(extents), array.shard_rows, dtype=np.int64
+            )
             yield from enumerate(np.split(extents, borders), first)
             return
         stops = array.nbytes + np.cumsum(extents["size"])
@@ -142,12 +144,14 @@ def _step_growth(
     """The steps and final observations of the batch. New words are added to `vocabularies`."""
     growth: dict[str, Growth] = {}
     for admitted in batch:
-        ranks = np.full(len(admitted.table.ids), -1)
-        ranks[admitted.episodes] = np.arange(len(admitted.episodes))
+        ranks = np.full(len(admitted.table.ids), -1, np.int64)
+        ranks[admitted.episodes] = np.arange(len(admitted.episodes), dtype=np.int64)
         extents = admitted.table.extents
         extents = extents[ranks[extents["episode"]] >= 0]
         extents = extents[np.lexsort((ranks[extents["episode"]], extents["stream"]))]
-        borders = extents["stream"].searchsorted(np.arange(1, 2 * len(manifest.fields)))
+        borders = extents["stream"].searchsorted(
+            np.arange(1, 2 * len(manifest.fields), dtype=np.int64)
+        )
         streams = iter(np.split(extents, borders))
         for name, stored in manifest.fields.items():
             lookup = None
@@ -166,7 +170,7 @@ def _episode_tables(manifest: Manifest, batch: Sequence[Admitted]) -> dict[str, 
     """The new rows of each array that describes episodes."""
     records = np.concatenate([admitted.table.records[admitted.episodes] for admitted in batch])
     metadata = [f"{c.table.metadata[episode]}\n".encode() for c in batch for episode in c.episodes]
-    metadata_ends = np.cumsum([len(line) for line in metadata])
+    metadata_ends = np.cumsum([len(line) for line in metadata], dtype=np.int64)
     tables = {
         layout.ENDS: manifest.num_steps + np.cumsum(records["length"]),
         layout.ENDINGS: records["ending"],

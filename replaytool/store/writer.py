@@ -6,7 +6,7 @@ import warnings
 import weakref
 from collections.abc import Iterable, Mapping
 from types import TracebackType
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from replaytool.schema import TEXT
 from replaytool.store.choices import CodecArgument, Compress
 from replaytool.store.recording import Recording
 from replaytool.store.spool import OpenEpisode
+from replaytool.versions import Self
 
 
 def create_store(

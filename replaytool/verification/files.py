@@ -129,7 +129,7 @@ class Inspection:
         column = Column(self._root, array, self._manifest.store_id)
         step = max(1, BLOCK_BYTES // max(8, array.row_bytes))
         for start in range(0, array.rows, step):
-            rows = np.arange(start, min(start + step, array.rows))
+            rows = np.arange(start, min(start + step, array.rows), dtype=np.int64)
             yield (
                 self._tables.ends.searchsorted(rows, "right"),
                 column.copy(start, start + len(rows)),
@@ -145,7 +145,7 @@ class Inspection:
         sums = _EpisodeSums(
             len(tables.ends), tables.lines(stored.categories) if stored.categories else []
         )
-        stops = np.arange(1, len(tables.ends) + 1)
+        stops = np.arange(1, len(tables.ends) + 1, dtype=np.int64)
         spans = [(tables.ends - tables.lengths, tables.ends), (stops - tables.has_final, stops)]
         harmed: list[tuple[range, Finding]] = []
         for path, (starts, stops) in zip(paths, spans, strict=False):

@@ -1,6 +1,7 @@
 """Comparing replays with a store, which zarr-python reads as an independent witness.
 
-JPEG files are the exception, as zarr-python needs a plug-in for them.
+replaytool's own reader is used for JPEG files, since zarr-python needs a plug-in for them, and for
+everything where zarr-python is version 2, which cannot open a store.
 """
 
 import json
@@ -31,6 +32,7 @@ from replaytool.store.spool import metadata_text
 from replaytool.store.vocabulary import as_text
 from replaytool.verification.files import Finding
 from replaytool.verification.lossy import Loss, compare_frames
+from replaytool.versions import has_zarr_3
 
 _METADATA = "the metadata differs from that"
 
@@ -190,7 +192,7 @@ class _Candidate:
 
 
 class _Witness:
-    """The store's values, as zarr-python reads them."""
+    """The store's values, as zarr-python reads them if it can."""
 
     def __init__(self, store: Store) -> None:
         snapshot = index_of(store).snapshot
@@ -204,6 +206,7 @@ class _Witness:
         self._words = {
             n: np.array(f.categories, object) for n, f in store.fields.items() if f.categories
         }
+        self._uses_zarr = has_zarr_3()
         self._held: dict[str, tuple[Any, int, Array]] = {}
 
     def first_difference(self, name: str, which: str, start: int, values: Values) -> int | None:
@@ -212,7 +215,10 @@ class _Witness:
             row, loss = compare_frames(column.files(start, start + len(values)), values)
             self.losses[name] = self.losses.get(name, Loss()).join(loss)
             return row
-        stored = self._rows(getattr(self._stored[name], which), start, start + len(values))
+        if self._uses_zarr:
+            stored = self._rows(getattr(self._stored[name], which), start, start + len(values))
+        else:
+            stored = column.copy(start, start + len(values))
         if isinstance(values, Coded):
             unequal = np.asarray(values.words() != self._words[name][stored])
         elif name in self._words:

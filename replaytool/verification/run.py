@@ -28,6 +28,7 @@ from replaytool.units import counted
 from replaytool.verification.files import Finding, Inspection
 from replaytool.verification.lossy import Loss
 from replaytool.verification.replays import CompareJob, Replays
+from replaytool.versions import has_zarr_3
 
 _MAX_JOBS = 64  # each reads the store's whole index
 
@@ -37,12 +38,15 @@ class Verdict:
     """`damage` is what makes the store wrong. `remarks`, such as NaN values, do not.
 
     `psnr` has the decibels, against the replays, of each field that was encoded with a loss.
+    `reader` says what read the store for the comparison with replays: "zarr-python", or
+    "replaytool" where zarr 3 is not installed. It is None if there was no comparison.
     """
 
     damage: list[Finding] = field(default_factory=list)
     remarks: list[Finding] = field(default_factory=list)
     compared_episodes: int = 0
     psnr: dict[str, float] = field(default_factory=dict)
+    reader: str | None = None
 
     @property
     def ok(self) -> bool:
@@ -154,6 +158,7 @@ def _compare(
     # Of an episode that several replays hold, the store has the first one's metadata.
     verdict.damage += [each for each in relabelled if each.episodes[0] not in equal]
     verdict.compared_episodes = len(matched)
+    verdict.reader = "zarr-python" if has_zarr_3() else "replaytool"
     verdict.psnr = {
         name: psnr(error / frames) for name, (frames, error) in losses.items() if frames
     }

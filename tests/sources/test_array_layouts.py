@@ -5,11 +5,11 @@ import json
 import h5py
 import numpy as np
 import pytest
-import zarr
-from helpers import lengths, notes, values
+from helpers import add_zarr_array, lengths, notes, values, zarr_group
 
 from replaytool import ReplayError, convert, create_store, open_store
 from replaytool.sources.naming import distinct
+from replaytool.versions import has_zarr_3
 
 T = np.arange(6.0)
 FLAT = {"observations": T[:, None], "actions": T, "rewards": T}
@@ -152,11 +152,13 @@ def test_nor_can_npz_declare_one(tmp_path, out):
 
 @pytest.fixture(params=[2, 3])
 def sparse(tmp_path, request):
-    """zarr-python writes no file for a chunk of fill values."""
-    group = zarr.open_group(tmp_path / "a.zarr", mode="w", zarr_format=request.param)
-    group.create_array("data/action", data=np.arange(12.0).reshape(6, 2), chunks=(4, 1))
-    group.create_array("data/reward", data=np.where(T == 5, 1, -1), chunks=(2,), fill_value=-1)
-    group.create_array("meta/episode_ends", data=np.array([2, 6]))
+    """zarr-python 3 writes no file for a chunk of fill values."""
+    if not has_zarr_3():
+        pytest.skip("this is about the files that zarr-python 3 writes")
+    group = zarr_group(tmp_path / "a.zarr", request.param)
+    add_zarr_array(group, "data/action", data=np.arange(12.0).reshape(6, 2), chunks=(4, 1))
+    add_zarr_array(group, "data/reward", data=np.where(T == 5, 1, -1), chunks=(2,), fill_value=-1)
+    add_zarr_array(group, "meta/episode_ends", data=np.array([2, 6]))
     return group
 
 

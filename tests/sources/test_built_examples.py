@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from builders import BUILDERS, mushroom, robots, unity
 from builders.story import WALKS
-from helpers import lengths, notes
+from helpers import assert_identical, lengths, notes
 from numpy.testing import assert_allclose, assert_array_equal
 
 from replaytool import ReplayError, convert
@@ -38,9 +38,10 @@ def test_an_example_is_detected_and_read_exactly(tmp_path, converted, format, va
             if name in reading.videos:  # neighbouring frames are at least 5 levels apart
                 assert found.shape == expected.shape, where
                 assert_allclose(found.astype(int), expected, atol=2, err_msg=where)
+            elif expected.dtype.kind == "U":
+                assert_array_equal(found, expected, where)
             else:
-                is_text = expected.dtype.kind == "U"
-                assert_array_equal(found, expected, where, strict=not is_text)
+                assert_identical(found, expected, where)
 
 
 @pytest.mark.parametrize(

@@ -2,18 +2,18 @@
 
 import re
 import sys
-import tomllib
 from contextlib import contextmanager
 
 import numpy as np
 import pytest
+import tomli
 from builders import BUILDERS
 from helpers import ROOT, cli, pictures, python
 
 from replaytool import create_store
 from replaytool.sources.mlagents import messages
 
-PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+PROJECT = tomli.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
 MODULES = {"pillow": "PIL", "protobuf": "google.protobuf", "stable-baselines3": "stable_baselines3"}
 EXTRAS = {
     extra: {MODULES.get(name, name) for name in (each.split(">=")[0] for each in requirements)}

@@ -4,9 +4,8 @@ import random
 
 import pytest
 from expectations import ending
-from helpers import mostly_slow
+from helpers import assert_identical, mostly_slow
 from layouts import CONTAINERS, SPELLINGS, flat, walks
-from numpy.testing import assert_array_equal
 
 from replaytool import convert, open_store
 
@@ -20,7 +19,7 @@ def check(path, episodes):
     for found, columns in zip(store.episodes, episodes, strict=True):
         assert ending(found) == "terminated"
         for name, rows in zip(FIELDS, columns, strict=False):
-            assert_array_equal(found[name], rows, strict=True)
+            assert_identical(found[name], rows)
 
 
 @pytest.mark.parametrize(("name", "layout"), mostly_slow(PAIRS, 23))

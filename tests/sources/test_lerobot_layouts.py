@@ -2,6 +2,7 @@
 
 import io
 import json
+import struct
 
 import av
 import numpy as np
@@ -69,13 +70,21 @@ def film(root, count, fps=10, pix_fmt="yuv420p", rotation=0, more=()):
             **dict(more),
         }
         stream = container.add_stream("libx264", fps, options, width=16, height=16, pix_fmt=pix_fmt)
-        if rotation:
-            stream.set_display_rotation(rotation)
         for number in range(count):
             grey = np.full((16, 16, 3), 6 * number, np.uint8)
             container.mux(stream.encode(av.VideoFrame.from_ndarray(grey, "rgb24")))
         container.mux(stream.encode())
+    if rotation:
+        tag_as_turned(root / "a.mp4", rotation)
     return root
+
+
+def tag_as_turned(path, degrees):
+    """Write the track's display matrix, which only the newest PyAV can set."""
+    data = bytearray(path.read_bytes())
+    sine, cosine = (round(65536 * f(np.radians(degrees))) for f in (np.sin, np.cos))
+    struct.pack_into(">5i", data, data.rindex(b"tkhd") + 44, cosine, -sine, 0, sine, cosine)
+    path.write_bytes(data)
 
 
 def shown(store):

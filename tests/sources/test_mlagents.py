@@ -155,11 +155,3 @@ def test_a_name_too_long_for_the_header_is_the_cause_given(tmp_path, out):
     (tmp_path / "a.demo").write_bytes(bytes([len(meta)]) + meta + bytes(40))
     with pytest.raises(ReplayError, match="header overflows its 33 bytes"):
         convert(tmp_path / "a.demo", out)
-
-
-def test_an_old_protobuf_is_named(tmp_path, out, monkeypatch):
-    (tmp_path / "a.demo").write_bytes(b"\4\x08\1\x12\0" + bytes(40))
-    monkeypatch.delattr("google.protobuf.message_factory.GetMessageClass")
-    message_class.cache_clear()
-    with pytest.raises(ImportError, match="google.protobuf.* is too old"):
-        convert(tmp_path / "a.demo", out, skip_bad=True)

@@ -10,8 +10,7 @@ import zipfile
 import lz4.frame
 import numpy as np
 import pytest
-from helpers import lengths, values
-from numpy.testing import assert_array_equal
+from helpers import assert_identical, lengths, values
 
 from replaytool import ReplayError, convert
 from replaytool.sources.blame import RefusedError
@@ -84,7 +83,7 @@ def test_the_unpickler_builds_what_pickle_does(protocol):
     }
     loaded = pickles.loads(pickle.dumps(original, protocol))
     for found, expected in zip(loaded["arrays"], arrays, strict=True):
-        assert_array_equal(found, expected, strict=True)
+        assert_identical(found, expected)
     assert loaded["again"] is loaded["arrays"][0] is loaded["objects"][0]
     assert loaded["queue"] == [1]
 

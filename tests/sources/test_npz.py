@@ -5,7 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
-from helpers import cli, contents, lengths, notes, total, values
+from helpers import assert_identical, cli, contents, lengths, notes, total, values
 from numpy.testing import assert_array_equal
 
 from replaytool import ReplayError, convert, open_store
@@ -77,7 +77,7 @@ def test_usual_spellings_agree(saved, converted, arrays):
         ("action", ACTS),
         ("reward", REWARDS),
     ):
-        assert_array_equal(episode[name], expected, strict=True)
+        assert_identical(episode[name], expected)
 
 
 def test_nesting_extras_and_the_printed_account(saved, out):

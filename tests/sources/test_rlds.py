@@ -10,14 +10,14 @@ import google_crc32c
 import numpy as np
 import pytest
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
-from helpers import contents, lengths, notes, values
+from helpers import assert_identical, contents, lengths, notes, values
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
-from numpy.testing import assert_array_equal
 
 from replaytool import ReplayError, convert, open_store
 from replaytool.sources.rlds import last_row, records
+from replaytool.versions import message_class
 
 
 def example_class(packed):
@@ -47,7 +47,7 @@ def example_class(packed):
             if kind in ("FLOAT", "INT64"):
                 field.options.packed = packed
     (pool := descriptor_pool.DescriptorPool()).Add(schema)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))
+    return message_class(message_factory, pool.FindMessageTypeByName("Example"))
 
 
 EXAMPLES = {packed: example_class(packed) for packed in (True, False)}
@@ -135,7 +135,7 @@ def test_values_are_those_that_protobuf_wrote(tmp_path_factory, data, rows, pack
         convert(write_rlds(folder / "in", [[steps]], packed), folder / "out.zarr")
     [episode] = (store := open_store(folder / "out.zarr")).episodes
     for kind in kinds:
-        assert_array_equal(episode[f"info/{kind}"], steps[kind], strict=True)
+        assert_identical(episode[f"info/{kind}"], steps[kind])
     assert [store.fields["info/words"].categories[code] for code in episode["info/words"]] == words
 
 

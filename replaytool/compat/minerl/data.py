@@ -221,9 +221,12 @@ class DataPipeline:
         gather = Gather(index, chosen_fields(index, self._spelling.fields))
         for number in order:
             episode = store.episodes[number]
-            rows = index.starts[number] + np.arange(len(episode))
+            rows = index.starts[number] + np.arange(len(episode), dtype=np.int64)
             for start in range(0, len(rows), length):
-                yield episode, gather(Picks(rows[start : start + length], np.array([number])))
+                yield (
+                    episode,
+                    gather(Picks(rows[start : start + length], np.array([number], np.int64))),
+                )
 
     def _chosen(self, replays: Names | None) -> Store:
         if replays is None:

@@ -55,7 +55,7 @@ class _Column:
         if self.problem:
             return
         if (values := cells.values) is None:
-            self.gaps.append(np.arange(start, self.length))
+            self.gaps.append(np.arange(start, self.length, dtype=np.int64))
             return
         if cells.gaps is not None:
             self.gaps.append(start + np.flatnonzero(cells.gaps))

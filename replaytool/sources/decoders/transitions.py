@@ -148,7 +148,7 @@ def choose_borders(
         rule, nothing
     )
     if limit := options.max_episode_steps:
-        rows = np.arange(len(last))
+        rows = np.arange(len(last), dtype=np.int64)
         starts = np.maximum.accumulate(np.where(np.r_[True, last[:-1]], rows, 0))
         due = (rows - starts + 1) % limit == 0
         last, timeouts = last | due, timeouts | due

@@ -4,7 +4,7 @@ import math
 import struct
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from typing import IO, Any
+from typing import IO
 
 import av
 import numpy as np
@@ -15,9 +15,10 @@ from replaytool.fields import Array
 from replaytool.sources.base import Note
 from replaytool.sources.blame import REFETCH, DamagedError, MalformedError, bad, blaming, explained
 from replaytool.sources.files import File
+from replaytool.versions import single_thread_options, video_open_options
 
-# PyAV 18, the last for Python 3.11, refuses a video whose tags are not UTF-8 unless told not to.
-_ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__[:3] == "18." else {}
+# Handing a small frame to the converter's threads takes longer than converting it.
+_ONE_THREAD = single_thread_options()
 _REORDERED_FRAMES = 17  # how far the order of decoding can stray from that of showing
 
 
@@ -95,8 +96,7 @@ class Video:
         for index, frame in enumerate(decoded):
             if not index:
                 self._rotation, self._bits = frame.rotation, frame.format.components[0].bits
-            # Handing a small frame to the converter's threads takes longer than converting it.
-            plane = self._reformatter.reformat(frame, format="rgb24", threads=1).planes[0]
+            plane = self._reformatter.reformat(frame, format="rgb24", **_ONE_THREAD).planes[0]
             lines = np.frombuffer(plane, np.uint8).reshape(-1, plane.line_size)  # type: ignore[call-overload, unused-ignore]
             frames[index] = lines[:height, : 3 * width]
         return frames.reshape(count, *self.shape)
@@ -153,7 +153,7 @@ def open_video(file: File) -> Iterator[Video]:
             stream = stack.enter_context(file.open_seekable())
             _check_boxes(stream, file.size)
             # A fixed format, or FFmpeg would follow a playlist that poses as a video.
-            container = av.open(stream, "r", format="mp4", **_ANY_TAGS)
+            container = av.open(stream, "r", format="mp4", **video_open_options())
             video = Video(file, stack.enter_context(container))
         yield video
 

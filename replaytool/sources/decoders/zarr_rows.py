@@ -10,15 +10,20 @@ from typing import Any
 
 import numpy as np
 
+from replaytool.errors import ReaderError
 from replaytool.fields import Array
+from replaytool.layout.checksums import crc32c
+from replaytool.lazy import late_import
 from replaytool.sources.base import MAX_EXPANDED_BYTES
 from replaytool.sources.blame import DamagedError, MalformedError, bad, blaming, expecting
 from replaytool.sources.decoders.rows import check_present
 from replaytool.sources.files import File
+from replaytool.versions import decodes_zstd_of_unknown_size
 
 MISSING_CHUNKS: dict[str, tuple[str, ...]] = {"missing_chunks": ("fill", "refuse")}
 # Codecs come from the file, and some of those that numcodecs knows would run a pickle.
 _CODECS = ("blosc", "zstd", "lz4", "zlib", "gzip", "bz2", "lzma", "shuffle", "delta", "crc32c")
+_ZSTD_MAGIC, _ZSTD_SIZE_FLAGS = b"\x28\xb5\x2f\xfd", 0b1110_0000
 
 
 def array_paths(files: Mapping[str, File], group: str = "") -> list[str]:
@@ -103,8 +108,6 @@ class ZarrRows:
         return self._held[1]
 
     def _chunk(self, place: tuple[int, ...]) -> Array:
-        import numcodecs
-
         key = self._separator.join(map(str, (*self._prefix, *place)))
         key = "c" if self.is_single and self._prefix else key
         file = self._files.get(f"{self._path}/{key}")
@@ -123,10 +126,35 @@ class ZarrRows:
         with blaming(file), expecting("a chunk of its array"):
             data = file.read()
             for config in self._codecs:
-                if config["id"] == "blosc" and int.from_bytes(data[12:16], "little") != len(data):
-                    raise DamagedError("its size is not the one in its header")
-                data = numcodecs.get_codec(dict(config)).decode(data)
+                data = _decoded(file, data, config)
             return np.frombuffer(data, self.dtype).reshape(self._chunks, order=self._order)
+
+
+def _decoded(file: File, data: Any, config: Mapping[str, Any]) -> Any:
+    """Undo one of a chunk's codecs."""
+    if config["id"] == "crc32c":  # which numcodecs has only in some installations
+        return _without_checksum(bytes(data), config.get("location") == "start")
+    if config["id"] == "blosc" and int.from_bytes(data[12:16], "little") != len(data):
+        raise DamagedError("its size is not the one in its header")
+    if config["id"] == "zstd" and _lacks_size(data) and not decodes_zstd_of_unknown_size():
+        raise ReaderError(
+            f"{file}: is a Zstd stream of unknown size, which the installed numcodecs cannot read",
+            remedy="Convert it where numcodecs is 0.16.2 or later, which needs Python 3.11",
+        )
+    return late_import("numcodecs").get_codec(dict(config)).decode(data)
+
+
+def _without_checksum(data: bytes, is_at_start: bool) -> bytes:
+    checksum, content = (data[:4], data[4:]) if is_at_start else (data[-4:], data[:-4])
+    if crc32c(content) != int.from_bytes(checksum, "little"):
+        raise DamagedError("it does not match its checksum")
+    return content
+
+
+def _lacks_size(frame: Any) -> bool:
+    """Return whether a Zstd frame leaves its size out, as a streaming encoder does."""
+    header = bytes(frame[:5])
+    return header[:-1] == _ZSTD_MAGIC and not header[-1] & _ZSTD_SIZE_FLAGS
 
 
 def _as_format_2(meta: Mapping[str, Any]) -> dict[str, Any]:

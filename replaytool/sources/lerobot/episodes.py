@@ -93,7 +93,7 @@ def read(dataset: DataSet, entries: Sequence[Entry]) -> Iterator[Event]:
             ]
             if not len(rows) or len(rows) != entry.length or rows[-1] - rows[0] >= len(rows):
                 raise MalformedError(f"lacks the {entry.length} consecutive rows that meta/ lists")
-            if (counts[rows] != np.arange(len(rows))).any():
+            if (counts[rows] != np.arange(len(rows), dtype=np.int64)).any():
                 raise MalformedError("its frames are out of order")
             batches = cursor.batches(int(rows[0]), int(rows[-1]) + 1)
             yield from _episode(dataset, entry, batches, stamps[rows], video_of)

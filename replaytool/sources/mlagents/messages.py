@@ -3,6 +3,7 @@
 from functools import cache
 from typing import Any
 
+from replaytool import versions
 from replaytool.errors import require
 
 # Each field as "name number type", with * for a repeated one.
@@ -35,8 +36,8 @@ _MESSAGES = {
 
 @cache
 def message_class(name: str) -> Any:
-    factory = require("google.protobuf.message_factory", "mlagents", having="GetMessageClass")
-    return factory.GetMessageClass(_pool().FindMessageTypeByName(f"demo.{name}"))
+    factory = require("google.protobuf.message_factory", "mlagents")
+    return versions.message_class(factory, _pool().FindMessageTypeByName(f"demo.{name}"))
 
 
 @cache

@@ -59,7 +59,12 @@ def _samples(file: File, saved: Any) -> list[Samples]:
         if not all(isinstance(row, tuple | list | np.ndarray) and len(row) == 6 for row in used):
             cause = "is not a list of (state, action, reward, next state, absorbing, last)"
             raise bad(file, cause, "Pickle what Core.evaluate or CollectDataset.get returns")
-        return [_of([[row[column] for row in used] for column in range(6)], np.arange(len(used)))]
+        return [
+            _of(
+                [[row[column] for row in used] for column in range(6)],
+                np.arange(len(used), dtype=np.int64),
+            )
+        ]
     members = saved if isinstance(saved, _Saved) else pickles.attributes(saved)
     if all(members.get(name) is not None for name in _COLUMNS):
         streams = _from_columns(members)
@@ -92,7 +97,7 @@ def _from_columns(members: Mapping[str, Any]) -> list[Samples]:
         raise MalformedError(f"it counts {length} steps, more than its arrays hold")
     mask = members.get("_mask")
     if mask is None:
-        return [_of(columns, np.arange(length))]
+        return [_of(columns, np.arange(length, dtype=np.int64))]
     return [
         _of([column[:, env] for column in columns], np.flatnonzero(mask[:length, env]))
         for env in range(mask.shape[1])

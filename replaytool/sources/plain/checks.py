@@ -76,7 +76,9 @@ def settle_spare_rows(reading: Reading, last: Array) -> None:
         cause = f"{length} steps need {length} or {length + 1} observations"
         raise MalformedError(f"{cause}, but {lengths_text(observed)}", "Save it again")
     count = extra.pop()
-    reading.spare = ends if count == ends.sum() else np.arange(length) >= length - count
+    reading.spare = (
+        ends if count == ends.sum() else np.arange(length, dtype=np.int64) >= length - count
+    )
 
 
 def note_lack_of_borders(reading: Reading) -> None:

@@ -87,7 +87,9 @@ def with_lengths_for_a_mask(
         if _MASK.fullmatch(key) and not is_told and is_numeric(rows) and len(rows.shape) == 2:
             mask = whole(rows)
             lengths = np.count_nonzero(mask, axis=1)
-            is_prefix = (mask == (np.arange(mask.shape[1]) < lengths[:, None])).all()
+            is_prefix = (
+                mask == (np.arange(mask.shape[1], dtype=np.int64) < lengths[:, None])
+            ).all()
             # With no more than one zero in a row, it may as well be `1 - done`.
             if is_prefix and lengths.min() < mask.shape[1] - 1:
                 return arrays | {key: lengths}, meanings | {key: Meaning("lengths", is_sure=False)}
@@ -137,7 +139,7 @@ def _rolled(buffer: _Buffer, key: str, oldest: int) -> tuple[dict[str, Rows], li
     if any(length_of(rows) != buffer.capacity for rows in buffer.steps):
         cause = f"is a ring by its {key!r}, and its arrays differ in length"
         raise set_aside(key, cause, "Save them at one length")
-    order = np.roll(np.arange(buffer.capacity), -oldest)
+    order = np.roll(np.arange(buffer.capacity, dtype=np.int64), -oldest)
     rolled = {
         key: picked(rows, order) if length_of(rows) == buffer.capacity else rows
         for key, rows in buffer.arrays.items()

@@ -135,7 +135,7 @@ def _varints(data: bytes) -> Array:
         return codes.astype(np.int64)
     sizes = np.diff(ends, prepend=-1)
     starts = ends + 1 - sizes
-    shifts = (7 * (np.arange(len(codes)) - starts.repeat(sizes))).astype(np.uint64)
+    shifts = (7 * (np.arange(len(codes), dtype=np.int64) - starts.repeat(sizes))).astype(np.uint64)
     return np.bitwise_or.reduceat((codes & 0x7F) << shifts, starts).view(np.int64)
 
 

@@ -150,7 +150,7 @@ def from_chunk(packed: bytes, reader: Columns) -> Iterator[Batch]:
             fields |= leaves(buffer, f"info/{key}", count)
         except (ValueError, TypeError):
             left_out.append(key)
-    last, agent = np.arange(count) == count - 1, episode.get("agent_id")
+    last, agent = np.arange(count, dtype=np.int64) == count - 1, episode.get("agent_id")
     yield Batch(
         episode.get("module_id") or DEFAULT_POLICY,
         fields,
@@ -159,6 +159,6 @@ def from_chunk(packed: bytes, reader: Columns) -> Iterator[Batch]:
         last & bool(episode["is_truncated"]),
         np.full(count, episode["id_"]),
         None if agent is None else np.full(count, str(agent)),
-        np.arange(episode["t_started"], episode["t"]),
+        np.arange(episode["t_started"], episode["t"], dtype=np.int64),
         left_out,
     )

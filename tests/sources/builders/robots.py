@@ -6,7 +6,7 @@ import shutil
 import h5py
 import numpy as np
 import pyarrow as pa
-import zarr
+from helpers import add_zarr_array, zarr_group
 from layouts import save_hdf5
 from test_lerobot_layouts import film, save
 
@@ -129,14 +129,14 @@ def libero(folder, variant):
 @builds("diffusion-policy", "Zarr 2", "Zarr 3", "zipped")
 def diffusion_policy(folder, variant):
     path = folder / "walks.zarr"
-    group = zarr.open_group(path, mode="w", zarr_format=3 if variant == "Zarr 3" else 2)
+    group = zarr_group(path, 3 if variant == "Zarr 3" else 2)
     blosc = {} if variant == "Zarr 3" else {"compressors": {"id": "blosc", "cname": "lz4"}}
     for name, rows in {
         "data/state": joined(lambda walk: walk.seen[:-1]),
         "data/action": joined(lambda walk: walk.actions),
         "meta/episode_ends": np.array([4, 7, 12]),
     }.items():
-        group.create_array(name, data=rows, chunks=(5, *rows.shape[1:]), **blosc)
+        add_zarr_array(group, name, rows, chunks=(5, *rows.shape[1:]), **blosc)
     if variant == "zipped":
         shutil.make_archive(str(path), "zip", path)
         shutil.rmtree(path)

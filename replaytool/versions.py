@@ -1,0 +1,169 @@
+"""Everything that depends on the version of Python or of a library.
+
+Three habits keep the rest of the code equal under NumPy 1 and 2:
+
+- Give integer arrays a dtype, since NumPy 1's default on Windows has 32 bits.
+- Give a dtype to arithmetic that mixes an array with a NumPy scalar, or a scalar with a Python
+  number, since NumPy 1 chooses the result's dtype by the scalar's value.
+- Keep arrays, NumPy scalars, generators and paths out of pickles, since NumPy 2 and Python 3.13
+  pickle them under names that earlier versions do not have.
+"""
+
+import re
+import sys
+import traceback
+from collections import deque
+from functools import cache
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import numpy.typing as npt
+
+from replaytool.lazy import late_import
+
+if sys.version_info >= (3, 11) or TYPE_CHECKING:
+    from typing import Self as Self
+else:
+    Self = Any
+
+
+def _numbers(version: str) -> tuple[int, ...]:
+    return tuple(int(number) for number in re.findall(r"\d+", version)[:3])
+
+
+@cache
+def version_of(module: str) -> tuple[int, ...]:
+    """Import a library and return the numbers of its version."""
+    return _numbers(late_import(module).__version__)
+
+
+_ACCEPTS_RAGGED_LISTS = _numbers(np.__version__) < (1, 24)
+_HAS_32_BIT_DEFAULT = np.dtype(int).itemsize == 4
+_NUMPY_BUFFER_VALUES = 8192
+
+
+def _to_array_on_numpy_1(value: Any) -> npt.NDArray[Any]:
+    """Return `np.asarray(value)` as NumPy 2 does.
+
+    Python ints become int64, and lists of unequal lengths raise ValueError.
+    """
+    if isinstance(value, np.ndarray):
+        return np.asarray(value)
+    if _ACCEPTS_RAGGED_LISTS:
+        _regular_shape(value)
+    array = np.asarray(value)
+    if _HAS_32_BIT_DEFAULT and array.dtype == np.int32 and _holds_python_int(value):
+        return array.astype(np.int64)
+    return array
+
+
+def _is_nested(value: Any) -> bool:
+    return isinstance(value, list | tuple | deque | range)
+
+
+def _regular_shape(value: Any) -> tuple[int, ...]:
+    if not _is_nested(value):
+        return tuple(getattr(value, "shape", ()))
+    if set(map(type, value)) <= {bool, int, float, str}:  # a shortcut for the innermost lists
+        return (len(value),)
+    shape, *others = set(map(_regular_shape, value))
+    if others:
+        raise ValueError("its elements have different shapes")
+    return len(value), *shape
+
+
+def _holds_python_int(value: Any) -> bool:
+    if _is_nested(value):
+        return any(map(_holds_python_int, value))
+    return isinstance(value, int) and not isinstance(value, bool)
+
+
+# Use this for anything that may hold Python ints, or lists that came from a user or a file.
+to_array = _to_array_on_numpy_1 if _ACCEPTS_RAGGED_LISTS or _HAS_32_BIT_DEFAULT else np.asarray
+
+
+def sum_rows(values: npt.NDArray[Any]) -> Any:
+    """Return the float64 sum along the first axis, rounded as NumPy 2.3 and later round it.
+
+    Earlier versions add a long float64 column in blocks. `reduceat` never does.
+    """
+    is_long_column = values.size == len(values) > _NUMPY_BUFFER_VALUES
+    if is_long_column and values.dtype == np.float64:
+        return np.add.reduceat(np.insert(values, 0, 0, axis=0), [0])[0]
+    return values.sum(axis=0, dtype=np.float64)
+
+
+def add_note(error: BaseException, note: str) -> None:
+    """Attach a note to an exception. Python 3.10 keeps it, but does not print it."""
+    vars(error).setdefault("__notes__", []).append(note)
+
+
+def video_open_options() -> dict[str, Any]:
+    """Return the keywords that make `av.open` accept a video whose tags are not UTF-8."""
+    return {"metadata_errors": "replace"} if version_of("av") < (19,) else {}
+
+
+def single_thread_options() -> dict[str, Any]:
+    """Return the keywords that keep PyAV's `reformat` on the calling thread."""
+    return {"threads": 1} if version_of("av") >= (17,) else {}
+
+
+def message_class(factory: Any, descriptor: Any) -> Any:
+    """Return the class of a protobuf message. `factory` is protobuf's `message_factory`."""
+    if hasattr(factory, "GetMessageClass"):
+        return factory.GetMessageClass(descriptor)
+    return factory.MessageFactory(descriptor.file.pool).GetPrototype(descriptor)
+
+
+def decodes_zstd_of_unknown_size() -> bool:
+    """Return whether numcodecs can decode a Zstd frame whose header does not state its size."""
+    return version_of("numcodecs") >= (0, 16, 2)
+
+
+def has_zarr_3() -> bool:
+    """Return whether zarr-python can open a store, without importing it: version 2 may fail."""
+    return _numbers(late_import("importlib.metadata").version("zarr")) >= (3,)
+
+
+def gymnasium_autoreset_wrapper() -> Any:
+    """Return the wrapper that resets a single Gymnasium environment by itself."""
+    wrappers = late_import("gymnasium.wrappers")
+    return wrappers.Autoreset if version_of("gymnasium") >= (1,) else wrappers.AutoResetWrapper
+
+
+def gymnasium_vector_wrapper() -> Any:
+    """Return the base class of vector wrappers, or `object` for a Gymnasium that is too old."""
+    if gymnasium_states_autoreset_mode():
+        return late_import("gymnasium.vector").VectorWrapper
+    return object
+
+
+def gymnasium_states_autoreset_mode() -> bool:
+    """Return whether a vector environment says in which step it resets."""
+    return version_of("gymnasium") >= (1, 1)
+
+
+# A file decides which kind of object h5py or pyarrow returns, and so which attributes it has.
+# These libraries return the same kinds for every file.
+_FIXED_INTERFACES = {"PIL", "av", "google", "lz4", "msgpack", "numcodecs"}
+_UNKNOWN_KEYWORD = re.compile(r"(unexpected|invalid|takes no) keyword argument")
+_WRONG_ARGUMENT_COUNT = re.compile(
+    r"takes .*(arguments?|given)|missing .*required .*argument|got multiple values for"
+)
+
+
+def is_version_error(error: BaseException) -> bool:
+    """Return whether an exception shows a library that lacks something which its caller uses."""
+    if isinstance(error, ImportError | DeprecationWarning | FutureWarning):
+        return True
+    if isinstance(error, AttributeError):
+        package = type(error.obj).__module__.partition(".")[0]
+        return isinstance(error.obj, ModuleType) or package in _FIXED_INTERFACES
+    if not isinstance(error, TypeError):
+        return False
+    # A pickle chooses the arguments of the calls that it makes, so there the file is at fault.
+    frames = traceback.walk_tb(error.__traceback__)
+    if any(frame.f_globals.get("__name__") == "pickle" for frame, _ in frames):
+        return False
+    return bool(_UNKNOWN_KEYWORD.search(str(error)) or _WRONG_ARGUMENT_COUNT.search(str(error)))
