@@ -9,10 +9,13 @@ Three habits keep the rest of the code equal under NumPy 1 and 2:
   pickle them under names that earlier versions do not have.
 """
 
+import csv
 import re
 import sys
 import traceback
 from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import cache
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -39,7 +42,9 @@ def version_of(module: str) -> tuple[int, ...]:
 
 
 _ACCEPTS_RAGGED_LISTS = _numbers(np.__version__) < (1, 24)
+_COMPARES_LOOSELY = _numbers(np.__version__) < (1, 25)
 _HAS_32_BIT_DEFAULT = np.dtype(int).itemsize == 4
+_MAX_AXES = 64
 _NUMPY_BUFFER_VALUES = 8192
 
 
@@ -62,12 +67,14 @@ def _is_nested(value: Any) -> bool:
     return isinstance(value, list | tuple | deque | range)
 
 
-def _regular_shape(value: Any) -> tuple[int, ...]:
+def _regular_shape(value: Any, depth: int = 0) -> tuple[int, ...]:
     if not _is_nested(value):
-        return tuple(getattr(value, "shape", ()))
+        return tuple(np.shape(value))
+    if depth == _MAX_AXES:  # a pickled list may contain itself
+        raise ValueError("it is nested too deeply")
     if set(map(type, value)) <= {bool, int, float, str}:  # a shortcut for the innermost lists
         return (len(value),)
-    shape, *others = set(map(_regular_shape, value))
+    shape, *others = {_regular_shape(item, depth + 1) for item in value}
     if others:
         raise ValueError("its elements have different shapes")
     return len(value), *shape
@@ -81,6 +88,23 @@ def _holds_python_int(value: Any) -> bool:
 
 # Use this for anything that may hold Python ints, or lists that came from a user or a file.
 to_array = _to_array_on_numpy_1 if _ACCEPTS_RAGGED_LISTS or _HAS_32_BIT_DEFAULT else np.asarray
+
+
+def not_equal(first: npt.NDArray[Any], second: Any) -> Any:
+    """Return `first != second` as NumPy 1.25 and later do.
+
+    Earlier versions compare int64 with uint64 as floats, and return a single value for text
+    against numbers.
+    """
+    if not _COMPARES_LOOSELY:
+        return first != second
+    second = np.asarray(second)
+    kinds = {first.dtype.kind, second.dtype.kind}
+    if kinds == {"i", "u"}:
+        return (first.astype(np.uint64) != second.astype(np.uint64)) | ((first < 0) != (second < 0))
+    if len(kinds) == 1 or kinds <= set("biufc") or kinds & set("OV") or kinds <= set("bium"):
+        return first != second
+    return np.ones(np.broadcast_shapes(first.shape, second.shape), bool)
 
 
 def sum_rows(values: npt.NDArray[Any]) -> Any:
@@ -99,6 +123,48 @@ def add_note(error: BaseException, note: str) -> None:
     vars(error).setdefault("__notes__", []).append(note)
 
 
+class _CsvReaderWithNul:
+    """A `csv.reader` that accepts the NUL character, as that of Python 3.11 does."""
+
+    _STAND_IN = "\ud800"  # a lone surrogate, which decoded text never holds
+
+    def __init__(self, lines: Iterable[str], **options: Any) -> None:
+        self._reader = csv.reader((line.replace("\0", self._STAND_IN) for line in lines), **options)
+        self.line_num = 0
+
+    def __iter__(self) -> Iterator[list[str]]:
+        for row in self._reader:
+            self.line_num = self._reader.line_num
+            yield [cell.replace(self._STAND_IN, "\0") for cell in row]
+
+
+csv_reader: Any = csv.reader if sys.version_info >= (3, 11) else _CsvReaderWithNul
+
+
+@cache
+def stop_pyarrow_unpickling() -> None:
+    """Keep pyarrow before 14.0.1 from running a pickle in a file's schema (CVE-2023-47248).
+
+    As with the `pyarrow-hotfix` package, this lasts for the rest of the process.
+    """
+    if version_of("pyarrow") >= (14, 0, 1):
+        return
+    pyarrow, name = late_import("pyarrow"), "arrow.py_extension_type"
+
+    class Unloaded(pyarrow.ExtensionType):  # type: ignore[misc, name-defined]
+        def __arrow_ext_serialize__(self) -> bytes:
+            return b""
+
+        @classmethod
+        def __arrow_ext_deserialize__(cls, storage_type: Any, serialized: bytes) -> Any:
+            return cls(storage_type, name)
+
+    with suppress(KeyError):
+        pyarrow.unregister_extension_type(name)
+    with suppress(KeyError):  # another thread may have come first
+        pyarrow.register_extension_type(Unloaded(pyarrow.null(), name))
+
+
 def video_open_options() -> dict[str, Any]:
     """Return the keywords that make `av.open` accept a video whose tags are not UTF-8."""
     return {"metadata_errors": "replace"} if version_of("av") < (19,) else {}
@@ -114,6 +180,11 @@ def message_class(factory: Any, descriptor: Any) -> Any:
     if hasattr(factory, "GetMessageClass"):
         return factory.GetMessageClass(descriptor)
     return factory.MessageFactory(descriptor.file.pool).GetPrototype(descriptor)
+
+
+def protobuf_rejects_stray_end_tags() -> bool:
+    """Return whether protobuf refuses a message that ends early, and does not merely warn."""
+    return version_of("google.protobuf") >= (4,)
 
 
 def decodes_zstd_of_unknown_size() -> bool:
@@ -153,7 +224,7 @@ _WRONG_ARGUMENT_COUNT = re.compile(
 )
 
 
-def is_version_error(error: BaseException) -> bool:
+def is_version_error(error: BaseException | None) -> bool:
     """Return whether an exception shows a library that lacks something which its caller uses."""
     if isinstance(error, ImportError | DeprecationWarning | FutureWarning):
         return True
@@ -167,3 +238,15 @@ def is_version_error(error: BaseException) -> bool:
     if any(frame.f_globals.get("__name__") == "pickle" for frame, _ in frames):
         return False
     return bool(_UNKNOWN_KEYWORD.search(str(error)) or _WRONG_ARGUMENT_COUNT.search(str(error)))
+
+
+class tolerating(suppress):
+    """`contextlib.suppress`, except that an error from a library's version is still raised.
+
+    Use it to ignore what bad data may raise, if that includes TypeError or AttributeError.
+    """
+
+    def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> bool:
+        if error is None or is_version_error(error):
+            return False
+        return bool(super().__exit__(kind, error, trace))

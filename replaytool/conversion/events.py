@@ -11,13 +11,14 @@ from replaytool import interrupts
 from replaytool.conversion.agreement import Agreement, changes
 from replaytool.conversion.mapping import mapped
 from replaytool.errors import ArgumentError, UnknownNameError
-from replaytool.fields import Coded, is_observation, is_under
+from replaytool.fields import Array, Coded, is_observation, is_under
 from replaytool.images import image_axes, resize
 from replaytool.jpeg import Jpegs
 from replaytool.schema import Schema, Values, kinds_of
 from replaytool.sources.base import Bad, End, Event, Note, Options, Steps, Task
 from replaytool.sources.blame import bad, explained
 from replaytool.sources.decoders.rows import rows_per_block
+from replaytool.versions import to_array
 
 _NO_STEP = Note("Episodes dropped, as they have no step", 1, warning=True)
 
@@ -112,7 +113,11 @@ def _flag(value: Any) -> bool:
 
 def _arrays(block: Mapping[str, Values]) -> dict[str, Values]:
     """A single value counts as one row."""
-    return {k: v if isinstance(v, Coded | Jpegs) else np.atleast_1d(v) for k, v in block.items()}
+    return {k: v if isinstance(v, Coded | Jpegs) else _as_rows(v) for k, v in block.items()}
+
+
+def _as_rows(values: Any) -> Array:
+    return np.atleast_1d(values if isinstance(values, np.ndarray) else to_array(values))
 
 
 def _shaped(stream: Iterator[Event], task: Task, options: Options) -> Iterator[Event]:

@@ -98,7 +98,7 @@ def _read(plan: Plan, options: Options, result: Inspection) -> None:
             kinds = kinds_of(event.fields)
             count = len(next(iter(event.fields.values())))
             result.fields = result.fields or kinds
-            found.setdefault(event.episode, Glimpse(event.episode)).steps += count
+            found.setdefault(event.episode, Glimpse(str(event.episode))).steps += count
             size += count * sum(kind.nbytes for kind in kinds.values())
         elif isinstance(event, End):
             ending = (

@@ -27,6 +27,9 @@ from replaytool.store.choices import Codecs
 
 Sources: TypeAlias = str | os.PathLike[str] | Store | Iterable[str | os.PathLike[str] | Store]
 
+# NumPy 1 on Windows takes these for 32 bits.
+_DEFAULT_INTEGERS = {int: "int64", "int": "int64", "int_": "int64", "uint": "uint64"}
+
 
 @dataclass(frozen=True)
 class Request:
@@ -89,9 +92,14 @@ def parse_size(size: Sequence[int] | str) -> tuple[int, int]:
     return integer("height", size[0], 1, 16384), integer("width", size[1], 1, 16384)
 
 
+def plain_names(argument: str, names: Names) -> tuple[str, ...]:
+    """Return the names as `str`, since NumPy's strings print differently in NumPy 1 and 2."""
+    return tuple(map(str, as_names(argument, names)))
+
+
 def selection(argument: str, names: Names | None) -> tuple[str, ...]:
     """An empty list chooses nothing, so it must not pass for no choice at all."""
-    chosen = () if names is None else tuple(as_names(argument, names))
+    chosen = () if names is None else plain_names(argument, names)
     if names is not None and not chosen:
         raise ArgumentError(f"{argument} is empty. Name at least one, or pass None for all.")
     return chosen
@@ -118,7 +126,9 @@ def map_pairs(given: Mapping[str, str | int | Sequence[str]] | None) -> tuple[tu
 def dtype_pairs(given: Mapping[str, DTypeLike] | None) -> tuple[tuple[str, str], ...]:
     def name_of(dtype: Any) -> str:
         with suppress(TypeError, ValueError, SyntaxError):
-            if (name := np.dtype(dtype).name) in DTYPES and "complex" not in name:
+            if (
+                name := np.dtype(_DEFAULT_INTEGERS.get(dtype, dtype)).name
+            ) in DTYPES and "complex" not in name:
                 return str(name)
         raise ArgumentError(f"{dtype!r} is not a dtype of real numbers. Give one like float32.")
 

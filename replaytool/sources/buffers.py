@@ -61,7 +61,7 @@ def _blocks(ring: Ring, row: int, size: int) -> Iterator[Array]:
         while row >= 0 and len(rows) < size:
             rows.append(row)
             row = ring.steps.get("following", row)
-        yield ring.steps.take(np.array(rows))
+        yield ring.steps.take(np.array(rows, np.int64))
 
 
 FORMAT = Format("buffer", find)

@@ -6,13 +6,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from replaytool import interrupts, system
-from replaytool.errors import ReplayError
+from replaytool.errors import ReaderError, ReplayError
 from replaytool.sources.base import Format, Note, Options, Task
 from replaytool.sources.blame import reader_failed
 from replaytool.sources.files import File
 from replaytool.sources.plain.outline import outlines
 from replaytool.sources.scan import scan
 from replaytool.units import some_of
+from replaytool.versions import is_version_error
 
 # Files that might be replays, so that passing over one deserves a warning.
 _DATA_FILE = re.compile(
@@ -88,8 +89,9 @@ def _sort_by_format(
     for name, format in formats.items():
         try:
             detected, rest = _run(source, format, rest, unforced)
-        except ReplayError:
-            if options.format in (None, name):
+        except ReplayError as error:
+            is_mismatch = isinstance(error, ReaderError) and is_version_error(error.__cause__)
+            if options.format in (None, name) or is_mismatch:
                 raise
             continue  # an extra is missing, for a format that is not wanted anyway
         if detected.files and options.format in (None, name):

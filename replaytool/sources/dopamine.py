@@ -19,6 +19,7 @@ from replaytool.sources.decoders.npy import NpyRows
 from replaytool.sources.decoders.rows import blocks, cut, lengths_text
 from replaytool.sources.files import File
 from replaytool.units import some_of
+from replaytool.versions import not_equal
 
 _NAME = re.compile(r"(\$store\$_\w+|add_count|invalid_range|episode_end_indices)_ckpt\.(\d+)\.gz")
 _STORE = "$store$_"
@@ -79,7 +80,7 @@ class _Ring:
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "_Ring":
         with _opened(checkpoint[_TERMINAL]) as rows, expecting("a column of flags"):
-            terminals = rows.load().reshape(rows.shape[0]) != 0
+            terminals = not_equal(rows.load().reshape(rows.shape[0]), 0)
         with _opened(checkpoint["add_count"]) as rows, expecting("a count"):
             count = int(rows.load().item())
         with _opened(checkpoint["invalid_range"]) as rows, expecting("a range of positions"):

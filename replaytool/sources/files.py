@@ -17,6 +17,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any, TypeVar
 
 from replaytool.lazy import cached
+from replaytool.versions import tolerating
 
 T = TypeVar("T")
 
@@ -90,21 +91,22 @@ class File:
     @cached
     def head(self) -> bytes:
         """The first bytes, or none if the file cannot be read."""
-        try:
+        with tolerating(Exception):
             return self.read(_HEAD_BYTES)
-        except Exception:
-            return b""
+        return b""
 
     @cached
     def zip_names(self) -> frozenset[str]:
         """The members, if this is a sound zip file."""
         if not self.head.startswith(b"PK"):
             return frozenset()
-        try:
-            with self.open_seekable() as stream, zipfile.ZipFile(stream) as archive:
-                return frozenset(archive.namelist())
-        except Exception:
-            return frozenset()
+        with (
+            tolerating(Exception),
+            self.open_seekable() as stream,
+            zipfile.ZipFile(stream) as archive,
+        ):
+            return frozenset(archive.namelist())
+        return frozenset()
 
     def impostor(self) -> tuple[str, str] | None:
         """The cause and remedy, if this is unreadable, or what a failed download leaves."""

@@ -17,6 +17,7 @@ from replaytool.sources.files import File
 from replaytool.sources.naming import left_out
 from replaytool.sources.plain import npz_dialect
 from replaytool.sources.plain.reader import understand, wishes
+from replaytool.versions import to_array
 
 _KEYS = {"obs", "acts", "terminal"}
 _TERMINAL = Note("imitation sets 'terminal' at time limits too, so it is kept as metadata only")
@@ -71,7 +72,7 @@ def read_arrow(file: File) -> Iterator[Event]:
         for number, row in enumerate(rows):
             with expecting("a trajectory"):
                 metadata = {"terminal": row.pop("terminal")}
-                found = understand({key: np.asarray(values) for key, values in row.items()})
+                found = understand({key: to_array(values) for key, values in row.items()})
             if {rows.shape[0] for rows in found.observed.values()} != {found.length + 1}:
                 cause = (
                     f"needs one more observation than actions, but {lengths_text(found.columns)}"

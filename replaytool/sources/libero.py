@@ -15,6 +15,7 @@ from replaytool.sources.decoders import demos
 from replaytool.sources.decoders.hdf5 import child, leaves, open_hdf5, with_root_keys
 from replaytool.sources.decoders.rows import Rows
 from replaytool.sources.files import File
+from replaytool.versions import tolerating
 
 _ORIGINAL_ATTRIBUTES = ("problem_info", "bddl_file_name")
 _OWN_ARRAYS = {"robot_states", "obs/agentview_rgb", "obs/eye_in_hand_rgb"}
@@ -64,7 +65,7 @@ def _first_demo(data: Any) -> Mapping[str, Rows]:
 
 
 def _task(file: File, attributes: Any) -> str:
-    with suppress(KeyError, TypeError, ValueError):
+    with tolerating(KeyError, TypeError, ValueError):
         return "".join(json.loads(attributes["problem_info"])["language_instruction"]).strip('"')
     return re.sub(r"^[A-Z_]+_SCENE\d+_|_demo$", "", file.location.stem).replace("_", " ")
 

@@ -24,6 +24,7 @@ from replaytool.sources.files import File
 from replaytool.sources.naming import left_out
 from replaytool.sources.plain import npz_dialect
 from replaytool.sources.plain.reader import Reader, wishes
+from replaytool.versions import not_equal, to_array
 
 _EXPERT_KEYS = {"obs", "actions", "episode_starts", "episode_returns"}
 _BUFFER_KEYS = {"observations", "actions", "rewards", "dones", "pos", "full"}
@@ -87,10 +88,10 @@ def read_pickle(file: File) -> Iterator[Event]:
         with expecting("a replay buffer"):
             saved = pickles.attributes(unpickled(file)[0])
             kept = {k: saved[k] for k in (*_COLUMNS, "pos", "full") if saved.get(k) is not None}
-            arrays = {key: np.asarray(values) for key, values in flatten(kept).items()}
+            arrays = {key: to_array(values) for key, values in flatten(kept).items()}
             space = pickles.attributes(saved.get("action_space"))
             bounds = {
-                f"action_{k}": np.asarray(space[k]).tolist() for k in ("low", "high") if k in space
+                f"action_{k}": to_array(space[k]).tolist() for k in ("low", "high") if k in space
             }
         if bounds:
             yield Note(
@@ -113,9 +114,11 @@ def _read_buffer(
     successors = _under(arrays, "next_observations", "observation")
     with expecting("a replay buffer"):
         position, is_full = int(whole(arrays["pos"]).item()), whole(arrays["full"]).item()
-        done = whole(arrays["dones"]) != 0
+        done = not_equal(whole(arrays["dones"]), 0)
         timeout = done & (
-            whole(arrays["timeouts"]).reshape(done.shape) != 0 if "timeouts" in arrays else False
+            not_equal(whole(arrays["timeouts"]).reshape(done.shape), 0)
+            if "timeouts" in arrays
+            else False
         )
         capacity, count = done.shape
     if any(rows.shape[:2] != done.shape for rows in (*columns.values(), *successors.values())):

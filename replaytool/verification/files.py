@@ -23,6 +23,7 @@ from replaytool.reader.columns import Column
 from replaytool.schema import CODE_DTYPE
 from replaytool.store.transaction import work_folder
 from replaytool.units import counted, some_of
+from replaytool.versions import tolerating
 
 Feed: TypeAlias = Callable[[int, Array], None]  # takes bytes of an array, and their offset
 
@@ -79,7 +80,7 @@ class Inspection:
                     found, earlier = file.read(2 * len(expected)), found
             except OSError as error:
                 return f"cannot be read ({error.strerror})"
-            with suppress(ReplayError, LookupError, TypeError, ValueError, RecursionError):
+            with tolerating(ReplayError, LookupError, TypeError, ValueError, RecursionError):
                 if found == expected or found == self._after_append(name, json.loads(found)):
                     return None
         return "changed since it was written"

@@ -9,6 +9,7 @@ import numpy as np
 
 from replaytool.fields import Array
 from replaytool.sources.containers.spill import Cells
+from replaytool.versions import to_array
 
 NOTHING = frozenset({"", "None", "null", "NULL", "NA", "N/A"})
 _FLAGS = {"true": True, "false": False}
@@ -66,7 +67,7 @@ def _numbers(cells: list[str], has_decimal_commas: bool = False) -> Array | None
         return _numbers([flag if isinstance(flag, str) else str(int(flag)) for flag in flags])
     for kind in (int, float):
         with suppress(ValueError):
-            values = np.array(list(map(kind, cells)))
+            values = to_array(list(map(kind, cells)))
             # Whole numbers past 64 bits are ids, which a float would round.
             return values if kind is float or values.dtype.kind in "iu" else None
     return None
@@ -87,7 +88,7 @@ def lists(cells: list[str]) -> Array | None:
 
 def _shape(skeleton: str) -> tuple[int, ...] | None:
     try:
-        return np.array(json.loads(_NEIGHBOURS.sub(",", skeleton))).shape
+        return to_array(json.loads(_NEIGHBOURS.sub(",", skeleton))).shape
     except (ValueError, RecursionError):
         return None
 

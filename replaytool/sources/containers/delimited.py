@@ -16,6 +16,7 @@ from replaytool.sources.containers.base import Contents, Wishes
 from replaytool.sources.containers.spill import Cells, spilled
 from replaytool.sources.decoders.text import text_of
 from replaytool.sources.files import File
+from replaytool.versions import csv_reader
 
 _SEPARATORS = "\t;,"  # a tie goes to the first, since the commas may be decimal
 _SAMPLE_ROWS = 50
@@ -36,7 +37,7 @@ def _rows(file: File, separator: str) -> Iterator[tuple[int, list[str]]]:
     """The rows that are not blank, each with its last line."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
     with text_of(file) as text:
-        reader = csv.reader(text, delimiter=separator, skipinitialspace=True)
+        reader = csv_reader(text, delimiter=separator, skipinitialspace=True)
         yield from ((reader.line_num, row) for row in reader if any(map(str.strip, row)))
 
 

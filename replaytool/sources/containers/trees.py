@@ -17,6 +17,7 @@ from replaytool.sources.containers.base import Wishes
 from replaytool.sources.decoders.pickles import StandIn
 from replaytool.sources.decoders.rows import Rows
 from replaytool.sources.decoders.views import View, unusable
+from replaytool.versions import to_array
 
 _MAX_DEPTH = 32
 _MAX_TUPLE_ITEMS = 12
@@ -153,8 +154,8 @@ class _Walk:
         elif isinstance(value, list | tuple):
             self._sequence(value, name)
         elif isinstance(value, (*_SCALARS, np.ndarray)):
-            self._spend(np.asarray(value).nbytes, name)
-            self._put(name, np.asarray(value))
+            self._spend(to_array(value).nbytes, name)
+            self._put(name, to_array(value))
         elif value is not None:
             self._put(name, unusable(name, f"an object of type {type(value).__name__}"))
         self._ancestors.discard(id(original))
@@ -288,7 +289,7 @@ def _stacked(items: list[Any], name: str, shape: tuple[int, ...]) -> View:
 
 
 def _as_array(item: Any) -> Array:
-    values = np.asarray(item)
+    values = to_array(item)
     if values.dtype.hasobject and isinstance(item, list | tuple):
-        return np.asarray([_as_array(plain(each)) for each in item])
+        return to_array([_as_array(plain(each)) for each in item])
     return values

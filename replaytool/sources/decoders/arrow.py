@@ -14,6 +14,7 @@ from replaytool.sources.blame import DamagedError, MalformedError, blaming, expe
 from replaytool.sources.decoders.pickles import loads
 from replaytool.sources.decoders.rows import merged, rows_per_block
 from replaytool.sources.files import File
+from replaytool.versions import stop_pyarrow_unpickling
 
 
 def is_parquet(file: File) -> bool:
@@ -24,6 +25,7 @@ def is_parquet(file: File) -> bool:
 def open_parquet(file: File, extra: str) -> Iterator[Any]:
     """A `ParquetFile`. Whatever goes wrong inside the block is reported against the file."""
     parquet = require("pyarrow.parquet", extra)
+    stop_pyarrow_unpickling()
     with blaming(file), file.open_seekable() as stream:
         stream.seek(max(0, file.size - 4))
         if file.head.startswith(b"PAR1") and stream.read() not in (b"PAR1", b"PARE"):
@@ -46,6 +48,7 @@ def record_batches(table: Any, groups: list[int] | None = None) -> Iterator[Any]
 def open_batches(file: File, extra: str) -> Iterator[Iterator[Any]]:
     """The record batches of an Arrow file or stream, with errors reported against the file."""
     ipc = require("pyarrow.ipc", extra)
+    stop_pyarrow_unpickling()
     options = ipc.IpcReadOptions(use_threads=False)
     with blaming(file), file.open_seekable() as stream:
         if file.head.startswith(b"ARROW1"):

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,6 +14,7 @@ from replaytool.sources.decoders.hdf5 import child, leaves, names_in, open_hdf5
 from replaytool.sources.decoders.rows import length_of, observation_at, steps, unequal_rows
 from replaytool.sources.files import File, natural_key
 from replaytool.sources.naming import as_columns, as_metadata, field_for, left_out
+from replaytool.versions import tolerating
 
 _NAMES = {
     "obs": "observation",
@@ -48,7 +48,7 @@ def tasks(file: File, options: Options, reading: Reading) -> Found:
         with expecting("a mask of demos"):
             members = {mask: set(rows[:].astype(str).tolist()) for mask, rows in masks.items()}
         shared, fps = {}, None
-        with suppress(KeyError, TypeError, ValueError):  # trimmed files lack these
+        with tolerating(KeyError, TypeError, ValueError):  # trimmed files lack these
             arguments = json.loads(data.attrs["env_args"])
             shared["environment"] = arguments["env_name"]
             fps = float(arguments["env_kwargs"]["control_freq"])

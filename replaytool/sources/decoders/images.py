@@ -33,6 +33,8 @@ def decode(data: bytes, extra: str, mode: str | None = None) -> Array:
                 cause = "an image has 16 bits in each colour, and only 8 would be read"
                 raise MalformedError(cause, "Leave its field out with --fields")
             mode = mode or ("RGB" if image.mode == "P" else image.mode)
+            if mode == "I" and image.format == "PNG":  # 16 bits, which Pillow widens before 10.3
+                return np.asarray(image).astype(np.uint16)
             return np.asarray(image if image.mode == mode else image.convert(mode))
 
 

@@ -15,6 +15,7 @@ from replaytool.sources.base import MAX_EXPANDED_BYTES
 from replaytool.sources.blame import DamagedError, MalformedError, blaming
 from replaytool.sources.decoders.rows import Arrays, check_present
 from replaytool.sources.files import File
+from replaytool.versions import is_version_error
 
 
 def read_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
@@ -25,6 +26,8 @@ def read_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]
         is_first_version = formats.read_magic(stream) == (1, 0)
         header = (read if is_first_version else formats.read_array_header_2_0)(stream)
     except (RecursionError, SyntaxError, TokenError, TypeError, ValueError) as error:
+        if is_version_error(error):
+            raise
         raise MalformedError(f"an array's header is not NumPy's ({error})") from error
     if min(header[0], default=0) < 0:
         raise MalformedError(f"an array has the shape {header[0]}")

@@ -17,6 +17,7 @@ import numpy as np
 from replaytool.fields import Array
 from replaytool.sources.base import MAX_EXPANDED_BYTES
 from replaytool.sources.blame import RefusedError, expecting
+from replaytool.versions import tolerating
 
 ANY_CLASS = "(?s).*"
 _PLAIN_DTYPE = re.compile(r"[<>|=]?[biufcUSO]\d{0,6}")
@@ -217,10 +218,9 @@ def load(
 def beginning(data: bytes) -> list[Any]:
     """What the first bytes of a pickle build: the objects that are not yet put together."""
     unpickler = _Unpickler(io.BytesIO(data), None, ANY_CLASS, {})
-    try:
+    with tolerating(Exception):
         return [unpickler.load()]
-    except Exception:
-        return [item for level in (*unpickler.metastack, unpickler.stack) for item in level]
+    return [item for level in (*unpickler.metastack, unpickler.stack) for item in level]
 
 
 def loads(data: bytes) -> Any:

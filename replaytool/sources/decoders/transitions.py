@@ -10,6 +10,7 @@ from replaytool.schema import difference
 from replaytool.sources.base import End, Event, Note, Options, Steps
 from replaytool.sources.blame import MalformedError
 from replaytool.sources.decoders.rows import Rows, blocks, cut, observation_at, steps
+from replaytool.versions import not_equal
 
 _NOT_NUMBERS = {"S": "bytes", "U": "text", "O": "objects", "V": "records"}
 TERMINAL = "info/terminal"
@@ -47,7 +48,7 @@ def differs(first: Mapping[str, Array], second: Mapping[str, Array]) -> Array:
             # One of the two was rounded as it was saved.
             narrower = min(a.dtype, b.dtype, key=lambda dtype: dtype.itemsize)
             a, b = a.astype(narrower), b.astype(narrower)
-        places = np.flatnonzero(a != b)  # they are few, as a rule
+        places = np.flatnonzero(not_equal(a, b))  # they are few, as a rule
         if a.dtype.kind == b.dtype.kind == "f":
             places = places[~(np.isnan(a.take(places)) & np.isnan(b.take(places)))]
         unequal.append(rows := np.zeros(len(a), bool))

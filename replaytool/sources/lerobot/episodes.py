@@ -111,7 +111,7 @@ class _Cursor:
     def __init__(self, table: Any) -> None:
         self._table = table
         sizes = [table.metadata.row_group(n).num_rows for n in range(table.num_row_groups)]
-        self._borders = np.cumsum([0, *sizes])
+        self._borders = np.cumsum([0, *sizes], dtype=np.int64)
         self._coming: Iterator[Any] = iter(())
         self._batch: Any = None
         self._start = self._stop = 0

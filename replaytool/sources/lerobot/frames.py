@@ -41,7 +41,8 @@ def frame_times(video: "Video", span: Span, stamps: Array, fps: float) -> tuple[
     # LeRobot's own loader demands a frame at the very time. float32 drifts in long episodes.
     is_exact = rises and bool((errors <= _EXACT_SECONDS + stamps * 2.0**-22).all())
     period = float(np.median(np.diff(times))) if len(times) > 1 else 1 / fps
-    keeps_step = abs(period * fps - 1) < 0.02 and abs(stamps[0]) < slack
+    # A slice, because NumPy 1 would compare a float32 scalar as float64.
+    keeps_step = abs(period * fps - 1) < 0.02 and (np.abs(stamps[:1]) < slack).all()
     fits = rises and bool((errors <= period / 2 + _EXACT_SECONDS).all())
     spare = len(times) - count
     notes = [Note("Video frames left out, which no row shows", spare)]

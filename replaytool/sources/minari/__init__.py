@@ -15,6 +15,7 @@ from replaytool.sources.blame import bad, blaming, expecting
 from replaytool.sources.decoders.hdf5 import child, is_hdf5, names_in, open_hdf5, root_keys
 from replaytool.sources.files import File
 from replaytool.sources.minari.episodes import Shapes, leaf_shapes, read_hdf5, read_tables
+from replaytool.versions import to_array
 
 _EPISODES_PER_TASK = 250
 _GROUP = re.compile(r"episode_\d+")
@@ -84,7 +85,9 @@ def _describe(file: File, attributes: Mapping[str, Any] | None = None) -> _Descr
 
 def _compact(space: dict[str, Any]) -> dict[str, Any]:
     is_box = space.get("type") == "Box"
-    return space | {key: bounds(space[key]) for key in ("low", "high") if is_box and key in space}
+    return space | {
+        key: bounds(to_array(space[key])) for key in ("low", "high") if is_box and key in space
+    }
 
 
 def _missing(file: File, stated: int, found: int, options: Options) -> Found:

@@ -25,6 +25,7 @@ from replaytool.sources.decoders.rows import (
 )
 from replaytool.sources.files import File
 from replaytool.sources.naming import distinct, left_out
+from replaytool.versions import to_array
 
 Shapes: TypeAlias = dict[str, tuple[int, ...]]
 
@@ -43,8 +44,8 @@ def leaf_shapes(space: Mapping[str, Any], name: str) -> Shapes:
     if space["type"] == "Box":
         return {name: tuple(space["shape"])}
     if space["type"] == "MultiBinary":
-        return {name: tuple(np.atleast_1d(space["n"]).tolist())}
-    return {name: np.shape(space["nvec"])} if space["type"] == "MultiDiscrete" else {}
+        return {name: tuple(np.atleast_1d(to_array(space["n"])).tolist())}
+    return {name: to_array(space["nvec"]).shape} if space["type"] == "MultiDiscrete" else {}
 
 
 def _field_name(key: str) -> str:

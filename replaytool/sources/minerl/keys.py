@@ -99,7 +99,7 @@ def _coded(name: str, values: Array, words: tuple[str, ...]) -> Coded:
         return Coded(values, words)
     found, places = np.unique(values.astype(str), return_inverse=True)
     words = tuple(dict.fromkeys([*words, *found.tolist()]))
-    return Coded(np.array([words.index(word) for word in found.tolist()], int)[places], words)
+    return Coded(np.array([words.index(word) for word in found.tolist()], np.int64)[places], words)
 
 
 def success(metadata: Mapping[str, Any], environment: str, version: int, reward: Array) -> bool:

@@ -30,7 +30,7 @@ from replaytool.sources.decoders.rows import rows_per_block
 from replaytool.sources.files import GZIP_MAGIC, File
 from replaytool.sources.mlagents import sensors
 from replaytool.sources.mlagents.framing import Demo, open_demo
-from replaytool.sources.mlagents.messages import message_class
+from replaytool.sources.mlagents.messages import parser
 
 _MAX_BLOCK_RECORDS = 2048
 
@@ -89,11 +89,11 @@ class Recording:
         self.is_paired: bool | None = None
 
     def __iter__(self) -> Iterator[Record]:
-        pair, bare = message_class("Pair").FromString, message_class("Info").FromString
+        pair, bare = parser("Pair"), parser("Info")
         cameras = list(self._demo.brain.cameras)
         for data in self._demo.records():
             if self.is_paired is None:
-                self.is_paired = not message_class("Probe").FromString(data).ListFields()
+                self.is_paired = not parser("Probe")(data).ListFields()
             if self.is_paired:
                 both = pair(data)
                 info, action = both.info, both.action

@@ -7,7 +7,7 @@ from typing import Any
 from replaytool.sources.base import MAX_RECORD_BYTES
 from replaytool.sources.blame import MalformedError, explained
 from replaytool.sources.files import File, unpacked
-from replaytool.sources.mlagents.messages import message_class
+from replaytool.sources.mlagents.messages import parser
 
 HEADER_BYTES = 33
 
@@ -32,14 +32,14 @@ class Demo:
                 "Record it again with a name of at most 16 characters",
             )
         self._meta = slot[1 : 1 + slot[0]]
-        self.meta = message_class("Meta").FromString(self._meta)
+        self.meta = parser("Meta")(self._meta)
         if self.meta.api_version not in (0, 1) or self.meta.number_steps < 0:
             raise MalformedError(f"its header has the unknown API version {self.meta.api_version}")
         self._end = HEADER_BYTES
         brain = self._record()
         if brain is None:
             raise EOFError("it ends before the brain's parameters")
-        self.brain = message_class("Brain").FromString(brain)
+        self.brain = parser("Brain")(brain)
 
     @property
     def crashed(self) -> bool:

@@ -1,5 +1,6 @@
 """The protobuf messages of a `.demo` file, as far as they hold steps."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -32,12 +33,30 @@ _MESSAGES = {
     # Only the oldest generations have these at the top of a record.
     "Probe": "actions 4 bytes*, reward 7 float, done 8 bool, id 10 int32, images 13 bytes*",
 }
+_MESSAGES |= {f"Wrapped{name}": f"content 1 {name}" for name in _MESSAGES}
 
 
 @cache
 def message_class(name: str) -> Any:
     factory = require("google.protobuf.message_factory", "mlagents")
     return versions.message_class(factory, _pool().FindMessageTypeByName(f"demo.{name}"))
+
+
+@cache
+def parser(name: str) -> Callable[[bytes], Any]:
+    """Return a function that parses the bytes of a message, and raises if they are damaged."""
+    parse: Callable[[bytes], Any] = message_class(name).FromString
+    if versions.protobuf_rejects_stray_end_tags():
+        return parse
+    wrapper = message_class(f"Wrapped{name}")
+
+    def parse_wrapped(data: bytes) -> Any:
+        # Protobuf 3 drops whatever follows a stray end tag, unless it is in a nested message.
+        size = len(data)
+        length = [size >> shift & 0x7F | 0x80 for shift in (0, 7, 14, 21)]
+        return wrapper.FromString(bytes([0x0A, *length, size >> 28]) + data).content
+
+    return parse_wrapped
 
 
 @cache

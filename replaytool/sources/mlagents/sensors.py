@@ -9,7 +9,7 @@ import numpy as np
 from replaytool.fields import Array
 from replaytool.sources.blame import MalformedError
 from replaytool.sources.decoders import images
-from replaytool.sources.mlagents.messages import message_class
+from replaytool.sources.mlagents.messages import parser
 
 
 class Reading(NamedTuple):
@@ -51,7 +51,7 @@ def _floats(message: bytes, count: int) -> bytes:
     prefix = 1 + max(1, -(-size.bit_length() // 7))
     if len(message) == prefix + size and message[0] == 0x0A:
         return message[prefix:]  # one packed run, as every recorder writes it
-    values = np.array(message_class("Floats").FromString(message).data, "<f4")
+    values = np.array(parser("Floats")(message).data, "<f4")
     if len(values) != count:
         raise MalformedError(f"an observation has {len(values)} values for a shape of {count}")
     return values.tobytes()

@@ -6,7 +6,6 @@ import pickletools
 import re
 import zipfile
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -22,6 +21,7 @@ from replaytool.sources.decoders.transitions import Borders, Transitions
 from replaytool.sources.files import File
 from replaytool.sources.mushroom.saves import Samples, load_samples
 from replaytool.sources.naming import left_out
+from replaytool.versions import to_array, tolerating
 
 PICKLE_SUFFIXES = (".pkl", ".pickle")
 _ARRAY_OF_OBJECTS = re.compile(rb"\x93NUMPY.*'\|O'.*'shape': \(\d", re.DOTALL)
@@ -52,7 +52,7 @@ def _is_save(file: File) -> bool:
     if "config" not in file.zip_names:
         return False
     with (
-        suppress(Exception),
+        tolerating(Exception),
         file.open_seekable() as stream,
         zipfile.ZipFile(stream) as archive,
         archive.open("config") as config,
@@ -66,7 +66,7 @@ def _starts_like_a_data_set(file: File) -> bool:
     if not file.head.startswith(b"\x80") and file.suffix not in PICKLE_SUFFIXES:
         return False
     names = []
-    with suppress(Exception):
+    with tolerating(Exception):
         for opcode, _, _ in pickletools.genops(io.BytesIO(file.head)):
             names.append(opcode.name)
     # It takes three opcodes to open a list and the first of its rows.
@@ -79,10 +79,10 @@ def _is_sample(row: Any) -> bool:
     """Whether this is (state, action, reward, next state, absorbing, last)."""
     if not isinstance(row, tuple | list | np.ndarray) or len(row) != 6:
         return False
-    with suppress(TypeError, ValueError):
+    with tolerating(TypeError, ValueError):
         _, *ends = (np.asarray(row[number], float).item() for number in (2, 4, 5))
         is_number = np.asarray(row[2]).dtype != bool
-        has_twin = np.shape(_expanded(row[0])) == np.shape(_expanded(row[3]))
+        has_twin = to_array(_expanded(row[0])).shape == to_array(_expanded(row[3])).shape
         return is_number and has_twin and set(ends) <= {0, 1}
     return False
 
@@ -105,7 +105,7 @@ def _goes_on_past_its_ends(rows: Sequence[Any]) -> bool:
 
 
 def _is_array_of_samples(file: File) -> bool:
-    with suppress(Exception), file.open() as stream:
+    with tolerating(Exception), file.open() as stream:
         read_header(stream)
         rows = pickles.load(stream, classes=pickles.ANY_CLASS)
         return _is_sample(rows[0])
@@ -156,7 +156,7 @@ def _stack(column: Any, rows: Array, name: str) -> dict[str, Array]:
     steps = [flatten(_expanded(column[row]), name) for row in rows.tolist()]
     if any(step.keys() != steps[0].keys() for step in steps):
         raise MalformedError(f"the steps differ in the keys of their {name}")
-    stacked = {key: np.array([step[key] for step in steps]) for key in steps[0]}
+    stacked = {key: to_array([step[key] for step in steps]) for key in steps[0]}
     if any(values.dtype.kind not in "biuf" for values in stacked.values()):
         raise MalformedError(f"a step's {name} is not made of numbers")
     return stacked

@@ -12,6 +12,7 @@ from replaytool.sources.blame import MalformedError, bad, explained
 from replaytool.sources.decoders import pickles, tensors
 from replaytool.sources.decoders.npy import NpyRows, read_header
 from replaytool.sources.files import File
+from replaytool.versions import to_array
 
 _COLUMNS = ("_states", "_actions", "_rewards", "_next_states", "_absorbing", "_last")
 # In a SumTree, `_tree` holds priorities and `_data` the samples, so the order matters.
@@ -106,8 +107,8 @@ def _from_columns(members: Mapping[str, Any]) -> list[Samples]:
 
 def _with_infos(samples: Samples, infos: Mapping[str, Any]) -> Samples:
     for key, values in infos.items():
-        if len(values) == len(samples.order) and len({np.shape(value) for value in values}) == 1:
-            stacked = np.array(values)
+        if len(values) == len(samples.order) and len({to_array(v).shape for v in values}) == 1:
+            stacked = to_array(values)
             if stacked.dtype.kind in "biuf" and stacked.size:
                 samples.infos[str(key)] = stacked
     samples.unread += [str(key) for key in infos if str(key) not in samples.infos]

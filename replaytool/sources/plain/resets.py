@@ -17,7 +17,9 @@ from replaytool.sources.decoders.views import is_numeric, preview
 from replaytool.sources.plain import evidence
 from replaytool.sources.plain.reading import Reading
 
-_JUMP = 3  # how many times an ordinary step a reset must move the observation
+# How many times an ordinary step a reset must move the observation. It has the dtype of the
+# distances, or NumPy 1 would multiply them as float64 and settle ties differently.
+_JUMP = np.float32(3)
 _KEEP = "pass --option filler=keep"
 
 

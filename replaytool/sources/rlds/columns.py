@@ -85,7 +85,7 @@ def _integers(file: bytes, mode: str | None) -> Array:
     if mode and image.dtype in (np.uint8, bool):
         is_right = image.dtype == np.uint8 and _MODES[(*image.shape, 1)[2]] == mode
         return image if is_right else images.decode(file, "rlds", mode)
-    # Pillow 10.1 and 10.2 give 32 bits for 16.
+    # Pillow gives 32 bits for a TIFF file of signed 16-bit numbers.
     return image.astype(np.uint16) if image.dtype == np.int32 and not mode else image
 
 

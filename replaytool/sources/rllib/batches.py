@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +15,7 @@ from replaytool.sources.decoders import pickles, rows
 from replaytool.sources.decoders.transitions import check_successors
 from replaytool.sources.rllib.columns import Columns
 from replaytool.sources.rllib.packing import is_packed, unpack
+from replaytool.versions import tolerating
 
 DEFAULT_POLICY = "default_policy"
 # Columns with one number for each row, the first of which that is there gives the count.
@@ -70,7 +70,7 @@ def from_columns(
             return None
         values = leaves(key, key)[key].reshape(count)
         if values.dtype.kind == "f" and "f" not in kinds and (values % 1 == 0).all():
-            values = values.astype(int)  # as pandas leaves whole numbers
+            values = values.astype(np.int64)  # as pandas leaves whole numbers
         if values.dtype.kind not in kinds:
             raise MalformedError(f"{key!r} holds {values.dtype} values")
         return values
@@ -90,7 +90,7 @@ def from_columns(
     for key in given.keys() - STRUCTURE:
         extra = {}
         if not _NOT_STEPS.fullmatch(key):
-            with suppress(LookupError, TypeError, ValueError):
+            with tolerating(LookupError, TypeError, ValueError):
                 extra = {name: v for name, v in leaves(key, f"info/{key}").items() if v.size}
         fields |= extra
         if not extra and (key != "infos" or _holds_anything(given[key])):
@@ -146,10 +146,10 @@ def from_chunk(packed: bytes, reader: Columns) -> Iterator[Batch]:
     infos = episode["infos"]["data"]
     left_out = ["infos"] if isinstance(infos, list) and any(infos) else []
     for key, buffer in (episode.get("extra_model_outputs") or {}).items():
-        try:
+        with tolerating(ValueError, TypeError):
             fields |= leaves(buffer, f"info/{key}", count)
-        except (ValueError, TypeError):
-            left_out.append(key)
+            continue
+        left_out.append(key)
     last, agent = np.arange(count, dtype=np.int64) == count - 1, episode.get("agent_id")
     yield Batch(
         episode.get("module_id") or DEFAULT_POLICY,

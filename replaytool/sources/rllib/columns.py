@@ -11,6 +11,7 @@ from replaytool.fields import Array
 from replaytool.sources.blame import MalformedError
 from replaytool.sources.decoders.rows import merged
 from replaytool.sources.rllib.packing import is_packed, unpack
+from replaytool.versions import to_array
 
 _NUMBERS = ("rewards", "t", "dones", "terminateds", "truncateds")
 _VALUES = ("obs", "new_obs", "actions")
@@ -74,7 +75,7 @@ class Columns:
                 raise MalformedError(f"the rows of {name!r} differ in their keys")
             return merged(self.stacked([row[key] for row in rows], f"{name}/{key}") for key in keys)
         try:
-            values = np.array(rows)
+            values = to_array(rows)
         except ValueError:
             if odd := next(_odd_values(rows, name), None):
                 raise odd from None

@@ -22,6 +22,7 @@ from replaytool.sources.rllib.batches import (
 )
 from replaytool.sources.rllib.columns import Columns, OddValueError
 from replaytool.sources.rllib.packing import is_packed
+from replaytool.versions import is_version_error
 
 Item: TypeAlias = Batch | Bad
 Table: TypeAlias = list[tuple[int, dict[str, Any]]]  # single transitions, with their lines
@@ -103,7 +104,7 @@ class Records:
             except Exception as error:
                 if isinstance(error, OddValueError) and error.row:
                     coming += table[error.row :], table[: error.row]
-                elif isinstance(error, OddValueError) or len(table) == 1:
+                elif isinstance(error, OddValueError) or len(table) == 1 or is_version_error(error):
                     yield Bad(str(explained(file, error, f", line {table[0][0]}")))
                     coming.append(table[1:])
                 else:  # halve it, to find the line at fault
