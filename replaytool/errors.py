@@ -9,6 +9,7 @@ from typing import Any
 
 from replaytool import system
 from replaytool.lazy import late_import
+from replaytool.versions import import_advice
 
 
 class ReplayError(Exception):
@@ -141,5 +142,5 @@ def require(module: str, extra: str) -> Any:
         raise MissingExtraError(
             f"{module}, which replaytool[{extra}] uses, is installed but cannot be imported "
             f"({error})",
-            remedy="Install a version of it that suits the other libraries, NumPy above all",
+            remedy=import_advice(module),
         ) from error

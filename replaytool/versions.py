@@ -12,12 +12,9 @@ Three habits keep the rest of the code equal under NumPy 1 and 2:
 import csv
 import re
 import sys
-import traceback
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from functools import cache
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -141,28 +138,16 @@ class _CsvReaderWithNul:
 csv_reader: Any = csv.reader if sys.version_info >= (3, 11) else _CsvReaderWithNul
 
 
-@cache
-def stop_pyarrow_unpickling() -> None:
-    """Keep pyarrow before 14.0.1 from running a pickle in a file's schema (CVE-2023-47248).
+def pyarrow_runs_pickles() -> bool:
+    """Return whether pyarrow would run a pickle in a file's schema (CVE-2023-47248)."""
+    return version_of("pyarrow") < (14, 0, 1)
 
-    As with the `pyarrow-hotfix` package, this lasts for the rest of the process.
-    """
-    if version_of("pyarrow") >= (14, 0, 1):
-        return
-    pyarrow, name = late_import("pyarrow"), "arrow.py_extension_type"
 
-    class Unloaded(pyarrow.ExtensionType):  # type: ignore[misc, name-defined]
-        def __arrow_ext_serialize__(self) -> bytes:
-            return b""
-
-        @classmethod
-        def __arrow_ext_deserialize__(cls, storage_type: Any, serialized: bytes) -> Any:
-            return cls(storage_type, name)
-
-    with suppress(KeyError):
-        pyarrow.unregister_extension_type(name)
-    with suppress(KeyError):  # another thread may have come first
-        pyarrow.register_extension_type(Unloaded(pyarrow.null(), name))
+def import_advice(module: str) -> str:
+    """Return what to do about a library that is installed, but fails to import."""
+    if module.startswith("pyarrow") and version_of("numpy") < (2,):
+        return 'With NumPy 1, run: pip install "pyarrow<26"'
+    return "Install a version of it that suits the other libraries, NumPy above all"
 
 
 def video_open_options() -> dict[str, Any]:
@@ -215,38 +200,6 @@ def gymnasium_states_autoreset_mode() -> bool:
     return version_of("gymnasium") >= (1, 1)
 
 
-# A file decides which kind of object h5py or pyarrow returns, and so which attributes it has.
-# These libraries return the same kinds for every file.
-_FIXED_INTERFACES = {"PIL", "av", "google", "lz4", "msgpack", "numcodecs"}
-_UNKNOWN_KEYWORD = re.compile(r"(unexpected|invalid|takes no) keyword argument")
-_WRONG_ARGUMENT_COUNT = re.compile(
-    r"takes .*(arguments?|given)|missing .*required .*argument|got multiple values for"
-)
-
-
-def is_version_error(error: BaseException | None) -> bool:
-    """Return whether an exception shows a library that lacks something which its caller uses."""
-    if isinstance(error, ImportError | DeprecationWarning | FutureWarning):
-        return True
-    if isinstance(error, AttributeError):
-        package = type(error.obj).__module__.partition(".")[0]
-        return isinstance(error.obj, ModuleType) or package in _FIXED_INTERFACES
-    if not isinstance(error, TypeError):
-        return False
-    # A pickle chooses the arguments of the calls that it makes, so there the file is at fault.
-    frames = traceback.walk_tb(error.__traceback__)
-    if any(frame.f_globals.get("__name__") == "pickle" for frame, _ in frames):
-        return False
-    return bool(_UNKNOWN_KEYWORD.search(str(error)) or _WRONG_ARGUMENT_COUNT.search(str(error)))
-
-
-class tolerating(suppress):
-    """`contextlib.suppress`, except that an error from a library's version is still raised.
-
-    Use it to ignore what bad data may raise, if that includes TypeError or AttributeError.
-    """
-
-    def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> bool:
-        if error is None or is_version_error(error):
-            return False
-        return bool(super().__exit__(kind, error, trace))
+def sb3_uses_discounts() -> bool:
+    """Return whether Stable-Baselines3's trainers take a discount for each sample."""
+    return version_of("stable_baselines3") >= (2, 7)

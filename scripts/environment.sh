@@ -5,8 +5,8 @@ venv=${VENV:-$root/.venv}
 
 if [ ! -x "$venv/bin/pip" ]; then
     python=${PYTHON:-python3}
-    if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
-        echo "replaytool needs Python 3.11 or later. Name one: PYTHON=python3.11 $0" >&2
+    if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 10))'; then
+        echo "replaytool needs Python 3.10 or later. Name one: PYTHON=python3.11 $0" >&2
         exit 1
     fi
     "$python" -m venv "$venv"
@@ -20,6 +20,13 @@ pip_unpinned() {
 
 pip_install() {
     pip_unpinned "$@" --constraint "${VERSIONS:-constraints.txt}"
+}
+
+apt_install() {
+    as_root=(env DEBIAN_FRONTEND=noninteractive)
+    [ "$(id -u)" = 0 ] || as_root=(sudo "${as_root[@]}")
+    "${as_root[@]}" apt-get update -qq
+    "${as_root[@]}" apt-get install -qq --no-install-recommends "$@" > /dev/null
 }
 
 files_in_ram() {  # if there is a GiB of it: the tests write and sync many small files

@@ -1,5 +1,6 @@
 """A real Dask scheduler with two worker processes, all on loopback."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -15,9 +16,17 @@ from replaytool.sources.base import Steps, Task
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(WINDOWS, reason="Dask's scheduler does not start under Wine"),
+    pytest.mark.filterwarnings("ignore:unclosed (event loop|<socket):ResourceWarning"),
 ]
 
 LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+
+
+@pytest.fixture(autouse=True)
+def collect_event_loops():
+    """An old Dask's client leaves its event loop open, and a later test would get the warning."""
+    yield
+    gc.collect()
 
 
 @pytest.fixture

@@ -76,6 +76,8 @@ def test_a_merge_keeps_what_holds_for_all(tmp_path, out):
 
 @pytest.mark.parametrize("is_vector", [False, True])
 def test_the_recorders_state_the_spaces(out, is_vector):
+    if is_vector and not hasattr(gymnasium.vector, "AutoresetMode"):
+        pytest.skip("needs Gymnasium 1.1")
     make = gymnasium.make_vec if is_vector else gymnasium.make
     recorder = RecordVectorEpisodes if is_vector else RecordEpisodes
     env = recorder(make("CartPole-v1"), out, metadata={"policy": "random"})
@@ -84,7 +86,9 @@ def test_the_recorders_state_the_spaces(out, is_vector):
     env.close()
     metadata = open_store(out).metadata
     assert (metadata["environment"], metadata["policy"]) == ("CartPole-v1", "random")
-    assert metadata["action_space"]["n"] == 2 and metadata["observation_space"]["high"][1] == np.inf
+    assert metadata["action_space"]["n"] == 2
+    high = gymnasium.make("CartPole-v1").observation_space.high  # infinite, from Gymnasium 1.0 on
+    assert metadata["observation_space"]["high"] == high.tolist()
 
 
 @pytest.mark.parametrize(

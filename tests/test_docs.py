@@ -37,6 +37,7 @@ import replaytool
 from replaytool.cli import main
 from replaytool.show.clip import write_clip
 from replaytool.sources import FORMATS
+from replaytool.versions import gymnasium_states_autoreset_mode
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 TRAINERS = "torch", "stable_baselines3", "mushroom_rl"
@@ -162,6 +163,8 @@ def slurm_job():
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(read(p))], ids=lambda page: page.name)
 @pytest.mark.slow
 def test_every_block_runs(page, inputs, tmp_path, monkeypatch):
+    if "RecordVectorEpisodes(" in read(page) and not gymnasium_states_autoreset_mode():
+        pytest.skip("needs Gymnasium 1.1")
     monkeypatch.chdir(shutil.copytree(inputs, tmp_path / "work"))
     if missed := run_page(str(page), read(page)):
         pytest.skip(f"ran all but the blocks that need {', '.join(sorted(missed))}")

@@ -1,5 +1,6 @@
 """Exports, read back by replaytool and by the trainers' own loaders. Ray is never started."""
 
+import importlib.util
 import json
 import os
 import subprocess
@@ -76,8 +77,8 @@ def test_a_real_demo_goes_round(corpus, tmp_path, converted, name):
 
 
 def test_unitys_loader_pairs_each_observation_with_its_action(store, tmp_path):
-    if not (unity := os.environ.get("REPLAYTOOL_MLAGENTS")):
-        pytest.skip("REPLAYTOOL_MLAGENTS does not name a folder that has ML-Agents")
+    if not importlib.util.find_spec("mlagents"):
+        pytest.skip("ML-Agents is not installed")
     code = """if True:
         import json, sys, numpy as np
         from mlagents.trainers.demo_loader import demo_to_buffer
@@ -88,9 +89,7 @@ def test_unitys_loader_pairs_each_observation_with_its_action(store, tmp_path):
     """
     export(store, tmp_path / "demos", "mlagents")
     command = [sys.executable, "-c", code, tmp_path / "demos"]
-    found, spec = json.loads(
-        subprocess.check_output(command, env=os.environ | {"PYTHONPATH": unity})
-    )
+    found, spec = json.loads(subprocess.check_output(command))
     keys = {"0": "observation/camera", "1": "observation/state", "environment_rewards": "reward"}
     keys |= {"continuous_action": "action/continuous", "discrete_action": "action/discrete"}
     for key, name in keys.items():

@@ -66,8 +66,9 @@ def test_zarr_tensorstore_and_xarray_read_the_same_values(out, small_shards, com
     for path, rows in expected.items():
         for found in read_everywhere(out, path):
             assert_identical(found, rows, err_msg=path)
-    tree = xarray.open_datatree(out, engine="zarr", consolidated=False)
-    assert tree["steps/observation/frame"].dims[0] == "step"
+    if has_zarr_3():
+        tree = xarray.open_datatree(out, engine="zarr", consolidated=False)
+        assert tree["steps/observation/frame"].dims[0] == "step"
 
 
 def test_the_reader_in_the_docs_reads_a_store(out, small_shards):

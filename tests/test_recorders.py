@@ -85,7 +85,8 @@ def test_an_early_reset_or_close_keeps_an_unfinished_episode(out):
             env.reset()
             for _ in range(steps):
                 env.step(env.action_space.sample())
-    assert lengths(open_store(out)) == [2, 3, 1]
+    # From Gymnasium 1.0 on, the wrapper spends a step on the reset.
+    assert lengths(open_store(out)) == [2, 3, 1 if versions.version_of("gymnasium") >= (1,) else 2]
     assert_aligned(open_store(out))
 
 

@@ -119,6 +119,22 @@ def test_that_covers_every_format_but_those_named_for_a_container():
     assert others == {"replaytool", "buffer", "zarr", *(container.name for container in CONTAINERS)}
 
 
+def test_only_one_module_knows_the_versions_of_libraries():
+    pattern = r"version_info|version_of\(|__version__ *[<>=\[.]|NumpyVersion"
+    knowing = [module for module, text in TEXTS.items() if re.search(pattern, text)]
+    assert set(knowing) - ENTRANCES == {"replaytool.versions"}
+
+
+def test_no_array_has_the_default_integer():
+    """It has 32 bits on Windows with NumPy 1."""
+    for module, tree in TREES.items():
+        for call in (node for node in ast.walk(tree) if isinstance(node, ast.Call)):
+            text = ast.unparse(call)
+            assert not re.fullmatch(r".*(\.astype\(|dtype=)int\)", text), (module, text)
+            if ast.unparse(call.func) == "np.arange":
+                assert "dtype" in [keyword.arg for keyword in call.keywords], (module, text)
+
+
 def test_only_one_module_knows_the_system():
     pattern = r"""sys\.platform|os\.name|/proc\b
         |\b(fcntl|msvcrt|CDLL|WinDLL|PAGESIZE|madvise|SIGKILL)\b

@@ -17,6 +17,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import replaytool
 from replaytool.buffer import ring
+from replaytool.versions import sb3_uses_discounts
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
 
@@ -106,6 +107,10 @@ def run(sb3, case, path):
 def test_the_same_batches_as_stable_baselines(sb3, tmp_path, case):
     import torch
 
+    if case == "n-step" and not sb3_uses_discounts():
+        with pytest.raises(replaytool.ReplayError, match="needs Stable-Baselines3 2.7"):
+            run(sb3, case, tmp_path / "b")
+        return
     (ours, our_place), (stock, place) = (run(sb3, case, path) for path in (tmp_path / "b", None))
     assert our_place == place and len(ours) == len(stock) > 10
     error = 1e-6 if case == "n-step" else 0

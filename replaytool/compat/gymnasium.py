@@ -1,5 +1,6 @@
 """Gymnasium wrappers that record straight to a store, so that no buffer ever grows."""
 
+import math
 import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -58,7 +59,7 @@ class _Layout:
                 leaf = leaf[key]
             given = np.asarray(leaf)
             stored = given.astype(str if dtype.kind == "U" else dtype)
-            fits = given.size == count * np.prod(shape, dtype=int)
+            fits = given.size == count * math.prod(shape)
             changed = dtype.kind in "biu" and given.dtype != dtype and (stored != given).any()
             if changed or not fits:
                 raise ArgumentError(

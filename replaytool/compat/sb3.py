@@ -11,8 +11,9 @@ from replaytool.arguments import fraction, integer
 from replaytool.buffer import memory
 from replaytool.buffer.layout import Step
 from replaytool.buffer.windows import transitions
-from replaytool.errors import ArgumentError, require
+from replaytool.errors import ArgumentError, MissingExtraError, require
 from replaytool.fields import Array, Sample
+from replaytool.versions import sb3_uses_discounts
 
 if not TYPE_CHECKING:
     require("stable_baselines3", "sb3")
@@ -49,6 +50,11 @@ class ReplayBuffer(buffers.ReplayBuffer):
             )
         if integer("n_steps", n_steps, 1) > 1 and gamma is None:
             raise ArgumentError("n_steps needs the model's gamma. Put it in replay_buffer_kwargs.")
+        if n_steps > 1 and not sb3_uses_discounts():
+            raise MissingExtraError(
+                "n_steps needs Stable-Baselines3 2.7 or later, whose trainers use its discounts",
+                remedy="Upgrade it, or leave n_steps out",
+            )
         self.buffer = memory.ReplayBuffer(path, max(buffer_size // n_envs, 1) * n_envs, stack=None)
         # The stock class's own initialiser allocates every step.
         buffers.BaseBuffer.__init__(

@@ -92,14 +92,9 @@ def parse_size(size: Sequence[int] | str) -> tuple[int, int]:
     return integer("height", size[0], 1, 16384), integer("width", size[1], 1, 16384)
 
 
-def plain_names(argument: str, names: Names) -> tuple[str, ...]:
-    """Return the names as `str`, since NumPy's strings print differently in NumPy 1 and 2."""
-    return tuple(map(str, as_names(argument, names)))
-
-
 def selection(argument: str, names: Names | None) -> tuple[str, ...]:
     """An empty list chooses nothing, so it must not pass for no choice at all."""
-    chosen = () if names is None else plain_names(argument, names)
+    chosen = () if names is None else tuple(as_names(argument, names))
     if names is not None and not chosen:
         raise ArgumentError(f"{argument} is empty. Name at least one, or pass None for all.")
     return chosen
@@ -126,9 +121,8 @@ def map_pairs(given: Mapping[str, str | int | Sequence[str]] | None) -> tuple[tu
 def dtype_pairs(given: Mapping[str, DTypeLike] | None) -> tuple[tuple[str, str], ...]:
     def name_of(dtype: Any) -> str:
         with suppress(TypeError, ValueError, SyntaxError):
-            if (
-                name := np.dtype(_DEFAULT_INTEGERS.get(dtype, dtype)).name
-            ) in DTYPES and "complex" not in name:
+            name = np.dtype(_DEFAULT_INTEGERS.get(dtype, dtype)).name
+            if name in DTYPES and "complex" not in name:
                 return str(name)
         raise ArgumentError(f"{dtype!r} is not a dtype of real numbers. Give one like float32.")
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from numpy.typing import DTypeLike
 
 from replaytool import interrupts
-from replaytool.arguments import Names, as_path, integer
+from replaytool.arguments import Names, as_names, as_path, integer
 from replaytool.conversion.agreement import Disagreement
 from replaytool.conversion.plan import Plan, check_environments, check_options, make_plan
 from replaytool.conversion.report import Estimate, Progress, Report
@@ -19,7 +19,6 @@ from replaytool.conversion.request import (
     map_pairs,
     pairs,
     parse_size,
-    plain_names,
     recalling,
     selection,
     sources_of,
@@ -87,7 +86,7 @@ def convert(
     reading = Options(
         format=format.name if isinstance(format, Format) else format,
         include=selection("include", include),
-        exclude=plain_names("exclude", exclude or ()),
+        exclude=tuple(as_names("exclude", exclude or ())),
         fields=selection("fields", fields),
         resize=None if resize is None else parse_size(resize),
         policy=policy,

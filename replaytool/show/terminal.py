@@ -26,5 +26,5 @@ def sparkline(values: Array, columns: int) -> str:
 
 def shrunk(frame: Array, width: int) -> Array:
     """Averages of four by four pixels, since sampling alone would turn texture into noise."""
-    frame = frame[:, np.linspace(0, frame.shape[1] - 1, 4 * width).round().astype(int)]
+    frame = frame[:, np.linspace(0, frame.shape[1] - 1, 4 * width).round().astype(np.int64)]
     return np.asarray(frame.reshape(-1, 4, width, 4, 3).mean(axis=(1, 3)), np.uint8)

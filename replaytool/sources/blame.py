@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from replaytool import interrupts, system
 from replaytool.errors import BadReplayError, DiskError, ReaderError, ReplayError
 from replaytool.sources.files import File
-from replaytool.versions import is_version_error
+from replaytool.version_errors import is_version_error
 
 REFETCH = "Download or copy it again"
 _INSPECT = "Check it with the program that wrote it"

@@ -13,7 +13,7 @@ from replaytool.sources.files import File
 from replaytool.sources.plain.outline import outlines
 from replaytool.sources.scan import scan
 from replaytool.units import some_of
-from replaytool.versions import is_version_error
+from replaytool.version_errors import is_version_error
 
 # Files that might be replays, so that passing over one deserves a warning.
 _DATA_FILE = re.compile(

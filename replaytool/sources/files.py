@@ -17,7 +17,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any, TypeVar
 
 from replaytool.lazy import cached
-from replaytool.versions import tolerating
+from replaytool.version_errors import tolerating
 
 T = TypeVar("T")
 

@@ -15,7 +15,7 @@ from replaytool.sources.decoders import demos
 from replaytool.sources.decoders.hdf5 import child, leaves, open_hdf5, with_root_keys
 from replaytool.sources.decoders.rows import Rows
 from replaytool.sources.files import File
-from replaytool.versions import tolerating
+from replaytool.version_errors import tolerating
 
 _ORIGINAL_ATTRIBUTES = ("problem_info", "bddl_file_name")
 _OWN_ARRAYS = {"robot_states", "obs/agentview_rgb", "obs/eye_in_hand_rgb"}

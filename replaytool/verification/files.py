@@ -23,7 +23,7 @@ from replaytool.reader.columns import Column
 from replaytool.schema import CODE_DTYPE
 from replaytool.store.transaction import work_folder
 from replaytool.units import counted, some_of
-from replaytool.versions import tolerating
+from replaytool.version_errors import tolerating
 
 Feed: TypeAlias = Callable[[int, Array], None]  # takes bytes of an array, and their offset
 

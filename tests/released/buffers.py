@@ -50,7 +50,7 @@ def fill_sb3(path):
 
     seen = spaces.Dict(frames=spaces.Box(0, 255, (2, 16, 16), np.uint8), lives=spaces.Discrete(4))
     buffer = replaytool.compat.sb3.ReplayBuffer(
-        CAPACITY, seen, spaces.Box(-1, 1, (1,)), "cpu", path=path, n_steps=3, gamma=0.5
+        CAPACITY, seen, spaces.Box(-1, 1, (1,)), "cpu", path=path
     )
     for step in range(STEPS):
         now, after = ({"frames": frames(t)[None], "lives": [t % 4]} for t in (step, step + 1))
@@ -67,7 +67,7 @@ def sample_sb3(buffer):
         )
 
     np.random.seed(0)
-    batch = [arrays(value) for value in buffer.sample(16)]
+    batch = [arrays(value) for value in buffer.sample(16)[:5]]
     return [buffer.pos, buffer.full, buffer.observation_space["frames"].high, batch]
 
 

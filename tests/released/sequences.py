@@ -59,7 +59,9 @@ def orders(folder):
         path = folder / f"{count}.zarr"
         if not path.exists():
             with replaytool.create_store(path) as writer:
-                for rows in np.array_split(np.arange(count), [3, 4, 17, 30, count - 8]):
+                for rows in np.array_split(
+                    np.arange(count, dtype=np.int64), [3, 4, 17, 30, count - 8]
+                ):
                     writer.add_episode({"action": rows})
         store = replaytool.open_store(path)
         for name, sampler in {

@@ -103,7 +103,7 @@ def results():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         source, store = folder / "run.npz", folder / "out.zarr"
-        np.savez(source, obs=np.eye(4, dtype=np.float32), act=np.arange(4), rew=np.ones(4))
+        np.savez(source, obs=np.eye(4, dtype=np.float32), act=np.int64(range(4)), rew=np.ones(4))
         estimate = replaytool.convert(source, store, dry_run=True).estimate
         report = replaytool.convert(source, store)
         inspection = replaytool.inspect(source)

@@ -11,14 +11,15 @@ import pytest
 from helpers import assert_identical, lengths, notes, values, write_npz, write_store
 from PIL import Image
 
-from replaytool import convert, export, inspect, open_store
+from replaytool import convert, export, inspect, open_store, versions
 from replaytool.errors import ReaderError
 from replaytool.sources import FORMATS, mushroom
 from replaytool.sources.base import End, Format, Steps, Task
 from replaytool.sources.lerobot.frames import Span, frame_times
 from replaytool.sources.mlagents.messages import parser
 from replaytool.sources.rllib.columns import Columns
-from replaytool.versions import not_equal, to_array, tolerating
+from replaytool.version_errors import tolerating
+from replaytool.versions import not_equal, to_array
 
 STEPS = [{"obs": [n, n + 1], "action": n % 2, "reward": 1} for n in range(4)]
 SAMPLES = [(np.ones(2) * n, n % 2, 1.0, np.ones(2) * (n + 1), False, n == 3) for n in range(4)]
@@ -159,6 +160,13 @@ def test_a_pickle_in_an_arrow_schema_is_never_run(tmp_path, converted, capsys, n
         writer.write_table(table)
     assert_identical(values(converted(tmp_path / name), "observation"), [1, 2, 3])
     assert "unpickled" not in capsys.readouterr().out
+
+
+def test_a_pyarrow_that_would_run_it_is_refused(tmp_path, out, monkeypatch):
+    pq.write_table(pa.table({"obs": [1, 2], "action": [0, 1]}), tmp_path / "steps.parquet")
+    monkeypatch.setattr(versions, "version_of", lambda module: (14, 0, 0))
+    with pytest.raises(ImportError, match="pyarrow>=14.0.1"):
+        convert(tmp_path / "steps.parquet", out, skip_bad=True)
 
 
 @pytest.mark.parametrize("rest", [b"\x0c", b"\x0c\x18\x07", b"\x00\x18\x07"])

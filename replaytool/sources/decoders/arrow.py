@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from replaytool.errors import require
+from replaytool.errors import MissingExtraError, require
 from replaytool.fields import Array
 from replaytool.sources.base import MAX_EXPANDED_BYTES
 from replaytool.sources.blame import DamagedError, MalformedError, blaming, expecting
 from replaytool.sources.decoders.pickles import loads
 from replaytool.sources.decoders.rows import merged, rows_per_block
 from replaytool.sources.files import File
-from replaytool.versions import stop_pyarrow_unpickling
+from replaytool.versions import pyarrow_runs_pickles
 
 
 def is_parquet(file: File) -> bool:
@@ -25,7 +25,7 @@ def is_parquet(file: File) -> bool:
 def open_parquet(file: File, extra: str) -> Iterator[Any]:
     """A `ParquetFile`. Whatever goes wrong inside the block is reported against the file."""
     parquet = require("pyarrow.parquet", extra)
-    stop_pyarrow_unpickling()
+    _refuse_unsafe_pyarrow()
     with blaming(file), file.open_seekable() as stream:
         stream.seek(max(0, file.size - 4))
         if file.head.startswith(b"PAR1") and stream.read() not in (b"PAR1", b"PARE"):
@@ -48,7 +48,7 @@ def record_batches(table: Any, groups: list[int] | None = None) -> Iterator[Any]
 def open_batches(file: File, extra: str) -> Iterator[Iterator[Any]]:
     """The record batches of an Arrow file or stream, with errors reported against the file."""
     ipc = require("pyarrow.ipc", extra)
-    stop_pyarrow_unpickling()
+    _refuse_unsafe_pyarrow()
     options = ipc.IpcReadOptions(use_threads=False)
     with blaming(file), file.open_seekable() as stream:
         if file.head.startswith(b"ARROW1"):
@@ -57,6 +57,14 @@ def open_batches(file: File, extra: str) -> Iterator[Iterator[Any]]:
         else:
             batches = ipc.open_stream(stream, options=options)
         yield map(_validated, batches)
+
+
+def _refuse_unsafe_pyarrow() -> None:
+    if pyarrow_runs_pickles():
+        raise MissingExtraError(
+            "The installed pyarrow is so old that it would run code from the files that it opens",
+            remedy='Run: pip install "pyarrow>=14.0.1"',
+        )
 
 
 def _validated(batch: Any) -> Any:

@@ -14,7 +14,7 @@ from replaytool.sources.decoders.hdf5 import child, leaves, names_in, open_hdf5
 from replaytool.sources.decoders.rows import length_of, observation_at, steps, unequal_rows
 from replaytool.sources.files import File, natural_key
 from replaytool.sources.naming import as_columns, as_metadata, field_for, left_out
-from replaytool.versions import tolerating
+from replaytool.version_errors import tolerating
 
 _NAMES = {
     "obs": "observation",

@@ -15,7 +15,7 @@ from replaytool.sources.base import MAX_EXPANDED_BYTES
 from replaytool.sources.blame import DamagedError, MalformedError, blaming
 from replaytool.sources.decoders.rows import Arrays, check_present
 from replaytool.sources.files import File
-from replaytool.versions import is_version_error
+from replaytool.version_errors import is_version_error
 
 
 def read_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:

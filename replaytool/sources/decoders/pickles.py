@@ -17,7 +17,7 @@ import numpy as np
 from replaytool.fields import Array
 from replaytool.sources.base import MAX_EXPANDED_BYTES
 from replaytool.sources.blame import RefusedError, expecting
-from replaytool.versions import tolerating
+from replaytool.version_errors import tolerating
 
 ANY_CLASS = "(?s).*"
 _PLAIN_DTYPE = re.compile(r"[<>|=]?[biufcUSO]\d{0,6}")

@@ -21,7 +21,8 @@ from replaytool.sources.decoders.transitions import Borders, Transitions
 from replaytool.sources.files import File
 from replaytool.sources.mushroom.saves import Samples, load_samples
 from replaytool.sources.naming import left_out
-from replaytool.versions import to_array, tolerating
+from replaytool.version_errors import tolerating
+from replaytool.versions import to_array
 
 PICKLE_SUFFIXES = (".pkl", ".pickle")
 _ARRAY_OF_OBJECTS = re.compile(rb"\x93NUMPY.*'\|O'.*'shape': \(\d", re.DOTALL)

@@ -15,7 +15,7 @@ from replaytool.sources.decoders import pickles, rows
 from replaytool.sources.decoders.transitions import check_successors
 from replaytool.sources.rllib.columns import Columns
 from replaytool.sources.rllib.packing import is_packed, unpack
-from replaytool.versions import tolerating
+from replaytool.version_errors import tolerating
 
 DEFAULT_POLICY = "default_policy"
 # Columns with one number for each row, the first of which that is there gives the count.

@@ -22,7 +22,7 @@ from replaytool.sources.rllib.batches import (
 )
 from replaytool.sources.rllib.columns import Columns, OddValueError
 from replaytool.sources.rllib.packing import is_packed
-from replaytool.versions import is_version_error
+from replaytool.version_errors import is_version_error
 
 Item: TypeAlias = Batch | Bad
 Table: TypeAlias = list[tuple[int, dict[str, Any]]]  # single transitions, with their lines
