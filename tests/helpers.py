@@ -50,7 +50,7 @@ def mostly_slow(cases, quick_every):
 
 def episode(number, length, final=True):
     """Steps whose values reveal their episode and position. A frame has 1 KiB."""
-    marks = 1000 * number + np.arange(length + final)
+    marks = 1000 * number + np.arange(length + final, dtype=np.int64)
     frames = (marks[:, None] * 7 + np.arange(1024)) % 251
     return {
         "observation/frame": frames.astype(np.uint8).reshape(-1, 32, 32),

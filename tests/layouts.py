@@ -73,12 +73,14 @@ def flat(names, episodes):
 
 
 def by_ids(names, episodes):
-    return flat(names, episodes) | {"episode": np.arange(len(episodes)).repeat(sizes(episodes))}
+    return flat(names, episodes) | {
+        "episode": np.arange(len(episodes), dtype=np.int64).repeat(sizes(episodes))
+    }
 
 
 def interleaved(names, episodes):
     order = np.concatenate([np.arange(size) for size in sizes(episodes)]).argsort(kind="stable")
-    counter = np.concatenate([np.arange(size) for size in sizes(episodes)])
+    counter = np.concatenate([np.arange(size, dtype=np.int64) for size in sizes(episodes)])
     return {key: rows[order] for key, rows in (by_ids(names, episodes) | {"t": counter}).items()}
 
 

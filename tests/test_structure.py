@@ -30,7 +30,7 @@ FORMAT_HOMES = {
     "dopamine": "sources.dopamine",
     "dreamer": "sources.dreamer",
     "ogbench": "sources.ogbench",
-    "stable.baselines": "sources.stable_baselines compat.sb3",
+    "stable.baselines": "sources.stable_baselines compat.sb3 versions",
     "imitation": "sources.imitation",
     "ml-?agents": "sources.mlagents",
     "rllib": "sources.rllib",

@@ -42,7 +42,7 @@ class Walk:
 
     def __init__(self, number, length, ending):
         self.number, self.length, self.ending = number, length, ending
-        self.marks = 10 * number + np.arange(length + 1)
+        self.marks = 10 * number + np.arange(length + 1, dtype=np.int64)
         self.seen = np.float32(self.marks[:, None] + [100 * number, 0.25, 0.5])
         self.actions = np.float32(self.marks[:-1, None] + [1, 0.5]) / 32
         self.choices = self.marks[:-1] + 1
