@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from numbers import Real
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
 import numpy.typing as npt
@@ -15,6 +15,7 @@ import numpy.typing as npt
 from replaytool.errors import ArgumentError, ArgumentTypeError, OutOfRangeError
 from replaytool.versions import to_array
 
+T = TypeVar("T")
 Names: TypeAlias = str | Iterable[str]
 
 _NOT_LOCAL = re.compile(r"^\w+://|\0")
@@ -82,11 +83,16 @@ def span(what: str, chosen: slice, count: int) -> range:
         ) from None
 
 
+def plain_text(value: T) -> T:
+    """Return a NumPy string as `str`, since its pickle and `repr` differ between NumPy 1 and 2."""
+    return cast(T, str(value)) if isinstance(value, np.str_) else value
+
+
 def as_names(argument: str, value: Names) -> list[str]:
     names = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
     if not all(isinstance(name, str) for name in names):
         raise ArgumentTypeError(f"{argument} takes a string or a list of strings, not {value!r}.")
-    return [str(name) if isinstance(name, np.str_) else name for name in names]
+    return list(map(plain_text, names))
 
 
 def as_path(path: str | os.PathLike[str]) -> Path:

@@ -107,12 +107,14 @@ def not_equal(first: npt.NDArray[Any], second: Any) -> Any:
 def sum_rows(values: npt.NDArray[Any]) -> Any:
     """Return the float64 sum along the first axis, rounded as NumPy 2.3 and later round it.
 
-    Earlier versions add a long float64 column in blocks. `reduceat` never does.
+    Earlier versions add a long, contiguous float64 column in blocks. `reduceat` never does.
     """
-    is_long_column = values.size == len(values) > _NUMPY_BUFFER_VALUES
-    if is_long_column and values.dtype == np.float64:
-        return np.add.reduceat(np.insert(values, 0, 0, axis=0), [0])[0]
-    return values.sum(axis=0, dtype=np.float64)
+    is_by_column = values.size == len(values) or values.flags.f_contiguous
+    if len(values) <= _NUMPY_BUFFER_VALUES or values.dtype != np.float64 or not is_by_column:
+        return values.sum(axis=0, dtype=np.float64)
+    columns = values.reshape(len(values), -1).T
+    sums = [np.add.reduceat(np.insert(column, 0, 0), [0])[0] for column in columns]
+    return np.reshape(sums, values.shape[1:])
 
 
 def add_note(error: BaseException, note: str) -> None:
@@ -141,6 +143,11 @@ csv_reader: Any = csv.reader if sys.version_info >= (3, 11) else _CsvReaderWithN
 def pyarrow_runs_pickles() -> bool:
     """Return whether pyarrow would run a pickle in a file's schema (CVE-2023-47248)."""
     return version_of("pyarrow") < (14, 0, 1)
+
+
+def lacks_newer_file_features(library: str) -> bool:
+    """Return whether h5py or pyarrow is too old for some of the files that its newest writes."""
+    return version_of(library) < {"h5py": (3, 16), "pyarrow": (25,)}[library]
 
 
 def import_advice(module: str) -> str:

@@ -117,6 +117,14 @@ def test_an_old_gymnasium_is_named_when_a_vector_environment_is_recorded(out):
     assert not any(out.parent.iterdir())
 
 
+def test_a_space_is_described_alike_by_every_gymnasium(out):
+    env = Counting(3)
+    env.action_space = spaces.Tuple([spaces.Discrete(2), spaces.MultiDiscrete([2, 3])])
+    play(RecordEpisodes(env, out), 1)
+    described = open_store(out).metadata["action_space"]["subspaces"][1]
+    assert described == {"type": "MultiDiscrete", "nvec": [2, 3], "start": [0, 0], "dtype": "int64"}
+
+
 def test_what_cannot_be_recorded_is_refused(out):
     with pytest.raises(ReplayError, match="Autoreset hides the resets"):
         RecordEpisodes(versions.gymnasium_autoreset_wrapper()(Counting(3)), out)

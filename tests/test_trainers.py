@@ -19,7 +19,12 @@ import replaytool
 from replaytool.buffer import ring
 from replaytool.versions import sb3_uses_discounts
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::DeprecationWarning"),
+    # Stable-Baselines3 2.1 leaves open the files that it saves and loads.
+    pytest.mark.filterwarnings(r"ignore:unclosed file .*(model.zip|saved.pkl):ResourceWarning"),
+]
 
 
 @pytest.fixture
@@ -91,9 +96,10 @@ def run(sb3, case, path):
         "replay_buffer_kwargs": ours,
     }
     # Learning is off for n steps, whose sums are rounded otherwise than the stock buffer's.
-    options = (options if path else {"n_steps": n_steps}) | (
-        {"learning_rate": 0} if n_steps > 1 else {}
-    )
+    if not path:
+        options = {"n_steps": n_steps} if n_steps > 1 else {}
+    if n_steps > 1:
+        options["learning_rate"] = 0
     model = algorithm(
         policy, env(), buffer_size=50, learning_starts=4, batch_size=8, seed=0, **options
     )

@@ -12,11 +12,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tensorstore
-from helpers import assert_identical, cli, values, write_npz
+from helpers import ROOT, assert_identical, cli, values, write_npz
 from released import buffers, training
 
 from replaytool import (
     Format,
+    Goal,
     ReplayBuffer,
     ReplayError,
     convert,
@@ -58,6 +59,21 @@ def test_long_sums_are_rounded_as_by_the_newest_numpy(out):
     statistics = store.statistics()["reward"]
     found = [store.episodes[0].total_reward, float(statistics["mean"]), float(statistics["std"])]
     assert found == [-42697.435863482555, -0.4269615497883319, 288.44427888400406]
+
+
+def test_statistics_of_large_channels_first_images_are_rounded_likewise(out):
+    frames = np.random.default_rng(0).random((2, 3, 320, 320))
+    found = store_of(out, observation=frames).statistics()["observation"]
+    assert [found["mean"].tolist(), found["std"].tolist()] == [
+        [0.5005874836622421, 0.5001119856386682, 0.4995925522731818],
+        [0.28901858998348434, 0.2883516247475785, 0.28880642148527075],
+    ]
+
+
+def test_a_goal_is_drawn_by_the_text_of_its_name(out):
+    steps = store_of(out, observation=np.zeros(100), reward=np.zeros(99)).transitions()
+    [plain], [other] = (steps.batches(99, goals={name: Goal()}) for name in ("g", np.str_("g")))
+    assert_identical(other["steps_to/g"], plain["steps_to/g"])
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
@@ -103,6 +119,11 @@ def test_pickles_name_nothing_that_differs_by_version(tmp_path):
     made = training.objects(tmp_path)
     subset = made["jpeg store"].select(slice(np.int64(1), np.int64(4)))
     by_array = subset.sequences(np.int64(2), fields=np.array(["action"])).batches(np.int64(2))
+    zero, name, flag, pattern = np.array(["zero", "action", "info/life_lost", "episode_*"])
+    made["text"] = subset.select(pattern).sequences(2, offsets={name: [0]}, fill=zero)
+    made["more text"] = subset.transitions(fill=zero, terminal=flag).batches(
+        2, goals={zero: Goal()}
+    )
     buffer = buffers.fill_buffer(tmp_path / "buffer", 0.6)
     for value in [*made.values(), *training.results().values(), by_array, buffer]:
         assert_loads_anywhere(value)
@@ -186,6 +207,17 @@ def test_a_library_that_cannot_be_imported_is_not_called_absent(tmp_path, monkey
     monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
     with pytest.raises(MissingExtraError, match="is installed but cannot .*needs another NumPy"):
         require("unfit", "tables")
+
+
+@pytest.mark.parametrize("name", ["latest_format.hdf5", "string_view.arrow", "float16.parquet"])
+def test_a_file_from_a_newer_library_is_read_or_refused_but_never_skipped(tmp_path, name):
+    """h5py 3.16 and pyarrow 27 wrote these, with features that the lowest versions lack."""
+    try:
+        report = convert(ROOT / "tests/newer_files" / name, tmp_path / "a.zarr", skip_bad=True)
+    except MissingExtraError as error:
+        assert "a newer version may have written it" in str(error)
+    else:
+        assert (report.num_steps, report.skipped) == (4, [])
 
 
 def write_zarr_3(folder, codecs):

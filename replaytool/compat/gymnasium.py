@@ -79,6 +79,8 @@ def _as_json(space: Any) -> dict[str, Any]:
     if isinstance(space, spaces.Box):
         stated |= {"shape": space.shape, "low": bounds(space.low), "high": bounds(space.high)}
     sizes = {key: getattr(space, key) for key in ("n", "nvec", "start") if hasattr(space, key)}
+    if isinstance(space, spaces.MultiDiscrete):  # which has no start before Gymnasium 0.29
+        sizes.setdefault("start", np.zeros_like(space.nvec))
     return stated | sizes | {"dtype": str(space.dtype)}
 
 

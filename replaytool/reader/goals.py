@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
-from replaytool.arguments import fraction
+from replaytool.arguments import fraction, plain_text
 from replaytool.errors import ArgumentError, ArgumentTypeError
 from replaytool.fields import Array, is_under
 from replaytool.reader.index import EpisodeIndex
@@ -64,7 +64,7 @@ class Goals:
             others = [*samples._names, STEPS_TO, *(other for other in goals if other != name)]
             if clash := [k for k in others if is_under(k, name) or is_under(name, k)]:
                 raise ArgumentError(f"A batch already has {clash[0]!r}. Rename the goal {name!r}.")
-        self.given = dict(goals)
+        self.given = {plain_text(name): goal for name, goal in goals.items()}
         self._index, self._steps = index, Starts(index, index.lengths)
         self._observers = {name: samples._observer() for name in goals}
         longest = int(index.lengths.max())

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from replaytool.arguments import matches, span
+from replaytool.arguments import matches, plain_text, span
 from replaytool.errors import ArgumentError, DamagedStoreError, UnknownNameError, nearest
 from replaytool.fields import Array
 from replaytool.layout.manifest import TERMINATED
@@ -118,7 +118,9 @@ class EpisodeIndex:
             raise ArgumentError(
                 f"The selection is empty. Choose at least one of episodes 0 to {len(self) - 1}."
             )
-        return EpisodeIndex(self.snapshot, self.numbers[positions], (*self._steps, step))
+        return EpisodeIndex(
+            self.snapshot, self.numbers[positions], (*self._steps, plain_text(step))
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         snapshot, manifest = self.snapshot, self.snapshot.manifest

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from replaytool.arguments import Names, as_names, fraction, integer, position
+from replaytool.arguments import Names, as_names, fraction, integer, plain_text, position
 from replaytool.errors import ArgumentError, ArgumentTypeError
 from replaytool.fields import Array, Sample
 from replaytool.lazy import cached
@@ -42,7 +42,7 @@ class Sequences(Samples):
         self._fields = None if fields is None else as_names("fields", fields)
         self._pad = _checked_pad(pad, self._seq_len)
         self._offsets = _checked_offsets(offsets)
-        self._gamma, self._fill = fraction("gamma", gamma), fill
+        self._gamma, self._fill = fraction("gamma", gamma), plain_text(fill)
         names = chosen_fields(index, self._fields, masked=self._pad is not None)
         shape = self._seq_len, self._stride, self._pad, self._offsets
         self._windows = windows = Windows(index, names, *shape, self._gamma, is_zero_fill(fill))
@@ -171,7 +171,7 @@ def _checked_offsets(offsets: Mapping[str, Iterable[int]] | None) -> dict[str, l
     if not all(isinstance(rows, Iterable) for rows in lists):
         raise ArgumentTypeError(f'offsets takes a dict like {{"action": [0, 1]}}, not {offsets!r}.')
     checked = {
-        name: [integer(f"An offset of {name!r}", row, -(2**40), 2**40) for row in rows]
+        plain_text(name): [integer(f"An offset of {name!r}", row, -(2**40), 2**40) for row in rows]
         for name, rows in offsets.items()
     }
     for name, rows in checked.items():

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from replaytool.arguments import Names, as_names, fraction, integer, position
+from replaytool.arguments import Names, as_names, fraction, integer, plain_text, position
 from replaytool.errors import ArgumentError, ArgumentTypeError, UnknownNameError, nearest
 from replaytool.fields import Array, Sample, expand, is_observation, is_under
 from replaytool.layout.manifest import TERMINATED, TRUNCATED
@@ -45,7 +45,8 @@ class Transitions(Samples):
         self._index = index = index_of(store)
         self._fields = None if fields is None else as_names("fields", fields)
         self._n_step, self._gamma = integer("n_step", n_step, 1), fraction("gamma", gamma)
-        self._stack, self._fill, self._terminal = integer("stack", stack, 1), fill, terminal
+        self._stack = integer("stack", stack, 1)
+        self._fill, self._terminal = plain_text(fill), plain_text(terminal)
         self._is_zero = is_zero_fill(fill)
         self._terminals = None if terminal is None else _flag_column(index, terminal)
         self._names = names = _chosen(index, self._fields)

@@ -13,9 +13,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from replaytool import interrupts, system
-from replaytool.errors import BadReplayError, DiskError, ReaderError, ReplayError
+from replaytool.errors import BadReplayError, DiskError, MissingExtraError, ReaderError, ReplayError
 from replaytool.sources.files import File
-from replaytool.version_errors import is_version_error
+from replaytool.version_errors import is_version_error, library_older_than_file
 
 REFETCH = "Download or copy it again"
 _INSPECT = "Check it with the program that wrote it"
@@ -81,11 +81,11 @@ def expecting(what: str) -> Iterator[None]:
         yield
     except (ReplayError, MalformedError, DamagedError, RefusedError, json.JSONDecodeError):
         raise
-    except KeyError as error:
-        raise MalformedError(f"lacks {error}, which {what} should have") from error
-    except (ArithmeticError, AttributeError, IndexError, TypeError, ValueError) as error:
+    except (ArithmeticError, AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
         if is_version_error(error):
             raise
+        if isinstance(error, KeyError):
+            raise MalformedError(f"lacks {error}, which {what} should have") from error
         raise MalformedError(f"is not laid out as {what} should be ({_told(error)})") from error
 
 
@@ -102,6 +102,12 @@ def explained(file: File, error: Exception, where: str = "") -> BadReplayError:
     if isinstance(error, OSError) and (remedy := _MACHINE_LIMITS.get(error.errno or 0)):
         raise DiskError(f"{file}: cannot be read ({error.strerror})", remedy=remedy) from error
     place = f"{file}{where}"
+    if library := library_older_than_file(error):
+        raise MissingExtraError(
+            f"{place}: the installed {library} does not know a feature of this file "
+            f"({_told(error)}), so a newer version may have written it",
+            remedy=f"Upgrade {library}, or convert the file in an environment that has a newer one",
+        ) from error
     if is_version_error(error):
         raise reader_failed(place, error) from error
     if isinstance(error, MemoryError):
