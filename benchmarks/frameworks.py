@@ -16,7 +16,7 @@ import lz4.frame
 import numpy as np
 
 from benchmarks.harness import CORPUS, MB, fresh, memory, report, timed_convert
-from replaytool.sources.mlagents.messages import message_class
+from replaytool.sources.formats.mlagents.messages import message_class
 
 _UNITY = """
 import sys, time

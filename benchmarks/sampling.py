@@ -16,7 +16,7 @@ from benchmarks.harness import MemoryCopy, evict, nbytes, report, seconds_per_ca
 from benchmarks.stores import EVERYTHING, random_starts, write_memmaps, write_store
 from replaytool import convert, create_store, open_store
 from replaytool.compat import minerl
-from replaytool.sources.minerl.keys import OBTAIN_ENUMS
+from replaytool.sources.formats.minerl.keys import OBTAIN_ENUMS
 
 TRAINING_STEP_SECONDS = 0.05
 

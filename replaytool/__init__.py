@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING, Any
 
-from replaytool.errors import ReplayError
+from replaytool.errors import ReplayError, ReplayWarning
 from replaytool.fields import Field
 from replaytool.lazy import late_import
-from replaytool.moved import leave_forwarding_addresses
+from replaytool.pickle_aliases import install_pickle_aliases
 from replaytool.reader.batches import Batches
 from replaytool.reader.episodes import Episode
 from replaytool.reader.goals import Goal
@@ -19,12 +19,12 @@ from replaytool.version import VERSION
 
 if TYPE_CHECKING:
     from replaytool.buffer.memory import ReplayBuffer
-    from replaytool.conversion.export import export
     from replaytool.conversion.inspection import Inspection, inspect
-    from replaytool.conversion.report import Report
+    from replaytool.conversion.report import Message, Report
     from replaytool.conversion.run import convert
+    from replaytool.exporters.run import export
     from replaytool.sources.base import Format
-    from replaytool.store.deriving import add_field
+    from replaytool.store.add_field import add_field
     from replaytool.store.writer import Writer, create_store
     from replaytool.verification.files import Finding
     from replaytool.verification.run import Verdict, verify
@@ -39,9 +39,11 @@ __all__ = [
     "Goal",
     "Inspection",
     "Lanes",
+    "Message",
     "Mixture",
     "ReplayBuffer",
     "ReplayError",
+    "ReplayWarning",
     "Report",
     "Sequences",
     "Store",
@@ -66,19 +68,20 @@ _LAZY = {
     "Finding": "replaytool.verification.files",
     "Format": "replaytool.sources.base",
     "Inspection": "replaytool.conversion.inspection",
+    "Message": "replaytool.conversion.report",
     "ReplayBuffer": "replaytool.buffer.memory",
     "Report": "replaytool.conversion.report",
     "Verdict": "replaytool.verification.run",
     "Writer": "replaytool.store.writer",
-    "add_field": "replaytool.store.deriving",
+    "add_field": "replaytool.store.add_field",
     "convert": "replaytool.conversion.run",
     "create_store": "replaytool.store.writer",
-    "export": "replaytool.conversion.export",
+    "export": "replaytool.exporters.run",
     "inspect": "replaytool.conversion.inspection",
     "verify": "replaytool.verification.run",
 }
 
-leave_forwarding_addresses()
+install_pickle_aliases()
 
 
 def __getattr__(name: str) -> Any:

@@ -27,6 +27,17 @@ class ReplayError(Exception):
         return Exception.__str__(self)
 
 
+class ReplayWarning(UserWarning):
+    """A warning that replaytool gives through Python's `warnings` module.
+
+    Its `code` names the kind of warning, and stays the same when the text is reworded.
+    """
+
+    def __init__(self, text: str, code: str | None = None) -> None:
+        super().__init__(text)
+        self.code = code
+
+
 class ArgumentError(ReplayError, ValueError):
     """An argument has a value that cannot work."""
 
@@ -75,16 +86,16 @@ class ReaderError(ReplayError):
     """A format's own code failed. That says nothing about the replay, so it is never skipped."""
 
 
-def damaged(path: object, cause: str) -> DamagedStoreError:
+def damaged_store(path: object, cause: str) -> DamagedStoreError:
     remedy = "Restore the store from a copy, or convert the replays again"
     return DamagedStoreError(f"{path}: {cause}", remedy=remedy)
 
 
-def missing(path: object, cause: str = "missing") -> ReplayError:
-    return too_long(path) or damaged(path, cause)
+def missing_file(path: object, cause: str = "missing") -> ReplayError:
+    return path_too_long(path) or damaged_store(path, cause)
 
 
-def too_long(path: object) -> DiskError | None:
+def path_too_long(path: object) -> DiskError | None:
     """For a path that was not found, if its length may be why."""
     if not system.is_too_long(path):
         return None
@@ -92,19 +103,19 @@ def too_long(path: object) -> DiskError | None:
     return DiskError(f"{path}: this path is longer than Windows allows", remedy=remedy)
 
 
-def unreadable(path: object, error: OSError) -> DiskError:
+def unreadable_file(path: object, error: OSError) -> DiskError:
     return DiskError(f"{path}: cannot be read ({error.strerror}). Check the disk and permissions.")
 
 
 @contextmanager
-def explaining_paths() -> Iterator[None]:
+def reporting_path_errors() -> Iterator[None]:
     """Report the system's refusal of a path, where nothing closer to it has."""
     try:
         yield
     except OSError as error:
         if isinstance(error, ReplayError) or error.filename is None:
             raise
-        if isinstance(error, FileNotFoundError) and (reason := too_long(error.filename)):
+        if isinstance(error, FileNotFoundError) and (reason := path_too_long(error.filename)):
             raise reason from error
         remedy = "Check the path and its permissions"
         raise DiskError(f"{error.filename}: {error.strerror}. {remedy}.") from error
@@ -119,7 +130,7 @@ def close_or_warn(close: Callable[[], None], folder: Path) -> None:
             warnings.warn(str(error), stacklevel=1)
 
 
-def nearest(name: str, choices: Iterable[str]) -> str:
+def did_you_mean(name: str, choices: Iterable[str]) -> str:
     """A sentence that suggests the choice closest to a mistyped `name`."""
     return "".join(
         f"Did you mean {match!r}?" for match in difflib.get_close_matches(name, list(choices), 1, 0)

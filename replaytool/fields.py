@@ -8,7 +8,7 @@ import numpy as np
 import numpy.typing as npt
 
 from replaytool.arguments import Names, as_names
-from replaytool.errors import ArgumentError, UnknownNameError, nearest
+from replaytool.errors import ArgumentError, UnknownNameError, did_you_mean
 
 Array: TypeAlias = npt.NDArray[Any]
 Sample: TypeAlias = dict[str, Array]
@@ -50,7 +50,7 @@ class Field:
 
 class Fields(dict[str, Field]):
     def __missing__(self, name: str) -> Field:
-        raise UnknownNameError(f"There is no field {name!r}. {nearest(str(name), self)}")
+        raise UnknownNameError(f"There is no field {name!r}. {did_you_mean(str(name), self)}")
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ def in_order(names: Iterable[str]) -> list[str]:
     return sorted(names, key=lambda name: (_FIRST.get(name.split("/")[0], len(_FIRST)), name))
 
 
-def expand(wanted: Names, available: Collection[str]) -> list[str]:
+def select_fields(wanted: Names, available: Collection[str]) -> list[str]:
     """The available fields that the wanted names select: each itself, and all under it."""
     chosen: dict[str, None] = {}
     for name in as_names("fields", wanted):
@@ -91,7 +91,7 @@ def expand(wanted: Names, available: Collection[str]) -> list[str]:
         if not matches:
             groups = {each.split("/")[0] for each in available}
             raise UnknownNameError(
-                f"There is no field {name!r}. {nearest(name, {*available, *groups})} "
+                f"There is no field {name!r}. {did_you_mean(name, {*available, *groups})} "
                 f"The fields are: {', '.join(available)}."
             )
         chosen.update(dict.fromkeys(matches))

@@ -21,7 +21,7 @@ def check() -> None:
 
 
 @contextmanager
-def heeding(*also: signal.Signals) -> Iterator[None]:
+def catch_interrupts(*also: signal.Signals) -> Iterator[None]:
     """After Ctrl-C or one of these signals, the block ends in KeyboardInterrupt.
 
     A program's own handler of Ctrl-C is left in place.

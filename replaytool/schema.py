@@ -9,7 +9,7 @@ import numpy as np
 from replaytool.errors import ArgumentError
 from replaytool.fields import Array, Coded, in_order
 from replaytool.jpeg import Jpegs
-from replaytool.units import some_of
+from replaytool.wording import list_some
 
 DTYPES = frozenset(
     {"bool", "float16", "float32", "float64", "complex64", "complex128"}
@@ -106,7 +106,7 @@ def difference(found: Mapping[str, Any], expected: Mapping[str, Any]) -> str:
         if name in expected and found[name] != expected[name]
     ][:3]
     if missing := [repr(name) for name in expected if name not in found]:
-        clauses.append(f"lacks {some_of(missing)}")
+        clauses.append(f"lacks {list_some(missing)}")
     if extra := [repr(name) for name in found if name not in expected]:
-        clauses.append(f"adds {some_of(extra)}")
+        clauses.append(f"adds {list_some(extra)}")
     return " and ".join(clauses)

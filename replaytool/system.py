@@ -83,7 +83,7 @@ if sys.platform != "win32":
     def open_file(path: str | Path, flags: int = os.O_RDONLY) -> int:
         return os.open(path, flags, 0o666)
 
-    def patiently(action: Callable[[], T]) -> T:
+    def retry_if_locked(action: Callable[[], T]) -> T:
         """Do something to a file that another program may have open for a moment."""
         return action()
 
@@ -258,9 +258,9 @@ else:
         return _transfer(_kernel.WriteFile, fd, data, offset)
 
     def open_file(path: str | Path, flags: int = os.O_RDONLY) -> int:
-        return patiently(lambda: os.open(path, flags | os.O_BINARY, 0o666))
+        return retry_if_locked(lambda: os.open(path, flags | os.O_BINARY, 0o666))
 
-    def patiently(action: Callable[[], T]) -> T:
+    def retry_if_locked(action: Callable[[], T]) -> T:
         for pause in _PAUSES:
             with suppress(PermissionError):
                 return action()
@@ -278,7 +278,7 @@ else:
                     target.rmdir()
             os.replace(source, target)
 
-        patiently(attempt)
+        retry_if_locked(attempt)
 
     def exchange(first: Path, second: Path) -> bool:
         return False

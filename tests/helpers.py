@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
-from replaytool import Store, create_store, open_store
+from replaytool import Message, Store, create_store, open_store
 from replaytool.cli import main
 from replaytool.show.clip import write_clip
 from replaytool.versions import has_zarr_3, to_array
@@ -152,6 +152,29 @@ def notes(store):
     return "\n".join(
         line for account in store.conversions for line in account["notes"] + account["warnings"]
     )
+
+
+def messages(result):
+    """Return the messages of a store's history, or of a result such as a `Report`."""
+    if isinstance(result, Store):
+        return [Message(**each) for entry in result.conversions for each in entry["messages"]]
+    return list(result.messages)
+
+
+def codes(result):
+    """Return each message's code, with its total count, or None if it counts nothing."""
+    totals = {}
+    for each in messages(result):
+        earlier = totals.get(each.code) or 0
+        totals[each.code] = None if each.count is None else earlier + each.count
+    return totals
+
+
+def message(result, code):
+    """Return the text of the messages that have this code, of which there must be some."""
+    texts = [each.text for each in messages(result) if each.code == code]
+    assert texts, f"no message has the code {code!r}: {list(codes(result))}"
+    return "\n".join(texts)
 
 
 def cli(*arguments):

@@ -17,7 +17,7 @@ from PIL import Image
 
 from replaytool import ReplayError, convert, create_store, jpeg, open_store, verify
 from replaytool.compat.gymnasium import RecordEpisodes
-from replaytool.conversion import estimate, plan, rounds
+from replaytool.conversion import estimate, pipeline, plan
 from replaytool.layout.shards import Shard
 from replaytool.reader import decoding
 from replaytool.reader.index import index_of
@@ -293,7 +293,7 @@ def test_an_append_follows_the_store(data, tmp_path, out, small_shards):
 def test_only_encoded_frames_reach_the_disk_and_a_run_resumes(data, tmp_path, out, monkeypatch):
     write_replays(data, [20] * 6, height=96, width=128)
     monkeypatch.setattr(plan, "_GROUP_BYTES", 1)
-    monkeypatch.setattr(rounds, "ROUND_BYTES", 100_000)
+    monkeypatch.setattr(pipeline, "ROUND_BYTES", 100_000)
 
     def stop(progress):
         if progress.steps >= 100:
@@ -324,7 +324,7 @@ def test_a_dry_run_estimates_each_codec(data, out):
 @pytest.mark.parametrize("states_its_steps", [True, False])
 def test_a_large_raw_store_is_announced_first(corpus, tmp_path, out, monkeypatch, states_its_steps):
     monkeypatch.setattr(estimate, "_WORTH_ADVICE_BYTES", 1)
-    monkeypatch.setattr(rounds, "ROUND_BYTES", 8)
+    monkeypatch.setattr(pipeline, "ROUND_BYTES", 8)
     path = "samples/rlds/mt_opt_rlds" if states_its_steps else "generated/libero/regenerated"
     monkeypatch.setattr(estimate, "_FAR_LARGER", 5 if states_its_steps else 0.5)
     source, heard = corpus / "collections" / path, []

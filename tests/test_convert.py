@@ -33,10 +33,10 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from replaytool import ReplayError, convert, create_store, open_store, verify
-from replaytool.conversion import plan, rounds
+from replaytool.conversion import pipeline, plan
 from replaytool.errors import BadReplayError
 from replaytool.images import resize
-from replaytool.sources.blame import explained
+from replaytool.sources.errors import explained
 from replaytool.sources.scan import scan
 
 
@@ -51,7 +51,7 @@ def ids(store):
 
 @pytest.mark.slow
 def test_any_number_of_workers_gives_the_same_arrays(tmp_path, small_shards, monkeypatch):
-    monkeypatch.setattr(rounds, "ROUND_BYTES", 500_000)
+    monkeypatch.setattr(pipeline, "ROUND_BYTES", 500_000)
     data = write_npz(tmp_path / "data", [300, 7, 260, 1, 280, 90, 400, 3, 270, 255, 11])
     before = probes.children()
     with ThreadPoolExecutor(3) as threads:
@@ -330,7 +330,7 @@ def test_a_small_disk_is_refused_early(tmp_path, out, monkeypatch, stated):
     )
     usage = shutil.disk_usage(tmp_path)._replace(free=10**6)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
-    monkeypatch.setattr(rounds, "ROUND_BYTES", 10**6)
+    monkeypatch.setattr(pipeline, "ROUND_BYTES", 10**6)
     seen = [0]
     with pytest.raises(ReplayError, match=r"needs about .* MB .* disk has 1 MB free"):
         convert(source, out, on_progress=lambda progress: seen.append(progress.steps))
@@ -499,7 +499,7 @@ def test_a_new_file_is_not_taken_for_a_change_of_one_with_a_like_id(data, out):
 
 
 def test_a_store_is_read_in_pieces_however_small_its_files(tmp_path, out, monkeypatch):
-    monkeypatch.setattr("replaytool.sources.own._TASK_BYTES", 300_000)
+    monkeypatch.setattr("replaytool.sources.formats.store._TASK_BYTES", 300_000)
     seen = []
     convert(write_store(tmp_path / "a.zarr", [300] * 4).path, out, on_progress=seen.append)
     assert {300, 600, 900} <= {progress.steps for progress in seen}

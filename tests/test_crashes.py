@@ -14,7 +14,7 @@ import pytest
 from helpers import WINDOWS, cli, contents, files_of, posix_only, python, write_npz, write_stream
 
 from replaytool import ReplayError, add_field, convert, create_store, open_store, system, verify
-from replaytool.conversion import plan, rounds
+from replaytool.conversion import pipeline, plan
 from replaytool.store import disk
 from replaytool.store.transaction import Transaction
 
@@ -41,8 +41,8 @@ def two_episodes(first):
 )
 def test_failing_each_write_sync_and_rename(tmp_path, monkeypatch, scenario, failures):
     monkeypatch.setattr(plan, "_GROUP_BYTES", 1)
-    monkeypatch.setattr(rounds, "ROUND_BYTES", 0)
-    monkeypatch.setattr(rounds, "_NEW_PER_REWRITTEN", 0)
+    monkeypatch.setattr(pipeline, "ROUND_BYTES", 0)
+    monkeypatch.setattr(pipeline, "_NEW_PER_REWRITTEN", 0)
     if scenario.startswith("overwrite "):
         if WINDOWS:
             pytest.skip("every overwrite takes two renames there")
@@ -133,8 +133,8 @@ def test_data_is_synced_before_the_commit_that_names_it(tmp_path, out, monkeypat
 def interrupted(tmp_path, out, monkeypatch):
     """A conversion of six files that Ctrl-C stopped after four, three of them in shards."""
     monkeypatch.setattr(plan, "_GROUP_BYTES", 1)
-    monkeypatch.setattr(rounds, "ROUND_BYTES", 25_000)
-    monkeypatch.setattr(rounds, "_NEW_PER_REWRITTEN", 0)
+    monkeypatch.setattr(pipeline, "ROUND_BYTES", 25_000)
+    monkeypatch.setattr(pipeline, "_NEW_PER_REWRITTEN", 0)
     data = write_npz(tmp_path / "data", [10] * 6)
 
     def stop(progress):
@@ -233,7 +233,7 @@ def test_signals_leave_no_worker_and_no_store(tmp_path, out, blow, status):
 
 def test_a_resumed_run_without_skip_bad_does_not_inherit_a_skip(tmp_path, out, monkeypatch):
     monkeypatch.setattr(plan, "_GROUP_BYTES", 1)
-    monkeypatch.setattr(rounds, "ROUND_BYTES", 1)
+    monkeypatch.setattr(pipeline, "ROUND_BYTES", 1)
     data = write_npz(tmp_path / "data", [10] * 4)
     np.savez(data / "ep1.npz", action=[1, 2], reward=[1])
 
@@ -241,7 +241,7 @@ def test_a_resumed_run_without_skip_bad_does_not_inherit_a_skip(tmp_path, out, m
         if progress.steps >= 30:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(rounds, "_NEW_PER_REWRITTEN", 0)
+    monkeypatch.setattr(pipeline, "_NEW_PER_REWRITTEN", 0)
     with pytest.raises(KeyboardInterrupt):
         convert(data, out, skip_bad=True, on_progress=stop)
     with pytest.raises(ReplayError, match="ep1.npz"):

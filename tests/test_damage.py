@@ -11,7 +11,7 @@ import pytest
 from helpers import cli, contents, episode, mostly_slow, write_npz, write_store
 
 from replaytool import ReplayError, convert, create_store, open_store, verify
-from replaytool.verification.files import Inspection
+from replaytool.verification.files import FileCheck
 
 pytestmark = pytest.mark.usefixtures("small_shards")
 
@@ -188,12 +188,12 @@ def test_sound_files_of_two_copies_do_not_make_a_sound_store(tmp_path, out, fold
 
 def test_appends_while_a_store_is_verified_are_no_damage(out, small_shards, monkeypatch):
     write_store(out, [5])
-    numbers, damage = itertools.count(1), Inspection.damage
+    numbers, damage = itertools.count(1), FileCheck.damage
 
     def append(*_):
         write_store(out, [40], first=next(numbers), append=True)
 
-    monkeypatch.setattr(Inspection, "damage", lambda *given: append() or damage(*given))
+    monkeypatch.setattr(FileCheck, "damage", lambda *given: append() or damage(*given))
     verdict = verify(out, on_progress=append)
     assert (verdict.damage, verdict.remarks) == ([], []) and next(numbers) > 10
 

@@ -4,38 +4,12 @@ import ast
 import graphlib
 import re
 
-import pytest
 from helpers import ROOT
 
-from replaytool.sources import FORMATS
-from replaytool.sources.containers import CONTAINERS
-
 # A package imports only from those after it, and from the modules at the top.
-ORDER = ["cli", "compat", "toy", "show", "verification", "conversion"]
+ORDER = ["cli", "compat", "demo_data", "show", "verification", "exporters", "conversion"]
 ORDER += ["sources", "buffer", "store", "reader", "layout"]
 ENTRANCES = {"replaytool", "replaytool.__main__"}
-FORMAT_HOMES = {
-    "minerl": "sources.minerl compat.minerl toy",
-    "vpt|basalt": "sources.vpt sources.minerl",
-    "lerobot": "sources.lerobot",
-    "diffusion.policy": "sources.diffusion_policy",
-    "minari": "sources.minari",
-    "robomimic": "sources.robomimic",
-    "rlds": "sources.rlds",
-    "aloha": "sources.aloha",
-    "maniskill": "sources.maniskill",
-    "libero": "sources.libero",
-    "d4rl": "sources.d4rl",
-    "d3rlpy": "sources.d3rlpy sources.d4rl",
-    "dopamine": "sources.dopamine",
-    "dreamer": "sources.dreamer",
-    "ogbench": "sources.ogbench",
-    "stable.baselines": "sources.stable_baselines compat.sb3 versions",
-    "imitation": "sources.imitation",
-    "ml-?agents": "sources.mlagents",
-    "rllib": "sources.rllib",
-    "mushroom": "sources.mushroom compat.mushroom",
-}
 
 TEXTS = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(
@@ -104,19 +78,12 @@ def test_no_package_reaches_into_anothers_private_names():
         assert foreign & set(private_names(module, ast.Load)) == set(), module
 
 
-@pytest.mark.parametrize("pattern", FORMAT_HOMES)
-def test_only_a_formats_own_modules_name_it(pattern):
-    homes = (
-        *(f"replaytool.{home}" for home in FORMAT_HOMES[pattern].split()),
-        "replaytool.sources.formats",
-    )
-    naming = [module for module, text in TEXTS.items() if re.search(pattern, text, re.IGNORECASE)]
-    assert naming and [module for module in naming if not module.startswith(homes)] == []
-
-
-def test_that_covers_every_format_but_those_named_for_a_container():
-    others = {name for name in FORMATS if not re.search("|".join(FORMAT_HOMES), name)}
-    assert others == {"replaytool", "buffer", "zarr", *(container.name for container in CONTAINERS)}
+def test_shared_code_does_not_import_a_format():
+    """Planning is the exception, since it reads a subset of a store without detecting it."""
+    formats = "replaytool.sources.formats"
+    users = {m for m in TREES if any(used.startswith(formats) for used in GRAPH[m])}
+    outside = {m for m in users if not m.startswith((formats, "replaytool.exporters"))}
+    assert outside == {"replaytool.sources.registry", "replaytool.conversion.plan"}
 
 
 def test_only_one_module_knows_the_versions_of_libraries():

@@ -29,7 +29,7 @@ from replaytool import (
 )
 from replaytool.errors import BadReplayError, MissingExtraError, ReaderError, require
 from replaytool.sources.base import Steps, Task
-from replaytool.sources.blame import expecting
+from replaytool.sources.errors import expecting
 
 
 def store_of(path, **steps):

@@ -10,11 +10,11 @@ import numpy as np
 import numpy.typing as npt
 
 from replaytool.arguments import as_path, flag, fraction, integer
-from replaytool.buffer import snapshots
-from replaytool.buffer.layout import Step
+from replaytool.buffer import pickling
 from replaytool.buffer.ring import Ring
-from replaytool.buffer.windows import transitions
-from replaytool.errors import ArgumentError, ArgumentTypeError, close_or_warn, explaining_paths
+from replaytool.buffer.step_layout import Step
+from replaytool.buffer.transitions import transitions
+from replaytool.errors import ArgumentError, ArgumentTypeError, close_or_warn, reporting_path_errors
 from replaytool.fields import Array, Sample
 from replaytool.versions import Self
 
@@ -28,7 +28,7 @@ class ReplayBuffer:
     It becomes the folder's one writer at its first `add`, and not before.
     """
 
-    @explaining_paths()
+    @reporting_path_errors()
     def __init__(
         self,
         path: str | os.PathLike[str],
@@ -122,7 +122,7 @@ class ReplayBuffer:
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         (ring := self._ring).checkpoint()
-        files = snapshots.files_of(ring, int(protocol))
+        files = pickling.files_of(ring, int(protocol))
         options = ring.capacity, self._stack, ring.alpha
         state = {"random_state": self._random.bit_generator.state}
         return _unpickled, (str(ring.path), ring.saved, files, options), state
@@ -138,9 +138,9 @@ class ReplayBuffer:
 
 
 def _unpickled(
-    path: str, saved: dict[str, Any] | None, files: snapshots.Files, options: tuple[Any, ...]
+    path: str, saved: dict[str, Any] | None, files: pickling.Files, options: tuple[Any, ...]
 ) -> ReplayBuffer:
-    return ReplayBuffer(snapshots.restored(Path(path), saved, files), *options)
+    return ReplayBuffer(pickling.restored(Path(path), saved, files), *options)
 
 
 def ring_of(buffer: ReplayBuffer) -> Ring:

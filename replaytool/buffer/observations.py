@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from replaytool.buffer.layout import Layout
 from replaytool.buffer.segments import Segment
-from replaytool.errors import damaged
+from replaytool.buffer.step_layout import Layout
+from replaytool.errors import damaged_store
 from replaytool.fields import Array, Sample
 from replaytool.layout.checksums import crc32c
 from replaytool.lazy import late_import
@@ -92,7 +92,7 @@ def _decoded(places: Array, layout: Layout, name: str, segments: Sequence[Segmen
         segment = segments[bisect_right(starts, offset) - 1]
         data = segment.logs["frames"].read(offset - segment.offset, size)
         if crc32c(packed := data[:-4]) != int.from_bytes(data[-4:], "little"):
-            raise damaged(segment.logs["frames"].path, "a frame does not match its checksum")
+            raise damaged_store(segment.logs["frames"].path, "a frame does not match its checksum")
         frames[offset] = decompress(packed)
     joined = bytearray().join(map(frames.__getitem__, offsets))
     return np.frombuffer(joined, kind.dtype).reshape(*places.shape[:-1], *kind.shape)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from replaytool.buffer.layout import PRIORITY
+from replaytool.buffer.step_layout import PRIORITY
 from replaytool.fields import Array
 
 _FAN = 32

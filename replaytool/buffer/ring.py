@@ -18,10 +18,10 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from replaytool.buffer import observations, segments
-from replaytool.buffer.layout import PRIORITY, Layout, Step
 from replaytool.buffer.observations import Frame, Seen
 from replaytool.buffer.priorities import Priorities
 from replaytool.buffer.segments import FORMAT_VERSION, Segment
+from replaytool.buffer.step_layout import PRIORITY, Layout, Step
 from replaytool.buffer.table import Table
 from replaytool.errors import DamagedStoreError, ExistsError, ReplayError
 from replaytool.fields import Array, Sample

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from replaytool import system
-from replaytool.errors import ReplayError, damaged, missing, unreadable
+from replaytool.errors import ReplayError, damaged_store, missing_file, unreadable_file
 from replaytool.layout.checksums import crc32c
 from replaytool.layout.manifest import read_metadata
 from replaytool.store import disk
@@ -37,11 +37,11 @@ class Log:
             try:
                 self.fd = system.open_file(path)
             except FileNotFoundError as error:
-                raise missing(path) from error
+                raise missing_file(path) from error
             except OSError as error:
-                raise unreadable(path, error) from error
+                raise unreadable_file(path, error) from error
             if os.fstat(self.fd).st_size < size:
-                raise damaged(path, "cut short")
+                raise damaged_store(path, "cut short")
 
     def __del__(self, close: Any = os.close) -> None:
         if self.fd >= 0:
@@ -68,16 +68,16 @@ class Log:
         try:
             data = system.pread(self.fd, min(size, 1 << 30), offset) if size else b""
         except OSError as error:
-            raise unreadable(self.path, error) from error
+            raise unreadable_file(self.path, error) from error
         if len(data) < size:
             if not data:
-                raise damaged(self.path, "cut short while it was being read")
+                raise damaged_store(self.path, "cut short while it was being read")
             return data + self.read(offset + len(data), size - len(data))
         return data
 
     def whole(self) -> bytes:
         if crc32c(data := self.read(0, self.size)) != self.checksum:
-            raise damaged(self.path, "its bytes do not match their checksum")
+            raise damaged_store(self.path, "its bytes do not match their checksum")
         return data
 
 
@@ -122,7 +122,7 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
             f"{FORMAT_VERSION}. Upgrade replaytool."
         )
     if version is None or saved.pop("checksum", None) != _checksum(saved):
-        raise damaged(path, "not written by replaytool, or changed since")
+        raise damaged_store(path, "not written by replaytool, or changed since")
     return dict(saved)
 
 

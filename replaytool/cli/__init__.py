@@ -30,7 +30,7 @@ class _Group(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            with interrupts.heeding(*system.STOP_SIGNALS):
+            with interrupts.catch_interrupts(*system.STOP_SIGNALS):
                 return super().invoke(ctx)
         except (ReplayError, OSError) as error:
             if isinstance(error, OSError) and system.is_broken_pipe(error):

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from replaytool import system
-from replaytool.cli.output import print_account, progress, say, shape_text, table, tell
+from replaytool.cli.output import print_notes, progress, say, shape_text, table, tell
 from replaytool.errors import ArgumentError
 from replaytool.reader.store import open_store
-from replaytool.units import counted, size_text
+from replaytool.wording import counted, size_text
 
 if TYPE_CHECKING:
     from replaytool.conversion.report import Estimate, Progress, Report
@@ -32,7 +32,7 @@ def _size(
 
 
 def _format(context: click.Context, option: click.Parameter, name: str | None) -> str | None:
-    from replaytool.sources.formats import all_formats
+    from replaytool.sources.registry import all_formats
 
     if name is None:
         return None
@@ -214,7 +214,7 @@ def run_conversion(
         _print_result(report, output, time.monotonic() - began)
     if report.already_present:
         say(f"Already in the store, so not added: {counted(report.already_present, 'episode')}.")
-    print_account(report.notes, report.skipped)
+    print_notes(report.notes, report.skipped)
     for warning in report.warnings:
         warn(warning)
 

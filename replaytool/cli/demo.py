@@ -33,7 +33,7 @@ def demo(folder: Path | None) -> None:
 
 
 def _run(folder: Path) -> None:
-    from replaytool.toy import write_replays
+    from replaytool.demo_data import write_replays
 
     data, output = folder / "data", folder / "demo.zarr"
     if (data.exists() or output.exists()) and not (data / _MARKER).exists():

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import click
 
-from replaytool.cli.output import print_account, progress, say, tell
-from replaytool.units import counted
+from replaytool.cli.output import print_notes, progress, say, tell
+from replaytool.wording import counted
 
 
 @click.command()
@@ -16,7 +16,7 @@ from replaytool.units import counted
 @click.option("--overwrite", is_flag=True, help="Replace the file that is there.")
 def export(store: Path, output: Path, name: str, include: tuple[str, ...], overwrite: bool) -> None:
     """Write a store's episodes for a trainer. OUTPUT is a file, or a folder to put one in."""
-    from replaytool.conversion.export import export as export_store
+    from replaytool.exporters.run import export as export_store
 
     with progress() as update:
         done = export_store(
@@ -29,6 +29,6 @@ def export(store: Path, output: Path, name: str, include: tuple[str, ...], overw
         )
     counts = f"{counted(done.num_episodes, 'episode')} and {counted(done.num_steps, 'step')}"
     say(f"Wrote {counts} to {done.output}.", "green")
-    print_account(done.notes, [])
+    print_notes(done.notes, [])
     for warning in done.warnings:
         tell(f"Warning: {warning}", "yellow")

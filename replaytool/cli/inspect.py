@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from replaytool.cli.convert import FORMAT, MAP, OPTION, TIME_AXIS
-from replaytool.cli.output import print_account, say, shape_text, table, tell
-from replaytool.units import counted, some_of
+from replaytool.cli.output import print_notes, say, shape_text, table, tell
+from replaytool.wording import counted, list_some
 
 if TYPE_CHECKING:
     from replaytool.conversion.inspection import Inspection
@@ -69,8 +69,8 @@ def _print_reading(found: "Inspection") -> None:
     table(("Field", "Shape", "Dtype"), rows)
     count = counted(len(found.episodes), "episode")
     lengths = [f"{each.steps:,}{'+' * (each.ending is None)}" for each in found.episodes]
-    say(f"{'' if found.is_whole else 'The first '}{count}. Steps: {some_of(lengths, 10)}.")
+    say(f"{'' if found.is_whole else 'The first '}{count}. Steps: {list_some(lengths, 10)}.")
     endings = Counter(each.ending for each in found.episodes if each.ending)
     endings["with a final observation"] = sum(e.has_final_observation for e in found.episodes)
     say(f"Of these, {', '.join(f'{count:,} {what}' for what, count in endings.items())}.")
-    print_account([note for note in found.notes if not note.startswith("Keys were")], [])
+    print_notes([note for note in found.notes if not note.startswith("Keys were")], [])

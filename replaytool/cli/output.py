@@ -71,7 +71,7 @@ def shape_text(shape: Sequence[int]) -> str:
     return "x".join(map(str, shape)) or "scalar"
 
 
-def print_account(notes: list[str], skipped: list[str]) -> None:
+def print_notes(notes: list[str], skipped: list[str]) -> None:
     for note in notes:
         say(f"  {note}")
     if skipped:

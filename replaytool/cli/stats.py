@@ -7,11 +7,11 @@ from typing import Any
 
 import click
 
-from replaytool.cli.output import number, print_account, say, shape_text, table
+from replaytool.cli.output import number, print_notes, say, shape_text, table
 from replaytool.errors import NotFoundError, ReplayError
 from replaytool.reader.store import open_store
 from replaytool.show.terminal import bars
-from replaytool.units import counted, size_text, some_of
+from replaytool.wording import counted, list_some, size_text
 
 _MAX_VALUE, _MAX_NAMES = 200, 16
 
@@ -30,7 +30,7 @@ def chosen_store(store: Path | None) -> Path:
         )
     if len(found) > 1:
         raise ReplayError(
-            f"{Path.cwd()}: has several stores: {some_of([p.name for p in found], 8)}. Name one."
+            f"{Path.cwd()}: has several stores: {list_some([p.name for p in found], 8)}. Name one."
         )
     return found[0]
 
@@ -76,13 +76,13 @@ def print_summary(path: Path, figures: dict[str, Any]) -> None:
         text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
         say(f"{key}: {textwrap.shorten(text, _MAX_VALUE, placeholder=' ...')}")
     for name, labels in named.items():
-        say(f"Elements of {name}: {some_of(labels, _MAX_NAMES)}")
+        say(f"Elements of {name}: {list_some(labels, _MAX_NAMES)}")
     for account in figures["conversions"]:
         say()
         for source in account["sources"]:
             episodes = counted(source["episodes"], "episode")
             say(f"From {source['path']} ({source['format']}): {episodes}")
-        print_account([*account["notes"], *account["warnings"]], account["skipped"])
+        print_notes([*account["notes"], *account["warnings"]], account["skipped"])
     if "episodes" in figures:
         say()
         listing = [
@@ -101,7 +101,7 @@ def _field_row(name: str, field: dict[str, Any]) -> tuple[str, ...]:
     if field["min"] is None:
         extent = "-"
     if field["categories"] is not None:
-        extent = some_of([word[:24] for word in field["categories"]], 2)
+        extent = list_some([word[:24] for word in field["categories"]], 2)
     if field["non_finite"]:
         extent += f", {field['non_finite']:,} not finite"
     dtype = field["dtype"] + " text" * (field["categories"] is not None)

@@ -8,7 +8,7 @@ from replaytool import system
 from replaytool.cli.convert import JOBS
 from replaytool.cli.output import progress, say, tell
 from replaytool.cli.stats import STORE, chosen_store
-from replaytool.units import counted
+from replaytool.wording import counted
 
 
 @click.command()

@@ -12,7 +12,7 @@ from replaytool.compat.recorder import Recorder
 from replaytool.errors import ArgumentError, MissingExtraError, require
 from replaytool.fields import Sample
 from replaytool.layout.descriptions import bounds
-from replaytool.store.describing import described
+from replaytool.store.user_metadata import checked_description
 
 if not TYPE_CHECKING:
     require("gymnasium", "gymnasium")
@@ -90,7 +90,7 @@ def _recorder(env: Any, path: str | os.PathLike[str], options: dict[str, Any]) -
     stated = {
         key: _as_json(getattr(env, prefix + key)) for key in ("observation_space", "action_space")
     }
-    own = described(options.pop("metadata", None), None).metadata
+    own = checked_description(options.pop("metadata", None), None).metadata
     return Recorder(path, named, metadata={**named, **stated, **own}, **options)
 
 

@@ -9,7 +9,6 @@ from mushroom_rl.core import Serializable
 from mushroom_rl.utils import replay_memory as stock
 from mushroom_rl.utils.parameters import to_parameter
 
-from replaytool.buffer.layout import Step
 from replaytool.buffer.memory import (
     ReplayBuffer,
     prioritised,
@@ -18,7 +17,8 @@ from replaytool.buffer.memory import (
     set_priorities,
 )
 from replaytool.buffer.ring import Ring
-from replaytool.buffer.windows import transitions
+from replaytool.buffer.step_layout import Step
+from replaytool.buffer.transitions import transitions
 from replaytool.fields import Array
 
 _KEYS = ("observation", "action", "reward", "next_observation", "terminated", "truncated")

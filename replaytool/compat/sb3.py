@@ -9,8 +9,8 @@ import numpy as np
 
 from replaytool.arguments import fraction, integer
 from replaytool.buffer import memory
-from replaytool.buffer.layout import Step
-from replaytool.buffer.windows import transitions
+from replaytool.buffer.step_layout import Step
+from replaytool.buffer.transitions import transitions
 from replaytool.errors import ArgumentError, MissingExtraError, require
 from replaytool.fields import Array, Sample
 from replaytool.versions import sb3_uses_discounts

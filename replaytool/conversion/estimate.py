@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from replaytool.conversion.agreement import Agreement
-from replaytool.conversion.events import events
 from replaytool.conversion.plan import PlannedTask
+from replaytool.conversion.schema_merge import SchemaMerger
+from replaytool.conversion.transforms import events
 from replaytool.errors import ArgumentError, DiskError
 from replaytool.fields import Array
 from replaytool.jpeg import Jpegs
@@ -18,10 +18,10 @@ from replaytool.layout.shards import as_bytes
 from replaytool.lazy import cached
 from replaytool.schema import TEXT, Kind, Schema, Values, kind_of, schema_of
 from replaytool.sources.base import Options, Steps, Task
-from replaytool.store.blueprint import step_array
-from replaytool.store.choices import Codecs, Encoding
+from replaytool.store.codec_selection import Codecs, Encoding
 from replaytool.store.frames import encode_frames
-from replaytool.units import size_text
+from replaytool.store.new_manifest import step_array
+from replaytool.wording import size_text
 
 _SAMPLED_TASKS = 4
 _SAMPLE_BYTES = 4 << 20
@@ -36,15 +36,15 @@ class Size(NamedTuple):
     spooled: int
 
 
-class Sample:
+class SizeProbe:
     """The first steps of a few tasks. They are read only when a codec has to be tried."""
 
     def __init__(
-        self, planned: Sequence[PlannedTask], options: Options, agreement: Agreement
+        self, planned: Sequence[PlannedTask], options: Options, merger: SchemaMerger
     ) -> None:
         tasks = [each.task for each in planned if not each.task.problem]
         self._tasks = tasks[:: -(-len(tasks) // _SAMPLED_TASKS)] if tasks else []
-        self._options, self._agreement = options, agreement
+        self._options, self._merger = options, merger
 
     def first_schema(self) -> Schema:
         return next((schema for task in self._tasks for schema, _ in self._read(task)), {})
@@ -87,7 +87,7 @@ class Sample:
         return blocks
 
     def _read(self, task: Task) -> Iterator[tuple[Schema, Mapping[str, Values]]]:
-        for event in events(task, self._options, self._agreement):
+        for event in events(task, self._options, self._merger):
             if isinstance(event, Steps):
                 try:
                     schema = schema_of(event.fields)
@@ -109,7 +109,7 @@ def _chunk_sizes(
         yield len(encoding.codec.encode(data[start : start + size]))
 
 
-def advice(sample: Sample, schema: Schema, steps: int, planned: Sequence[PlannedTask]) -> str:
+def advice(sample: SizeProbe, schema: Schema, steps: int, planned: Sequence[PlannedTask]) -> str:
     """What to tell someone whose raw store will be far larger than its source, if it will."""
     raw = steps * sum(kind.nbytes for kind in schema.values())
     tasks = [each.task for each in planned]

@@ -8,30 +8,33 @@ from pathlib import Path
 
 from replaytool import interrupts
 from replaytool.arguments import as_path, integer
-from replaytool.conversion.agreement import Agreement
-from replaytool.conversion.events import events
 from replaytool.conversion.plan import Plan, check_options, make_plan
-from replaytool.conversion.report import Notes
+from replaytool.conversion.report import Message, Notes
 from replaytool.conversion.request import map_pairs, pairs
-from replaytool.errors import ReplayError, explaining_paths
+from replaytool.conversion.schema_merge import SchemaMerger
+from replaytool.conversion.transforms import events
+from replaytool.errors import ReplayError, reporting_path_errors
 from replaytool.schema import Schema, kinds_of
 from replaytool.sources.base import Bad, End, Note, Options, Steps
 from replaytool.sources.files import closing_archives
-from replaytool.sources.formats import all_formats
 from replaytool.sources.plain.outline import Outline, outlines
+from replaytool.sources.registry import all_formats
 from replaytool.sources.scan import scan
 
 _FILES, _TASKS, _BYTES = 5, 20, 64 << 20
 
 
 @dataclass
-class Glimpse:
+class EpisodePreview:
     """An episode as it would be stored. `ending` is None if it was not read to its end."""
 
     id: str
     steps: int = 0
     ending: str | None = None
     has_final_observation: bool = False
+
+
+Glimpse = EpisodePreview  # the name that the pickles of release 0.2.0 use
 
 
 @dataclass
@@ -44,16 +47,17 @@ class Inspection:
     format: str | None = None
     files: list[Outline] = field(default_factory=list)
     fields: Schema = field(default_factory=dict)
-    episodes: list[Glimpse] = field(default_factory=list)
+    episodes: list[EpisodePreview] = field(default_factory=list)
     is_whole: bool = False
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     problem: str | None = None
     command: str | None = None
+    messages: tuple[Message, ...] = ()
 
 
-@interrupts.heeding()
-@explaining_paths()
+@interrupts.catch_interrupts()
+@reporting_path_errors()
 @closing_archives()
 def inspect(
     source: str | os.PathLike[str],
@@ -86,10 +90,10 @@ def inspect(
 
 
 def _read(plan: Plan, options: Options, result: Inspection) -> None:
-    notes, found, size = Notes(plan.notes), dict[str, Glimpse](), 0
+    notes, found, size = Notes(plan.notes), dict[str, EpisodePreview](), 0
     tasks = [planned.task for planned in plan.tasks]
     result.is_whole = len(tasks) <= _TASKS
-    streams = (events(task, options, Agreement()) for task in tasks[:_TASKS])
+    streams = (events(task, options, SchemaMerger()) for task in tasks[:_TASKS])
     for event in itertools.chain.from_iterable(streams):
         if isinstance(event, Steps):
             if size > _BYTES:
@@ -98,7 +102,7 @@ def _read(plan: Plan, options: Options, result: Inspection) -> None:
             kinds = kinds_of(event.fields)
             count = len(next(iter(event.fields.values())))
             result.fields = result.fields or kinds
-            found.setdefault(event.episode, Glimpse(str(event.episode))).steps += count
+            found.setdefault(event.episode, EpisodePreview(str(event.episode))).steps += count
             size += count * sum(kind.nbytes for kind in kinds.values())
         elif isinstance(event, End):
             ending = (
@@ -117,3 +121,4 @@ def _read(plan: Plan, options: Options, result: Inspection) -> None:
             found = {name: each for name, each in found.items() if name not in event.episodes}
     result.episodes = list(found.values())
     result.notes, result.warnings = notes.lines(False), notes.lines(True)
+    result.messages = notes.messages()

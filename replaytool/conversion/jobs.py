@@ -7,16 +7,16 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from replaytool.conversion.agreement import Agreement
-from replaytool.conversion.events import events
 from replaytool.conversion.report import Notes
+from replaytool.conversion.schema_merge import SchemaMerger
+from replaytool.conversion.transforms import events
 from replaytool.errors import ArgumentError, BadReplayError
 from replaytool.layout.checksums import crc32c
 from replaytool.layout.manifest import ending_of
 from replaytool.sources.base import Bad, End, Note, Options, Steps, Task
-from replaytool.sources.blame import bad
+from replaytool.sources.errors import bad
 from replaytool.store import disk
-from replaytool.store.choices import Codecs
+from replaytool.store.codec_selection import Codecs
 from replaytool.store.spool import OpenEpisode, Spool, metadata_text
 from replaytool.store.spooled import Spooled
 
@@ -42,7 +42,7 @@ class SpoolJob:
 
     tasks: Sequence[Task]
     options: Options
-    agreement: Agreement
+    merger: SchemaMerger
     skip_bad: bool
     codecs: Codecs = field(default_factory=Codecs)
     folder: Path | None = None
@@ -78,7 +78,7 @@ class SpoolJob:
         steps, due = 0, time.monotonic() + _TICK_SECONDS
         for number, task in enumerate(self.tasks):
             begun: dict[str, OpenEpisode | None] = {}  # None for an episode that was refused
-            for event in events(task, self.options, self.agreement):
+            for event in events(task, self.options, self.merger):
                 if time.monotonic() > due:  # before writing, as reading may have taken long
                     tick(steps)
                     due = time.monotonic() + _TICK_SECONDS
@@ -112,7 +112,7 @@ def _store(
     if episode is not None:
         metadata = metadata_text(event.metadata)
         ending = ending_of(event.terminated, event.truncated)
-        settled = spool.settled_copy(episode, event.final)
+        settled = spool.finalize(episode, event.final)
         spool.finish(settled, event.episode, ending, metadata, task)
         del begun[event.episode]
     return 0

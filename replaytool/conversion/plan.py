@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 from replaytool import system
-from replaytool.conversion.mapping import renamed
-from replaytool.errors import ArgumentError, ReplayError, nearest
-from replaytool.layout.descriptions import Description, shared
+from replaytool.conversion.rename import renamed
+from replaytool.errors import ArgumentError, ReplayError, did_you_mean
+from replaytool.layout.descriptions import Description, common_description
 from replaytool.reader.index import EpisodeIndex
-from replaytool.sources import own
 from replaytool.sources.base import FLAGS, Format, Note, Options, Task
 from replaytool.sources.detection import Detected, detect
-from replaytool.sources.formats import all_formats
+from replaytool.sources.formats import store
+from replaytool.sources.registry import all_formats
 
-Given: TypeAlias = Path | EpisodeIndex
+SourceInput: TypeAlias = Path | EpisodeIndex
 
 RECALLED = ("map", "dtypes", "time_axis")  # the options that an append takes from the store
 _GROUP_BYTES = 256 << 10
@@ -71,32 +71,35 @@ class Plan:
             Description(each.metadata, {renamed(k, options.map): v for k, v in each.names.items()})
             for each in stated.values()
         ]
-        return shared(every if earlier is None else [earlier, *every])
+        return common_description(every if earlier is None else [earlier, *every])
 
     @property
     def any_jpeg_fields(self) -> set[str]:
         return {name for planned in self.tasks for name in planned.task.jpeg_fields}
 
 
-def path_of(source: Given) -> Path:
+def path_of(source: SourceInput) -> Path:
     return source if isinstance(source, Path) else source.snapshot.path
 
 
 def make_plan(
-    sources: Sequence[Given], options: Options, output: Path | None, given: Format | None = None
+    sources: Sequence[SourceInput],
+    options: Options,
+    output: Path | None,
+    given: Format | None = None,
 ) -> Plan:
     formats, notes = all_formats(given)
     if options.format is not None and options.format not in formats:
         told = "".join(f" {note.text}." for note in notes)
         raise ArgumentError(
-            f"There is no format {options.format!r}. {nearest(str(options.format), formats)} "
+            f"There is no format {options.format!r}. {did_you_mean(str(options.format), formats)} "
             f"The formats are: {', '.join(formats)}.{told}"
         )
     plan = Plan([], [], notes)
     for number, source in enumerate(sources):
         path, reading = path_of(source), options.before_renaming()
         if isinstance(source, EpisodeIndex):
-            detected = Detected(own.FORMAT, list(own.subset_tasks(source, reading)))
+            detected = Detected(store.FORMAT, list(store.subset_tasks(source, reading)))
         else:
             detected = detect(path, reading, formats, output)
         plan.sources.append(Source(path, detected.format, source is not path))

@@ -9,9 +9,29 @@ from replaytool.errors import ReplayError
 from replaytool.jpeg import psnr
 from replaytool.schema import Schema
 from replaytool.sources.base import Note, Options
-from replaytool.store.frames import Frames
+from replaytool.store.frames import FrameStats
 from replaytool.store.spooled import Admitted
-from replaytool.units import counted
+from replaytool.wording import counted
+
+
+@dataclass(frozen=True)
+class Message:
+    """A note or a warning, in a form that a program can act on.
+
+    Attributes:
+        code: The kind of message, which stays the same when its text is reworded. docs/messages.md
+            lists the codes. It is None only for a note from a format of your own that sets none.
+        text: The sentence that is shown to the user.
+        count: How many things it is about, if it counts any.
+        warning: Whether the user may need to act on it.
+        detail: Whether `convert` leaves it out of its printed summary.
+    """
+
+    code: str | None
+    text: str
+    count: int | None = None
+    warning: bool = False
+    detail: bool = False
 
 
 class Notes:
@@ -25,7 +45,7 @@ class Notes:
     def add(self, note: Note) -> None:
         if note.amount is not None:
             earlier = self._by_text.get(note.text, Note(note.text)).amount or 0
-            note = Note(note.text, int(note.amount) + earlier, bool(note.warning))
+            note = note._replace(amount=int(note.amount) + earlier, warning=bool(note.warning))
         if note.amount != 0:
             self._by_text[note.text] = note
 
@@ -33,11 +53,13 @@ class Notes:
         return iter(self._by_text.values())
 
     def lines(self, warnings: bool) -> list[str]:
-        return [
-            f"{note.text}." if note.amount is None else f"{note.text}: {note.amount:,}."
+        return [note.sentence() for note in self if note.warning == warnings]
+
+    def messages(self) -> tuple[Message, ...]:
+        return tuple(
+            Message(note.code, note.sentence(), note.amount, bool(note.warning), note.detail)
             for note in self
-            if note.warning == warnings
-        ]
+        )
 
 
 class Estimate(NamedTuple):
@@ -87,6 +109,7 @@ class Report(HasOutput):
     estimate: Estimate | None = None
     psnr: dict[str, float] = field(default_factory=dict)
     codec_bytes: dict[str, int] = field(default_factory=dict)
+    messages: tuple[Message, ...] = ()
 
 
 @dataclass
@@ -102,7 +125,7 @@ class Tally:
     failed_tasks: list[int] = field(default_factory=list)
     notes: Notes = field(default_factory=Notes)
     matched: list[str] = field(default_factory=list)  # the globs that have fitted an id
-    frames: dict[str, Frames] = field(default_factory=dict)
+    frames: dict[str, FrameStats] = field(default_factory=dict)
     complete: bool = False
 
     @property
@@ -111,7 +134,7 @@ class Tally:
 
     def count_frames(self, admitted: Admitted) -> None:
         for name in admitted.table.frames:
-            self.frames[name] = self.frames.get(name, Frames()).join(admitted.frames(name))
+            self.frames[name] = self.frames.get(name, FrameStats()).join(admitted.frames(name))
 
     def to_json(self) -> dict[str, Any]:
         return {**vars(self), "notes": list(self.notes)}
@@ -119,7 +142,7 @@ class Tally:
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Tally":
         notes = Notes(Note(*note) for note in saved["notes"])
-        frames = {name: Frames.from_json(each) for name, each in saved["frames"].items()}
+        frames = {name: FrameStats.from_json(each) for name, each in saved["frames"].items()}
         return cls(**{**saved, "notes": notes, "frames": frames})
 
     def report(self, output: Path, formats: Iterable[str]) -> Report:
@@ -137,6 +160,7 @@ class Tally:
             self.skipped,
             self.already_present,
             psnr=self._psnr(),
+            messages=notes.messages(),
         )
 
     def _psnr(self) -> dict[str, float]:

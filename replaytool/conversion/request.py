@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from replaytool.arguments import Names, as_names, as_path, integer
-from replaytool.conversion.plan import RECALLED, Given, path_of
+from replaytool.conversion.plan import RECALLED, SourceInput, path_of
 from replaytool.conversion.report import Estimate, Progress
 from replaytool.errors import ArgumentError, ArgumentTypeError
 from replaytool.layout.history import contributions
@@ -23,7 +23,7 @@ from replaytool.reader.index import index_of
 from replaytool.reader.store import Store
 from replaytool.schema import DTYPES
 from replaytool.sources.base import SPLIT_RULES, Format, Options
-from replaytool.store.choices import Codecs
+from replaytool.store.codec_selection import Codecs
 
 Sources: TypeAlias = str | os.PathLike[str] | Store | Iterable[str | os.PathLike[str] | Store]
 
@@ -35,7 +35,7 @@ _DEFAULT_INTEGERS = {int: "int64", "int": "int64", "int_": "int64", "uint": "uin
 class Request:
     """`format` is the user's own, if one was given. `options` has its name."""
 
-    given: list[Given]
+    given: list[SourceInput]
     output: Path
     options: Options
     format: Format | None
@@ -70,7 +70,7 @@ class Request:
                 )
 
 
-def sources_of(sources: Sources) -> list[Given]:
+def sources_of(sources: Sources) -> list[SourceInput]:
     if not isinstance(sources, str | os.PathLike | Store | Iterable):
         raise ArgumentTypeError(f"Expected a path, a store or a list of them, not {sources!r}.")
     several = [sources] if isinstance(sources, str | os.PathLike | Store) else list(sources)

@@ -5,27 +5,27 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from replaytool.conversion.agreement import Agreement
 from replaytool.conversion.plan import Plan, PlannedTask, joint_hash
 from replaytool.conversion.report import Notes, Tally
 from replaytool.conversion.request import Request
+from replaytool.conversion.schema_merge import SchemaMerger
 from replaytool.layout.manifest import FINGERPRINTS, Manifest, read_manifest
 from replaytool.layout.shards import check_files
 from replaytool.layout.tables import Tables, checked_tables
 from replaytool.schema import Kind, Schema
 from replaytool.sources.base import Note
-from replaytool.store.choices import Codecs
+from replaytool.store.codec_selection import Codecs
 from replaytool.store.transaction import Journal, Transaction, check_output
 from replaytool.version import VERSION
 
 
 @dataclass
-class Start:
+class ResumeState:
     """`base` is the store that is appended to, and `tables` are those of all there is so far."""
 
     tasks: list[PlannedTask]
     tally: Tally
-    agreement: Agreement
+    merger: SchemaMerger
     codecs: Codecs
     base: Manifest | None = None
     tables: Tables | None = None
@@ -36,7 +36,7 @@ class Start:
 class Checkpoints:
     """What a run saves after each round, and whether a later run may carry on from it."""
 
-    def __init__(self, plan: Plan, request: Request, start: Start) -> None:
+    def __init__(self, plan: Plan, request: Request, start: ResumeState) -> None:
         self._request, self._start = request, start
         sources = [(source.path, source.format.name) for source in plan.sources]
         self._hash = hashlib.blake2b(ascii((VERSION, start.codecs, sources)).encode())
@@ -44,11 +44,11 @@ class Checkpoints:
         self._whole_plan = joint_hash(planned.fingerprint for planned in start.tasks)
 
     def progress(self) -> dict[str, Any]:
-        tally, schemas = self._start.tally, self._start.agreement.schemas
+        tally, schemas = self._start.tally, self._start.merger.schemas
         identity = self._identity(tally, schemas)
         return {"identity": identity, "tally": tally.to_json(), "schemas": schemas}
 
-    def restored(self, progress: Any) -> Start | None:
+    def restored(self, progress: Any) -> ResumeState | None:
         start = self._start
         try:
             tally = Tally.from_json(progress["tally"])
@@ -60,8 +60,8 @@ class Checkpoints:
         stricter = tally.skipped and not self._request.skip_bad
         if not same or grown or stricter:
             return None
-        agreement = replace(start.agreement, schemas=schemas)
-        return replace(start, tally=tally, agreement=agreement, resumed_episodes=tally.num_episodes)
+        merger = replace(start.merger, schemas=schemas)
+        return replace(start, tally=tally, merger=merger, resumed_episodes=tally.num_episodes)
 
     def _identity(self, tally: Tally, schemas: Sequence[Schema]) -> str:
         """Equal for two runs exactly if their first tasks give the same staged store."""
@@ -69,11 +69,11 @@ class Checkpoints:
             self._hash.update(planned.fingerprint.encode())
         self._hashed = tally.tasks_done
         # What was learnt may be owed to any task, done or not.
-        is_learnt = schemas and not self._start.agreement.is_fixed
+        is_learnt = schemas and not self._start.merger.is_fixed
         return self._hash.hexdigest() + (self._whole_plan if is_learnt else "")
 
 
-def begin(plan: Plan, request: Request, transaction: Transaction | None) -> Start:
+def begin(plan: Plan, request: Request, transaction: Transaction | None) -> ResumeState:
     """A dry run has no transaction, and so nothing to resume."""
     if transaction is None:
         if check_output(request.output, request.overwrite, request.append) and request.append:
@@ -101,11 +101,11 @@ def begin(plan: Plan, request: Request, transaction: Transaction | None) -> Star
     return start
 
 
-def afresh(plan: Plan, request: Request, published: Tables | None) -> Start:
+def afresh(plan: Plan, request: Request, published: Tables | None) -> ResumeState:
     options, tally = request.options, Tally([0] * len(plan.sources), notes=Notes(plan.notes))
     if published is None:
         codecs = request.codecs.inheriting(filter(options.needs, plan.jpeg_fields))
-        return Start(plan.tasks, tally, Agreement(plan.optional, options.fields), codecs)
+        return ResumeState(plan.tasks, tally, SchemaMerger(plan.optional, options.fields), codecs)
     # Sources that are unchanged since they entered the store are not even read.
     converted = set(published.lines(FINGERPRINTS))
     known = [planned.task for planned in plan.tasks if planned.fingerprint in converted]
@@ -116,14 +116,16 @@ def afresh(plan: Plan, request: Request, published: Tables | None) -> Start:
         tally.matched = [*options.include, *options.exclude]  # for all that is known
     tasks = [planned for planned in plan.tasks if planned.fingerprint not in converted]
     schemas = (published.manifest.schema,)
-    agreement = Agreement(plan.optional, options.fields, schemas, True, request.output)
+    merger = SchemaMerger(plan.optional, options.fields, schemas, True, request.output)
     codecs = request.codecs.following(published.manifest)
-    return Start(
-        tasks, tally, agreement, codecs, published.manifest, published, unchanged=unchanged
+    return ResumeState(
+        tasks, tally, merger, codecs, published.manifest, published, unchanged=unchanged
     )
 
 
-def _restored(journal: Journal, plan: Plan, request: Request, start: Start) -> Start | None:
+def _restored(
+    journal: Journal, plan: Plan, request: Request, start: ResumeState
+) -> ResumeState | None:
     return Checkpoints(plan, request, start).restored(journal.progress)
 
 

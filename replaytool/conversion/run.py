@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 
 from replaytool import interrupts
 from replaytool.arguments import Names, as_names, as_path, integer
-from replaytool.conversion.agreement import Disagreement
+from replaytool.conversion.pipeline import Conversion
 from replaytool.conversion.plan import Plan, check_environments, check_options, make_plan
 from replaytool.conversion.report import Estimate, Progress, Report
 from replaytool.conversion.request import (
@@ -24,14 +24,14 @@ from replaytool.conversion.request import (
     sources_of,
 )
 from replaytool.conversion.resume import afresh, begin
-from replaytool.conversion.rounds import Conversion
-from replaytool.conversion.survey import surveyed
+from replaytool.conversion.schema_merge import SchemaChanged
+from replaytool.conversion.schema_scan import surveyed
 from replaytool.conversion.workers import WorkerDiedError
-from replaytool.errors import BadReplayError, DiskError, ReplayError, explaining_paths
+from replaytool.errors import BadReplayError, DiskError, ReplayError, reporting_path_errors
 from replaytool.layout.manifest import METADATA
 from replaytool.sources.base import Format, Note, Options
 from replaytool.sources.files import closing_archives
-from replaytool.store.choices import CodecArgument, Codecs, Compress
+from replaytool.store.codec_selection import CodecArgument, Codecs, Compress
 from replaytool.store.transaction import Transaction, check_output, work_folder
 
 # After bad input, less work than this is cheaper to redo than to leave lying about.
@@ -39,8 +39,8 @@ _WORTH_KEEPING_BYTES = 256 << 20
 _SURVEY_AT_RESTART = 3
 
 
-@interrupts.heeding()
-@explaining_paths()
+@interrupts.catch_interrupts()
+@reporting_path_errors()
 @closing_archives()
 def convert(
     source: Sources,
@@ -156,12 +156,12 @@ def _carry_out(plan: Plan, request: Request, transaction: Transaction | None) ->
                 report = conversion.run()
                 keep_work = False
                 return report
-            except Disagreement as learnt:
-                agreement = start.agreement.learning(*learnt.args)
+            except SchemaChanged as learnt:
+                merger = start.merger.learning(*learnt.args)
             if (restarts := restarts + 1) == _SURVEY_AT_RESTART:
-                agreement = surveyed(plan, request, agreement)
+                merger = surveyed(plan, request, merger)
             start = afresh(plan, request, None)
-            start.agreement = agreement
+            start.merger = merger
             if transaction:
                 transaction.forget()
     except ReplayError as error:

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from replaytool import interrupts
+from replaytool.conversion.heartbeat import Heartbeats
 from replaytool.conversion.pool import Pool
-from replaytool.conversion.roll import Roll
 from replaytool.errors import ReplayError, require
 
 T = TypeVar("T")
@@ -30,7 +30,7 @@ class Workers:
     def __init__(self, readers: Executor | None, writers: Executor | None, size: int) -> None:
         self.size = size
         self._readers, self._writers = readers, writers
-        self._roll: Roll | None = None
+        self._roll: Heartbeats | None = None
         self._futures: set[Future[Any]] = set()
 
     def read(self, jobs: Iterable[Callable[..., T]], tick: Callable[[int], None]) -> Iterator[T]:
@@ -60,7 +60,7 @@ class Workers:
     def _working(self, scratch: Path | None) -> Iterator["Workers"]:
         """When the block ends, no job is writing, and none ever will."""
         if scratch is not None and self._writers is not None:
-            self._roll = Roll.open(scratch)
+            self._roll = Heartbeats.open(scratch)
         try:
             yield self
         finally:
@@ -106,14 +106,14 @@ def _call(job: Callable[[], T]) -> T:
     return job()
 
 
-def _read(roll: Roll | None, job: Callable[..., T]) -> T:
+def _read(roll: Heartbeats | None, job: Callable[..., T]) -> T:
     if roll is None:
         return job()
     with roll.signed() as tick:
         return job(tick)
 
 
-def _write(roll: Roll | None, job: Callable[[], T]) -> T:
+def _write(roll: Heartbeats | None, job: Callable[[], T]) -> T:
     interrupts.check()
     with roll.signed() if roll else nullcontext():
         return job()

@@ -38,7 +38,7 @@ class Description:
         return isinstance(other, Description) and _text(self.to_json()) == _text(other.to_json())
 
 
-def shared(descriptions: Sequence[Description]) -> tuple[Description, list[str]]:
+def common_description(descriptions: Sequence[Description]) -> tuple[Description, list[str]]:
     """What holds for them all, and what was left out since it does not.
 
     One that has no names for a field contradicts none.

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from replaytool.layout.manifest import ACCOUNTS
+from replaytool.layout.manifest import CONVERSION_LOG
 from replaytool.layout.tables import Tables
 from replaytool.version import VERSION
 
@@ -21,7 +21,7 @@ class Contribution(NamedTuple):
 
 
 def contributions(tables: Tables) -> Iterator[Contribution]:
-    for account in tables.lines(ACCOUNTS):
+    for account in tables.lines(CONVERSION_LOG):
         first = account["first_episode"]
         for source in account["sources"]:
             episodes = range(first, first := first + source["episodes"])
@@ -30,7 +30,7 @@ def contributions(tables: Tables) -> Iterator[Contribution]:
             yield Contribution(path, *read, skipped, source.get("subset", False))
 
 
-def account(
+def log_entry(
     first_episode: int,
     sources: Sequence[tuple[Path, str, int, bool]],
     options: Mapping[str, Any],
@@ -38,6 +38,7 @@ def account(
     notes: list[str],
     warnings: list[str],
     skipped: list[str],
+    messages: list[dict[str, Any]],
 ) -> dict[str, Any]:
     """`sources` are each one's path, format, count of episodes, and whether it was a subset."""
     return {
@@ -53,4 +54,5 @@ def account(
         "notes": notes,
         "warnings": warnings,
         "skipped": skipped,
+        "messages": messages,
     }

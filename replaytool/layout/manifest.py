@@ -13,10 +13,10 @@ from replaytool.errors import (
     DamagedStoreError,
     NotFoundError,
     ReplayError,
-    damaged,
-    missing,
-    too_long,
-    unreadable,
+    damaged_store,
+    missing_file,
+    path_too_long,
+    unreadable_file,
 )
 from replaytool.layout.arrays import ArraySpec
 from replaytool.layout.codecs import Jpeg, Raw, Zstd, codec_named
@@ -35,7 +35,7 @@ CHECKSUMS = "episodes/checksums"
 IDS = "episodes/ids.jsonl"
 EPISODE_METADATA = "episodes/metadata.jsonl"
 METADATA_ENDS = "episodes/metadata_ends"
-ACCOUNTS = "history/accounts.jsonl"
+CONVERSION_LOG = "history/accounts.jsonl"
 FINGERPRINTS = "history/fingerprints.jsonl"
 DESCRIPTIONS = "history/descriptions.jsonl"  # optional, as is the next
 ADDED_FIELDS = "history/added_fields.jsonl"
@@ -156,7 +156,7 @@ def node_bytes(node: dict[str, Any]) -> bytes:
 def read_manifest(root: Path) -> Manifest:
     path = root / METADATA
     if not os.path.exists(root):
-        raise too_long(root) or NotFoundError(
+        raise path_too_long(root) or NotFoundError(
             f"{root}: no such store. Check the path, or make it with `replaytool convert`."
         )
     if not os.path.lexists(path):
@@ -179,7 +179,7 @@ def read_manifest(root: Path) -> Manifest:
     try:
         return Manifest.from_json(stored)
     except (KeyError, TypeError, ValueError) as error:
-        raise damaged(path, f"changed since it was written ({error})") from error
+        raise damaged_store(path, f"changed since it was written ({error})") from error
 
 
 def is_store(root: Path) -> bool:
@@ -192,16 +192,16 @@ def is_store(root: Path) -> bool:
 
 def read_metadata(path: str | Path) -> Any:
     try:
-        with system.patiently(lambda: open(path, "rb", buffering=0)) as file:
+        with system.retry_if_locked(lambda: open(path, "rb", buffering=0)) as file:
             if os.fstat(file.fileno()).st_size > MAX_METADATA_BYTES:
-                raise damaged(path, "far too large to be a store's metadata")
+                raise damaged_store(path, "far too large to be a store's metadata")
             return json.loads(file.readall())
     except (FileNotFoundError, NotADirectoryError) as error:
-        raise missing(path) from error
+        raise missing_file(path) from error
     except OSError as error:
-        raise unreadable(path, error) from error
+        raise unreadable_file(path, error) from error
     except (ValueError, RecursionError) as error:
-        raise damaged(path, "not valid JSON") from error
+        raise damaged_store(path, "not valid JSON") from error
 
 
 def _array_to_json(array: ArraySpec) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from replaytool import system
-from replaytool.errors import DamagedStoreError, damaged, missing, unreadable
+from replaytool.errors import DamagedStoreError, damaged_store, missing_file, unreadable_file
 from replaytool.fields import Array
 from replaytool.layout.arrays import ArraySpec
 from replaytool.layout.checksums import crc32c
@@ -79,23 +79,25 @@ class Shard:
             self.fd = system.open_file(self.path)
             payload_bytes = os.fstat(self.fd).st_size - footer_bytes(array)
         except (FileNotFoundError, NotADirectoryError) as error:
-            raise missing(self.path, "missing, or removed since the store was opened") from error
+            raise missing_file(
+                self.path, "missing, or removed since the store was opened"
+            ) from error
         except OSError as error:
-            raise unreadable(self.path, error) from error
+            raise unreadable_file(self.path, error) from error
         if payload_bytes <= 0:
-            raise damaged(self.path, "cut short")
+            raise damaged_store(self.path, "cut short")
         magic, *identity, rows, stated = _STAMP.unpack(self._read(payload_bytes, _STAMP.size))
         if magic != _MAGIC or stated != payload_bytes:
-            raise damaged(self.path, "cut short, lengthened, or not written by replaytool")
+            raise damaged_store(self.path, "cut short, lengthened, or not written by replaytool")
         if tuple(identity) != _identity(array, store_id, number):
             raise DamagedStoreError(
                 f"{self.path}: belongs to another store or field. If the store was overwritten, "
                 "open it again; if the file was copied here, restore the right one."
             )
         if rows < array.rows_in_shard(number):
-            raise damaged(self.path, "holds fewer rows than the store counts")
+            raise damaged_store(self.path, "holds fewer rows than the store counts")
         if array.codec.is_plain and payload_bytes != array.padded_bytes(rows):
-            raise damaged(self.path, "its size does not match its rows")
+            raise damaged_store(self.path, "its size does not match its rows")
         self.payload_bytes: int = payload_bytes
         self.rows: int = rows
 
@@ -108,22 +110,22 @@ class Shard:
         try:
             done = system.preadv(self.fd, [out], offset)  # type: ignore[list-item, unused-ignore]
         except OSError as error:
-            raise unreadable(self.path, error) from error
+            raise unreadable_file(self.path, error) from error
         if done < len(out):
             if not done:
-                raise damaged(self.path, "cut short while it was being read")
+                raise damaged_store(self.path, "cut short while it was being read")
             self.read_into(out[done:], offset + done)
 
     def chunk(self, number: int) -> bytes | memoryview:
         """The stored form of a chunk."""
         offset, size = self._index[number].tolist()
         if offset + size > self.payload_bytes:
-            raise damaged(self.path, f"chunk {number} is missing")
+            raise damaged_store(self.path, f"chunk {number} is missing")
         if not self.array.codec.is_lossy:
             return self._read(offset, size)
         data = memoryview(self._read(offset, size + _CHECKSUM.size))
         if trailer(self.array, data[:size]) != data[size:]:
-            raise damaged(self.path, f"frame {number} does not match its checksum")
+            raise damaged_store(self.path, f"frame {number} does not match its checksum")
         return data[:size]
 
     def decode_into(self, out: Array | memoryview, chunk: int) -> None:
@@ -132,7 +134,7 @@ class Shard:
         try:
             self.array.codec.decode_into(out, data)
         except ValueError as error:
-            raise damaged(self.path, f"chunk {chunk} is damaged ({error})") from error
+            raise damaged_store(self.path, f"chunk {chunk} is damaged ({error})") from error
 
     def span(self, first: int, stop: int) -> tuple[int, int]:
         """The offset and size of the bytes that hold these rows of the shard."""
@@ -168,7 +170,7 @@ class Shard:
             running = crc32c(piece, running)
             on_read(offset, piece)
         if _CHECKSUM.pack(running) != self._read(covered, _CHECKSUM.size):
-            raise damaged(self.path, "its bytes do not match their checksum")
+            raise damaged_store(self.path, "its bytes do not match their checksum")
         self._read_index()
 
     @cached
@@ -180,16 +182,16 @@ class Shard:
         data = self._read(start, 16 * self.array.chunks_per_shard + _CHECKSUM.size)
         index = data[: -_CHECKSUM.size]
         if _CHECKSUM.pack(crc32c(index)) != data[-_CHECKSUM.size :]:
-            raise damaged(self.path, "its chunk index does not match its checksum")
+            raise damaged_store(self.path, "its chunk index does not match its checksum")
         return np.frombuffer(index, "<u8").reshape(-1, 2)
 
     def _read(self, offset: int, size: int) -> bytes:
         try:
             data = system.pread(self.fd, size, offset)
         except OSError as error:
-            raise unreadable(self.path, error) from error
+            raise unreadable_file(self.path, error) from error
         if len(data) < size:
-            raise damaged(self.path, "cut short while it was being read")
+            raise damaged_store(self.path, "cut short while it was being read")
         return data
 
 
@@ -220,4 +222,4 @@ def check_metadata(root: Path, array: ArraySpec) -> None:
     except (LookupError, TypeError):
         sound = False
     if not sound:
-        raise damaged(path, "does not describe the array that the store lists")
+        raise damaged_store(path, "does not describe the array that the store lists")

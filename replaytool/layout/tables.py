@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from replaytool.errors import damaged
+from replaytool.errors import damaged_store
 from replaytool.fields import Array
 from replaytool.layout import manifest as layout
 from replaytool.layout.arrays import ArraySpec
@@ -26,7 +26,7 @@ def parse_lines(path: Path, text: Array) -> list[Any]:
     try:
         values: list[Any] = json.loads(b"[" + text[:-1].tobytes().replace(b"\n", b",") + b"]")
     except ValueError as error:
-        raise damaged(path, "not valid JSON lines") from error
+        raise damaged_store(path, "not valid JSON lines") from error
     return values
 
 
@@ -65,7 +65,7 @@ class Tables:
         lengths = np.diff(self.ends, prepend=0)
         if self.ends[-1] != self.manifest.num_steps or lengths.min() < 1:
             cause = "the episode index does not rise to the step count"
-            raise damaged(self.root / layout.ENDS, cause)
+            raise damaged_store(self.root / layout.ENDS, cause)
         return lengths
 
     @cached
@@ -106,7 +106,7 @@ class Tables:
     def ids(self) -> list[str]:
         ids = self.lines(layout.IDS)
         if len(ids) != self.manifest.num_episodes:
-            raise damaged(self.root / layout.IDS, "it does not have an id for each episode")
+            raise damaged_store(self.root / layout.IDS, "it does not have an id for each episode")
         return ids
 
 

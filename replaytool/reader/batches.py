@@ -10,10 +10,10 @@ import numpy.typing as npt
 
 from replaytool.errors import ArgumentError
 from replaytool.fields import Array
+from replaytool.reader.batch_plan import BatchPlan, gathered_if_small
 from replaytool.reader.goals import Goals
 from replaytool.reader.order import Permutation
-from replaytool.reader.passes import Choice, Passes, Position, Schedule
-from replaytool.reader.plans import Plan, gathered_if_small
+from replaytool.reader.passes import BatchIterable, PlannedBatch, Position, Schedule
 from replaytool.reader.samples import Samples
 from replaytool.reader.weights import Weights
 
@@ -31,7 +31,7 @@ def spans(batch_size: int, width: int) -> Iterator[tuple[int, int]]:
         span = min(4 * span, planned * max(1, _BLOCK_SAMPLES // (planned * batch_size)))
 
 
-class Batches(Passes):
+class Batches(BatchIterable):
     """Yields `{field: array of shape (batch_size, ...)}`. See `Sequences.batches`."""
 
     def __init__(
@@ -78,7 +78,7 @@ class Batches(Passes):
         size = self._schedule.batch_size
         return f"<Batches: {self._per_epoch:,} of size {size} an epoch, from {self._samples!r}>"
 
-    def _choose(self, position: Position) -> Iterator[Choice]:
+    def _choose(self, position: Position) -> Iterator[PlannedBatch]:
         schedule, size = self._schedule, self._schedule.batch_size
         first_epoch, done = position.first_epoch, position.batch
         skipped_epochs, batch = divmod(done, self._per_epoch)
@@ -109,13 +109,13 @@ class Batches(Passes):
             return lambda positions: weights.draw(positions, *key)
         return Permutation(len(self._samples), *key) if self._schedule.shuffle else np.asarray
 
-    def _plan(self, episodes: Array, rows: Array, positions: Array, epoch: int) -> Plan:
+    def _plan(self, episodes: Array, rows: Array, positions: Array, epoch: int) -> BatchPlan:
         samples, schedule = self._samples, self._schedule
         parts = samples._parts(episodes, rows)
         if self._goals:
             parts |= self._goals.parts(episodes, rows, positions, schedule.seed, epoch)
         parts = gathered_if_small(parts, schedule.batch_size)
-        return Plan(parts, samples._index.snapshot.threads)
+        return BatchPlan(parts, samples._index.snapshot.threads)
 
     def _count(self, epochs: int) -> int:
         return self._per_epoch * epochs

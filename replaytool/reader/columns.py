@@ -13,7 +13,7 @@ from replaytool.layout.arrays import ArraySpec
 from replaytool.layout.shards import Shard, as_bytes
 from replaytool.lazy import cached
 from replaytool.reader.decoding import Decoding
-from replaytool.reader.mapping import Place, Residency, map_shards
+from replaytool.reader.memory_map import Residency, ShardLocation, map_shards
 
 _READ_AHEAD_BYTES = 128 << 10
 _LARGE_BYTES = 16 << 20
@@ -159,7 +159,7 @@ class Column:
         return are_short and not self._is_warmed and self.resident is not None
 
     @cached
-    def _places(self) -> list[Place]:
+    def _places(self) -> list[ShardLocation]:
         return map_shards(self.array, self._open) if self._mapped else []
 
     @cached

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from replaytool.fields import Array, expand
+from replaytool.fields import Array, select_fields
 from replaytool.layout.manifest import TERMINATED, TRUNCATED
 from replaytool.lazy import cached
 from replaytool.reader.index import EpisodeIndex
@@ -14,7 +14,7 @@ from replaytool.reader.returns import ReturnsToGo
 _NEXT = "next_"
 
 
-class Place:
+class RowContext:
     """Where some rows lie in their episodes. `episodes` broadcasts against `rows`."""
 
     def __init__(
@@ -40,7 +40,7 @@ class Place:
 class Computed(NamedTuple):
     """A flag marks an event, so it is false on rows that only fill a batch."""
 
-    values: Callable[[Place], Array]
+    values: Callable[[RowContext], Array]
     is_flag: bool = False
 
 
@@ -60,7 +60,7 @@ class Origin(NamedTuple):
     """The stored field that a name reads, and whether it reads the following row."""
 
     field: str
-    is_successor: bool
+    is_next_observation: bool
 
 
 def origin(index: EpisodeIndex, name: str) -> Origin | None:
@@ -84,11 +84,11 @@ def chosen_fields(index: EpisodeIndex, fields: list[str] | None, masked: bool = 
         return list(index.snapshot.steps)
     if masked:
         fields = [name for name in fields if name != "mask"]
-    return expand(fields, available_fields(index))
+    return select_fields(fields, available_fields(index))
 
 
 def usable_lengths(index: EpisodeIndex, names: Iterable[str]) -> Array:
     """How many steps of each episode can give these fields."""
-    if any((found := origin(index, name)) and found.is_successor for name in names):
-        return index.lengths_with_successor
+    if any((found := origin(index, name)) and found.is_next_observation for name in names):
+        return index.lengths_with_next_observation
     return index.lengths

@@ -6,11 +6,11 @@ from typing import Any, overload
 import numpy as np
 
 from replaytool.arguments import position, span
-from replaytool.errors import ArgumentTypeError, UnknownNameError, nearest
+from replaytool.errors import ArgumentTypeError, UnknownNameError, did_you_mean
 from replaytool.fields import Array, Sample
 from replaytool.layout.manifest import ENDING_NAMES, TERMINATED, TRUNCATED, ending_of
 from replaytool.reader.computed import available_fields, usable_lengths
-from replaytool.reader.gather import Gather, Picks
+from replaytool.reader.gather import Gather, RowSelection
 from replaytool.reader.index import EpisodeIndex, Indexed, index_of
 
 
@@ -74,11 +74,13 @@ class Episode:
             return index.rows(self.index, name, 0, len(self))
         if name not in self:
             raise UnknownNameError(
-                f"There is no field {name!r}. {nearest(name, available_fields(index))}"
+                f"There is no field {name!r}. {did_you_mean(name, available_fields(index))}"
             )
         length = usable_lengths(index, [name])[self.index]
         rows = index.starts[self.index] + np.arange(len(self), dtype=np.int64)
-        values = Gather(index, [name])(Picks(rows, np.array([self.index], np.int64)))[name][:length]
+        values = Gather(index, [name])(RowSelection(rows, np.array([self.index], np.int64)))[name][
+            :length
+        ]
         values.flags.writeable = False
         return values
 
@@ -124,7 +126,7 @@ class Episodes(Sequence[Episode]):
             return position("episode", key, len(self))
         positions = self._index.positions
         if key not in positions:
-            raise UnknownNameError(f"There is no episode {key!r}. {nearest(key, positions)}")
+            raise UnknownNameError(f"There is no episode {key!r}. {did_you_mean(key, positions)}")
         return positions[key]
 
     def __repr__(self) -> str:

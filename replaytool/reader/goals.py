@@ -10,10 +10,10 @@ import numpy as np
 from replaytool.arguments import fraction, plain_text
 from replaytool.errors import ArgumentError, ArgumentTypeError
 from replaytool.fields import Array, is_under
+from replaytool.reader.batch_plan import Parts
 from replaytool.reader.index import EpisodeIndex
 from replaytool.reader.order import SCALE, below, draws
-from replaytool.reader.plans import Parts
-from replaytool.reader.ranges import Ranges
+from replaytool.reader.search import Ranges
 from replaytool.reader.windows import Starts
 
 Observer: TypeAlias = Callable[[Array, Array], Parts]  # the observations of episodes at rows

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from replaytool.arguments import matches, plain_text, span
-from replaytool.errors import ArgumentError, DamagedStoreError, UnknownNameError, nearest
+from replaytool.errors import ArgumentError, DamagedStoreError, UnknownNameError, did_you_mean
 from replaytool.fields import Array
 from replaytool.layout.manifest import TERMINATED
 from replaytool.lazy import cached
@@ -17,14 +17,17 @@ from replaytool.reader.snapshot import Snapshot
 
 # How a subset was made, small enough to pickle: a slice, a glob, packed episode numbers, or
 # the seed and part of a split.
-Step: TypeAlias = slice | str | bytes | tuple[int, slice]
+SelectionStep: TypeAlias = slice | str | bytes | tuple[int, slice]
 
 
 class EpisodeIndex:
     """Arrays with one entry for each selected episode. `numbers` are their places on disk."""
 
     def __init__(
-        self, snapshot: Snapshot, numbers: Array | None = None, steps: tuple[Step, ...] = ()
+        self,
+        snapshot: Snapshot,
+        numbers: Array | None = None,
+        steps: tuple[SelectionStep, ...] = (),
     ) -> None:
         self.snapshot = snapshot
         self._selection = slice(None) if numbers is None else numbers
@@ -78,7 +81,7 @@ class EpisodeIndex:
         return list(dict.fromkeys(self.numbers.tolist()))
 
     @cached
-    def lengths_with_successor(self) -> Array:
+    def lengths_with_next_observation(self) -> Array:
         """Lengths without a last step whose next observation is unknown and would matter."""
         lengths: Array = self.lengths - (~self.has_final & (self.endings != TERMINATED))
         return lengths
@@ -96,7 +99,7 @@ class EpisodeIndex:
     def pick(self, positions: Sequence[int]) -> "EpisodeIndex":
         return self.subset(zlib.compress(np.diff(np.array([0, *positions], "<i8")).tobytes()))
 
-    def subset(self, step: Step) -> "EpisodeIndex":
+    def subset(self, step: SelectionStep) -> "EpisodeIndex":
         positions: Array
         if isinstance(step, slice):
             positions = np.array(span("episode", step, len(self)), np.int64)
@@ -105,7 +108,9 @@ class EpisodeIndex:
         elif isinstance(step, str):
             positions = np.flatnonzero([matches(episode_id, step) for episode_id in self.ids])
             if not len(positions):
-                raise UnknownNameError(f"No episode id fits {step!r}. {nearest(step, self.ids)}")
+                raise UnknownNameError(
+                    f"No episode id fits {step!r}. {did_you_mean(step, self.ids)}"
+                )
         elif isinstance(step, bytes):
             positions = np.frombuffer(zlib.decompress(step), "<i8").cumsum()
         else:
@@ -130,7 +135,7 @@ class EpisodeIndex:
 
 
 def reopen(
-    options: tuple[Any, ...], commit: tuple[Any, ...], steps: tuple[Step, ...]
+    options: tuple[Any, ...], commit: tuple[Any, ...], steps: tuple[SelectionStep, ...]
 ) -> EpisodeIndex:
     """The index that was pickled, without the episodes and fields that have been added since."""
     snapshot = Snapshot(Path(options[0]).resolve(), *options[1:])

@@ -11,18 +11,18 @@ import numpy as np
 from replaytool.arguments import Names, as_names, fraction, integer
 from replaytool.errors import ArgumentError
 from replaytool.fields import Array
+from replaytool.reader.batch_plan import BatchPlan
 from replaytool.reader.computed import COMPUTED, chosen_fields, usable_lengths
-from replaytool.reader.gather import Gather, Picks
+from replaytool.reader.gather import Gather, RowSelection
 from replaytool.reader.index import EpisodeIndex, Indexed, index_of
 from replaytool.reader.order import shuffled
-from replaytool.reader.passes import Choice, Passes, Position, Schedule
-from replaytool.reader.plans import Plan
+from replaytool.reader.passes import BatchIterable, PlannedBatch, Position, Schedule
 
 _FLAGS = [name for name, field in COMPUTED.items() if field.is_flag]
 _LANE_SPAN = 1 << 44  # longer than any lane, so that `lane * _LANE_SPAN + time` sorts by both
 
 
-class Deal(NamedTuple):
+class LaneAssignment(NamedTuple):
     """One epoch's episodes, dealt to the lanes of all ranks. Lane g belongs to rank g % world."""
 
     epoch: int
@@ -32,7 +32,7 @@ class Deal(NamedTuple):
     episodes: Array
 
 
-class Lanes(Passes):
+class Lanes(BatchIterable):
     """Yields `{field: array of shape (batch_size, seq_len, ...)}`. See `Store.lanes`."""
 
     def __init__(
@@ -68,7 +68,7 @@ class Lanes(Passes):
         shape = self._schedule.batch_size, self._seq_len
         return f"<Lanes: batches of {shape} from {len(self._playable):,} episodes>"
 
-    def _deal(self, epoch: int, loads_before: tuple[int, ...]) -> Deal:
+    def _deal(self, epoch: int, loads_before: tuple[int, ...]) -> LaneAssignment:
         """Give each episode to the lane that is shortest so far.
 
         When shuffling, the longest episodes are dealt first, which makes the lanes end together
@@ -100,15 +100,19 @@ class Lanes(Passes):
         added = np.zeros_like(before)
         np.add.at(added, owners, lengths)
         begins = np.cumsum(lengths) - lengths + (before - np.cumsum(added) + added)[owners]
-        return Deal(epoch, loads_before, before + added, owners * _LANE_SPAN + begins, episodes)
+        return LaneAssignment(
+            epoch, loads_before, before + added, owners * _LANE_SPAN + begins, episodes
+        )
 
-    def _deals(self, epoch: int, loads: tuple[int, ...], stop: int | None) -> Iterator[Deal]:
+    def _deals(
+        self, epoch: int, loads: tuple[int, ...], stop: int | None
+    ) -> Iterator[LaneAssignment]:
         for number in itertools.count(epoch) if stop is None else range(epoch, stop):
             deal = self._deal(number, loads)
             loads = tuple(deal.loads.tolist())
             yield deal
 
-    def _choose(self, position: Position) -> Iterator[Choice]:
+    def _choose(self, position: Position) -> Iterator[PlannedBatch]:
         schedule, seq_len = self._schedule, self._seq_len
         stop = None if schedule.epochs is None else position.first_epoch + schedule.epochs
         coming = self._deals(position.epoch, position.loads, stop)
@@ -134,16 +138,18 @@ class Lanes(Passes):
             after = Position(position.first_epoch, batch + 1, live[0].epoch, live[0].loads_before)
             yield self._plan(*timeline, lanes, times, live[-1].loads), slice(None), after
 
-    def _plan(self, keys: Array, episodes: Array, lanes: Array, times: Array, loads: Array) -> Plan:
+    def _plan(
+        self, keys: Array, episodes: Array, lanes: Array, times: Array, loads: Array
+    ) -> BatchPlan:
         wanted = lanes * _LANE_SPAN + times
         plays = keys.searchsorted(wanted, "right") - 1
         mask = times < loads[lanes]
         # A dry lane shows the store's first usable step, whichever epochs are in memory.
         playing = np.where(mask, episodes[plays], self._playable[0])
         steps = np.where(mask, wanted - keys[plays], 0)
-        parts = self._gather.parts(Picks(self._index.starts[playing] + steps, playing))
+        parts = self._gather.parts(RowSelection(self._index.starts[playing] + steps, playing))
         parts |= {flag: np.asarray(parts[flag]) & mask for flag in _FLAGS if flag in parts}
-        return Plan(parts | {"mask": mask}, self._index.snapshot.threads)
+        return BatchPlan(parts | {"mask": mask}, self._index.snapshot.threads)
 
     def _count(self, epochs: int) -> int:
         if self._pass_length is None:

@@ -11,11 +11,11 @@ import numpy.typing as npt
 
 from replaytool.errors import ArgumentError, ArgumentTypeError
 from replaytool.fields import Array, Field, Fields
+from replaytool.reader.batch_plan import BatchPlan, Joined, Parts, Read, gathered_if_small
 from replaytool.reader.batches import spans
 from replaytool.reader.computed import origin
 from replaytool.reader.order import Permutation
-from replaytool.reader.passes import Choice, Passes, Position, Schedule
-from replaytool.reader.plans import Joined, Parts, Plan, Read, gathered_if_small
+from replaytool.reader.passes import BatchIterable, PlannedBatch, Position, Schedule
 from replaytool.reader.samples import Samples
 from replaytool.reader.weights import checked_weights
 from replaytool.schema import TEXT, Kind, difference
@@ -121,7 +121,7 @@ def _counts(weights: Array, batch_size: int) -> list[int]:
     return list(map(int, counts))
 
 
-class MixedBatches(Passes):
+class MixedBatches(BatchIterable):
     """Yields `{field: array of shape (batch_size, ...)}`. See `Mixture.batches`."""
 
     def __init__(self, mixture: Mixture, schedule: Schedule) -> None:
@@ -144,14 +144,16 @@ class MixedBatches(Passes):
     def __repr__(self) -> str:
         return f"<MixedBatches: of size {self._schedule.batch_size}, from {self._mixture!r}>"
 
-    def _choose(self, position: Position) -> Iterator[Choice]:
+    def _choose(self, position: Position) -> Iterator[PlannedBatch]:
         sources, size = self._mixture._sources, self._schedule.batch_size
         epoch, done, counts = position.first_epoch, position.batch, list(self._counts.values())
         threads = max(source._index.snapshot.threads for source in sources)
         orders = {number: self._order(number, epoch) for number in self._counts}
         for span in map(min, spans(max(counts), max(source._width for source in sources))):
             each = [self._parts(number, done, span, order) for number, order in orders.items()]
-            plan = Plan({k: _side_by_side([p[k] for p in each], counts) for k in each[0]}, threads)
+            plan = BatchPlan(
+                {k: _side_by_side([p[k] for p in each], counts) for k in each[0]}, threads
+            )
             for start in range(0, span * size, size):
                 done += 1
                 yield plan, slice(start, start + size), (epoch, done, epoch, ())

@@ -12,14 +12,14 @@ from replaytool import system
 from replaytool.arguments import integer
 from replaytool.errors import ArgumentError, ArgumentTypeError
 from replaytool.fields import Sample
-from replaytool.reader.plans import Plan
+from replaytool.reader.batch_plan import BatchPlan
 
 _READ_AHEAD = 2
 _COLD_FOR = 3
 _CHECK_EVERY = 8
 
 # A batch of a plan, and the position after it, as a plain tuple since that is made faster.
-Choice: TypeAlias = tuple[Plan, slice, tuple[int, int, int, tuple[int, ...]]]
+PlannedBatch: TypeAlias = tuple[BatchPlan, slice, tuple[int, int, int, tuple[int, ...]]]
 
 
 @dataclass
@@ -58,7 +58,7 @@ class Position(NamedTuple):
         return cls(epoch, 0, epoch)
 
 
-class Passes(ABC):
+class BatchIterable(ABC):
     """An iterable of batches. Like a DataLoader, it can be iterated again and again."""
 
     def __init__(self, schedule: Schedule) -> None:
@@ -75,7 +75,7 @@ class Passes(ABC):
         self._reached: tuple[int, int, int, tuple[int, ...]] = position
 
     @abstractmethod
-    def _choose(self, position: Position) -> Iterator[Choice]:
+    def _choose(self, position: Position) -> Iterator[PlannedBatch]:
         """Each batch from `position` on."""
 
     @abstractmethod
@@ -109,7 +109,7 @@ class Passes(ABC):
 
     def _run(self, start: Position) -> Iterator[Sample]:
         choices = self._choose(start)
-        ahead: deque[Choice] = deque()
+        ahead: deque[PlannedBatch] = deque()
         cold, unchecked, blocks_read = 0, 0, system.blocks_read()
         while choice := (ahead.popleft() if ahead else next(choices, None)):
             batch = choice[0].load(choice[1])

@@ -9,8 +9,8 @@ import numpy as np
 from replaytool.arguments import position
 from replaytool.errors import ArgumentError, ArgumentTypeError
 from replaytool.fields import Array, Sample
+from replaytool.reader.batch_plan import BatchPlan, Parts
 from replaytool.reader.index import EpisodeIndex
-from replaytool.reader.plans import Parts, Plan
 from replaytool.reader.windows import Starts
 
 
@@ -47,7 +47,7 @@ class Samples(ABC):
         if not len(numbers):
             return {name: values[:0].copy() for name, values in self.take([0]).items()}
         parts = self._parts(*self._starts.locate(numbers % len(self)))
-        return Plan(parts, self._index.snapshot.threads).load()
+        return BatchPlan(parts, self._index.snapshot.threads).load()
 
     def __getitems__(self, indices: Iterable[int]) -> list[Sample]:
         """Writable copies of several samples. PyTorch's DataLoader asks for them this way."""

@@ -11,11 +11,11 @@ from replaytool.arguments import Names, as_names, fraction, integer, plain_text,
 from replaytool.errors import ArgumentError, ArgumentTypeError
 from replaytool.fields import Array, Sample
 from replaytool.lazy import cached
+from replaytool.reader.batch_plan import BatchPlan, Parts, Read
 from replaytool.reader.batches import Batches
 from replaytool.reader.computed import chosen_fields, origin
 from replaytool.reader.index import EpisodeIndex, Indexed, index_of
 from replaytool.reader.passes import Schedule
-from replaytool.reader.plans import Parts, Plan, Read
 from replaytool.reader.samples import Samples, is_zero_fill
 from replaytool.reader.windows import Windows
 
@@ -138,7 +138,7 @@ class Sequences(Samples):
         parts = self._parts(np.array([episode], np.int64), np.array([start], np.int64))
         views = {n: v for n, part in parts.items() if (v := _view(part)) is not None}
         others = {name: part for name, part in parts.items() if name not in views}
-        copies = Plan(others, self._index.snapshot.threads).load()
+        copies = BatchPlan(others, self._index.snapshot.threads).load()
         keys = (k for each in self._windows.groups for k in (*each.gather.names, each.mask) if k)
         sample = {key: views[key] if key in views else copies[key][0] for key in keys}
         for values in sample.values():

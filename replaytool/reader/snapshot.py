@@ -3,14 +3,14 @@
 from pathlib import Path
 from typing import Any
 
-from replaytool.errors import damaged
+from replaytool.errors import damaged_store
 from replaytool.fields import Field
 from replaytool.layout import manifest as layout
 from replaytool.layout.shards import check_files
 from replaytool.layout.tables import Tables, parse_lines
 from replaytool.lazy import cached
 from replaytool.reader.columns import Column
-from replaytool.reader.mapping import Residency
+from replaytool.reader.memory_map import Residency
 
 
 class Snapshot:
@@ -85,7 +85,7 @@ class Snapshot:
         ends, column = self.tables.metadata_ends, self._metadata_column
         start, stop = int(ends[episode - 1]) if episode else 0, int(ends[episode])
         if not 0 <= start < stop <= column.array.rows:
-            raise damaged(self.path / layout.METADATA_ENDS, "it points outside the metadata")
+            raise damaged_store(self.path / layout.METADATA_ENDS, "it points outside the metadata")
         return dict(parse_lines(self.path / layout.EPISODE_METADATA, column.copy(start, stop))[0])
 
     @cached

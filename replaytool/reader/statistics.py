@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from replaytool.arguments import as_path
-from replaytool.errors import ArgumentError, ArgumentTypeError, explaining_paths
+from replaytool.errors import ArgumentError, ArgumentTypeError, reporting_path_errors
 from replaytool.fields import Array, Sample, is_under
 from replaytool.images import image_axes
 from replaytool.lazy import late_import
@@ -29,7 +29,7 @@ _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 Statistics: TypeAlias = dict[str, dict[str, Any]]
 
 
-@explaining_paths()
+@reporting_path_errors()
 def save_statistics(
     statistics: Mapping[str, Mapping[str, Any]], path: str | os.PathLike[str]
 ) -> None:
@@ -37,7 +37,7 @@ def save_statistics(
     as_path(path).write_text(json.dumps(statistics, default=lambda values: values.tolist()))
 
 
-@explaining_paths()
+@reporting_path_errors()
 def load_statistics(path: str | os.PathLike[str]) -> Statistics:
     """Read what `save_statistics` wrote, with the figures as arrays again."""
     text = as_path(path).read_bytes()

@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 
 from replaytool.arguments import Names, as_path, integer, is_flag
 from replaytool.errors import ArgumentError
-from replaytool.fields import Array, Field, Fields, expand
-from replaytool.layout.manifest import ACCOUNTS
+from replaytool.fields import Array, Field, Fields, select_fields
+from replaytool.layout.manifest import CONVERSION_LOG
 from replaytool.reader.episodes import Episode, Episodes
 from replaytool.reader.index import EpisodeIndex, Indexed, reopen
 from replaytool.reader.lanes import Lanes
@@ -20,7 +20,7 @@ from replaytool.reader.snapshot import Snapshot
 from replaytool.reader.statistics import field_statistics
 from replaytool.reader.summary import summary
 from replaytool.reader.transitions import Transitions
-from replaytool.reader.whole import whole_field
+from replaytool.reader.whole_field import whole_field
 
 Selection: TypeAlias = int | str | slice | Iterable[int | str | Episode] | Callable[[Episode], Any]
 
@@ -80,7 +80,7 @@ class Store(Indexed):
     @property
     def conversions(self) -> list[dict[str, Any]]:
         """The account of each conversion into this store: its format, notes and skipped replays."""
-        return self._index.snapshot.tables.lines(ACCOUNTS)
+        return self._index.snapshot.tables.lines(CONVERSION_LOG)
 
     def select(self, episodes: Selection) -> "Store":
         """A subset, by numbers and ids, a glob of ids, a slice, a mask, or a predicate."""
@@ -121,7 +121,7 @@ class Store(Indexed):
         except that quantiles come from a sample where `quantiles_estimated` is true.
         """
         stored = self._index.snapshot.steps
-        names = list(stored) if fields is None else expand(fields, stored)
+        names = list(stored) if fields is None else select_fields(fields, stored)
         return {name: field_statistics(self._index, name) for name in names}
 
     def array(self, name: str, gamma: float = 1.0) -> Array:

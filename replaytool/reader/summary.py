@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from replaytool.fields import Array
-from replaytool.layout.manifest import ACCOUNTS, ENDING_NAMES
+from replaytool.layout.manifest import CONVERSION_LOG, ENDING_NAMES
 from replaytool.lazy import late_import
 from replaytool.reader.index import EpisodeIndex
 from replaytool.versions import sum_rows
@@ -50,7 +50,7 @@ def summary(index: EpisodeIndex, episodes: bool) -> dict[str, Any]:
         },
         "metadata": _finite(snapshot.tables.description.metadata),
         "fields": fields,
-        "conversions": snapshot.tables.lines(ACCOUNTS),
+        "conversions": snapshot.tables.lines(CONVERSION_LOG),
         **({"episodes": _episode_rows(index)} if episodes else {}),
     }
 

@@ -8,17 +8,17 @@ import numpy as np
 import numpy.typing as npt
 
 from replaytool.arguments import Names, as_names, fraction, integer, plain_text, position
-from replaytool.errors import ArgumentError, ArgumentTypeError, UnknownNameError, nearest
-from replaytool.fields import Array, Sample, expand, is_observation, is_under
+from replaytool.errors import ArgumentError, ArgumentTypeError, UnknownNameError, did_you_mean
+from replaytool.fields import Array, Sample, is_observation, is_under, select_fields
 from replaytool.layout.manifest import TERMINATED, TRUNCATED
+from replaytool.reader.batch_plan import Parts
 from replaytool.reader.batches import Batches
 from replaytool.reader.columns import Column
 from replaytool.reader.computed import available_fields
-from replaytool.reader.gather import Gather, Picks
+from replaytool.reader.gather import Gather, RowSelection
 from replaytool.reader.goals import Goal, Goals, Observer
 from replaytool.reader.index import EpisodeIndex, Indexed, index_of
 from replaytool.reader.passes import Schedule
-from replaytool.reader.plans import Parts
 from replaytool.reader.returns import discounted, discounts, sum_dtype
 from replaytool.reader.samples import Samples, is_zero_fill
 from replaytool.reader.windows import Starts, keep_inside, spread
@@ -50,7 +50,7 @@ class Transitions(Samples):
         self._is_zero = is_zero_fill(fill)
         self._terminals = None if terminal is None else _flag_column(index, terminal)
         self._names = names = _chosen(index, self._fields)
-        self._starts = Starts(index, lengths := index.lengths_with_successor)
+        self._starts = Starts(index, lengths := index.lengths_with_next_observation)
         if not len(self):
             raise ArgumentError(
                 "No step has a known next observation, as each episode is one unfinished step. "
@@ -114,7 +114,7 @@ class Transitions(Samples):
             "terminated": terminated,
             "truncated": (endings == TRUNCATED) & ~terminated,
             "discount": self._discounts.take(counts) * ~terminated,
-            **self._others.parts(Picks(starts, episodes)),
+            **self._others.parts(RowSelection(starts, episodes)),
             **self._stacked(self._seen, episodes, starts),
             **self._stacked(self._following, episodes, reached, shift=1),
         }
@@ -126,13 +126,15 @@ class Transitions(Samples):
     def _stacked(self, gather: Gather, episodes: Array, rows: Array, shift: int = 0) -> Parts:
         """These rows, each with those before it. A successor shows the row `shift` later."""
         if self._stack == 1 or not gather.names:
-            return gather.parts(Picks(rows, episodes))
+            return gather.parts(RowSelection(rows, episodes))
         stacks = spread(rows, offsets := np.arange(1 - self._stack, 1, dtype=np.int64))
         mask = keep_inside(stacks, rows, offsets, self._index.starts.take(episodes) - shift, rows)
-        return gather.parts(Picks(stacks, episodes[:, None], ~mask if self._is_zero else None))
+        return gather.parts(
+            RowSelection(stacks, episodes[:, None], ~mask if self._is_zero else None)
+        )
 
     def _observer(self) -> Observer:
-        seen = self._seen.names or expand("observation", self._index.snapshot.steps)
+        seen = self._seen.names or select_fields("observation", self._index.snapshot.steps)
         return partial(self._stacked, Gather(self._index, seen))
 
     def _options(self) -> dict[str, Any]:
@@ -152,7 +154,7 @@ def _chosen(index: EpisodeIndex, fields: list[str] | None) -> list[str]:
     available = [name for name in available_fields(index) if not is_under(name, "discount")]
     available.append("discount")
     held = [group for group in _USUAL if any(is_under(name, group) for name in available)]
-    return expand(held if fields is None else fields, available)
+    return select_fields(held if fields is None else fields, available)
 
 
 def _flag_column(index: EpisodeIndex, name: str) -> Column:
@@ -160,7 +162,7 @@ def _flag_column(index: EpisodeIndex, name: str) -> Column:
     if not isinstance(name, str):
         raise ArgumentTypeError(f'terminal names a field, like "info/terminal", not {name!r}.')
     if name not in fields:
-        raise UnknownNameError(f"There is no stored field {name!r}. {nearest(name, fields)}")
+        raise UnknownNameError(f"There is no stored field {name!r}. {did_you_mean(name, fields)}")
     field, stored = fields[name], index.snapshot.manifest.fields[name]
     if field.categories or field.shape not in ((), (1,)) or {stored.min, stored.max} - {0, 1}:
         raise _not_a_flag(name)

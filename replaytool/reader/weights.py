@@ -8,7 +8,7 @@ import numpy.typing as npt
 from replaytool.errors import ArgumentError, ArgumentTypeError
 from replaytool.fields import Array
 from replaytool.reader.order import below, draws
-from replaytool.reader.ranges import Ranges
+from replaytool.reader.search import Ranges
 from replaytool.reader.windows import Starts
 
 _BLOCK = 1 << 18

@@ -5,12 +5,12 @@ from typing import NamedTuple
 import numpy as np
 
 from replaytool.errors import ArgumentError
-from replaytool.fields import Array, expand, is_under
+from replaytool.fields import Array, is_under, select_fields
+from replaytool.reader.batch_plan import Parts
 from replaytool.reader.computed import available_fields, usable_lengths
-from replaytool.reader.gather import Gather, Picks
+from replaytool.reader.gather import Gather, RowSelection
 from replaytool.reader.index import EpisodeIndex
-from replaytool.reader.plans import Parts
-from replaytool.reader.ranges import Ranges
+from replaytool.reader.search import Ranges
 
 _TILE = 128
 
@@ -65,7 +65,7 @@ class Windows:
         is_zero: bool,
     ) -> None:
         self.index, self.is_zero = index, is_zero
-        named = expand(offsets, available_fields(index)) if offsets else []
+        named = select_fields(offsets, available_fields(index)) if offsets else []
         self.names = list(dict.fromkeys([*names, *named]))
         self.lengths = usable_lengths(index, self.names)
         before, after = pad or (0, 0)
@@ -95,16 +95,18 @@ class Windows:
                 parts[group.mask] = mask
         return parts
 
-    def picks(self, group: Group, episodes: Array, starts: Array) -> tuple[Picks, Array | None]:
+    def picks(
+        self, group: Group, episodes: Array, starts: Array
+    ) -> tuple[RowSelection, Array | None]:
         """The rows of a group, and which of them are real."""
         rows = spread(starts, group.offsets)
         if not group.mask:
-            return Picks(rows, episodes[:, None]), None
+            return RowSelection(rows, episodes[:, None]), None
         firsts = self.index.starts.take(episodes)
         mask = keep_inside(
             rows, starts, group.offsets, firsts, firsts + self.lengths.take(episodes) - 1
         )
-        return Picks(rows, episodes[:, None], ~mask if self.is_zero else None), mask
+        return RowSelection(rows, episodes[:, None], ~mask if self.is_zero else None), mask
 
 
 def spread(starts: Array, offsets: Array) -> Array:

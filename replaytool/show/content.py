@@ -6,7 +6,7 @@ import numpy as np
 
 from replaytool.arguments import Names
 from replaytool.errors import ArgumentError
-from replaytool.fields import Array, expand, is_observation, is_under
+from replaytool.fields import Array, is_observation, is_under, select_fields
 from replaytool.images import image_axes, resize
 from replaytool.reader.episodes import Episode
 from replaytool.reader.index import index_of
@@ -29,7 +29,7 @@ class Content:
         self._index = index_of(store)
         setting = str(store.metadata.get("environment") or store.metadata.get("robot_type") or "")
         self._setting = "" if setting in episode.id else setting
-        names = list(store.fields) if fields is None else expand(fields, store.fields)
+        names = list(store.fields) if fields is None else select_fields(fields, store.fields)
         self.cameras = [
             n for n in names if image_axes(store.fields[n].shape, store.fields[n].dtype)
         ]

@@ -11,10 +11,10 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple, TypeAlias
 
 from replaytool.arguments import matches
-from replaytool.fields import BLOCK_BYTES, expand, is_under
+from replaytool.fields import BLOCK_BYTES, is_under, select_fields
 from replaytool.layout.descriptions import Description
 from replaytool.schema import Values
-from replaytool.sources.blame import REFETCH, RefusedError, bad, blaming, explained
+from replaytool.sources.errors import REFETCH, RefusedError, bad, blaming, explained
 from replaytool.sources.files import File
 
 __all__ = [
@@ -66,7 +66,7 @@ class Options:
 
     def choose(self, names: Collection[str]) -> list[str]:
         """The wanted ones among all of a replay's fields. It is an error to want any other."""
-        return expand(self.fields, names) if self.fields else list(names)
+        return select_fields(self.fields, names) if self.fields else list(names)
 
     def needs(self, name: str) -> bool:
         return not self.fields or any(is_under(name, wanted) for wanted in self.fields)
@@ -116,11 +116,53 @@ class End(NamedTuple):
 
 
 class Note(NamedTuple):
-    """A line for the conversion's account. Equal texts merge, and their amounts add up."""
+    """A line for a conversion's summary and for the store's history.
+
+    Notes with equal texts are merged, and their amounts are added. One whose total is 0 is dropped.
+
+    Attributes:
+        text: A sentence, without its full stop.
+        amount: How many things the note is about, if it counts any.
+        warning: Whether the user may need to act on it.
+        code: A name for this kind of note, such as "unfinished-episodes", which stays the same
+            when the text is reworded. Every built-in note has one.
+        singular: For a note made by `counted`, the text to use when the total is 1.
+        detail: Whether `convert` leaves it out of its printed summary. `inspect` and `stats` still
+            show it. A note about something that was dropped, shifted or guessed is never a detail.
+    """
 
     text: str
     amount: int | None = None
     warning: bool = False
+    code: str | None = None
+    singular: str | None = None
+    detail: bool = False
+
+    @classmethod
+    def counted(
+        cls,
+        code: str,
+        amount: int,
+        singular: str,
+        plural: str,
+        *,
+        warning: bool = False,
+        detail: bool = False,
+    ) -> "Note":
+        """Return a note whose sentence starts with its total.
+
+        `singular` and `plural` are the rest of the sentence, such as "file was skipped" and
+        "files were skipped".
+        """
+        return cls(plural, amount, warning, code, singular, detail)
+
+    def sentence(self) -> str:
+        """Return the note as it is shown to the user."""
+        if self.amount is None:
+            return f"{self.text}."
+        if self.singular is None:
+            return f"{self.text}: {self.amount:,}."
+        return f"{self.amount:,} {self.singular if self.amount == 1 else self.text}."
 
 
 class Bad(NamedTuple):

@@ -8,12 +8,12 @@ from pathlib import Path
 from replaytool import interrupts, system
 from replaytool.errors import ReaderError, ReplayError
 from replaytool.sources.base import Format, Note, Options, Task
-from replaytool.sources.blame import reader_failed
+from replaytool.sources.errors import reader_failed
 from replaytool.sources.files import File
 from replaytool.sources.plain.outline import outlines
 from replaytool.sources.scan import scan
-from replaytool.units import some_of
 from replaytool.version_errors import is_version_error
+from replaytool.wording import list_some
 
 # Files that might be replays, so that passing over one deserves a warning.
 _DATA_FILE = re.compile(
@@ -32,7 +32,7 @@ class Detected:
     files: list[File] = field(default_factory=list)
 
     @property
-    def is_sound(self) -> bool:
+    def is_valid(self) -> bool:
         return not self.tasks or any(not task.problem for task in self.tasks)
 
 
@@ -53,12 +53,12 @@ def detect(
         if len(found) > 1 and each.format.is_derived and not is_the_source:
             found.remove(each)
             names = list(dict.fromkeys(task.files[0].folder.name for task in each.tasks))
-            notes.append(Note(f"Passed over what was converted here before: {some_of(names)}"))
+            notes.append(Note(f"Passed over what was converted here before: {list_some(names)}"))
     # A file too damaged to recognise does not make the folder a mixture.
-    sound = [each for each in found if each.is_sound]
+    sound = [each for each in found if each.is_valid]
     if len(sound) > 1:
         held = "; ".join(
-            f"{e.format.name} ({some_of([f.name for f in e.files], 1)})" for e in sound
+            f"{e.format.name} ({list_some([f.name for f in e.files], 1)})" for e in sound
         )
         raise ReplayError(
             f"{source}: holds replays in several formats: {held}. Choose one with --format."
@@ -70,7 +70,7 @@ def detect(
     chosen.tasks += listing.broken
     chosen.notes += notes
     if unread := [file.name for file in rest if _DATA_FILE.fullmatch(file.location.name)]:
-        text = f"Ignored files that are not {chosen.format.name} replays: {some_of(unread)}"
+        text = f"Ignored files that are not {chosen.format.name} replays: {list_some(unread)}"
         chosen.notes.append(Note(text, warning=True))
     return chosen
 
@@ -99,7 +99,7 @@ def _sort_by_format(
         if options.format == name:
             break
     if options.format is None:
-        if not any(each.is_sound for each in found):
+        if not any(each.is_valid for each in found):
             for format in formats.values():
                 detected, rest = _run(source, format, rest, options, gleans=True)
                 found += [detected] * bool(detected.files)
@@ -155,7 +155,7 @@ def _nothing_found(
         remedy = f"Leave --format out, or see what it holds with: {_inspect_command(source)}"
         return ReplayError(f"{source}: {state}{told}", remedy=remedy)
     if not (held := outlines(files, options, _OUTLINED)):
-        there = f". It has {some_of([file.name for file in files])}" * bool(files)
+        there = f". It has {list_some([file.name for file in files])}" * bool(files)
         remedy = f"Give a folder, archive or file in one of the known formats: {', '.join(formats)}"
         return ReplayError(f"{source}: {state}{told}{there}", remedy=remedy)
     if len(files) == 1 and held[0].problem and not held[0].arrays:

@@ -10,7 +10,7 @@ import numpy as np
 from replaytool.fields import Array
 from replaytool.sources.base import Note
 from replaytool.sources.decoders.rows import Rows, squeezed
-from replaytool.units import some_of
+from replaytool.wording import list_some
 
 MAX_METADATA_VALUES = 256
 
@@ -66,7 +66,7 @@ def _parents(name: str) -> Iterator[str]:
 
 def left_out(keys: Iterable[str], why: str, warning: bool = False) -> Iterator[Note]:
     if names := sorted(map(repr, keys)):
-        yield Note(f"Left out {some_of(names, 12)}: {why}", warning=warning)
+        yield Note(f"Left out {list_some(names, 12)}: {why}", warning=warning)
 
 
 def as_metadata(
@@ -80,5 +80,5 @@ def as_metadata(
         and math.prod(rows.shape) <= MAX_METADATA_VALUES
         and key not in taken
     }
-    kept = Note(f"Kept as metadata, since they are not per step: {some_of(sorted(small), 12)}")
+    kept = Note(f"Kept as metadata, since they are not per step: {list_some(sorted(small), 12)}")
     return small, [*[kept] * bool(small), *left_out(arrays.keys() - small.keys(), "not per step")]

@@ -9,12 +9,12 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 
-from replaytool.errors import BadReplayError, NotFoundError, too_long, unreadable
+from replaytool.errors import BadReplayError, NotFoundError, path_too_long, unreadable_file
 from replaytool.sources.base import Format, Note, Task
-from replaytool.sources.blame import DamagedError, bad
+from replaytool.sources.errors import DamagedError, bad
 from replaytool.sources.files import File, natural_key, normalised
 from replaytool.sources.naming import left_out
-from replaytool.units import some_of
+from replaytool.wording import list_some
 
 _ZARR_2_FILES = (".zarray", ".zattrs", ".zgroup")
 _LITTER = {"__MACOSX", "lost+found", "$RECYCLE.BIN", "System Volume Information"}
@@ -34,7 +34,7 @@ class Listing:
 
 def scan(source: Path, output: Path | None, formats: Collection[Format]) -> Listing:
     if not source.exists():
-        raise too_long(source) or NotFoundError(
+        raise path_too_long(source) or NotFoundError(
             f"{source}: no such file or folder. Check the path."
         )
     source = Path(os.path.abspath(source))
@@ -60,7 +60,7 @@ def scan(source: Path, output: Path | None, formats: Collection[Format]) -> List
     unfinished = {id(f): f.name for f in listing.files if _is_unfinished(f, source)}
     if unfinished:
         listing.files = [file for file in listing.files if id(file) not in unfinished]
-        text = f"Ignored unfinished downloads: {some_of(list(unfinished.values()))}"
+        text = f"Ignored unfinished downloads: {list_some(list(unfinished.values()))}"
         listing.notes.append(Note(text, warning=True))
     return listing
 
@@ -84,7 +84,7 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
         with os.scandir(folder) as listing:
             entries = sorted(listing, key=lambda entry: entry.name)
     except OSError as error:
-        raise unreadable(folder, error) from error
+        raise unreadable_file(folder, error) from error
     for entry in entries:
         if _is_litter(entry.name):
             continue

@@ -19,7 +19,7 @@ def digest(length: int, ending: int, checksums: Sequence[int]) -> int:
     return hash((length, ending, *checksums))
 
 
-class Place(NamedTuple):
+class IdLookup(NamedTuple):
     """The id that an episode has or would get, and those that different episodes have taken."""
 
     id: str
@@ -58,15 +58,15 @@ class Catalog:
     def enter(self, episode_id: str, content: int) -> None:
         self._contents[episode_id] = content
 
-    def place_named(self, episode_id: str | None, content: int) -> Place:
+    def place_named(self, episode_id: str | None, content: int) -> IdLookup:
         """For an episode that must have the id that its writer gives, or else gets a number."""
         if episode_id is None:
             names = (f"episode_{number}" for number in itertools.count(len(self)))
-            return Place(next(name for name in names if name not in self), True)
+            return IdLookup(next(name for name in names if name not in self), True)
         is_new = self._contents.get(episode_id) != content
-        return Place(episode_id, is_new, [episode_id] if is_new and episode_id in self else ())
+        return IdLookup(episode_id, is_new, [episode_id] if is_new and episode_id in self else ())
 
-    def place_from(self, source: Path, file_id: str, episode_id: str, content: int) -> Place:
+    def place_from(self, source: Path, file_id: str, episode_id: str, content: int) -> IdLookup:
         """For a source's episode, which gets the source's name in front if its id is taken."""
         place = self._walk(source, episode_id, content)
         # A file's only episode has the file's id, and is its episode 0 once the file has grown.
@@ -79,7 +79,7 @@ class Catalog:
             return place._replace(rivals=[*place.rivals, *other.rivals])
         return place
 
-    def has_changed(self, source: Path, place: Place) -> bool:
+    def has_changed(self, source: Path, place: IdLookup) -> bool:
         """Whether this source gave a different episode under that id in an earlier conversion."""
         earlier = self._given_by.get(source) if place.rivals else None
         return earlier is not None and not earlier.isdisjoint(place.rivals)
@@ -88,9 +88,9 @@ class Catalog:
         """Whether it takes an episode's content to tell which id it has."""
         return episode_id not in self or _prefixed(source, episode_id, 1) in self
 
-    def _walk(self, source: Path, episode_id: str, content: int) -> Place:
+    def _walk(self, source: Path, episode_id: str, content: int) -> IdLookup:
         if episode_id not in self:
-            return Place(episode_id, True)
+            return IdLookup(episode_id, True)
         # Long chains are remembered, or merging many stores with equal ids would be quadratic.
         key = source.stem, episode_id
         taken, by_content = self._long_chains.get(key) or ([], {})
@@ -100,7 +100,7 @@ class Catalog:
         if len(taken) > 4:
             self._long_chains[key] = taken, by_content
         known = by_content.get(content)
-        return Place(name, True, taken) if known is None else Place(known, False)
+        return IdLookup(name, True, taken) if known is None else IdLookup(known, False)
 
     @cached
     def _published(self) -> frozenset[str]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from replaytool import system
-from replaytool.errors import DiskError, InUseError, too_long
+from replaytool.errors import DiskError, InUseError, path_too_long
 
 _NO_LINKS = errno.EPERM, errno.ENOTSUP, errno.EXDEV, errno.ENOSYS, errno.EINVAL
 _IN_USE = "a program has it open, and Windows cannot replace a file that is in use"
@@ -32,7 +32,7 @@ def _explained(path: Path, error: OSError) -> DiskError:
     for name in filter(None, (error.filename2, error.filename)):
         if isinstance(error, PermissionError) and (held := system.held_file(Path(name))):
             return InUseError(f"{held}: {_IN_USE}", remedy=_LET_GO)
-        if isinstance(error, FileNotFoundError) and (reason := too_long(name)):
+        if isinstance(error, FileNotFoundError) and (reason := path_too_long(name)):
             return reason
     if system.may_be_in_use(error):
         return InUseError(f"{path}: it is read-only, or {_IN_USE}", remedy=_LET_GO)
@@ -45,7 +45,7 @@ def _explained(path: Path, error: OSError) -> DiskError:
 def check_free(path: Path) -> None:
     """Refuse now a folder that could not be replaced later."""
     with writing(path):
-        system.patiently(lambda: system.check_free(path))
+        system.retry_if_locked(lambda: system.check_free(path))
 
 
 def write_at(path: Path, fd: int, data: Any, offset: int) -> int:
@@ -147,6 +147,6 @@ def sync_folders(root: Path, files: Iterable[str] = ()) -> None:
 def remove(path: Path) -> None:
     with writing(path):
         if path.is_dir() and not path.is_symlink():
-            system.patiently(lambda: shutil.rmtree(path))
+            system.retry_if_locked(lambda: shutil.rmtree(path))
         else:
-            system.patiently(lambda: path.unlink(missing_ok=True))
+            system.retry_if_locked(lambda: path.unlink(missing_ok=True))

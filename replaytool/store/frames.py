@@ -10,13 +10,13 @@ from replaytool.fields import Array
 from replaytool.jpeg import Jpegs
 from replaytool.layout.codecs import Jpeg
 from replaytool.layout.shards import as_bytes
-from replaytool.store.choices import Encoding
-from replaytool.store.ranges import Range
+from replaytool.store.codec_selection import Encoding
+from replaytool.store.value_range import ValueRange
 
 _MEASURED_EVERY = 64
 
 
-class Frames(NamedTuple):
+class FrameStats(NamedTuple):
     """What is known of some encoded frames, and could not be had later without decoding them.
 
     `quality` is that of all of them, if they have one. `error` is the sum of the mean squared
@@ -28,16 +28,16 @@ class Frames(NamedTuple):
     quality: int | None = None
     measured: int = 0
     error: float = 0.0
-    range: Range = Range()
+    range: ValueRange = ValueRange()
 
     @classmethod
-    def from_json(cls, saved: Sequence[Any]) -> "Frames":
-        return cls(*saved)._replace(range=Range(*saved[-1]))
+    def from_json(cls, saved: Sequence[Any]) -> "FrameStats":
+        return cls(*saved)._replace(range=ValueRange(*saved[-1]))
 
-    def join(self, other: "Frames") -> "Frames":
+    def join(self, other: "FrameStats") -> "FrameStats":
         if not self.encoded + self.kept:
             return other
-        return Frames(
+        return FrameStats(
             self.encoded + other.encoded,
             self.kept + other.kept,
             self.quality if self.quality == other.quality else None,
@@ -52,7 +52,7 @@ class Encoded(NamedTuple):
 
     chunks: list[bytes]
     content: Sequence[bytes | Array]
-    frames: Frames
+    frames: FrameStats
 
 
 def encode_frames(values: Array | Jpegs, encoding: Encoding, first_step: int) -> Encoded:
@@ -61,15 +61,17 @@ def encode_frames(values: Array | Jpegs, encoding: Encoding, first_step: int) ->
         return _as_jpeg(values, encoding, codec.quality or jpeg.DEFAULT_QUALITY, first_step)
     rows = np.ascontiguousarray(values, values.dtype.name)
     chunks = [bytes(codec.encode(as_bytes(row))) for row in rows]
-    return Encoded(chunks, [as_bytes(rows)], Frames(len(rows), range=Range.of(rows.reshape(-1))))
+    return Encoded(
+        chunks, [as_bytes(rows)], FrameStats(len(rows), range=ValueRange.of(rows.reshape(-1)))
+    )
 
 
 def _as_jpeg(values: Array | Jpegs, encoding: Encoding, quality: int, first_step: int) -> Encoded:
     files: Sequence[bytes | None] = [None] * len(values)
-    frames = Frames()
+    frames = FrameStats()
     if isinstance(values, Jpegs) and _are_kept(values, encoding, quality):
         files = values.files
-        frames = Frames(kept=sum(file is not None for file in files), quality=values.quality)
+        frames = FrameStats(kept=sum(file is not None for file in files), quality=values.quality)
     pixels = np.asarray(values) if None in files else np.zeros(0)
     chunks, errors = [], list[float]()
     for row, file in enumerate(files):
@@ -80,7 +82,7 @@ def _as_jpeg(values: Array | Jpegs, encoding: Encoding, quality: int, first_step
                 errors.append(jpeg.squared_error(pixels[row], jpeg.round_trip(pixels[row], file)))
         chunks.append(file)
     if encoded := len(chunks) - frames.kept:
-        frames = frames.join(Frames(encoded, 0, quality, len(errors), sum(errors)))
+        frames = frames.join(FrameStats(encoded, 0, quality, len(errors), sum(errors)))
     return Encoded(chunks, chunks, frames)
 
 

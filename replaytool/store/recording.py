@@ -14,18 +14,18 @@ from typing import Any
 from replaytool.arguments import as_path
 from replaytool.errors import ArgumentError, ArgumentTypeError, InUseError, ReplayError
 from replaytool.layout.codecs import Jpeg
-from replaytool.layout.descriptions import Description, shared
+from replaytool.layout.descriptions import Description, common_description
 from replaytool.layout.manifest import DESCRIPTIONS, ending_of
 from replaytool.schema import Schema, Values, difference, kinds_of, schema_of
-from replaytool.store.blueprint import empty_store
 from replaytool.store.catalog import Catalog, digest, joint_fps
-from replaytool.store.choices import CodecArgument, Codecs, Compress
-from replaytool.store.describing import check_names, described
+from replaytool.store.codec_selection import CodecArgument, Codecs, Compress
+from replaytool.store.new_manifest import empty_store
 from replaytool.store.spool import OpenEpisode, Spool, metadata_text
 from replaytool.store.spooled import Admitted
 from replaytool.store.staging import Staging
 from replaytool.store.transaction import Transaction
-from replaytool.units import some_of
+from replaytool.store.user_metadata import check_names, checked_description
+from replaytool.wording import list_some
 
 COMMIT_SECONDS = 5.0
 COMMIT_BYTES = 512 << 20
@@ -59,7 +59,10 @@ class Recording:
         self.path = as_path(path).resolve()
         self.closed = False
         self._codecs, self._fps = Codecs.parse(codec, compress), None if fps is None else float(fps)
-        self._description, self._stored_description = described(metadata, names), Description()
+        self._description, self._stored_description = (
+            checked_description(metadata, names),
+            Description(),
+        )
         self._pid, self._lock = os.getpid(), threading.RLock()
         self._transaction = transaction = Transaction(self.path, overwrite, append)
         try:
@@ -94,10 +97,13 @@ class Recording:
         """What the writer does not state is taken to hold for its episodes too."""
         given = self._description
         own = Description({**stored.metadata, **given.metadata}, given.names)
-        self._stored_description, (self._description, lost) = stored, shared([stored, own])
+        self._stored_description, (self._description, lost) = (
+            stored,
+            common_description([stored, own]),
+        )
         if lost:
             text = (
-                f"{self.path}: will not state what differs between its episodes: {some_of(lost)}."
+                f"{self.path}: will not state what differs between its episodes: {list_some(lost)}."
             )
             warnings.warn(text, stacklevel=4)
 
@@ -158,7 +164,7 @@ class Recording:
         if episode_id is not None and not isinstance(episode_id, str):
             raise ArgumentTypeError(f"An id must be a string, not {episode_id!r}.")
         text, ending = metadata_text(metadata), ending_of(terminated, truncated)
-        settled = self._spool.settled_copy(episode, final)
+        settled = self._spool.finalize(episode, final)
         content = digest(settled.length, ending, settled.checksums)
         place = self._catalog.place_named(episode_id, content)
         if place.rivals:

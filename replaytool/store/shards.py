@@ -17,8 +17,8 @@ from replaytool.layout.checksums import crc32c
 from replaytool.layout.shards import Shard, footer, trailer
 from replaytool.schema import CODE_DTYPE
 from replaytool.store import disk
-from replaytool.store.ranges import Range
 from replaytool.store.spooled import ZEROS
+from replaytool.store.value_range import ValueRange
 
 # Linux caches a file in pages as large as its writes. Huge ones are faster to map and to copy from.
 _HUGE_PAGE_BYTES = 2 << 20
@@ -36,7 +36,7 @@ class ShardJob:
     extents: Array
     scratch: Path
 
-    def __call__(self) -> tuple[Path, Range]:
+    def __call__(self) -> tuple[Path, ValueRange]:
         """Write and sync the shard under a scratch name. Returns it and the new rows' range."""
         with closing(_Encoder(self.array, disk.unique_path(self.scratch))) as encoder:
             if (kept := self.array.rows_in_shard(self.number)) > 0:
@@ -75,7 +75,7 @@ class ShardJob:
 class FrameShardJob(ShardJob):
     """Each extent is a chunk that is already encoded, so nothing is decoded or encoded again."""
 
-    def __call__(self) -> tuple[Path, Range]:
+    def __call__(self) -> tuple[Path, ValueRange]:
         sizes, checksum, pending = [], 0, bytearray()
         with closing(disk.NewFile(disk.unique_path(self.scratch))) as file:
             for chunk in self._chunks():
@@ -89,7 +89,7 @@ class FrameShardJob(ShardJob):
             place = self.array, self.store_id, self.number
             file.append(pending + footer(*place, len(sizes), sizes, crc32c(pending, checksum)))
             file.sync()
-        return file.path, Range()
+        return file.path, ValueRange()
 
     def _chunks(self) -> Iterator[bytes | memoryview]:
         if (kept := self.array.rows_in_shard(self.number)) > 0:
@@ -116,7 +116,7 @@ class _Encoder:
 
     def __init__(self, array: ArraySpec, path: Path) -> None:
         self.file = disk.NewFile(path)
-        self.range = Range()
+        self.range = ValueRange()
         self._array = array
         size = math.lcm(array.chunk_bytes, _HUGE_PAGE_BYTES)
         if size > 4 * _HUGE_PAGE_BYTES:
@@ -153,7 +153,7 @@ class _Encoder:
         array, filled = self._array, self._filled
         if self._measured_from is not None:
             if len(new := self._buffer[self._measured_from : filled]):
-                self.range = self.range.join(Range.of(new.view(array.dtype)))
+                self.range = self.range.join(ValueRange.of(new.view(array.dtype)))
             self._measured_from = 0
         padded = self._buffer[: array.padded_bytes(filled // array.row_bytes)]
         padded[filled:] = 0

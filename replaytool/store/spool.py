@@ -20,10 +20,10 @@ from replaytool.layout.checksums import crc32c
 from replaytool.layout.shards import as_bytes
 from replaytool.schema import TEXT, Schema, Values, difference, kinds_of, schema_of
 from replaytool.store import disk
-from replaytool.store.choices import Codecs, Encoding
-from replaytool.store.frames import Frames, encode_frames
-from replaytool.store.ranges import Range
+from replaytool.store.codec_selection import Codecs, Encoding
+from replaytool.store.frames import FrameStats, encode_frames
 from replaytool.store.spooled import ZEROS, EpisodeTable, Spooled
+from replaytool.store.value_range import ValueRange
 from replaytool.store.vocabulary import Vocabulary
 from replaytool.versions import sum_rows
 
@@ -38,7 +38,7 @@ class OpenEpisode:
         """`encodings` are those of the fields that go by frame."""
         self.schema = schema
         self.encodings = encodings
-        self.frames = dict.fromkeys(encodings, Frames())
+        self.frames = dict.fromkeys(encodings, FrameStats())
         self.order = order
         self.length = 0
         self.total_reward = 0.0
@@ -142,7 +142,7 @@ class Spool:
         episode.torn = False
         return episode
 
-    def settled_copy(self, episode: OpenEpisode, final: Mapping[str, Values] | None) -> OpenEpisode:
+    def finalize(self, episode: OpenEpisode, final: Mapping[str, Values] | None) -> OpenEpisode:
         """The episode wholly written, with its final observation: a block of one row."""
         expected = {name: kind for name, kind in episode.schema.items() if is_observation(name)}
         if final is not None:
@@ -271,7 +271,7 @@ class Spool:
         for data in content:
             episode.checksums[stream // 2] = crc32c(data, episode.checksums[stream // 2])
         is_final = stream % 2
-        frames = frames._replace(range=Range()) if is_final else frames
+        frames = frames._replace(range=ValueRange()) if is_final else frames
         episode.frames[name] = episode.frames[name].join(frames)
 
     def _write(self, data: bytes | memoryview) -> int:

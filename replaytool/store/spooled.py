@@ -10,7 +10,7 @@ import numpy as np
 
 from replaytool.fields import Array
 from replaytool.schema import Kind, Schema
-from replaytool.store.frames import Frames
+from replaytool.store.frames import FrameStats
 
 # `order` says when the episode began, and `task` which task of a conversion read it.
 RECORD = np.dtype([(name, "i8") for name in ("length", "ending", "has_final", "order", "task")])
@@ -30,7 +30,7 @@ class EpisodeTable:
     schema: Schema
     ids: list[str] = field(default_factory=list)
     metadata: list[str] = field(default_factory=list)
-    frames: dict[str, list[Frames]] = field(default_factory=dict)
+    frames: dict[str, list[FrameStats]] = field(default_factory=dict)
     flat_records: "array[int]" = field(default_factory=lambda: array("q"))
     flat_extents: "array[int]" = field(default_factory=lambda: array("q"))
     flat_checksums: "array[int]" = field(default_factory=lambda: array("I"))
@@ -75,7 +75,7 @@ class Spooled:
                 {name: Kind(dtype, tuple(shape)) for name, (dtype, shape) in schema.items()},
                 ids,
                 metadata,
-                {name: list(map(Frames.from_json, each)) for name, each in frames.items()},
+                {name: list(map(FrameStats.from_json, each)) for name, each in frames.items()},
                 *(array(code, bytes.fromhex(data)) for code, data in arrays),
             )
             for schema, ids, metadata, frames, *arrays in map(dict.values, stored["tables"])
@@ -92,5 +92,5 @@ class Admitted:
     episodes: list[int]
     ids: list[str]
 
-    def frames(self, name: str) -> Frames:
-        return reduce(Frames.join, (self.table.frames[name][n] for n in self.episodes))
+    def frames(self, name: str) -> FrameStats:
+        return reduce(FrameStats.join, (self.table.frames[name][n] for n in self.episodes))

@@ -15,18 +15,18 @@ from replaytool.layout.manifest import Manifest
 from replaytool.layout.shards import as_bytes
 from replaytool.layout.tables import format_line
 from replaytool.store import disk
-from replaytool.store.blueprint import lines_array
-from replaytool.store.frames import Frames
-from replaytool.store.ranges import Range
+from replaytool.store.frames import FrameStats
+from replaytool.store.new_manifest import lines_array
 from replaytool.store.shards import FrameShardJob, ShardJob
 from replaytool.store.spooled import EXTENT, ZEROS, Admitted
 from replaytool.store.transaction import Transaction
+from replaytool.store.value_range import ValueRange
 from replaytool.store.vocabulary import Vocabulary
 
-Runner: TypeAlias = Callable[[Sequence[ShardJob]], Iterable[tuple[Path, Range]]]
+Runner: TypeAlias = Callable[[Sequence[ShardJob]], Iterable[tuple[Path, ValueRange]]]
 
 
-def _run_here(jobs: Sequence[ShardJob]) -> list[tuple[Path, Range]]:
+def _run_here(jobs: Sequence[ShardJob]) -> list[tuple[Path, ValueRange]]:
     return [job() for job in jobs]
 
 
@@ -64,7 +64,9 @@ class Staging:
         disk.remove(tables_path)
         transaction.manifest, self._vocabularies = _grown(manifest, growth, ranges), vocabularies
 
-    def _write_shards(self, manifest: Manifest, growth: Mapping[str, "Growth"]) -> dict[str, Range]:
+    def _write_shards(
+        self, manifest: Manifest, growth: Mapping[str, "Growth"]
+    ) -> dict[str, ValueRange]:
         """Returns the range of each array's new values."""
         transaction, jobs = self._transaction, []
         for path, added in growth.items():
@@ -77,7 +79,7 @@ class Staging:
         shards = {}
         for job, (written, found) in zip(jobs, self._run(jobs), strict=True):
             shards[f"{job.array.path}/{job.array.shard_name(job.number)}"] = written
-            ranges[job.array.path] = found.join(ranges.get(job.array.path, Range()))
+            ranges[job.array.path] = found.join(ranges.get(job.array.path, ValueRange()))
         transaction.adopt(shards)
         return ranges
 
@@ -91,7 +93,7 @@ class Growth:
 
     files: dict[int, tuple[str, Array | None]] = field(default_factory=dict)
     pieces: list[Array] = field(default_factory=list)
-    frames: Frames | None = None
+    frames: FrameStats | None = None
 
     def add(self, extents: Array, paths: Sequence[str], lookup: Array | None = None) -> None:
         """Append extents whose file numbers index `paths`."""
@@ -119,10 +121,10 @@ class Growth:
         extents = np.concatenate(self.pieces)
         if self.frames:
             first, taken = divmod(array.rows, array.shard_rows)
-            borders = np.arange(
+            boundaries = np.arange(
                 array.shard_rows - taken, len(extents), array.shard_rows, dtype=np.int64
             )
-            yield from enumerate(np.split(extents, borders), first)
+            yield from enumerate(np.split(extents, boundaries), first)
             return
         stops = array.nbytes + np.cumsum(extents["size"])
         shard_bytes, end = array.shard_bytes, int(stops[-1])
@@ -149,10 +151,10 @@ def _step_growth(
         extents = admitted.table.extents
         extents = extents[ranks[extents["episode"]] >= 0]
         extents = extents[np.lexsort((ranks[extents["episode"]], extents["stream"]))]
-        borders = extents["stream"].searchsorted(
+        boundaries = extents["stream"].searchsorted(
             np.arange(1, 2 * len(manifest.fields), dtype=np.int64)
         )
-        streams = iter(np.split(extents, borders))
+        streams = iter(np.split(extents, boundaries))
         for name, stored in manifest.fields.items():
             lookup = None
             if stored.categories:
@@ -162,7 +164,7 @@ def _step_growth(
                     added = growth.setdefault(path, Growth())
                     added.add(stream, admitted.spooled.files, lookup)
                     if name in admitted.table.frames:
-                        added.frames = (added.frames or Frames()).join(admitted.frames(name))
+                        added.frames = (added.frames or FrameStats()).join(admitted.frames(name))
     return growth
 
 
@@ -202,13 +204,15 @@ def _table_growth(tables: Mapping[str, bytes], path: Path) -> dict[str, Growth]:
 
 
 def _grown(
-    manifest: Manifest, growth: Mapping[str, Growth], ranges: Mapping[str, Range]
+    manifest: Manifest, growth: Mapping[str, Growth], ranges: Mapping[str, ValueRange]
 ) -> Manifest:
     arrays, fields = dict(manifest.arrays), {}
     for path, added in growth.items():
         arrays[path] = added.onto(arrays[path])
     for name, stored in manifest.fields.items():
-        before = Range(stored.min, stored.max, stored.non_finite)
-        fields[name] = replace(stored, **before.join(ranges.get(stored.steps, Range()))._asdict())
+        before = ValueRange(stored.min, stored.max, stored.non_finite)
+        fields[name] = replace(
+            stored, **before.join(ranges.get(stored.steps, ValueRange()))._asdict()
+        )
     episodes, steps = arrays[layout.ENDS].rows, arrays[next(iter(fields.values())).steps].rows
     return replace(manifest, num_episodes=episodes, num_steps=steps, fields=fields, arrays=arrays)

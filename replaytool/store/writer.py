@@ -14,7 +14,7 @@ from replaytool.arguments import as_array, flag
 from replaytool.errors import ArgumentError, ArgumentTypeError, close_or_warn
 from replaytool.fields import BLOCK_BYTES, Array, flatten, is_observation
 from replaytool.schema import TEXT
-from replaytool.store.choices import CodecArgument, Compress
+from replaytool.store.codec_selection import CodecArgument, Compress
 from replaytool.store.recording import Recording
 from replaytool.store.spool import OpenEpisode
 from replaytool.versions import Self

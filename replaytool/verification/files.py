@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from replaytool.errors import DamagedStoreError, ReplayError, damaged
+from replaytool.errors import DamagedStoreError, ReplayError, damaged_store
 from replaytool.fields import BLOCK_BYTES, Array
 from replaytool.layout import manifest as layout
 from replaytool.layout.arrays import ArraySpec
@@ -22,8 +22,8 @@ from replaytool.layout.tables import Tables
 from replaytool.reader.columns import Column
 from replaytool.schema import CODE_DTYPE
 from replaytool.store.transaction import work_folder
-from replaytool.units import counted, some_of
 from replaytool.version_errors import tolerating
+from replaytool.wording import counted, list_some
 
 Feed: TypeAlias = Callable[[int, Array], None]  # takes bytes of an array, and their offset
 
@@ -36,16 +36,17 @@ class Finding:
     file: str | None = None
     field_name: str | None = None
     episodes: list[str] = field(default_factory=list)
+    code: str | None = None
 
     def __str__(self) -> str:
         where = [f"Field {self.field_name!r}"] if self.field_name else []
         if self.episodes:
             noun = "episode" if len(self.episodes) == 1 else "episodes"
-            where.append(f"{noun} {some_of([repr(name) for name in self.episodes], 8)}")
+            where.append(f"{noun} {list_some([repr(name) for name in self.episodes], 8)}")
         return f"{self.message} {', '.join(where)}." if where else self.message
 
 
-class Inspection:
+class FileCheck:
     """Checks a store as it was at one commit. Later appends may go on meanwhile."""
 
     def __init__(self, root: Path, manifest: Manifest) -> None:
@@ -102,9 +103,11 @@ class Inspection:
             for path in manifest.arrays:
                 if path.endswith(".jsonl"):
                     tables.lines(path)
-            borders = np.flatnonzero(tables.read(layout.EPISODE_METADATA) == ord("\n")) + 1
-            if not np.array_equal(borders, tables.metadata_ends):
-                raise damaged(self._root / layout.METADATA_ENDS, "it does not fit the metadata")
+            boundaries = np.flatnonzero(tables.read(layout.EPISODE_METADATA) == ord("\n")) + 1
+            if not np.array_equal(boundaries, tables.metadata_ends):
+                raise damaged_store(
+                    self._root / layout.METADATA_ENDS, "it does not fit the metadata"
+                )
         except DamagedStoreError as error:
             return [Finding(str(error), str(self._root / "episodes"))]
         return []
@@ -121,7 +124,7 @@ class Inspection:
         if len(wrong):
             path, ids = self._root / layout.RETURNS, [tables.ids[number] for number in wrong]
             yield Finding(
-                str(damaged(path, "it is not the sum of the rewards")), str(path), None, ids
+                str(damaged_store(path, "it is not the sum of the rewards")), str(path), None, ids
             )
 
     def _blocks(self, name: str) -> Iterator[tuple[Array, Array]]:
@@ -166,7 +169,7 @@ class Inspection:
         if ids := [tables.ids[number] for number in np.flatnonzero(unexplained)]:
             folder = self._root / stored.steps
             cause = "its values do not match their episodes' checksums, as when copies are mixed"
-            findings.append(Finding(str(damaged(folder, cause)), str(folder), name, ids))
+            findings.append(Finding(str(damaged_store(folder, cause)), str(folder), name, ids))
         return findings
 
     def _shards(
@@ -198,7 +201,7 @@ class Inspection:
             known.update(f"{path}/{array.shard_name(n)}" for n in range(array.num_shards))
         if strays := sorted(name for name in found if name not in known):
             cause = " An unfinished append may have left them." * work_folder(self._root).exists()
-            yield Finding(f"Not part of the store, and never read: {some_of(strays)}.{cause}")
+            yield Finding(f"Not part of the store, and never read: {list_some(strays)}.{cause}")
 
     def _non_finite(self, name: str) -> Finding:
         nans = infinities = 0

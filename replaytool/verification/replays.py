@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from replaytool.conversion.agreement import Agreement
-from replaytool.conversion.events import events
 from replaytool.conversion.jobs import SpoolJob
+from replaytool.conversion.schema_merge import SchemaMerger
+from replaytool.conversion.transforms import events
 from replaytool.errors import ArgumentError
 from replaytool.fields import BLOCK_BYTES, Array, Coded
 from replaytool.layout.manifest import ending_of
@@ -27,7 +27,7 @@ from replaytool.reader.store import Store
 from replaytool.schema import Values, difference, kinds_of
 from replaytool.sources.base import Bad, End, Options, Steps, Task
 from replaytool.store.catalog import Catalog, digest
-from replaytool.store.choices import Codecs
+from replaytool.store.codec_selection import Codecs
 from replaytool.store.spool import metadata_text
 from replaytool.store.vocabulary import as_text
 from replaytool.verification.files import Finding
@@ -55,7 +55,7 @@ class Replays(NamedTuple):
     source: Path
     tasks: Sequence[Task]
     options: Options
-    agreement: Agreement
+    merger: SchemaMerger
 
 
 @dataclass
@@ -78,7 +78,7 @@ class CompareJob:
     ) -> None:
         counterparts = _Counterparts(part, task, catalog, witness)
         begun: dict[str, _Candidate | None] = {}
-        for event in events(task, part.options, part.agreement):
+        for event in events(task, part.options, part.merger):
             if isinstance(event, Bad):
                 result.unreadable.append(event.reason)
             elif isinstance(event, Steps | End):
@@ -129,7 +129,7 @@ class _Counterparts:
     def _contents(self) -> dict[str, deque[int]]:
         """The digests of the episodes that the store could hold, by id."""
         part, found = self._part, defaultdict[str, deque[int]](deque)
-        outcome = SpoolJob([self._task], part.options, part.agreement, True, self._witness.codecs)()
+        outcome = SpoolJob([self._task], part.options, part.merger, True, self._witness.codecs)()
         schema = self._catalog.schema
         for table in outcome.spooled.tables:
             if schema.items() <= table.schema.items() <= self._witness.schema.items():

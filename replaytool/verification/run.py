@@ -10,11 +10,11 @@ from pathlib import Path
 
 from replaytool import interrupts
 from replaytool.arguments import as_path, integer
-from replaytool.conversion.agreement import Agreement
-from replaytool.conversion.plan import Given, grouped, make_plan, path_of
+from replaytool.conversion.plan import SourceInput, grouped, make_plan, path_of
 from replaytool.conversion.request import Sources, sources_of
+from replaytool.conversion.schema_merge import SchemaMerger
 from replaytool.conversion.workers import start_workers
-from replaytool.errors import DamagedStoreError, ReplayError, explaining_paths
+from replaytool.errors import DamagedStoreError, ReplayError, reporting_path_errors
 from replaytool.jpeg import psnr
 from replaytool.layout.history import Contribution, contributions
 from replaytool.layout.manifest import METADATA, read_manifest
@@ -22,13 +22,13 @@ from replaytool.reader.index import index_of
 from replaytool.reader.store import Store, open_store
 from replaytool.sources.base import Format, Options
 from replaytool.sources.files import closing_archives
-from replaytool.sources.formats import all_formats
+from replaytool.sources.registry import all_formats
 from replaytool.store.transaction import postponement
-from replaytool.units import counted
-from replaytool.verification.files import Finding, Inspection
+from replaytool.verification.files import FileCheck, Finding
 from replaytool.verification.lossy import Loss
 from replaytool.verification.replays import CompareJob, Replays
 from replaytool.versions import has_zarr_3
+from replaytool.wording import counted
 
 _MAX_JOBS = 64  # each reads the store's whole index
 
@@ -56,8 +56,8 @@ class Verdict:
         return self.ok
 
 
-@interrupts.heeding()
-@explaining_paths()
+@interrupts.catch_interrupts()
+@reporting_path_errors()
 @closing_archives()
 def verify(
     store: str | os.PathLike[str],
@@ -75,7 +75,7 @@ def verify(
     root, jobs = as_path(store).resolve(), integer("jobs", jobs, 1)
     paths = [] if against is None else sources_of(against)
     try:
-        inspection = Inspection(root, manifest := read_manifest(root))
+        inspection = FileCheck(root, manifest := read_manifest(root))
     except DamagedStoreError as error:
         return Verdict([Finding(str(error), str(root / METADATA))])
     done, total = 0, inspection.total_bytes
@@ -106,7 +106,7 @@ def verify(
 
 def _compare(
     store: Store,
-    sources: list[Given],
+    sources: list[SourceInput],
     format: str | Format | None,
     jobs: int,
     verdict: Verdict,
@@ -186,12 +186,12 @@ def _histories(
 
 
 def _parts(
-    store: Store, source: Given, options: Options, format: Format | None
+    store: Store, source: SourceInput, options: Options, format: Format | None
 ) -> Iterator[Replays]:
     plan = make_plan([source], options, store.path, format)
     tables = index_of(store).snapshot.tables
     schema = tables.manifest.schema
     original = {name: kind for name, kind in schema.items() if name not in tables.added_fields}
-    agreement = Agreement(plan.optional, options.fields, (original, schema), is_fixed=True)
+    merger = SchemaMerger(plan.optional, options.fields, (original, schema), is_fixed=True)
     for group in grouped(plan.tasks):
-        yield Replays(path_of(source), [planned.task for planned in group], options, agreement)
+        yield Replays(path_of(source), [planned.task for planned in group], options, merger)

@@ -66,7 +66,7 @@ def test_a_source_whose_infos_may_differ_costs_no_other_its_own(saved, converted
 
 
 def test_many_infos_that_differ_take_only_a_few_readings(saved, out, monkeypatch):
-    monkeypatch.setattr("replaytool.sources.minari._EPISODES_PER_TASK", 1)
+    monkeypatch.setattr("replaytool.sources.formats.minari._EPISODES_PER_TASK", 1)
     monkeypatch.setattr("replaytool.conversion.plan._GROUP_BYTES", 1)
     path = saved(minari(*({f"infos/{k}": T[:3] for k in range(13) if k != n} for n in range(12))))
     starts = []

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from replaytool import ReplayError, convert
 from replaytool.reader.index import index_of
-from replaytool.sources.formats import FORMATS
+from replaytool.sources.registry import FORMATS
 
 
 def test_every_format_has_an_example():

@@ -13,8 +13,8 @@ from helpers import contents, lengths, notes, total, values
 from numpy.testing import assert_allclose, assert_array_equal
 
 from replaytool import ReplayError, convert, create_store, open_store
-from replaytool.sources import lerobot
 from replaytool.sources.decoders import rows
+from replaytool.sources.formats import lerobot
 
 PUSHT = "samples/diffusion_policy/pusht_cchi_v7_replay.zarr"
 

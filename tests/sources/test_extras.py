@@ -11,7 +11,7 @@ from builders import BUILDERS
 from helpers import ROOT, cli, pictures, python
 
 from replaytool import create_store
-from replaytool.sources.mlagents import messages
+from replaytool.sources.formats.mlagents import messages
 
 PROJECT = tomli.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
 MODULES = {"pillow": "PIL", "protobuf": "google.protobuf", "stable-baselines3": "stable_baselines3"}

@@ -13,11 +13,12 @@ from PIL import Image
 
 from replaytool import convert, export, inspect, open_store, versions
 from replaytool.errors import ReaderError
-from replaytool.sources import FORMATS, mushroom
+from replaytool.sources import FORMATS
 from replaytool.sources.base import End, Format, Steps, Task
-from replaytool.sources.lerobot.frames import Span, frame_times
-from replaytool.sources.mlagents.messages import parser
-from replaytool.sources.rllib.columns import Columns
+from replaytool.sources.formats import mushroom
+from replaytool.sources.formats.lerobot.frames import Span, frame_times
+from replaytool.sources.formats.mlagents.messages import parser
+from replaytool.sources.formats.rllib.columns import Columns
 from replaytool.version_errors import tolerating
 from replaytool.versions import not_equal, to_array
 

@@ -7,8 +7,8 @@ import pytest
 from helpers import contents, lengths, notes, total, values
 
 from replaytool import ReplayError, convert, open_store
-from replaytool.sources.mlagents import sensors
-from replaytool.sources.mlagents.messages import message_class
+from replaytool.sources.formats.mlagents import sensors
+from replaytool.sources.formats.mlagents.messages import message_class
 
 
 @pytest.fixture

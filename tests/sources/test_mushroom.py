@@ -13,8 +13,8 @@ import pytest
 from helpers import assert_identical, lengths, values
 
 from replaytool import ReplayError, convert
-from replaytool.sources.blame import RefusedError
 from replaytool.sources.decoders import pickles
+from replaytool.sources.errors import RefusedError
 
 NAMES = {
     "state": "observation",

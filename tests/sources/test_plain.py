@@ -65,7 +65,7 @@ def test_names(keys, fields):
 
 
 @pytest.mark.parametrize(
-    "borders",
+    "boundaries",
     [
         {"episode_offsets": [0, 6, 15]},
         {"episode_starts": [0, 6, 15]},
@@ -78,8 +78,8 @@ def test_names(keys, fields):
         {"masks": 1 - STEPS["done"]},
     ],
 )
-def test_borders(saved, converted, borders):
-    assert lengths(converted(saved(without("done", "next_obs") | borders))) == [6, 9, 7]
+def test_borders(saved, converted, boundaries):
+    assert lengths(converted(saved(without("done", "next_obs") | boundaries))) == [6, 9, 7]
 
 
 def test_flags_on_first_rows_conflict_with_the_observations(saved, converted, out):

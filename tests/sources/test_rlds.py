@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from replaytool import ReplayError, convert, open_store
-from replaytool.sources.rlds import last_row, records
+from replaytool.sources.formats.rlds import last_row, records
 from replaytool.versions import message_class
 
 

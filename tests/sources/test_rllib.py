@@ -12,7 +12,7 @@ import pytest
 from helpers import contents, lengths, notes, total, values
 
 from replaytool import ReplayError, convert
-from replaytool.sources.rllib import packing
+from replaytool.sources.formats.rllib import packing
 
 NAME = "output-2024-01-01_00-00-00_worker-1_0.json"
 

@@ -14,13 +14,13 @@ import numpy as np
 from replaytool import system
 from replaytool.arguments import Names, as_names, as_path, integer
 from replaytool.compat.minerl.spelling import Spelling
-from replaytool.errors import ArgumentError, NotFoundError, UnknownNameError, nearest
+from replaytool.errors import ArgumentError, NotFoundError, UnknownNameError, did_you_mean
 from replaytool.fields import Sample, nest
 from replaytool.layout.manifest import METADATA
 from replaytool.lazy import cached
 from replaytool.reader.computed import chosen_fields
 from replaytool.reader.episodes import Episode
-from replaytool.reader.gather import Gather, Picks
+from replaytool.reader.gather import Gather, RowSelection
 from replaytool.reader.index import index_of
 from replaytool.reader.order import shuffled
 from replaytool.reader.store import Store, open_store
@@ -92,7 +92,7 @@ class DataPipeline:
             if not own:
                 held = {name.split("/")[-2] for name in index_of(store).ids if "/" in name}
                 raise UnknownNameError(
-                    f"{store.path}: has no {environment}. {nearest(environment, held)}"
+                    f"{store.path}: has no {environment}. {did_you_mean(environment, held)}"
                 )
             store = store.select(own)
         self.environment = environment or metadata.get("environment")
@@ -225,7 +225,9 @@ class DataPipeline:
             for start in range(0, len(rows), length):
                 yield (
                     episode,
-                    gather(Picks(rows[start : start + length], np.array([number], np.int64))),
+                    gather(
+                        RowSelection(rows[start : start + length], np.array([number], np.int64))
+                    ),
                 )
 
     def _chosen(self, replays: Names | None) -> Store:
@@ -235,7 +237,9 @@ class DataPipeline:
         names = [Path(name).name for name in as_names("replays", replays)]
         for name in names:
             if name not in numbers:
-                raise UnknownNameError(f"There is no replay {name!r}. {nearest(name, numbers)}")
+                raise UnknownNameError(
+                    f"There is no replay {name!r}. {did_you_mean(name, numbers)}"
+                )
         return self.store.select([numbers[name] for name in names])
 
 

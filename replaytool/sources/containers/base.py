@@ -17,7 +17,7 @@ class Contents(Arrays[Rows]):
         return self
 
 
-class Wishes(NamedTuple):
+class ReadHints(NamedTuple):
     """What the reader tells a container, which gives no name a meaning itself.
 
     `is_step_data` knows the names of observations, actions and rewards, and `is_needed` all that
@@ -36,7 +36,7 @@ class Container(NamedTuple):
 
     name: str
     suffixes: tuple[str, ...]
-    open: Callable[[File, Wishes], AbstractContextManager[Contents]]
+    open: Callable[[File, ReadHints], AbstractContextManager[Contents]]
 
     def holds(self, file: File) -> bool:
         name = file.location.name.lower()

@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 from replaytool.fields import BLOCK_BYTES
 from replaytool.sources.base import MAX_RECORD_BYTES, Note
-from replaytool.sources.blame import MalformedError, blaming
 from replaytool.sources.containers import cells
-from replaytool.sources.containers.base import Contents, Wishes
+from replaytool.sources.containers.base import Contents, ReadHints
 from replaytool.sources.containers.spill import Cells, spilled
 from replaytool.sources.decoders.text import text_of
+from replaytool.sources.errors import MalformedError, blaming
 from replaytool.sources.files import File
 from replaytool.versions import csv_reader
 
@@ -120,11 +120,11 @@ def _blocks(file: File, layout: _Layout, names: dict[int, str]) -> Iterator[dict
 
 
 @contextmanager
-def open_csv(file: File, wishes: Wishes) -> Iterator[Contents]:
+def open_csv(file: File, hints: ReadHints) -> Iterator[Contents]:
     with blaming(file):
         layout = _layout(file)
         blocks = _blocks(file, layout, names := _names(layout))
-        with spilled(itertools.islice(blocks, 1 if wishes.is_glance else None)) as contents:
+        with spilled(itertools.islice(blocks, 1 if hints.is_glance else None)) as contents:
             if not contents:
                 raise MalformedError("has a header and no rows")
             yield contents.noting(

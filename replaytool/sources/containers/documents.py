@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from replaytool.sources.blame import MalformedError, blaming
-from replaytool.sources.containers.base import Contents, Wishes
+from replaytool.sources.containers.base import Contents, ReadHints
 from replaytool.sources.containers.trees import arrays_in
 from replaytool.sources.decoders.text import text_of
+from replaytool.sources.errors import MalformedError, blaming
 from replaytool.sources.files import File, last_loaded
 
 _NOT_SPACE = re.compile(r"[^ \t\r\n]")
@@ -32,6 +32,6 @@ def _parsed(file: File) -> tuple[Any, int]:
 
 
 @contextmanager
-def open_json(file: File, wishes: Wishes) -> Iterator[Contents]:
+def open_json(file: File, hints: ReadHints) -> Iterator[Contents]:
     with blaming(file):
-        yield Contents(arrays_in(*_parsed(file), wishes))
+        yield Contents(arrays_in(*_parsed(file), hints))

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, Any
 
-from replaytool.sources.blame import MalformedError, blaming
-from replaytool.sources.containers.base import Contents, Wishes
+from replaytool.sources.containers.base import Contents, ReadHints
 from replaytool.sources.containers.trees import arrays_in
 from replaytool.sources.decoders import pickles, tensors
 from replaytool.sources.decoders.pickles import StandIn
+from replaytool.sources.errors import MalformedError, blaming
 from replaytool.sources.files import File, last_loaded, unpacked
 
 
@@ -38,6 +38,6 @@ def load_any(stream: IO[bytes]) -> Any:
 
 
 @contextmanager
-def open_pickle(file: File, wishes: Wishes) -> Iterator[Contents]:
+def open_pickle(file: File, hints: ReadHints) -> Iterator[Contents]:
     with blaming(file):
-        yield Contents(arrays_in(*unpickled(file), wishes))
+        yield Contents(arrays_in(*unpickled(file), hints))

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from replaytool.sources.blame import MalformedError, blaming, set_aside
 from replaytool.sources.decoders import images
 from replaytool.sources.decoders.rows import Rows, blocks
 from replaytool.sources.decoders.views import View, gaps_of, problem_of, unusable
+from replaytool.sources.errors import MalformedError, blaming, set_aside
 from replaytool.sources.files import File, normalised
 
 SUFFIXES = (".png", ".jpg", ".jpeg")

@@ -5,41 +5,41 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from replaytool.sources.blame import MalformedError
 from replaytool.sources.containers import cells
-from replaytool.sources.containers.base import Contents, Wishes
+from replaytool.sources.containers.base import Contents, ReadHints
 from replaytool.sources.containers.spill import Cells, spilled
 from replaytool.sources.containers.trees import arrays_in
 from replaytool.sources.decoders import arrow
+from replaytool.sources.errors import MalformedError
 from replaytool.sources.files import File
 
 
 @contextmanager
-def open_parquet(file: File, wishes: Wishes) -> Iterator[Contents]:
+def open_parquet(file: File, hints: ReadHints) -> Iterator[Contents]:
     with (
         arrow.open_parquet(file, "tables") as table,
-        _contents(arrow.record_batches(table), wishes) as contents,
+        _contents(arrow.record_batches(table), hints) as contents,
     ):
         yield contents
 
 
 @contextmanager
-def open_arrow(file: File, wishes: Wishes) -> Iterator[Contents]:
-    with arrow.open_batches(file, "tables") as batches, _contents(batches, wishes) as contents:
+def open_arrow(file: File, hints: ReadHints) -> Iterator[Contents]:
+    with arrow.open_batches(file, "tables") as batches, _contents(batches, hints) as contents:
         yield contents
 
 
 @contextmanager
-def _contents(batches: Iterator[Any], wishes: Wishes) -> Iterator[Contents]:
-    batches = itertools.islice(filter(len, batches), 1 if wishes.is_glance else None)
+def _contents(batches: Iterator[Any], hints: ReadHints) -> Iterator[Contents]:
+    batches = itertools.islice(filter(len, batches), 1 if hints.is_glance else None)
     if (first := next(batches, None)) is None:
         raise MalformedError("has no rows")
     if len(set(first.schema.names)) < first.num_columns:
         raise MalformedError("has two columns of one name", "Rename one")
     batches = itertools.chain([first], batches)
-    steps = [first[name] for name in first.schema.names if wishes.is_step_data(name)]
+    steps = [first[name] for name in first.schema.names if hints.is_step_data(name)]
     if steps and all(map(_is_ragged, steps)):  # each row is an episode
-        yield _episodes(batches, wishes)
+        yield _episodes(batches, hints)
         return
     with spilled(map(_block, batches)) as contents:
         yield contents
@@ -50,13 +50,13 @@ def _is_ragged(column: Any) -> bool:
     return lengths is not None and len(lengths().drop_null().unique()) > 1
 
 
-def _episodes(batches: Iterator[Any], wishes: Wishes) -> Contents:
+def _episodes(batches: Iterator[Any], hints: ReadHints) -> Contents:
     rows: list[dict[str, Any]] = []
     size = 0
     for batch in batches:
         size += batch.nbytes
         rows += (arrow.row_arrays(batch, number) for number in range(len(batch)))
-    return Contents(arrays_in(rows, size, wishes))
+    return Contents(arrays_in(rows, size, hints))
 
 
 def _block(batch: Any) -> dict[str, Cells]:

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from replaytool.fields import Array
-from replaytool.sources.blame import MalformedError
 from replaytool.sources.containers import cells
-from replaytool.sources.containers.base import Wishes
+from replaytool.sources.containers.base import ReadHints
 from replaytool.sources.decoders.pickles import StandIn
 from replaytool.sources.decoders.rows import Rows
 from replaytool.sources.decoders.views import View, unusable
+from replaytool.sources.errors import MalformedError
 from replaytool.versions import to_array
 
 _MAX_DEPTH = 32
@@ -27,11 +27,11 @@ _MIN_ROOM, _MAX_EXPANSION, _MIN_NAMES = 256 << 20, 256, 2048
 _SCALARS = (bool, int, float, complex, np.number, np.bool_, str)
 
 
-def arrays_in(tree: Any, size: int, wishes: Wishes) -> dict[str, Rows]:
+def arrays_in(tree: Any, size: int, hints: ReadHints) -> dict[str, Rows]:
     """`size` is the bytes that the tree was read from. A bare array is called `0`."""
-    walk = _Walk(size, wishes)
-    walk.visit(tree, wishes.name)
-    return {key.removeprefix(wishes.name).lstrip("/") or "0": v for key, v in walk.found.items()}
+    walk = _Walk(size, hints)
+    walk.visit(tree, hints.name)
+    return {key.removeprefix(hints.name).lstrip("/") or "0": v for key, v in walk.found.items()}
 
 
 def plain(value: Any) -> Any:
@@ -117,10 +117,10 @@ def _holds_records(value: Any, is_named: bool) -> bool:
 
 
 class _Walk:
-    def __init__(self, size: int, wishes: Wishes) -> None:
+    def __init__(self, size: int, hints: ReadHints) -> None:
         self.found: dict[str, Rows] = {}
         self._room, self._names = max(_MIN_ROOM, _MAX_EXPANSION * size), max(_MIN_NAMES, size)
-        self._is_step_data, self._is_needed = wishes.is_step_data, wishes.is_needed
+        self._is_step_data, self._is_needed = hints.is_step_data, hints.is_needed
         self._ancestors: set[int] = set()
 
     def _spend(self, size: int, name: str) -> None:

@@ -10,9 +10,9 @@ import numpy as np
 from replaytool.errors import MissingExtraError, require
 from replaytool.fields import Array
 from replaytool.sources.base import MAX_EXPANDED_BYTES
-from replaytool.sources.blame import DamagedError, MalformedError, blaming, expecting
 from replaytool.sources.decoders.pickles import loads
 from replaytool.sources.decoders.rows import merged, rows_per_block
+from replaytool.sources.errors import DamagedError, MalformedError, blaming, expecting
 from replaytool.sources.files import File
 from replaytool.versions import pyarrow_runs_pickles
 

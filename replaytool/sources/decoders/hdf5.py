@@ -11,11 +11,11 @@ import numpy as np
 from replaytool.errors import BadReplayError, require
 from replaytool.fields import Array
 from replaytool.sources.base import Note
-from replaytool.sources.blame import MalformedError, RefusedError, blaming
 from replaytool.sources.decoders.rows import Arrays, Rows, check_present
 from replaytool.sources.decoders.views import View
+from replaytool.sources.errors import MalformedError, RefusedError, blaming
 from replaytool.sources.files import File
-from replaytool.units import some_of
+from replaytool.wording import list_some
 
 _SMALL_BYTES = 1 << 20
 _MAX_DEPTH = 32
@@ -107,7 +107,7 @@ def leaves(group: Any, skip: tuple[str, ...] = (), is_lazy: bool = False) -> Arr
 
     visit(group.id, "")
     if unwritten:
-        text = f"Parts of {some_of(unwritten)} were never written, and read as the fill value"
+        text = f"Parts of {list_some(unwritten)} were never written, and read as the fill value"
         found.notes = [Note(text, warning=True)]
     return found
 

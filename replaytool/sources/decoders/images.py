@@ -14,7 +14,7 @@ from replaytool.errors import require
 from replaytool.fields import Array
 from replaytool.jpeg import Jpegs
 from replaytool.lazy import cached
-from replaytool.sources.blame import MalformedError
+from replaytool.sources.errors import MalformedError
 
 MAX_PIXELS = 1 << 26
 JPEG_MAGIC = b"\xff\xd8\xff"

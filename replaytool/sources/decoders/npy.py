@@ -12,8 +12,8 @@ import numpy as np
 
 from replaytool.fields import BLOCK_BYTES, Array
 from replaytool.sources.base import MAX_EXPANDED_BYTES
-from replaytool.sources.blame import DamagedError, MalformedError, blaming
 from replaytool.sources.decoders.rows import Arrays, check_present
+from replaytool.sources.errors import DamagedError, MalformedError, blaming
 from replaytool.sources.files import File
 from replaytool.version_errors import is_version_error
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from replaytool.fields import Array
 from replaytool.sources.base import MAX_EXPANDED_BYTES
-from replaytool.sources.blame import RefusedError, expecting
+from replaytool.sources.errors import RefusedError, expecting
 from replaytool.version_errors import tolerating
 
 ANY_CLASS = "(?s).*"

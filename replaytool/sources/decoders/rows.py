@@ -9,7 +9,7 @@ import numpy as np
 from replaytool.fields import BLOCK_BYTES, Array, is_observation
 from replaytool.schema import Values
 from replaytool.sources.base import MAX_EXPANDED_BYTES, Note, Steps
-from replaytool.sources.blame import MalformedError
+from replaytool.sources.errors import MalformedError
 
 MAX_ABSENT_BYTES = 64 << 20
 _MAX_BLOCK_ROWS = 1 << 16

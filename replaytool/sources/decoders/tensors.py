@@ -9,8 +9,8 @@ import numpy as np
 
 from replaytool.fields import Array
 from replaytool.sources.base import MAX_EXPANDED_BYTES
-from replaytool.sources.blame import DamagedError, MalformedError, expecting
 from replaytool.sources.decoders import pickles
+from replaytool.sources.errors import DamagedError, MalformedError, expecting
 
 OLD_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _MAX_ZIP_RATIO = 100

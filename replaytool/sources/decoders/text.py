@@ -9,7 +9,7 @@ from functools import partial
 from typing import IO, Any
 
 from replaytool.sources.base import MAX_RECORD_BYTES
-from replaytool.sources.blame import MalformedError, bad
+from replaytool.sources.errors import MalformedError, bad
 from replaytool.sources.files import File, unpacked
 
 _UTF_16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)

@@ -8,8 +8,8 @@ import numpy as np
 from replaytool.fields import Array, is_observation
 from replaytool.schema import difference
 from replaytool.sources.base import End, Event, Note, Options, Steps
-from replaytool.sources.blame import MalformedError
 from replaytool.sources.decoders.rows import Rows, blocks, cut, observation_at, steps
+from replaytool.sources.errors import MalformedError
 from replaytool.versions import not_equal
 
 _NOT_NUMBERS = {"S": "bytes", "U": "text", "O": "objects", "V": "records"}
@@ -20,15 +20,15 @@ _KEPT_TERMINALS = (
 )
 
 
-class Borders(NamedTuple):
+class Boundaries(NamedTuple):
     """For each row: whether an episode ends there, and if so, how."""
 
     last: Array
     terminated: Array
     truncated: Array
 
-    def cut(self, rows: slice) -> "Borders":
-        return Borders(*(flags[rows] for flags in self))
+    def cut(self, rows: slice) -> "Boundaries":
+        return Boundaries(*(flags[rows] for flags in self))
 
 
 class Transitions(NamedTuple):
@@ -36,7 +36,7 @@ class Transitions(NamedTuple):
 
     fields: Mapping[str, Array]
     successors: Mapping[str, Array]
-    borders: Borders
+    boundaries: Boundaries
 
 
 def differs(first: Mapping[str, Array], second: Mapping[str, Array]) -> Array:
@@ -57,7 +57,7 @@ def differs(first: Mapping[str, Array], second: Mapping[str, Array]) -> Array:
     return result
 
 
-def check_successors(fields: Mapping[str, Array], successors: Mapping[str, Array]) -> None:
+def check_next_observations(fields: Mapping[str, Array], successors: Mapping[str, Array]) -> None:
     def outline(block: Mapping[str, Array]) -> dict[str, str]:
         return {
             name: f"{_NOT_NUMBERS.get(rows.dtype.kind, 'numbers')} {rows.shape[1:]}"
@@ -70,10 +70,10 @@ def check_successors(fields: Mapping[str, Array], successors: Mapping[str, Array
 
 
 def from_columns(
-    columns: Mapping[str, Rows], successors: Mapping[str, Rows], borders: Borders
+    columns: Mapping[str, Rows], successors: Mapping[str, Rows], boundaries: Boundaries
 ) -> Iterator[Transitions]:
-    for rows in blocks(columns, 0, len(borders.last)):
-        yield Transitions(cut(columns, rows), cut(successors, rows), borders.cut(rows))
+    for rows in blocks(columns, 0, len(boundaries.last)):
+        yield Transitions(cut(columns, rows), cut(successors, rows), boundaries.cut(rows))
 
 
 def episodes(
@@ -87,21 +87,23 @@ def episodes(
     number = breaks = 0
     ended = True
     pending: dict[str, Array] = {}  # the last next observation of an episode that is still open
-    for fields, successors, borders in stream:
-        check_successors(fields, successors)
+    for fields, successors, boundaries in stream:
+        check_next_observations(fields, successors)
         if not ended and pending and differs(pending, cut(fields, slice(1)))[0]:
             yield End(f"{prefix}/episode_{number}", final=pending, metadata=metadata)
             number, breaks = number + 1, breaks + 1
-        last = borders.last.copy()
+        last = boundaries.last.copy()
         if successors:
             last[:-1] |= differs(cut(successors, slice(-1)), cut(fields, slice(1, None)))
-            breaks += int(last.sum() - borders.last.sum())
+            breaks += int(last.sum() - boundaries.last.sum())
         start = 0
         for row in np.flatnonzero(last).tolist():
             episode = f"{prefix}/episode_{number}"
             yield Steps(episode, cut(fields, slice(start, row + 1)))
             final = cut(successors, slice(row, row + 1)) or None
-            yield End(episode, borders.terminated[row], borders.truncated[row], final, metadata)
+            yield End(
+                episode, boundaries.terminated[row], boundaries.truncated[row], final, metadata
+            )
             number, start = number + 1, row + 1
         ended, pending = bool(last[-1]), cut(successors, slice(-1, None))
         if not ended:
@@ -115,22 +117,22 @@ def episodes(
 def episodes_with_final_rows(
     prefix: str,
     columns: Mapping[str, Rows],
-    borders: Borders,
+    boundaries: Boundaries,
     shifts: Mapping[str, int] | None = None,
     metadata: Mapping[str, Any] | None = None,
 ) -> Iterator[Event]:
     """Episodes whose last row holds nothing but the final observation, and what is shifted."""
-    finals = np.flatnonzero(np.r_[borders.last[:-1], True][: len(borders.last)]).tolist()
+    finals = np.flatnonzero(np.r_[boundaries.last[:-1], True][: len(boundaries.last)]).tolist()
     for number, (before, final) in enumerate(zip([-1, *finals], finals, strict=False)):
         episode = f"{prefix}/episode_{number}"
         yield from steps(episode, columns, before + 1, final, shifts)
-        ending = borders.terminated[final], borders.truncated[final]
+        ending = boundaries.terminated[final], boundaries.truncated[final]
         yield End(episode, *ending, observation_at(columns, final), metadata)
 
 
-def choose_borders(
+def choose_boundaries(
     terminals: Array, timeouts: Array | None, options: Options, goal_flags: bool
-) -> tuple[Borders, list[Note], bool]:
+) -> tuple[Boundaries, list[Note], bool]:
     """Where flat flags end episodes, notes on the rule, and whether it passes over terminals.
 
     `goal_flags` says that files of this format may set terminals for all the time spent at a
@@ -164,4 +166,4 @@ def choose_borders(
     notes = [Note(text, warning=one_step_runs)]
     if passes_over := bool((terminals & ~last).any()):
         notes.append(Note(_KEPT_TERMINALS))
-    return Borders(last, terminals & last, timeouts & last), notes, passes_over
+    return Boundaries(last, terminals & last, timeouts & last), notes, passes_over

@@ -13,7 +13,7 @@ from av.video.reformatter import VideoReformatter
 from replaytool.errors import BadReplayError
 from replaytool.fields import Array
 from replaytool.sources.base import Note
-from replaytool.sources.blame import REFETCH, DamagedError, MalformedError, bad, blaming, explained
+from replaytool.sources.errors import REFETCH, DamagedError, MalformedError, bad, blaming, explained
 from replaytool.sources.files import File
 from replaytool.versions import single_thread_options, video_open_options
 

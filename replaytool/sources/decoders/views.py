@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from replaytool.fields import Array
-from replaytool.sources.blame import MalformedError
 from replaytool.sources.decoders.rows import Rows, blocks, pieces, row_bytes
+from replaytool.sources.errors import MalformedError
 
 _PREVIEW_BYTES, _PREVIEW_ROWS = 8 << 20, 4096
 _AHEAD_BYTES = 256 << 10

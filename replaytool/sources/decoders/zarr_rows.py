@@ -15,8 +15,8 @@ from replaytool.fields import Array
 from replaytool.layout.checksums import crc32c
 from replaytool.lazy import late_import
 from replaytool.sources.base import MAX_EXPANDED_BYTES
-from replaytool.sources.blame import DamagedError, MalformedError, bad, blaming, expecting
 from replaytool.sources.decoders.rows import check_present
+from replaytool.sources.errors import DamagedError, MalformedError, bad, blaming, expecting
 from replaytool.sources.files import File
 from replaytool.versions import decodes_zstd_of_unknown_size
 

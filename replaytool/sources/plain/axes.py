@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator, Mapping
 
 from replaytool.sources.base import Note
-from replaytool.sources.blame import MalformedError
 from replaytool.sources.decoders.rows import Rows, length_of
 from replaytool.sources.decoders.views import (
     View,
@@ -14,6 +13,7 @@ from replaytool.sources.decoders.views import (
     row_of,
     within_rows,
 )
+from replaytool.sources.errors import MalformedError
 from replaytool.sources.plain import evidence
 from replaytool.sources.plain.names import FLAGS, Meaning
 

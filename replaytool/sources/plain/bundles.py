@@ -9,15 +9,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
 
 from replaytool.sources.base import Note, Options
-from replaytool.sources.blame import blaming
 from replaytool.sources.containers import NPY, NPZ, arrays, pictures
 from replaytool.sources.containers.base import Container, Contents
 from replaytool.sources.decoders.rows import Rows, length_of
 from replaytool.sources.decoders.views import side_by_side
+from replaytool.sources.errors import blaming
 from replaytool.sources.files import File, files_under, natural_key
 from replaytool.sources.plain import names
 from replaytool.sources.plain.labels import mapped_names
-from replaytool.sources.plain.reader import wishes
+from replaytool.sources.plain.reader import read_hints
 
 _FRAME_NUMBER = re.compile(r"(frame|image|img|step)(_?(id|idx|index|no|num|number))?", re.I)
 _ZARR_NODES = ("zarr.json", ".zgroup")
@@ -57,7 +57,7 @@ class Bundle:
         self, options: Options, is_glance: bool = False, follows_paths: bool = True
     ) -> Iterator[Contents]:
         """Whatever goes wrong inside the block is reported against its first file."""
-        wanted, follows_paths = wishes(options, is_glance), follows_paths and not is_glance
+        wanted, follows_paths = read_hints(options, is_glance), follows_paths and not is_glance
         with ExitStack() as stack:
             contents = Contents()
             if self.container is None:

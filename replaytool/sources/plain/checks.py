@@ -4,9 +4,9 @@ import numpy as np
 
 from replaytool.fields import Array, is_observation
 from replaytool.sources.base import Note
-from replaytool.sources.blame import MalformedError
 from replaytool.sources.decoders.rows import length_of, lengths_text, squeezed
 from replaytool.sources.decoders.views import gaps_of, preview
+from replaytool.sources.errors import MalformedError
 from replaytool.sources.plain import evidence
 from replaytool.sources.plain.reading import Reading
 

@@ -8,24 +8,26 @@ import numpy as np
 from replaytool.sources.base import End, Event, Note, Options, Steps
 from replaytool.sources.decoders import transitions
 from replaytool.sources.decoders.rows import Rows, observation_at, steps
-from replaytool.sources.decoders.transitions import TERMINAL, Borders, choose_borders
+from replaytool.sources.decoders.transitions import TERMINAL, Boundaries, choose_boundaries
 from replaytool.sources.decoders.views import held
 from replaytool.sources.naming import distinct
 from replaytool.sources.plain.reading import Reading
 
 
-def borders_of(reading: Reading, options: Options, goal_flags: bool = False) -> Borders:
+def borders_of(reading: Reading, options: Options, goal_flags: bool = False) -> Boundaries:
     """Where the episodes end, by `--split-on`. Terminals that end nothing become a field."""
     truncated, done = reading.flags.get("truncated"), reading.marked("done")
     terminated = reading.flags.get("terminated", done if truncated is None else done & ~truncated)
-    borders, notes, keep_terminals = choose_borders(terminated, truncated, options, goal_flags)
+    boundaries, notes, keep_terminals = choose_boundaries(
+        terminated, truncated, options, goal_flags
+    )
     if options.split_on in ("auto", "both"):
         first = np.r_[reading.marked("first")[1:], False]
         ended = reading.marked("last") | (done & ~terminated)
-        if ((first | ended) & ~borders.last)[:-1].any():
+        if ((first | ended) & ~boundaries.last)[:-1].any():
             notes.append(Note("They were also split where other keys mark a start or an end"))
-        borders = Borders(
-            borders.last | first | ended, borders.terminated, borders.truncated | ended
+        boundaries = Boundaries(
+            boundaries.last | first | ended, boundaries.terminated, boundaries.truncated | ended
         )
     if keep_terminals:
         names, renamed = distinct(
@@ -33,25 +35,27 @@ def borders_of(reading: Reading, options: Options, goal_flags: bool = False) -> 
         )
         reading.columns[names["terminals"]] = terminated
         notes += renamed
-    if borders.last[:-1].any() or keep_terminals:
+    if boundaries.last[:-1].any() or keep_terminals:
         reading.notes += notes
-    return borders
+    return boundaries
 
 
-def is_one_episode(reading: Reading, borders: Borders) -> bool:
+def is_one_episode(reading: Reading, boundaries: Boundaries) -> bool:
     """Breaks that no flag marks only show on reading."""
-    if borders.last[:-1].any() or (reading.spare is not None and reading.spare[:-1].any()):
+    if boundaries.last[:-1].any() or (reading.spare is not None and reading.spare[:-1].any()):
         return False
     seen = {name: reading.columns[name] for name in reading.successors}
-    ends = (e for e in _by_successors(reading, seen, borders) if isinstance(e, End)) if seen else ()
+    ends = (
+        (e for e in _by_successors(reading, seen, boundaries) if isinstance(e, End)) if seen else ()
+    )
     return len(list(itertools.islice(ends, 2))) < 2
 
 
-def episodes(reading: Reading, borders: Borders, ids: Iterator[str]) -> Iterator[Event]:
+def episodes(reading: Reading, boundaries: Boundaries, ids: Iterator[str]) -> Iterator[Event]:
     stream = (
-        _by_successors(reading, reading.columns, borders)
+        _by_successors(reading, reading.columns, boundaries)
         if reading.successors
-        else _by_rows(reading, borders)
+        else _by_rows(reading, boundaries)
     )
     episode, count = None, 0
     for event in stream:
@@ -62,13 +66,15 @@ def episodes(reading: Reading, borders: Borders, ids: Iterator[str]) -> Iterator
             event, episode = event._replace(episode=episode or next(ids)), None
             count += 1
         yield event
-    if count > 8 and 2 * (count - borders.last.sum()) > reading.length:
+    if count > 8 and 2 * (count - boundaries.last.sum()) > reading.length:
         text = "Files whose steps do not follow each other, as when shuffled, so each is an episode"
         yield Note(text, 1, warning=True)
 
 
-def _by_successors(reading: Reading, columns: dict[str, Rows], borders: Borders) -> Iterator[Event]:
-    stream = transitions.from_columns(columns, reading.successors, borders)
+def _by_successors(
+    reading: Reading, columns: dict[str, Rows], boundaries: Boundaries
+) -> Iterator[Event]:
+    stream = transitions.from_columns(columns, reading.successors, boundaries)
     done = 0
     for event in transitions.episodes("", stream, reading.metadata):
         if isinstance(event, Steps):
@@ -78,14 +84,18 @@ def _by_successors(reading: Reading, columns: dict[str, Rows], borders: Borders)
         yield event
 
 
-def _by_rows(reading: Reading, borders: Borders) -> Iterator[Event]:
+def _by_rows(reading: Reading, boundaries: Boundaries) -> Iterator[Event]:
     spare = np.zeros(reading.length, bool) if reading.spare is None else reading.spare
-    stops = np.flatnonzero(np.r_[(borders.last | spare)[:-1], True]) + 1
+    stops = np.flatnonzero(np.r_[(boundaries.last | spare)[:-1], True]) + 1
     columns, shift = {name: held(rows) for name, rows in reading.columns.items()}, 0
     for start, stop in itertools.pairwise([0, *stops.tolist()]):
         yield from steps("", columns, start, stop, dict.fromkeys(reading.observed, shift))
         final = observation_at(columns, stop + shift) if spare[stop - 1] else None
         shift += int(spare[stop - 1])
         yield End(
-            "", borders.terminated[stop - 1], borders.truncated[stop - 1], final, reading.metadata
+            "",
+            boundaries.terminated[stop - 1],
+            boundaries.truncated[stop - 1],
+            final,
+            reading.metadata,
         )

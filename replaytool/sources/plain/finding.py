@@ -10,19 +10,19 @@ import numpy as np
 
 from replaytool.errors import BadReplayError
 from replaytool.sources.base import Event, Found, Note, Options, Task, or_broken
-from replaytool.sources.blame import MalformedError
 from replaytool.sources.containers import CSV, JSON, NPZ, pictures
 from replaytool.sources.decoders.npy import npz_keys
 from replaytool.sources.decoders.rows import Rows, length_of
 from replaytool.sources.decoders.views import is_numeric, whole
+from replaytool.sources.errors import MalformedError
 from replaytool.sources.files import File
 from replaytool.sources.plain import names
 from replaytool.sources.plain.bundles import Bundle, Pictures
 from replaytool.sources.plain.labels import mapped_names
 from replaytool.sources.plain.names import Meaning
 from replaytool.sources.plain.positions import is_position
-from replaytool.sources.plain.reader import Reader, wishes
-from replaytool.units import some_of
+from replaytool.sources.plain.reader import Reader, read_hints
+from replaytool.wording import list_some
 
 _OTHER = re.compile(
     r"policy|model|weights|actor|critic|net|params|config|cfg|settings|args|spec|stats|metrics|"
@@ -102,7 +102,7 @@ def recognised(bundles: Iterable[Bundle], files: Sequence[File], options: Option
         elif is_text:
             others.append(bundle.file.name)
     if others:
-        yield Note(f"Passed over, as they hold no steps: {some_of(others)}")
+        yield Note(f"Passed over, as they hold no steps: {list_some(others)}")
 
 
 def taken(bundles: Iterable[Bundle], files: Sequence[File], options: Options) -> Found:
@@ -138,7 +138,7 @@ def task(bundle: Bundle, images: Pictures, options: Options) -> Found:
 def with_named_images(bundle: Bundle, images: Pictures, options: Options) -> Bundle:
     if not images.files:
         return bundle
-    is_needed, aside = wishes(options).is_needed, mapped_names(options.map, ["info"])
+    is_needed, aside = read_hints(options).is_needed, mapped_names(options.map, ["info"])
     with bundle.open(options, is_glance=True) as contents:
         keys = [
             key for key, rows in contents.items() if key not in aside and pictures.holds_paths(rows)

@@ -6,9 +6,9 @@ import numpy as np
 
 from replaytool.fields import Array
 from replaytool.sources.base import Note
-from replaytool.sources.blame import MalformedError
 from replaytool.sources.decoders.rows import Rows, length_of
 from replaytool.sources.decoders.views import gaps_of, is_numeric, problem_of, size_of, whole
+from replaytool.sources.errors import MalformedError
 from replaytool.sources.plain.names import INDEXES, Meaning, is_exact
 from replaytool.sources.plain.reading import Reading
 

@@ -4,16 +4,16 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from replaytool.errors import ArgumentError, nearest
+from replaytool.errors import ArgumentError, did_you_mean
 from replaytool.fields import is_under
 from replaytool.sources.base import Note
-from replaytool.sources.blame import MalformedError
 from replaytool.sources.decoders.rows import Rows
 from replaytool.sources.decoders.views import is_numeric, problem_of, side_by_side, within_rows
+from replaytool.sources.errors import MalformedError
 from replaytool.sources.plain import names, positions
 from replaytool.sources.plain.evidence import share_following
 from replaytool.sources.plain.names import Meaning
-from replaytool.units import some_of
+from replaytool.wording import list_some
 
 Pairs = Sequence[tuple[str, str]]
 
@@ -105,7 +105,8 @@ class Labels:
             is_usual = any(each[:2] == _meaning(target)[:2] for each in guessed.values())
             if not is_usual or not set("[,").isdisjoint(source):
                 cause = f"has no {source!r} for --map {target}={source}"
-                hint = f"{nearest(source, joined)} It has {some_of(list(map(repr, joined)), 12)}"
+                held = list_some(list(map(repr, joined)), 12)
+                hint = f"{did_you_mean(source, joined)} It has {held}"
                 raise MalformedError(cause, hint.strip())
             text = f"Files with no {source!r}, where {target} was found by its usual name"
             self.notes[Note(text, 1, warning=True)] = None

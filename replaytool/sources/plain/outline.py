@@ -11,16 +11,16 @@ import numpy as np
 from replaytool import system
 from replaytool.errors import ReplayError
 from replaytool.sources.base import Options
-from replaytool.sources.blame import MalformedError
 from replaytool.sources.containers import CONTAINERS, NPZ
 from replaytool.sources.decoders.rows import Rows, length_of
 from replaytool.sources.decoders.views import is_numeric, problem_of, whole
+from replaytool.sources.errors import MalformedError
 from replaytool.sources.files import File
 from replaytool.sources.plain import finding
 from replaytool.sources.plain.bundles import Bundle, Pictures, bundles, zarr_bundles
 from replaytool.sources.plain.names import Meaning
 from replaytool.sources.plain.reader import Reader
-from replaytool.units import some_of
+from replaytool.wording import list_some
 
 _VALUES = 4
 _MAX_ROW_VALUES = 1 << 24
@@ -53,7 +53,7 @@ class Outline:
         return system.command_line(["replaytool", "convert", str(source), "out.zarr", *self.flags])
 
     def __str__(self) -> str:
-        held = some_of([f"{entry.name!r} {entry.shape}" for entry in self.arrays], 8)
+        held = list_some([f"{entry.name!r} {entry.shape}" for entry in self.arrays], 8)
         return self.problem or f"{self.file} holds {held or 'no arrays'}"
 
 

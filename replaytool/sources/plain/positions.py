@@ -8,9 +8,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from replaytool.fields import Array
-from replaytool.sources.blame import MalformedError
 from replaytool.sources.decoders.rows import Rows, length_of
 from replaytool.sources.decoders.views import gaps_of, is_numeric, preview, problem_of
+from replaytool.sources.errors import MalformedError
 from replaytool.sources.plain.evidence import share_following, unequal
 from replaytool.sources.plain.names import FLAGS, Meaning
 

@@ -14,10 +14,10 @@ from typing import NamedTuple
 
 from replaytool.fields import is_under
 from replaytool.sources.base import Event, Note, Options
-from replaytool.sources.blame import MalformedError
-from replaytool.sources.containers.base import Wishes
+from replaytool.sources.containers.base import ReadHints
 from replaytool.sources.decoders.rows import Rows, length_of
-from replaytool.sources.decoders.transitions import Borders
+from replaytool.sources.decoders.transitions import Boundaries
+from replaytool.sources.errors import MalformedError
 from replaytool.sources.plain import checks, episodes, indexes, names, resets, rings
 from replaytool.sources.plain.axes import Axes
 from replaytool.sources.plain.labels import Labels, mapped_names
@@ -30,7 +30,7 @@ FLAGS = ("split_on", "max_episode_steps", "time_axis")
 _PARTS_SAMPLED = 16
 
 
-def wishes(options: Options, is_glance: bool = False) -> Wishes:
+def read_hints(options: Options, is_glance: bool = False) -> ReadHints:
     steps, asked = mapped_names(options.map, names.STEP_ROLES), mapped_names(options.map)
     aside = mapped_names(options.map, ["info"])
 
@@ -41,7 +41,7 @@ def wishes(options: Options, is_glance: bool = False) -> Wishes:
     def is_needed(key: str) -> bool:
         return names.is_needed(key) or any(is_under(name, key) for name in asked)
 
-    return Wishes(is_step_data, is_needed, is_glance)
+    return ReadHints(is_step_data, is_needed, is_glance)
 
 
 def understand(arrays: Mapping[str, Rows]) -> Reading:
@@ -54,7 +54,7 @@ class Stream(NamedTuple):
 
     label: str
     reading: Reading
-    borders: Borders
+    boundaries: Boundaries
 
 
 class Reader:
@@ -64,7 +64,7 @@ class Reader:
         self, arrays: Mapping[str, Rows], options: Options, is_lenient: bool = False
     ) -> None:
         self._options, self._is_lenient = options, is_lenient
-        self._parts = Parts(arrays, wishes(options).is_step_data)
+        self._parts = Parts(arrays, read_hints(options).is_step_data)
         self._labels = Labels(options.map, is_lenient)
         self._drops_filler = options.switch("filler") != "keep"
         first = list(itertools.islice(self._parts, _PARTS_SAMPLED))
@@ -119,16 +119,16 @@ class Reader:
         checks.settle_gaps(reading)
         return [reading]
 
-    def _borders(self, reading: Reading, axis: int | None) -> Borders:
-        borders = episodes.borders_of(reading, self._options)
-        checks.settle_spare_rows(reading, borders.last)
-        if self._is_whole and axis != 1 and not borders.last.any():
+    def _borders(self, reading: Reading, axis: int | None) -> Boundaries:
+        boundaries = episodes.borders_of(reading, self._options)
+        checks.settle_spare_rows(reading, boundaries.last)
+        if self._is_whole and axis != 1 and not boundaries.last.any():
             checks.note_lack_of_borders(reading)
         for role in ("observation", "action"):
             if not any(is_under(name, role) for name in reading.columns):
                 text = f"Files with no {role}. If an array is it, pass --map {role}=NAME"
                 reading.notes.append(Note(text, 1, warning=True))
-        return borders
+        return boundaries
 
     def events(self, stem: str, is_numbered: bool = False) -> Iterator[Event]:
         """An id is the stem, then the group's label, and a number if there are several."""
@@ -137,14 +137,14 @@ class Reader:
         account = None
         for stream, following in itertools.pairwise(streams):
             assert stream is not None
-            label, reading, borders = stream
+            label, reading, boundaries = stream
             prefix = f"{stem}/{label}" if label else stem
             is_only = label not in numbers and (following is None or following.label != label)
             ids = (f"{prefix}/episode_{number}" for number in numbers[label])
-            if is_only and not is_numbered and episodes.is_one_episode(reading, borders):
+            if is_only and not is_numbered and episodes.is_one_episode(reading, boundaries):
                 ids = (each for each in [prefix])
             if account is None or account.keys() != reading.account.keys():
                 account = reading.account
                 yield reading.note()
             yield from reading.notes
-            yield from episodes.episodes(reading, borders, ids)
+            yield from episodes.episodes(reading, boundaries, ids)

@@ -8,7 +8,6 @@ import numpy as np
 
 from replaytool.fields import Array, is_observation
 from replaytool.sources.base import Note
-from replaytool.sources.blame import MalformedError, set_aside
 from replaytool.sources.decoders.rows import Rows, length_of, lengths_text, pieces, squeezed
 from replaytool.sources.decoders.views import (
     gaps_of,
@@ -19,6 +18,7 @@ from replaytool.sources.decoders.views import (
     whole,
     within_rows,
 )
+from replaytool.sources.errors import MalformedError, set_aside
 from replaytool.sources.naming import MAX_METADATA_VALUES, distinct
 from replaytool.sources.plain.evidence import Trail
 from replaytool.sources.plain.names import FLAGS, STEP_ROLES, Meaning, role_of

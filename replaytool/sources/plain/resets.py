@@ -11,9 +11,9 @@ import numpy as np
 
 from replaytool.fields import Array
 from replaytool.sources.base import Note
-from replaytool.sources.blame import MalformedError
 from replaytool.sources.decoders.rows import length_of
 from replaytool.sources.decoders.views import is_numeric, preview
+from replaytool.sources.errors import MalformedError
 from replaytool.sources.plain import evidence
 from replaytool.sources.plain.reading import Reading
 

@@ -7,7 +7,6 @@ import numpy as np
 
 from replaytool.fields import Array
 from replaytool.sources.base import Note
-from replaytool.sources.blame import MalformedError, set_aside
 from replaytool.sources.decoders.rows import Rows, blocks, length_of
 from replaytool.sources.decoders.views import (
     first_rows,
@@ -17,6 +16,7 @@ from replaytool.sources.decoders.views import (
     size_of,
     whole,
 )
+from replaytool.sources.errors import MalformedError, set_aside
 from replaytool.sources.plain import evidence
 from replaytool.sources.plain.names import STEP_ROLES, Meaning
 

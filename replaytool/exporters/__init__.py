@@ -1,0 +1,1 @@
+"""Writing a store's episodes in a trainer's own format. `run` holds the `export` function."""

@@ -1,0 +1,89 @@
+"""The list of formats: those built in, and those that installed packages add."""
+
+from dataclasses import replace
+from functools import cache
+from importlib.metadata import EntryPoint, entry_points
+
+from replaytool.sources import plain
+from replaytool.sources.base import Format, Note
+from replaytool.sources.formats import (
+    aloha,
+    d3rlpy,
+    d4rl,
+    diffusion_policy,
+    dopamine,
+    dreamer,
+    imitation,
+    lerobot,
+    libero,
+    maniskill,
+    minari,
+    minerl,
+    mlagents,
+    mushroom,
+    ogbench,
+    replay_buffer,
+    rlds,
+    rllib,
+    robomimic,
+    stable_baselines,
+    store,
+    vpt,
+)
+
+ENTRY_POINTS = "replaytool.formats"
+
+# Each format sees the files that those before it left, so the more particular come first.
+FORMATS = {
+    format.name: format
+    for format in (
+        store.FORMAT,
+        replay_buffer.FORMAT,
+        lerobot.FORMAT,
+        rlds.FORMAT,
+        diffusion_policy.FORMAT,
+        vpt.FORMAT,
+        minerl.FORMAT,
+        minari.FORMAT,
+        aloha.FORMAT,
+        maniskill.FORMAT,
+        libero.FORMAT,
+        robomimic.FORMAT,
+        d4rl.FORMAT,
+        dreamer.CHUNKS,
+        dreamer.EPISODES,
+        ogbench.FORMAT,
+        stable_baselines.FORMAT,
+        imitation.FORMAT,
+        plain.NPZ_FORMAT,
+        mlagents.FORMAT,
+        rllib.FORMAT,
+        mushroom.FORMAT,
+        d3rlpy.FORMAT,
+        dopamine.FORMAT,
+        *plain.FORMATS,
+    )
+}
+
+
+@cache
+def _installed() -> list[EntryPoint]:
+    """Looked up once, since that reads a file of every package in the environment."""
+    return sorted(entry_points(group=ENTRY_POINTS), key=lambda entry: entry.name)
+
+
+def all_formats(given: Format | None = None) -> tuple[dict[str, Format], list[Note]]:
+    """The user's own first, and a warning for each installed one that cannot be used."""
+    formats, notes = {given.name: given} if given else {}, []
+    for entry in _installed():
+        try:
+            if entry.name in FORMATS:
+                raise ValueError("a built-in format has that name")
+            formats.setdefault(entry.name, replace(entry.load(), name=entry.name))
+        except Exception as error:
+            text = f"The installed format {entry.name!r} cannot be used ({entry.value}: {error})"
+            notes.append(Note(text, warning=True))
+    for name, format in FORMATS.items():
+        # A program may have added a bare `find` function.
+        formats.setdefault(name, format if isinstance(format, Format) else Format(name, format))
+    return formats, notes
