@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replaytool.arguments import as_array
+from replaytool.casts import exact_cast
 from replaytool.errors import ArgumentError
 from replaytool.fields import Array, flatten, in_order, is_observation
 from replaytool.schema import TEXT, Kind, Schema, difference, schema_of
@@ -94,10 +95,8 @@ class Layout:
         if given.shape == shape and given.dtype == dtype:
             return given
         if given.shape == shape and given.dtype.kind in "biuf":
-            with np.errstate(all="ignore"):
-                cast = given.astype(dtype)
-                back = cast.real.astype(given.dtype)  # comparing alone would round large integers
-            if all(np.array_equal(each, given, equal_nan=True) for each in (cast, back)):
+            cast = exact_cast(given, dtype)
+            if cast is not None:
                 return cast
         raise ArgumentError(
             f"{name!r} is {given.dtype} {given.shape}, which the buffer's {self.schema[name]} "

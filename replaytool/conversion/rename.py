@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from replaytool.casts import cast_and_compare
 from replaytool.errors import ArgumentError, did_you_mean
 from replaytool.fields import Coded, is_observation, is_under
 from replaytool.schema import Values
@@ -93,12 +94,12 @@ def _cast(values: Values, dtype: np.dtype[np.generic], what: str) -> Values:
     if values.dtype == dtype:
         return values
     given = np.asarray(values)
-    with np.errstate(all="ignore"):
-        cast = given.astype(dtype)
-        if dtype.kind == "f":
-            changed = np.isinf(cast) & np.isfinite(given)
-        else:
-            changed = (cast != given) | (cast.astype(given.dtype) != given)
+    if dtype.kind == "f":
+        with np.errstate(all="ignore"):
+            cast = given.astype(dtype)
+        changed = np.isinf(cast) & np.isfinite(given)
+    else:
+        cast, changed = cast_and_compare(given, dtype)
     if changed.any():
         cause = f"{what} holds {given[changed][0]}, which {dtype} cannot"
         raise ArgumentError(cause, remedy="Choose another --dtype")

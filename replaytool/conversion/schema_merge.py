@@ -14,8 +14,9 @@ from typing import TypeAlias
 
 import numpy as np
 
+from replaytool.casts import exact_cast
 from replaytool.errors import ReplayError
-from replaytool.fields import Array, Coded, in_order, is_under
+from replaytool.fields import Coded, in_order, is_under
 from replaytool.images import image_axes
 from replaytool.schema import TEXT, Kind, Schema, Values, difference
 from replaytool.sources.base import Note
@@ -87,7 +88,8 @@ class SchemaMerger:
             if wanted != TEXT and values.dtype != wanted:
                 wider = Kind(_wider(values.dtype.name, wanted), target[name].shape)
                 if self.is_fixed or any(schema.get(name) == wider for schema in self.schemas):
-                    kept[name] = _cast(np.asarray(values), wanted)
+                    cast = exact_cast(np.asarray(values), wanted)
+                    kept[name] = values if cast is None else cast
         return kept
 
     def check_held(self, where: str, conformed: Schema, target: Schema) -> None:
@@ -138,15 +140,3 @@ def _wider(first: str, second: str) -> str:
     # NumPy would round to float64. Libraries choose uint64 for large seeds, which have no sign.
     are_whole = {np.dtype(first).kind, np.dtype(second).kind} <= {"i", "u"}
     return "uint64" if are_whole and wider.kind == "f" else wider.name
-
-
-def _cast(values: Array, dtype: str) -> Array:
-    """The values in another dtype, or as they are if any would change."""
-    if values.dtype.kind == "c" and np.dtype(dtype).kind != "c":
-        return values
-    with np.errstate(all="ignore"):
-        cast = values.astype(dtype)
-        # Comparing alone would round both sides alike, and going back alone would undo a wrap.
-        back = (cast if values.dtype.kind == "c" else cast.real).astype(values.dtype)
-    is_equal = all(np.array_equal(each, values, equal_nan=True) for each in (cast, back))
-    return cast if is_equal else values

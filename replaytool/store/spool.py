@@ -16,7 +16,7 @@ import numpy as np
 
 from replaytool.errors import ArgumentError, ReplayError
 from replaytool.fields import Array, Coded, is_observation
-from replaytool.layout.checksums import crc32c
+from replaytool.layout.checksums import crc32c, extend_episode_checksum
 from replaytool.layout.shards import as_bytes
 from replaytool.schema import TEXT, Schema, Values, difference, kinds_of, schema_of
 from replaytool.store import disk
@@ -252,13 +252,13 @@ class Spool:
         offset = self._write(data)
         episode.extents.extend((stream, len(self._files) - 1, offset, len(data)))
         kind = episode.schema[name]
-        values = np.frombuffer(data, kind.stored_dtype)
-        if kind.dtype == TEXT:
-            values = self._vocabularies[name].hashes(values)
-        elif name == "reward":
+        hashes = self._vocabularies[name].hashes() if kind.dtype == TEXT else None
+        if name == "reward" and hashes is None:
+            values = np.frombuffer(data, kind.stored_dtype)
             with np.errstate(all="ignore"):
                 episode.total_reward += float(sum_rows(values.real))
-        episode.checksums[stream // 2] = crc32c(values, episode.checksums[stream // 2])
+        column = stream // 2
+        episode.checksums[column] = extend_episode_checksum(episode.checksums[column], data, hashes)
 
     def _store_frames(self, episode: OpenEpisode, name: str, stream: int, values: Values) -> None:
         assert not isinstance(values, Coded)
@@ -268,8 +268,9 @@ class Spool:
         for chunk in chunks:
             offset = self._write(chunk)
             episode.extents.extend((stream, len(self._files) - 1, offset, len(chunk)))
+        column = stream // 2
         for data in content:
-            episode.checksums[stream // 2] = crc32c(data, episode.checksums[stream // 2])
+            episode.checksums[column] = extend_episode_checksum(episode.checksums[column], data)
         is_final = stream % 2
         frames = frames._replace(range=ValueRange()) if is_final else frames
         episode.frames[name] = episode.frames[name].join(frames)

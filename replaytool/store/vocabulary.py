@@ -15,7 +15,7 @@ class Vocabulary:
     def __init__(self, words: Iterable[str] = ()) -> None:
         self.words: list[str] = []
         self._codes: dict[str, int] = {}
-        self._hashes = bytearray()
+        self._hashes = word_hashes([])  # which grows by doubling, so its end may be unused
         self._last: tuple[tuple[str, ...], Array] | None = None
         self.lookup(words)
 
@@ -31,16 +31,18 @@ class Vocabulary:
         codes: Array = self._last[1][values.codes]
         return codes
 
-    def hashes(self, codes: Array) -> Array:
-        """What checksums cover in place of the codes, which differ from store to store."""
-        return np.frombuffer(self._hashes, "<u4")[codes]
+    def hashes(self) -> Array:
+        """Return the hash of each word, by its code."""
+        return self._hashes[: len(self.words)]
 
     def _code(self, word: str) -> int:
         code = self._codes.get(word)
         if code is None:
             code = self._codes[word] = len(self.words)
             self.words.append(word)
-            self._hashes += word_hashes([word]).tobytes()
+            if code == len(self._hashes):
+                self._hashes = np.resize(self._hashes, 2 * code + 1)
+            self._hashes[code] = word_hashes([word])[0]
         return code
 
 

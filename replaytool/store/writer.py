@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from replaytool.arguments import as_array, flag
+from replaytool.casts import exact_cast
 from replaytool.errors import ArgumentError, ArgumentTypeError, close_or_warn
 from replaytool.fields import BLOCK_BYTES, Array, flatten, is_observation
 from replaytool.schema import TEXT
@@ -254,11 +255,10 @@ class Writer:
             )
         kind = self._recording.schema.get(name)
         dtype = kind.dtype if kind else "float64" if name == "reward" else array.dtype
-        if dtype == TEXT:
+        if dtype == TEXT or dtype == array.dtype:
             return array
-        with np.errstate(all="ignore"):
-            cast = array.astype(dtype)
-        return cast if np.array_equal(cast, array, equal_nan=True) else array
+        cast = exact_cast(array, dtype)
+        return array if cast is None else cast
 
 
 def _flag(name: str, value: Any) -> bool:

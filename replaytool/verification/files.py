@@ -15,12 +15,11 @@ from replaytool.errors import DamagedStoreError, ReplayError, damaged_store
 from replaytool.fields import BLOCK_BYTES, Array
 from replaytool.layout import manifest as layout
 from replaytool.layout.arrays import ArraySpec
-from replaytool.layout.checksums import crc32c, word_hashes
+from replaytool.layout.checksums import extend_episode_checksum, word_hashes
 from replaytool.layout.manifest import METADATA, Manifest
 from replaytool.layout.shards import Shard
 from replaytool.layout.tables import Tables
 from replaytool.reader.columns import Column
-from replaytool.schema import CODE_DTYPE
 from replaytool.store.transaction import work_folder
 from replaytool.version_errors import tolerating
 from replaytool.wording import counted, list_some
@@ -249,14 +248,11 @@ class _EpisodeSums:
         spans = (np.maximum(each[first:last] - offset, 0).tolist() for each in (starts, stops))
         sums = []
         for running, start, stop in zip(self.values[first:last].tolist(), *spans, strict=True):
-            data = piece[start:stop]
-            if self._hashes is not None:
-                data = self._hashes.take(data.view(CODE_DTYPE), mode="clip")
-            sums.append(crc32c(data, running))
+            sums.append(extend_episode_checksum(running, piece[start:stop], self._hashes))
         self.values[first:last] = sums
 
     def feed_file(self, starts: Array, stops: Array, offset: int, file: Array) -> None:
         """As `feed`, for the lossy frame that would lie at `offset` once decoded."""
         episode = stops.searchsorted(offset, "right")
         if starts[episode] <= offset:
-            self.values[episode] = crc32c(file, int(self.values[episode]))
+            self.values[episode] = extend_episode_checksum(int(self.values[episode]), file)

@@ -9,7 +9,7 @@ import numpy as np
 from replaytool.errors import BadReplayError, DamagedStoreError
 from replaytool.fields import Coded
 from replaytool.jpeg import Jpegs
-from replaytool.layout.checksums import crc32c, word_hashes
+from replaytool.layout.checksums import extend_episode_checksum, word_hashes
 from replaytool.layout.codecs import Jpeg
 from replaytool.layout.manifest import METADATA, is_store
 from replaytool.reader.columns import Column
@@ -121,14 +121,15 @@ class _Copier:
             if codec := self._jpeg.get(name):
                 files = columns[name].files(start, stop)
                 block[name] = Jpegs(files, codec.frame_shape, None, codec.quality, is_stored=True)
-                sums[name] = crc32c(b"".join(files), sums[name])
+                sums[name] = extend_episode_checksum(sums[name], b"".join(files))
                 continue
             block[name] = rows = columns[name].read(start, stop)
             if words := self._words.get(name):
                 if not 0 <= rows.min() <= rows.max() < len(words):
                     raise self._mismatch(episode, name)
-                block[name], rows = Coded(rows, words), self._hashes[name][rows]
-            sums[name] = crc32c(np.ascontiguousarray(rows), sums[name])
+                block[name] = Coded(rows, words)
+            data = np.ascontiguousarray(rows)
+            sums[name] = extend_episode_checksum(sums[name], data, self._hashes.get(name))
         return block
 
     def _mismatch(self, episode: Episode, name: str) -> DamagedStoreError:
