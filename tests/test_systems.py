@@ -2,6 +2,7 @@
 
 import errno
 import itertools
+import json
 import multiprocessing
 import operator
 import os
@@ -38,8 +39,10 @@ from replaytool import (
     system,
     verify,
 )
+from replaytool.errors import InUseError
 from replaytool.layout.names import field_paths, is_inside
 from replaytool.store import recording
+from replaytool.store.transaction import Transaction, has_waiting_episodes, work_folder
 
 IN_USE = "a program has it open, and Windows cannot replace"
 
@@ -216,6 +219,65 @@ def committed(out):
     create_store(out, append=True).close()
     assert verify(out).remarks == [] and os.listdir(out.parent) == [out.name]
     return lengths(open_store(out))
+
+
+def stored_manifest(path):
+    return json.loads((path / "zarr.json").read_bytes())["attributes"]["replaytool"]
+
+
+def leave_waiting_episodes_as_0_2_0_did(out, mode):
+    """Write a store with 5 steps, and by hand a work folder in which an episode of 6 waits."""
+    write_store(out, [5])
+    staged = shutil.copytree(out, out.with_name("staged.zarr"))
+    write_store(staged, [6], first=1, **{mode: True})
+    published = stored_manifest(out)["checksum"]
+    record = {
+        "base": published if mode == "append" else None,
+        "manifest": stored_manifest(staged),
+        "progress": published,
+    }
+    for metadata in list(staged.rglob("zarr.json")):
+        metadata.unlink()  # only shards are staged
+    work = out.with_name(".out.zarr.partial")
+    (work / "scratch").mkdir(parents=True)
+    staged.rename(work / "store")
+    (work / "postponed").write_text(json.dumps(record))
+
+
+@pytest.mark.parametrize(("mode", "expected"), [("append", [5, 6]), ("overwrite", [6])])
+def test_episodes_that_release_0_2_0_left_waiting_are_published(out, mode, expected):
+    leave_waiting_episodes_as_0_2_0_did(out, mode)
+    assert has_waiting_episodes(out)
+    assert committed(out) == expected
+    assert not has_waiting_episodes(out)
+
+
+def test_a_damaged_record_of_waiting_episodes_stops_the_next_writer(out):
+    leave_waiting_episodes_as_0_2_0_did(out, "append")
+    (work_folder(out) / "postponed").write_text("{")
+    before = files_of(out.parent)
+    with pytest.raises(ReplayError, match="partial: recorded episodes"):
+        create_store(out, append=True)
+    assert files_of(out.parent) == before
+
+
+@pytest.mark.parametrize("mode", ["append", "overwrite"])
+def test_waiting_episodes_are_recorded_where_release_0_2_0_looks_for_them(out, monkeypatch, mode):
+    """That release would delete episodes that were described anywhere else."""
+
+    def blocked(transaction):
+        if transaction.manifest != transaction.base:
+            raise InUseError("a reader has the store open")
+
+    write_store(out, [5])
+    with monkeypatch.context() as patch, pytest.raises(InUseError):
+        patch.setattr(Transaction, "commit", blocked)
+        write_store(out, [6], first=1, **{mode: True})
+    record = json.loads((out.with_name(".out.zarr.partial") / "postponed").read_bytes())
+    published = stored_manifest(out)["checksum"]
+    assert record.pop("manifest")["num_steps"] == (11 if mode == "append" else 6)
+    assert record == {"base": published if mode == "append" else None, "progress": published}
+    assert committed(out) == ([5, 6] if mode == "append" else [6])
 
 
 @windows_only

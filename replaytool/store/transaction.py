@@ -1,7 +1,21 @@
-"""Growing a store out of sight, and publishing the result in one step.
+"""Changing a store without readers seeing it, and then publishing the change in one step.
 
-Work happens in a hidden folder beside the store. Its `store/` holds just the files that differ
-from the published ones: everything for a new store, and the last shards for an append.
+Conversions, writers and `add_field` each hold one `Transaction`. Its work happens in a hidden work
+folder beside the store, `.NAME.partial`. Files there are "staged", and those at the store's own
+path are "published". The work folder holds:
+
+    lock       The file that keeps a second writer out.
+    scratch/   Spool files, and files that are still being written.
+    store/     The staged files: everything for a new store, and the last shards for an append.
+    old/, new/ The two stores of an overwrite, on a system that cannot swap folders in one step.
+    journal    A conversion's last checkpoint. It may be discarded, because the sources remain.
+    postponed  The record of "waiting episodes": recorded episodes that could not be published,
+               because Windows cannot replace a file that a reader has open. They exist nowhere
+               else, so the next writer must publish them or refuse to start.
+
+The last two files share a format, but must stay separate and keep their names. A flag inside
+`journal` would not protect waiting episodes: release 0.2.0 deletes a journal that it cannot resume,
+along with the staged files, and a flag cannot be read from a damaged file.
 """
 
 import json
@@ -20,9 +34,16 @@ from replaytool.layout.tables import Tables, checked_tables
 from replaytool.store import disk
 from replaytool.store.lock import Lock
 
+_CHECKPOINT_FILE = "journal"
+_WAITING_FILE = "postponed"
+
 
 class Journal(NamedTuple):
-    """What an earlier run had staged at its last checkpoint, and on top of which store."""
+    """A record of what an earlier run had staged, and on top of which published store.
+
+    In a checkpoint, `progress` is whatever the conversion saved. In the record of waiting episodes,
+    it is the checksum of the store that was at the path, which an overwrite is allowed to replace.
+    """
 
     manifest: Manifest
     progress: Any
@@ -35,7 +56,12 @@ def work_folder(path: Path) -> Path:
 
 def postponement(path: Path) -> Path:
     """The file that exists while recorded episodes wait for a store's readers to let go."""
-    return work_folder(path) / "postponed"
+    return work_folder(path) / _WAITING_FILE
+
+
+def has_waiting_episodes(path: Path) -> bool:
+    """Return whether the store's work folder holds recorded episodes that await publishing."""
+    return (work_folder(path) / _WAITING_FILE).exists()
 
 
 def check_output(path: Path, overwrite: bool, append: bool) -> bool:
@@ -69,8 +95,11 @@ class Transaction:
             check_output(path, overwrite, append)
         work = work_folder(path)
         self.scratch = work / "scratch"
-        self._staged, self._aside, self._journal = work / "store", work / "old", work / "journal"
-        self._successor, self._postponed = work / "new", postponement(path)
+        self._staged = work / "store"
+        self._aside = work / "old"
+        self._successor = work / "new"
+        self._checkpoint_file = work / _CHECKPOINT_FILE
+        self._waiting_file = work / _WAITING_FILE
         self._lock = Lock(work, path)
         self.base: Manifest | None = None
         self.manifest: Manifest | None = None
@@ -86,27 +115,28 @@ class Transaction:
             disk.rename(self._aside, self.path)
         if self._successor.exists():
             self._replace_in_place()
-        if self._postponed.exists():
-            self._publish_postponed()
+        if has_waiting_episodes(self.path):
+            self._publish_waiting_episodes()
 
     def commit_or_postpone(self) -> None:
         """If a reader is in the way, the staged store is kept for this writer or the next."""
-        if self._postponed.exists():
-            self._postpone()  # so that it describes whatever the commit below publishes
+        if has_waiting_episodes(self.path):
+            # The record must describe whatever the commit below publishes, in case we then die.
+            self._record_waiting_episodes()
         try:
             self.commit()
         except InUseError:
-            self._postpone()
+            self._record_waiting_episodes()
             raise
-        if self._postponed.exists():
-            disk.remove(self._postponed)
+        if has_waiting_episodes(self.path):
+            disk.remove(self._waiting_file)
 
-    def _postpone(self) -> None:
-        self._record(self._postponed, _checksum_of(self.path))
+    def _record_waiting_episodes(self) -> None:
+        self._record(self._waiting_file, _checksum_of(self.path))
 
-    def _publish_postponed(self) -> None:
+    def _publish_waiting_episodes(self) -> None:
         """Any doubt is an error, since these episodes exist nowhere else."""
-        journal, overwrite = _read_journal(self._postponed), self._overwrite
+        journal, overwrite = _read_journal(self._waiting_file), self._overwrite
         if not (journal and self.is_published(journal.manifest)):
             if not journal:
                 raise self._stranded("their record cannot be read")
@@ -121,18 +151,20 @@ class Transaction:
             self.manifest, self._overwrite = journal.manifest, True
             self.commit()
         self.base, self.manifest, self._overwrite = None, None, overwrite
-        disk.remove(self._postponed)
+        disk.remove(self._waiting_file)
 
     def _stranded(self, reason: str) -> ReplayError:
         return ReplayError(
-            f"{self._postponed.parent}: recorded episodes wait here, but {reason}",
+            f"{self._waiting_file.parent}: recorded episodes wait here, but {reason}",
             remedy="Mend that and run again, or delete this folder to give them up",
         )
 
     @property
     def has_work(self) -> bool:
         """Whether anything is here that a later run could use."""
-        return self._journal.exists() or (self.scratch.is_dir() and any(self.scratch.iterdir()))
+        return self._checkpoint_file.exists() or (
+            self.scratch.is_dir() and any(self.scratch.iterdir())
+        )
 
     def begin(self) -> None:
         """Check the output, and take the published store as the starting point of an append."""
@@ -145,7 +177,7 @@ class Transaction:
 
     def checkpoint(self, progress: Any) -> None:
         """Record the staged store with the caller's progress, for `journal` to find."""
-        self._record(self._journal, progress)
+        self._record(self._checkpoint_file, progress)
 
     def _record(self, path: Path, progress: Any) -> None:
         record = {
@@ -157,7 +189,7 @@ class Transaction:
         disk.sync_folders(path.parent)
 
     def journal(self) -> Journal | None:
-        return _read_journal(self._journal)
+        return _read_journal(self._checkpoint_file)
 
     def resume(self, journal: Journal) -> bool:
         """Carry on from a journal, if its base and all its files are still there."""
@@ -179,7 +211,7 @@ class Transaction:
     def forget(self, spools_too: bool = False) -> None:
         """Drop whatever is staged."""
         spools = list(self.scratch.iterdir()) if spools_too else []
-        for path in (self._journal, self._staged, self._aside, *spools):
+        for path in (self._checkpoint_file, self._staged, self._aside, *spools):
             disk.remove(path)
         self.manifest = self.base
 
@@ -304,8 +336,8 @@ class Transaction:
         """Release the lock. The journal goes last, so that it outlives all it describes."""
         try:
             is_between_renames = self._aside.exists() and not os.path.lexists(self.path)
-            if not (keep_work or is_between_renames or self._postponed.exists()):
-                for path in (self.scratch, self._staged, self._aside, self._journal):
+            if not (keep_work or is_between_renames or has_waiting_episodes(self.path)):
+                for path in (self.scratch, self._staged, self._aside, self._checkpoint_file):
                     disk.remove(path)
         finally:
             self._lock.release()
