@@ -133,7 +133,7 @@ def atari(folder: Path) -> None:
         return same_rows(arrays, rows) | stacks
 
     ours = store.transitions(stack=4).batches(32, epochs=None)
-    race("Atari, 32 stacks with successors", folder, ours, choose, 0.9)
+    race("Atari, 32 stacks with next observations", folder, ours, choose, 0.9)
 
 
 def sequences(folder: Path) -> None:

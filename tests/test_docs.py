@@ -67,6 +67,10 @@ def blocks(text):
     ]
 
 
+FIRST_PAGES = ["README.md", "docs/tutorial.md"]
+LATER_PAGES = [p for p in PAGES if blocks(read(p)) and p.name not in ("README.md", "tutorial.md")]
+
+
 def write_lerobot(root, episodes=2, length=40):
     steps = np.arange(episodes * length)
     joints = np.sin(steps[:, None] / 9 + np.arange(6)).astype(np.float32)
@@ -160,7 +164,7 @@ def slurm_job():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:(?!page|replaytool)")
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(read(p))], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", LATER_PAGES, ids=lambda page: page.name)
 @pytest.mark.slow
 def test_every_block_runs(page, inputs, tmp_path, monkeypatch):
     if "RecordVectorEpisodes(" in read(page) and not gymnasium_states_autoreset_mode():
@@ -231,9 +235,21 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
 
 
-def test_the_readme_lists_every_page():
-    readme = read(ROOT / "README.md")
-    assert [page.name for page in PAGES[1:] if f"](docs/{page.name}) |" not in readme] == []
+def test_the_readme_and_the_index_list_every_page():
+    names = [page.name for page in PAGES[1:]]
+    readme = read(ROOT / "README.md").partition("## Documentation")[2]
+    assert [name for name in names if f"](docs/{name})" not in readme] == []
+    index = read(ROOT / "docs/index.md")
+    assert [name for name in names if f"]({name}) |" not in index] == ["index.md"]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:(?!page|replaytool)")
+@pytest.mark.parametrize("name", FIRST_PAGES)
+@pytest.mark.slow
+def test_the_first_pages_run_in_an_empty_folder(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    if missed := run_page(name, read(ROOT / name)):
+        pytest.skip(f"ran all but the blocks that need {', '.join(sorted(missed))}")
 
 
 def test_every_flag_format_and_public_name_is_documented():
@@ -241,5 +257,6 @@ def test_every_flag_format_and_public_name_is_documented():
         p.opts[-1] for c in main.commands.values() for p in c.params if p.opts[-1].startswith("-")
     ]
     for page, names in {"commands": flags, "sources": FORMATS, "api": replaytool.__all__}.items():
-        text = read(ROOT / f"docs/{page}.md")
-        assert [name for name in names if name not in text] == []
+        spans = re.findall(r"`([^`\n]+)`", read(ROOT / f"docs/{page}.md"))
+        documented = {span.split()[0] for span in spans if span.strip()}
+        assert [name for name in names if name not in documented] == []
