@@ -1,4 +1,36 @@
-"""Convert reinforcement-learning replays once, then read them with nothing to clean up."""
+"""Convert recorded reinforcement-learning episodes once, then read training batches from them.
+
+replaytool reads "replays" (files of episodes from Minari, D4RL, LeRobot, RLlib, MineRL and many
+others) and writes a "store": a Zarr folder with one array for each field, such as "action" or
+"observation/image". A batch is a dict of NumPy arrays. Reading starts no worker processes, and
+there is nothing to close.
+
+    import replaytool
+
+    replaytool.convert("replays/", "data.zarr")
+    store = replaytool.open_store("data.zarr")
+    for batch in store.transitions().batches(256):
+        print(batch["action"].shape, batch["reward"].mean())
+
+To make a store:
+    inspect        Preview how replays would be read, without writing anything.
+    convert        Convert replays into a store.
+    create_store   Write episodes from your own code.
+    add_field      Add a computed field to an existing store.
+    verify         Check a store for damage, and compare it with its replays.
+
+To use a store:
+    open_store     Open a `Store`, which gives episodes, transitions and sequences of steps.
+    mix            Draw batches from several stores.
+    normalize      Scale a batch with the statistics of a store.
+    export         Write a store in another library's format.
+
+For online training, `ReplayBuffer` is a replay buffer that lives on disk. `replaytool.compat` has
+adapters for Gymnasium, Stable-Baselines3 and other libraries.
+
+Errors derive from `ReplayError`, and warnings from `ReplayWarning`. Call `help` on any of these
+names for details, or run `replaytool --help` for the command line.
+"""
 
 from typing import TYPE_CHECKING, Any
 
@@ -63,7 +95,7 @@ __all__ = [
     "verify",
 ]
 
-# The writing half loads on first use, so that a training process pays for NumPy alone.
+# These names are imported on first use, so that a process that only reads imports only NumPy.
 _LAZY = {
     "Finding": "replaytool.verification.files",
     "Format": "replaytool.sources.base",

@@ -1,4 +1,8 @@
-"""Checking the arguments that users pass."""
+"""Validation of the arguments that users pass to public functions.
+
+Most functions here take an argument's name and its value. They return the value as a plain Python
+or NumPy type, or raise an error that names the argument.
+"""
 
 import operator
 import os
@@ -14,97 +18,125 @@ import numpy.typing as npt
 
 from replaytool.errors import ArgumentError, ArgumentTypeError, OutOfRangeError
 from replaytool.versions import to_array
+from replaytool.wording import short_repr
 
 T = TypeVar("T")
 Names: TypeAlias = str | Iterable[str]
 
-_NOT_LOCAL = re.compile(r"^\w+://|\0")
+_URL = re.compile(r"\w+://")
 
 
 def is_flag(value: Any) -> bool:
-    """Whether this is a bool of Python or of an array library. Some would pass for 0 or 1."""
+    """Return whether a value is a bool of Python or of an array library, and so not a number."""
     return isinstance(value, bool) or "bool" in str(getattr(value, "dtype", ""))
 
 
 def integer(name: str, value: Any, least: int | None = 0, most: int | None = None) -> int:
-    """`value` as an int, if it is a whole number within the inclusive limits."""
+    """Return `value` as an int, checking that it is an integer within the inclusive limits."""
     try:
         number = operator.index(None if is_flag(value) else value)  # type: ignore[arg-type]
     except TypeError:
-        raise ArgumentTypeError(f"{name} must be a whole number, not {value!r}.") from None
+        raise ArgumentTypeError(f"{name} must be an integer, not {short_repr(value)}.") from None
     if least is not None and number < least:
-        raise ArgumentError(f"{name}={number} is too small. The least it can be is {least}.")
+        raise ArgumentError(f"{name}={number} is too small. It must be at least {least}.")
     if most is not None and number > most:
-        raise ArgumentError(f"{name}={number} is too large. The most it can be is {most}.")
+        raise ArgumentError(f"{name}={number} is too large. It must be at most {most}.")
     return number
 
 
 def fraction(name: str, value: Any) -> float:
-    """`value` as a float, if it is from 0 to 1."""
+    """Return `value` as a float, checking that it is from 0 to 1."""
     if not isinstance(value, Real) or is_flag(value):
-        raise ArgumentTypeError(f"{name} must be a number from 0 to 1, not {value!r}.")
+        raise ArgumentTypeError(f"{name} must be a number from 0 to 1, not {short_repr(value)}.")
     if not 0 <= float(value) <= 1:
-        raise ArgumentError(f"{name}={value}. It must be from 0 to 1.")
+        raise ArgumentError(f"{name}={value} is out of range. It must be from 0 to 1.")
     return float(value)
 
 
 def flag(name: str, value: Any, remedy: str) -> bool:
-    """Python's own truth would make True of `[False, False]`, and of "False"."""
+    """Return `value` as a bool, checking that it is a single bool or number.
+
+    A plain `bool(value)` would turn both `[False, False]` and "False" into True.
+    """
     if type(value) is bool:
         return value
     array = as_array(name, value)
     if array.size != 1 or array.dtype.kind not in "biuf":
-        raise ArgumentTypeError(f"{name} is one True or False", remedy=remedy)
+        cause = f"{name} must be one True or False value, not {short_repr(value, 60)}"
+        raise ArgumentTypeError(cause, remedy=remedy)
     return bool(array.item())
 
 
 def as_array(name: str, value: Any) -> npt.NDArray[Any]:
+    """Return `value` as a NumPy array, or raise an error that names it."""
     try:
         return to_array(value)
     except (RuntimeError, TypeError, ValueError) as error:
-        raise ArgumentError(f"{name!r} cannot be made into an array: {error}") from error
+        raise ArgumentError(
+            f"{short_repr(name)} cannot be made into an array ({error}). "
+            "Pass a NumPy array, a number, or nested lists of equal lengths."
+        ) from error
 
 
 def position(what: str, index: Any, count: int) -> int:
-    """`index` into `count` things, with negative numbers counted from the end."""
-    number = integer(f"The {what} number", index, least=None)
+    """Return `index` as a position among `count` items. A negative index counts from the end.
+
+    `what` names the items in errors, such as "episode".
+    """
+    number = integer(f"The {what} index", index, least=None)
     if not -count <= number < count:
-        raise OutOfRangeError(f"There is no {what} {number}. They run from 0 to {count - 1}.")
+        if count == 0:
+            raise OutOfRangeError(f"There is no {what} {number}, because there are no {what}s.")
+        raise OutOfRangeError(
+            f"There is no {what} {number}. The valid indices run from 0 to {count - 1}."
+        )
     return number % count
 
 
 def span(what: str, chosen: slice, count: int) -> range:
-    """The positions that a slice picks among `count` things."""
+    """Return the positions that a slice selects among `count` items, which errors call `what`."""
     try:
         return range(count)[chosen]
     except (TypeError, ValueError):
         raise ArgumentError(
-            f"{chosen} picks no {what} numbers. Use whole numbers, and a step other than 0."
+            f"{short_repr(chosen)} is not a valid slice of {what}s. "
+            "Use integers, and a step other than 0."
         ) from None
 
 
 def plain_text(value: T) -> T:
-    """Return a NumPy string as `str`, since its pickle and `repr` differ between NumPy 1 and 2."""
+    """Return a NumPy string as `str`, because NumPy 1 and 2 pickle and print it differently."""
     return cast(T, str(value)) if isinstance(value, np.str_) else value
 
 
 def as_names(argument: str, value: Names) -> list[str]:
+    """Return one string, or an iterable of strings, as a list of plain strings."""
     names = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
     if not all(isinstance(name, str) for name in names):
-        raise ArgumentTypeError(f"{argument} takes a string or a list of strings, not {value!r}.")
+        raise ArgumentTypeError(
+            f"{argument} takes a string or a list of strings, not {short_repr(value)}."
+        )
     return list(map(plain_text, names))
 
 
 def as_path(path: str | os.PathLike[str]) -> Path:
+    """Return a local path as a `Path`, with `~` expanded. URLs are refused."""
     if not isinstance(path, str | os.PathLike):
-        raise ArgumentTypeError(f"Expected a path, not {path!r}.")
-    if _NOT_LOCAL.search(os.fspath(path)):
-        raise ArgumentError(f"{path!r} is not a local path. Download or mount the data first.")
+        raise ArgumentTypeError(f"Expected a path, not {short_repr(path)}. Pass a str or a Path.")
+    text = os.fspath(path)
+    if _URL.match(text):
+        raise ArgumentError(
+            f"{short_repr(text)} is a URL, not a local path. Download or mount the data first."
+        )
+    if "\0" in text:
+        raise ArgumentError(
+            f"{short_repr(text)} is not a local path, because it has a NUL character. Remove it."
+        )
     return Path(os.path.expanduser(path))
 
 
 def matches(episode_id: str, pattern: str) -> bool:
-    """Whether `pattern` fits the id, or a run of its `/`-separated parts.
+    """Return whether a glob matches an episode id, or consecutive `/`-separated parts of it.
 
     The pattern is tried as plain text too, so that brackets in a name need no escaping.
     """

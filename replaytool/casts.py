@@ -1,4 +1,7 @@
-"""Changing an array's dtype without changing any of its values."""
+"""Functions that change an array's dtype, and detect whether that changed any of its values.
+
+The writer, the converter and the replay buffer use them, so that no value is silently rounded.
+"""
 
 import numpy as np
 import numpy.typing as npt

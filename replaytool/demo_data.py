@@ -1,4 +1,8 @@
-"""Small replays in MineRL's format, for the demo: an agent that turns and walks to a beacon."""
+"""Synthetic replays in MineRL's format, which `replaytool demo` writes and then converts.
+
+In each episode an agent turns towards a beacon and walks to it. As in MineRL, an episode is a
+folder with its arrays in `rendered.npz`, its frames in `recording.mp4`, and a `metadata.json`.
+"""
 
 import json
 from pathlib import Path
@@ -10,13 +14,17 @@ from replaytool.show.clip import write_clip
 
 ENVIRONMENT = "MineRLNavigateDense-v0"
 _BUTTONS = ("attack", "back", "jump", "left", "right", "sneak", "sprint")
-_SIZE, _FPS, _LEAD_IN = 64, 20, 7
+_SIZE = 64  # the height and width of a frame
+_FPS = 20
+_LEAD_IN = 7  # MineRL's videos have extra frames before the first step
+_BEACON_COLOUR = (70, 230, 225)
 
 
 def write_replays(root: Path, count: int = 6) -> None:
+    """Write `count` episodes into the existing folder `root`. They are the same on every call."""
     (root / "VERSION").write_text("3\n")
     for number in range(count):
-        arrays, frames = _play(np.random.default_rng(number))
+        arrays, frames = _simulate_episode(np.random.default_rng(number))
         length = len(arrays["reward"])
         folder = root / ENVIRONMENT / f"v3_demo_player-{number}_0-{length}"
         folder.mkdir(parents=True, exist_ok=True)
@@ -35,8 +43,10 @@ def write_replays(root: Path, count: int = 6) -> None:
         (folder / "metadata.json").write_text(json.dumps(metadata))
 
 
-def _play(random: np.random.Generator) -> tuple[dict[str, Array], Array]:
-    angles, distances = [random.uniform(-150, 150)], [random.uniform(15, 40)]
+def _simulate_episode(random: np.random.Generator) -> tuple[dict[str, Array], Array]:
+    """Return one episode's arrays, under MineRL's names, and its frames."""
+    angles = [random.uniform(-150, 150)]
+    distances = [random.uniform(15, 40)]
     turns, walks = [], []
     while distances[-1] > 2:
         turns.append(float(np.clip(0.1 * angles[-1], -4, 4) + random.normal(0, 1)))
@@ -53,10 +63,13 @@ def _play(random: np.random.Generator) -> tuple[dict[str, Array], Array]:
         "action$place": np.full(length, "none"),
         **{f"action${button}": np.zeros(length, np.int64) for button in _BUTTONS},
     }
-    return arrays, np.stack([_view(*state) for state in zip(angles, distances, strict=True)])
+    return arrays, np.stack(
+        [_render_frame(*state) for state in zip(angles, distances, strict=True)]
+    )
 
 
-def _view(angle: float, distance: float) -> Array:
+def _render_frame(angle: float, distance: float) -> Array:
+    """Draw the sky, hills, ground and beacon, given the beacon's angle and distance."""
     y, x = np.mgrid[:_SIZE, :_SIZE] - _SIZE / 2
     bearing = x - angle
     hills = -4 - 3 * np.sin(np.radians(bearing) * 5) - 2 * np.sin(np.radians(bearing) * 11)
@@ -65,9 +78,6 @@ def _view(angle: float, distance: float) -> Array:
     frame[y > hills] = 95, 125, 110
     frame[y > 0] = 90, 155, 60
     frame[(y > 0) & ((40 / np.maximum(y, 1) - distance) % 4 < 2)] = 80, 140, 55
-    frame[(abs(bearing) < 24 / distance) & (-70 / distance < y) & (y < 40 / distance)] = (
-        70,
-        230,
-        225,
-    )
+    is_beacon = (abs(bearing) < 24 / distance) & (-70 / distance < y) & (y < 40 / distance)
+    frame[is_beacon] = _BEACON_COLOUR
     return frame

@@ -1,4 +1,9 @@
-"""The errors a user can meet."""
+"""The exceptions and the warning that replaytool raises, and helpers that build common ones.
+
+Every exception derives from `ReplayError`. Most also derive from the built-in exception that a
+caller would expect, so `except KeyError` or `except OSError` works too. A "replay" is a source
+file of recorded episodes, and a "store" is the Zarr folder that replays are converted into.
+"""
 
 import difflib
 import warnings
@@ -10,17 +15,35 @@ from typing import Any
 from replaytool import system
 from replaytool.lazy import late_import
 from replaytool.versions import import_advice
+from replaytool.wording import short_repr
+
+_MIN_SIMILARITY = 0.65  # which one wrong letter in a name of three letters still reaches
 
 
 class ReplayError(Exception):
-    """A failure that says where, what, and what to do.
+    """The base class of replaytool's errors.
 
-    Where a caller may have better advice, the `remedy` is given apart from the `cause`.
+    The message says where the problem is, what happened, and what to do next.
+
+    Args:
+        cause: What went wrong. With a `remedy`, it has no final full stop. Without one, it is
+            the whole message.
+        *more: Further arguments for `Exception`.
+        remedy: What to do about it, as a sentence without its full stop.
+
+    Attributes:
+        cause: The message without the remedy, so that a caller with better advice can reuse it.
+        remedy: The advice, or "" if it was not given separately.
     """
 
     def __init__(self, cause: object = "", *more: object, remedy: str = "") -> None:
+        # An optional sentence, such as that of `did_you_mean`, leaves a space when it is empty.
+        if isinstance(cause, str):
+            cause = cause.rstrip(" ")
+        remedy = remedy.strip(" ")
         super().__init__(f"{cause}. {remedy}." if remedy else cause, *more)
-        self.cause, self.remedy = str(cause), remedy
+        self.cause = str(cause)
+        self.remedy = remedy
 
     def __str__(self) -> str:
         # KeyError would quote the message.
@@ -30,7 +53,12 @@ class ReplayError(Exception):
 class ReplayWarning(UserWarning):
     """A warning that replaytool gives through Python's `warnings` module.
 
-    Its `code` names the kind of warning, and stays the same when the text is reworded.
+    Args:
+        text: The message.
+        code: A name for this kind of warning, such as "buffer-capacity-reduced".
+
+    Attributes:
+        code: The name of this kind of warning. It stays the same when the text is reworded.
     """
 
     def __init__(self, text: str, code: str | None = None) -> None:
@@ -39,11 +67,11 @@ class ReplayWarning(UserWarning):
 
 
 class ArgumentError(ReplayError, ValueError):
-    """An argument has a value that cannot work."""
+    """An argument has an invalid value."""
 
 
 class ArgumentTypeError(ReplayError, TypeError):
-    """An argument is the wrong kind of thing."""
+    """An argument has the wrong type."""
 
 
 class UnknownNameError(ReplayError, KeyError):
@@ -51,7 +79,7 @@ class UnknownNameError(ReplayError, KeyError):
 
 
 class OutOfRangeError(ReplayError, IndexError):
-    """No episode or sequence has this number."""
+    """The index of an episode, a sequence or a transition is out of range."""
 
 
 class NotFoundError(ReplayError, FileNotFoundError):
@@ -59,7 +87,7 @@ class NotFoundError(ReplayError, FileNotFoundError):
 
 
 class ExistsError(ReplayError, FileExistsError):
-    """The output path is taken."""
+    """Something already exists at the output path."""
 
 
 class DiskError(ReplayError, OSError):
@@ -75,66 +103,106 @@ class MissingExtraError(ReplayError, ImportError):
 
 
 class DamagedStoreError(ReplayError):
-    """A file of a store is missing, changed, or belongs to another store."""
+    """A file of a store or a replay buffer is missing, was changed, or belongs to another one."""
 
 
 class BadReplayError(ReplayError):
-    """One replay is unusable. These are the errors that `--skip-bad` steps over."""
+    """One replay cannot be converted. These are the errors that `--skip-bad` skips."""
 
 
 class ReaderError(ReplayError):
-    """A format's own code failed. That says nothing about the replay, so it is never skipped."""
+    """The code that reads a format failed. The replay may be valid, so it is never skipped."""
 
 
 def damaged_store(path: object, cause: str) -> DamagedStoreError:
-    remedy = "Restore the store from a copy, or convert the replays again"
+    """Return the error for a damaged file of a store, with advice on how to recover."""
+    remedy = "Restore the store from a backup or, if it was made from replays, convert them again"
     return DamagedStoreError(f"{path}: {cause}", remedy=remedy)
 
 
-def missing_file(path: object, cause: str = "missing") -> ReplayError:
+def missing_file(path: object, cause: str = "the file is missing") -> ReplayError:
+    """Return the error for a file of a store that was not found."""
     return path_too_long(path) or damaged_store(path, cause)
 
 
 def path_too_long(path: object) -> DiskError | None:
-    """For a path that was not found, if its length may be why."""
+    """Return an error if Windows may have failed to find a path because of its length, or None."""
     if not system.is_too_long(path):
         return None
-    remedy = "Use a shorter folder, or turn on the system's setting LongPathsEnabled"
+    remedy = "Use a shorter folder path, or turn on the Windows setting LongPathsEnabled"
     return DiskError(f"{path}: this path is longer than Windows allows", remedy=remedy)
 
 
 def unreadable_file(path: object, error: OSError) -> DiskError:
-    return DiskError(f"{path}: cannot be read ({error.strerror}). Check the disk and permissions.")
+    """Return the error for a file that the operating system refused to read."""
+    return DiskError(
+        f"{path}: the file cannot be read ({error.strerror}). Check its permissions and the disk."
+    )
 
 
 @contextmanager
 def reporting_path_errors() -> Iterator[None]:
-    """Report the system's refusal of a path, where nothing closer to it has."""
+    """Turn an OSError that names a path into a DiskError with advice.
+
+    Public functions use this as a decorator, for the errors that no inner code has explained.
+    """
     try:
         yield
     except OSError as error:
         if isinstance(error, ReplayError) or error.filename is None:
             raise
-        if isinstance(error, FileNotFoundError) and (reason := path_too_long(error.filename)):
-            raise reason from error
+        if isinstance(error, FileNotFoundError):
+            too_long = path_too_long(error.filename)
+            if too_long:
+                raise too_long from error
         remedy = "Check the path and its permissions"
         raise DiskError(f"{error.filename}: {error.strerror}. {remedy}.") from error
 
 
 def close_or_warn(close: Callable[[], None], folder: Path) -> None:
-    """For a finalizer, which has no caller to raise to. Work in a removed `folder` is unwanted."""
+    """Call `close`, and turn a ReplayError into a warning.
+
+    This is for finalizers, which have no caller to raise to. There is no warning if `folder` has
+    been deleted, because the unsaved data is then no longer wanted.
+    """
     try:
         close()
     except ReplayError as error:
         if folder.exists():
-            warnings.warn(str(error), stacklevel=1)
+            warnings.warn(ReplayWarning(str(error), code="close-failed"), stacklevel=1)
 
 
 def did_you_mean(name: str, choices: Iterable[str]) -> str:
-    """A sentence that suggests the choice closest to a mistyped `name`."""
-    return "".join(
-        f"Did you mean {match!r}?" for match in difflib.get_close_matches(name, list(choices), 1, 0)
-    )
+    """Return "Did you mean 'x'?" for the choice that `name` is probably a typo of, or else "".
+
+    `ReplayError` strips spaces from the end of its cause and from both ends of its remedy, so the
+    result can be put there whether or not it is empty.
+    """
+    choices = list(choices)
+    for choice in difflib.get_close_matches(name, choices, 5, _MIN_SIMILARITY):
+        if _is_close(name, choice):
+            return f"Did you mean {short_repr(choice)}?"
+    # The name may be right but for its case or its group, as "frame" for "observation/frame".
+    ending = f"/{name}".lower()
+    same_name = [choice for choice in choices if f"/{choice}".lower().endswith(ending)]
+    if len(same_name) == 1:
+        return f"Did you mean {short_repr(same_name[0])}?"
+    return ""
+
+
+def _is_close(name: str, choice: str) -> bool:
+    """Return whether two names are still similar without the leading groups that they share.
+
+    Otherwise the long prefix would make any two names under "observation/" look alike.
+    """
+    name_parts = name.split("/")
+    choice_parts = choice.split("/")
+    while name_parts and choice_parts and name_parts[0] == choice_parts[0]:
+        del name_parts[0], choice_parts[0]
+    if not name_parts or not choice_parts:  # one is a group that contains the other
+        return True
+    matcher = difflib.SequenceMatcher(None, "/".join(choice_parts), "/".join(name_parts))
+    return matcher.ratio() >= _MIN_SIMILARITY
 
 
 def require(module: str, extra: str) -> Any:
@@ -147,8 +215,9 @@ def require(module: str, extra: str) -> Any:
         )
         if is_absent:
             raise MissingExtraError(
-                f"This needs {module}, which comes with the extra replaytool[{extra}]. "
-                f'In replaytool\'s checkout, run: pip install ".[{extra}]"'
+                f"This needs {module}, which is not installed. It comes with the extra "
+                f"replaytool[{extra}]. In the folder of replaytool's source code, run: "
+                f'pip install ".[{extra}]"'
             ) from error
         raise MissingExtraError(
             f"{module}, which replaytool[{extra}] uses, is installed but cannot be imported "

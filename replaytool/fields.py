@@ -1,4 +1,9 @@
-"""Field names: how they nest, and how one selects others."""
+"""The `Field` class, and functions that flatten, nest, sort and select field names.
+
+A field is one named value that every step has, such as "reward". Nested dicts become names with
+slashes: `{"observation": {"image": x}}` has the field "observation/image", which is "under" the
+group "observation". A block is a run of consecutive steps, as arrays with time on the first axis.
+"""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,19 +14,28 @@ import numpy.typing as npt
 
 from replaytool.arguments import Names, as_names
 from replaytool.errors import ArgumentError, UnknownNameError, did_you_mean
+from replaytool.wording import list_some, short_repr
 
 Array: TypeAlias = npt.NDArray[Any]
 Sample: TypeAlias = dict[str, Array]
 
-BLOCK_BYTES = 4 << 20  # the most that a block of steps should hold, wherever steps are streamed
-_FIRST = {"observation": 0, "action": 1, "reward": 2}
+BLOCK_BYTES = 4 << 20  # the target size of a block, wherever steps are streamed
+_GROUP_ORDER = {"observation": 0, "action": 1, "reward": 2}
+_MAX_LISTED_FIELDS = 20
 
 
 @dataclass(frozen=True)
 class Field:
-    """What one step holds under a name. Text is stored as codes that index `categories`.
+    """The description of one value that every step of a store has, as found in `Store.fields`.
 
-    `names` has a label for each element of a step, such as a robot's joints, where they are known.
+    Attributes:
+        name: The field's name, with `/` between nested keys, such as "observation/image".
+        shape: The shape of one step's value, without a time or batch axis.
+        dtype: The NumPy dtype of the values that are read.
+        categories: For a text field, its distinct strings. Batches hold integer codes that index
+            this list, and `decode` turns them back into text. It is None for other fields.
+        codec: How the values are compressed on disk, or "raw" if they are not.
+        names: A label for each element of a step, such as a robot's joints, or None if unknown.
     """
 
     name: str
@@ -32,15 +46,29 @@ class Field:
     names: list[str] | None = field(default=None, compare=False)
 
     def decode(self, codes: npt.ArrayLike) -> Any:
-        """The words of these codes: a string for one, and an array of that shape for several."""
+        """Return the strings that a text field's integer codes stand for.
+
+        Args:
+            codes: One code, or an array of codes, as found in a batch.
+
+        Returns:
+            A string for one code, and otherwise an object array with the shape of `codes`.
+
+        Raises:
+            ValueError: The field does not hold text, or a code is not an index of `categories`.
+        """
         if self.categories is None:
             raise ArgumentError(f"{self.name!r} does not hold text, so it has nothing to decode.")
-        given, count = np.asarray(codes), len(self.categories)
-        if given.size and (
-            given.dtype.kind not in "iu" or not 0 <= given.min() <= given.max() < count
+        array = np.asarray(codes)
+        count = len(self.categories)
+        if array.size and (
+            array.dtype.kind not in "iu" or not 0 <= array.min() <= array.max() < count
         ):
-            raise ArgumentError(f"The codes of {self.name!r} are the whole numbers below {count}.")
-        return np.array(self.categories, object)[given.astype(np.intp)]
+            raise ArgumentError(
+                f"The codes of {self.name!r} must be non-negative integers below {count}. "
+                "Pass this field's values as they were read from the store."
+            )
+        return np.array(self.categories, object)[array.astype(np.intp)]
 
     def __repr__(self) -> str:
         text = "" if self.categories is None else f", {len(self.categories)} categories"
@@ -49,13 +77,28 @@ class Field:
 
 
 class Fields(dict[str, Field]):
+    """A store's fields by name. Looking up an unknown name raises an error that lists them."""
+
     def __missing__(self, name: str) -> Field:
-        raise UnknownNameError(f"There is no field {name!r}. {did_you_mean(str(name), self)}")
+        raise _unknown_field(name, self, self)
+
+
+def _unknown_field(name: str, available: Iterable[str], choices: Iterable[str]) -> UnknownNameError:
+    """Return an error that lists the `available` fields, and may suggest one of the `choices`."""
+    sentences = [f"There is no field {short_repr(name)}."]
+    if suggestion := did_you_mean(str(name), choices):
+        sentences.append(suggestion)
+    if names := [short_repr(field_name) for field_name in available]:
+        sentences.append(f"The fields are: {list_some(names, _MAX_LISTED_FIELDS)}.")
+    return UnknownNameError(" ".join(sentences))
 
 
 @dataclass(frozen=True)
 class Coded:
-    """Text that is already coded. Every category is kept, in order, whether used or not."""
+    """A block of text, held as integer `codes` that index `categories`.
+
+    A store keeps all the categories, in this order, including those that no step uses.
+    """
 
     codes: Array
     categories: tuple[str, ...]
@@ -67,10 +110,12 @@ class Coded:
         return Coded(np.asarray(self.codes[index]), self.categories)
 
     def words(self) -> Array:
+        """Return the strings, as an object array with the shape of `codes`."""
         return np.asarray(np.array(self.categories, dtype=object)[self.codes], dtype=object)
 
 
 def is_under(name: str, parent: str) -> bool:
+    """Return whether `name` is `parent` itself, or is nested inside it."""
     return name == parent or name.startswith(parent + "/")
 
 
@@ -79,21 +124,20 @@ def is_observation(name: str) -> bool:
 
 
 def in_order(names: Iterable[str]) -> list[str]:
-    """Observations, actions, the reward, then the rest: the order of every listing."""
-    return sorted(names, key=lambda name: (_FIRST.get(name.split("/")[0], len(_FIRST)), name))
+    """Return the names in the standard order: observations, actions, the reward, then the rest."""
+    return sorted(
+        names, key=lambda name: (_GROUP_ORDER.get(name.split("/")[0], len(_GROUP_ORDER)), name)
+    )
 
 
 def select_fields(wanted: Names, available: Collection[str]) -> list[str]:
-    """The available fields that the wanted names select: each itself, and all under it."""
+    """Return the available fields that the `wanted` names select. A group selects all under it."""
     chosen: dict[str, None] = {}
     for name in as_names("fields", wanted):
-        matches = [each for each in available if is_under(each, name)]
+        matches = [candidate for candidate in available if is_under(candidate, name)]
         if not matches:
-            groups = {each.split("/")[0] for each in available}
-            raise UnknownNameError(
-                f"There is no field {name!r}. {did_you_mean(name, {*available, *groups})} "
-                f"The fields are: {', '.join(available)}."
-            )
+            groups = {candidate.split("/")[0] for candidate in available}
+            raise _unknown_field(name, available, {*available, *groups})
         chosen.update(dict.fromkeys(matches))
     if not chosen:
         raise ArgumentError("fields is empty. Name at least one field, or pass None for all.")
@@ -101,20 +145,25 @@ def select_fields(wanted: Names, available: Collection[str]) -> list[str]:
 
 
 def flatten(tree: Any, prefix: str = "") -> dict[str, Any]:
-    """The leaves of nested mappings, keyed by their `/`-separated paths."""
+    """Return the leaves of nested mappings, keyed by their `/`-separated paths."""
     if not isinstance(tree, Mapping):
         return {prefix: tree}
     flat: dict[str, Any] = {}
     for key, branch in tree.items():
         for name, leaf in flatten(branch, f"{prefix}/{key}" if prefix else str(key)).items():
             if name in flat:
-                raise ArgumentError(f"The field {name!r} is given twice. Rename one of the two.")
+                raise ArgumentError(
+                    f"The field {short_repr(name)} is given twice. Rename one of the two."
+                )
             flat[name] = leaf
     return flat
 
 
 def nest(leaves: Iterable[tuple[Sequence[str], Any]], mapping: Callable[[], Any] = dict) -> Any:
-    """Nested mappings, from each leaf's keys. A leaf with no keys is the whole."""
+    """Build nested mappings from pairs of a path of keys and a value.
+
+    A value whose path is empty is returned by itself.
+    """
     tree = mapping()
     for keys, leaf in leaves:
         if not keys:

@@ -1,4 +1,7 @@
-"""Recognising image fields, and resizing them."""
+"""Functions that recognise image fields by their shape and dtype, and resize their frames.
+
+They are used by `convert --resize`, `replaytool show`, field statistics and the exporters.
+"""
 
 from functools import lru_cache
 from typing import Any
@@ -8,11 +11,11 @@ import numpy as np
 from replaytool.fields import Array
 
 _WEIGHT_ONE = 2048  # OpenCV's fixed-point scale for 8-bit images
-_BAND_VALUES = 1 << 20
+_BAND_VALUES = 1 << 20  # how many output values are computed at a time
 
 
 def image_axes(shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[int, int] | None:
-    """The height and width axes of one step, if its shape and dtype are those of a picture."""
+    """Return the height and width axes of one step, or None if it does not look like an image."""
     if len(shape) == 2:
         return (0, 1) if dtype == np.uint8 and min(shape) >= 8 else None
     if len(shape) != 3 or not (dtype == np.uint8 or dtype.kind == "f"):
@@ -27,25 +30,26 @@ def image_axes(shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[int, int] 
 
 
 def resize(frames: Array, axes: tuple[int, int], size: tuple[int, int]) -> Array:
-    """Bilinear resize of a stack of frames; for uint8, bit for bit OpenCV's INTER_LINEAR.
+    """Resize a block of frames to `size`, a height and a width, by bilinear interpolation.
 
-    Pretrained models need exactly that filter, and neither FFmpeg nor Pillow has it.
+    `axes` is the result of `image_axes`. For uint8, the result equals OpenCV's INTER_LINEAR bit for
+    bit. Pretrained models need exactly that filter, and neither FFmpeg nor Pillow has it.
     """
     height_axis, width_axis = axes[0] + 1, axes[1] + 1
     if (frames.shape[height_axis], frames.shape[width_axis]) == size:
         return frames
-    top, bottom, down = _taps(frames.shape[height_axis], size[0], clamp_weight=False)
-    left, right, across = _taps(frames.shape[width_axis], size[1], clamp_weight=True)
-    exact = frames.dtype == np.uint8
+    top, bottom, down = _source_pixels(frames.shape[height_axis], size[0], clamp_weight=False)
+    left, right, across = _source_pixels(frames.shape[width_axis], size[1], clamp_weight=True)
+    is_fixed_point = frames.dtype == np.uint8
 
     def weights(fraction: Array, axis: int) -> tuple[Array, Array]:
         fraction = fraction.reshape((-1,) + (1,) * (frames.ndim - 1 - axis))
-        if not exact:
+        if not is_fixed_point:
             return 1 - fraction, fraction
         near, far = np.rint([(1 - fraction) * _WEIGHT_ONE, fraction * _WEIGHT_ONE]).astype(np.int32)
         return near, far
 
-    def line(rows: Array) -> Array:
+    def resize_rows(rows: Array) -> Array:
         picked = frames.take(rows, height_axis)
         near, far = weights(across, width_axis)
         mixed: Array = picked.take(left, width_axis) * near + picked.take(right, width_axis) * far
@@ -54,12 +58,13 @@ def resize(frames: Array, axes: tuple[int, int], size: tuple[int, int]) -> Array
     shape = list(frames.shape)
     shape[height_axis], shape[width_axis] = size
     result = np.empty(shape, frames.dtype)
-    # The sums are wider than the pixels, so large results are made a band of lines at a time.
-    lines = max(1, _BAND_VALUES * size[0] // max(1, result.size))
-    for band in (slice(first, first + lines) for first in range(0, size[0], lines)):
+    # The sums have a wider dtype than the pixels, so a band of rows at a time bounds the memory.
+    band_rows = max(1, _BAND_VALUES * size[0] // max(1, result.size))
+    for first in range(0, size[0], band_rows):
+        band = slice(first, first + band_rows)
         near, far = weights(down[band], height_axis)
-        upper, lower = line(top[band]), line(bottom[band])
-        if exact:
+        upper, lower = resize_rows(top[band]), resize_rows(bottom[band])
+        if is_fixed_point:
             mixed = (((upper >> 4) * near >> 16) + ((lower >> 4) * far >> 16) + 2) >> 2
         else:
             mixed = upper * near + lower * far
@@ -68,8 +73,8 @@ def resize(frames: Array, axes: tuple[int, int], size: tuple[int, int]) -> Array
 
 
 @lru_cache(maxsize=16)
-def _taps(source: int, target: int, clamp_weight: bool) -> tuple[Array, Array, Array]:
-    """For each target pixel: its two source pixels, and the weight of the second."""
+def _source_pixels(source: int, target: int, clamp_weight: bool) -> tuple[Array, Array, Array]:
+    """Return the two source pixels of each target pixel on one axis, and the second's weight."""
     centre = ((np.arange(target, dtype=np.int64) + 0.5) * (1 / (target / source)) - 0.5).astype(
         np.float32
     )

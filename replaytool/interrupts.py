@@ -1,7 +1,8 @@
-"""Making sure that Ctrl-C stops a run.
+"""Signal handling that makes sure that Ctrl-C stops a long operation, such as a conversion.
 
-Python raises KeyboardInterrupt wherever it happens to be. Inside a destructor that is lost, and
-inside a library's callback it becomes some other error. So the signal is also remembered.
+Python raises KeyboardInterrupt in whatever code is running. A destructor swallows it, and a
+library's callback may turn it into some other error. So `catch_interrupts` also records that the
+signal arrived, and long loops call `check` to raise it again.
 """
 
 import signal
@@ -15,16 +16,16 @@ _received = False
 
 
 def check() -> None:
-    """Raise the interrupt again, if there was one. Long loops call this."""
+    """Raise KeyboardInterrupt if an interrupt has arrived and this is the main thread."""
     if _received and threading.current_thread() is threading.main_thread():
         raise KeyboardInterrupt
 
 
 @contextmanager
 def catch_interrupts(*also: signal.Signals) -> Iterator[None]:
-    """After Ctrl-C or one of these signals, the block ends in KeyboardInterrupt.
+    """Make the block end in KeyboardInterrupt after Ctrl-C, or after any signal in `also`.
 
-    A program's own handler of Ctrl-C is left in place.
+    If the program has installed its own handler for Ctrl-C, that handler is left in place.
     """
     global _received
     numbers = [*also]
@@ -33,14 +34,14 @@ def catch_interrupts(*also: signal.Signals) -> Iterator[None]:
     if not numbers or threading.current_thread() is not threading.main_thread():
         yield
         return
-    hook = sys.unraisablehook
+    previous_hook = sys.unraisablehook
 
-    def unless_interrupt(lost: Any) -> None:
-        if not issubclass(lost.exc_type, KeyboardInterrupt):
-            hook(lost)
+    def report_unless_interrupt(unraisable: Any) -> None:
+        if not issubclass(unraisable.exc_type, KeyboardInterrupt):
+            previous_hook(unraisable)
 
-    handlers = {number: signal.signal(number, _stop) for number in numbers}
-    sys.unraisablehook = unless_interrupt
+    previous_handlers = {number: signal.signal(number, _handle_signal) for number in numbers}
+    sys.unraisablehook = report_unless_interrupt
     try:
         yield
         check()
@@ -48,12 +49,13 @@ def catch_interrupts(*also: signal.Signals) -> Iterator[None]:
         check()
         raise
     finally:
-        for number, handler in handlers.items():
+        for number, handler in previous_handlers.items():
             signal.signal(number, handler)
-        sys.unraisablehook, _received = hook, False
+        sys.unraisablehook = previous_hook
+        _received = False
 
 
-def _stop(number: int, frame: object) -> None:
+def _handle_signal(number: int, frame: object) -> None:
     global _received
     _received = True
     raise KeyboardInterrupt

@@ -1,4 +1,9 @@
-"""Frames as JPEG files. A frame is uint8, and grey or RGB, with its channels first or last."""
+"""Encoding and decoding of single frames as JPEG, for image fields that are stored lossily.
+
+A frame is a uint8 array, grey or RGB, with its channels first or last. A "file" here is the bytes
+of one JPEG image. `Jpegs` carries a source's own JPEG files through a conversion, so that a store
+can keep them without encoding them a second time.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,12 +17,13 @@ from replaytool.lazy import late_import
 
 DEFAULT_QUALITY = 90
 MAX_SIDE = 65500
-_FULL_COLOUR_FROM = 95  # at such qualities, halving the colours' resolution would be the main loss
-_LUMA_TABLE = slice(20, 89)  # of a file that `encode` wrote
+# From this quality on, chroma subsampling would be the main loss, so it is turned off.
+_FULL_COLOUR_FROM = 95
+_LUMA_TABLE = slice(20, 89)  # where `encode` puts the quantisation table for brightness
 
 
 def picture_shape(shape: tuple[int, ...]) -> tuple[int, int, int] | None:
-    """The height, width and channels of a frame, if a JPEG file can hold it."""
+    """Return the height, width and channels of a frame, or None if JPEG cannot hold it."""
     if len(shape) == 2:
         shape = (*shape, 1)
     elif is_channel_first(shape):
@@ -32,66 +38,77 @@ def is_channel_first(shape: tuple[int, ...]) -> bool:
 
 
 def encode(frame: Array, quality: int) -> bytes:
-    picture = np.ascontiguousarray(_as_picture(frame))
+    """Return a frame as a JPEG file, at a quality from 1 to 100."""
+    picture = np.ascontiguousarray(_channels_last(frame))
     if picture.shape[2] == 1:
-        return bytes(_library().encode_jpeg(picture, quality, "GRAY", "Gray"))
+        return bytes(_simplejpeg().encode_jpeg(picture, quality, "GRAY", "Gray"))
     subsampling = "444" if quality >= _FULL_COLOUR_FROM else "420"
-    return bytes(_library().encode_jpeg(picture, quality, "RGB", subsampling))
+    return bytes(_simplejpeg().encode_jpeg(picture, quality, "RGB", subsampling))
 
 
 def decode_into(frame: Array, file: bytes | memoryview, order: str = "RGB") -> None:
-    """Raises ValueError for any flaw, even one that viewers would paint over in grey."""
-    picture = _as_picture(frame)
-    room = picture if picture.flags.c_contiguous else None
-    decoded = _library().decode_jpeg(file, order if picture.shape[2] == 3 else "GRAY", buffer=room)
+    """Decode a JPEG file into the array `frame`, with its colour channels in the given order.
+
+    Raises ValueError for any damage, even the kind that image viewers hide by filling in grey.
+    """
+    picture = _channels_last(frame)
+    buffer = picture if picture.flags.c_contiguous else None
+    decoded = _simplejpeg().decode_jpeg(
+        file, order if picture.shape[2] == 3 else "GRAY", buffer=buffer
+    )
     if decoded.shape != picture.shape:
         raise ValueError(f"it has {decoded.shape[0]}x{decoded.shape[1]} pixels")
-    if room is None:
+    if buffer is None:
         picture[:] = decoded
 
 
 def check(file: bytes) -> None:
-    """Finds the flaws that `decode_into` would, in half the time, by decoding to a small size."""
-    _library().decode_jpeg(file, "GRAY", min_height=1, min_width=1)
+    """Raise ValueError for the damage that `decode_into` finds. A small decode halves the time."""
+    _simplejpeg().decode_jpeg(file, "GRAY", min_height=1, min_width=1)
 
 
 def round_trip(frame: Array, file: bytes) -> Array:
-    """What a frame's file decodes to."""
+    """Return the decoded `file`, as a new array with the shape of `frame`."""
     decoded = np.empty(frame.shape, np.uint8)
     decode_into(decoded, file)
     return decoded
 
 
 def stated_shape(file: bytes) -> tuple[int, int, int]:
-    """The height, width and channels in a file's header. Raises ValueError if it has none."""
+    """Return the height, width and channels in a file's header, or raise ValueError."""
     try:
-        height, width, colours, _ = _library().decode_jpeg_header(file)
+        height, width, colours, _ = _simplejpeg().decode_jpeg_header(file)
     except KeyError:
-        raise ValueError("its colours are sampled in an unknown way") from None
+        raise ValueError("it uses an unknown kind of chroma subsampling") from None
     return height, width, {"Gray": 1, "YCbCr": 3, "RGB": 3}.get(colours, 4)
 
 
 def quality_of(file: bytes) -> int | None:
-    """The quality at which `encode` wrote a file."""
-    return _qualities().get(file[_LUMA_TABLE])
+    """Return the quality at which `encode` wrote a file, or None if no quality matches it."""
+    return _quality_by_table().get(file[_LUMA_TABLE])
 
 
 def squared_error(first: Array, second: Array) -> float:
-    """The mean over all values."""
+    """Return the mean squared difference between two uint8 arrays."""
     errors = np.subtract(first, second, dtype=np.int16).reshape(-1)
     return int(np.einsum("i,i", errors, errors, dtype=np.int64)) / errors.size
 
 
 def psnr(mean_squared_error: float) -> float:
+    """Return the peak signal-to-noise ratio of 8-bit images, in decibels."""
     return float(10 * np.log10(255**2 / mean_squared_error)) if mean_squared_error else np.inf
 
 
 @dataclass(frozen=True)
 class Jpegs:
-    """A block of frames that came as JPEG files, which a store may keep. NumPy sees the pixels.
+    """A block of frames that the source held as JPEG files. `np.asarray` gives the pixels.
 
-    A file is None where it would not decode to its frame. Without `pixels`, all are there and
-    known to be sound. A store, whose files are `is_stored`, may know their `quality`.
+    Attributes:
+        files: Each frame's JPEG file, or None where that file would not decode to the frame.
+        frame_shape: The shape of one decoded frame.
+        pixels: The decoded frames. If this is None, every file is present and known to be valid.
+        quality: The quality at which the files were encoded, if they come from a store that knows.
+        is_stored: Whether the files come from a replaytool store.
     """
 
     files: Sequence[bytes | None]
@@ -122,18 +139,19 @@ class Jpegs:
         return np.asarray(pixels, dtype)
 
 
-def _as_picture(frame: Array) -> Array:
+def _channels_last(frame: Array) -> Array:
+    """Return a view of a frame with the axes height, width and channels."""
     if frame.ndim == 2:
         return frame[..., None]
     return frame.transpose(1, 2, 0) if is_channel_first(frame.shape) else frame
 
 
 @cache
-def _qualities() -> dict[bytes, int]:
+def _quality_by_table() -> dict[bytes, int]:
     blank = np.zeros((8, 8), np.uint8)
     return {encode(blank, quality)[_LUMA_TABLE]: quality for quality in range(1, 101)}
 
 
 @cache
-def _library() -> Any:
+def _simplejpeg() -> Any:
     return late_import("simplejpeg")

@@ -1,4 +1,7 @@
-"""Aliases that let the pickles of earlier releases find classes whose modules have since moved."""
+"""Aliases that let the pickles of earlier releases find classes whose modules have since moved.
+
+A pickle names the module of each class in it. Importing replaytool installs these aliases.
+"""
 
 import sys
 from collections.abc import Mapping

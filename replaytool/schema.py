@@ -1,4 +1,9 @@
-"""What fields an episode has, and whether a store can hold them."""
+"""Schemas, which give the dtype and per-step shape of every field of an episode.
+
+The writer, the converter and the replay buffer use this module to find the schema of a block of
+steps (a dict of arrays with time on the first axis), to check that a store can hold it, and to
+describe how two schemas differ.
+"""
 
 import math
 from collections.abc import Mapping
@@ -9,19 +14,20 @@ import numpy as np
 from replaytool.errors import ArgumentError
 from replaytool.fields import Array, Coded, in_order
 from replaytool.jpeg import Jpegs
-from replaytool.wording import list_some
+from replaytool.wording import list_some, short_repr
 
 DTYPES = frozenset(
     {"bool", "float16", "float32", "float64", "complex64", "complex128"}
     | {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
 )
-# No name may be added, or stores that use it could not be appended to.
+# The reader computes these fields, so they cannot be stored. Never add a name here: existing
+# stores that use it could no longer be appended to.
 RESERVED = frozenset(
     {"terminated", "truncated", "is_first", "is_last", "episode_index", "step_index"}
     | {"next_observation", "mask"}
 )
-TEXT = "text"
-CODE_DTYPE = "int64"
+TEXT = "text"  # the `Kind.dtype` of a text field
+CODE_DTYPE = "int64"  # text is stored as integer codes of this dtype
 MAX_FIELDS = 4096
 
 Values: TypeAlias = Array | Coded | Jpegs
@@ -35,10 +41,12 @@ class Kind(NamedTuple):
 
     @property
     def stored_dtype(self) -> str:
+        """The dtype on disk, which for text is that of its integer codes."""
         return CODE_DTYPE if self.dtype == TEXT else self.dtype
 
     @property
     def nbytes(self) -> int:
+        """The uncompressed size of one step, in bytes."""
         return np.dtype(self.stored_dtype).itemsize * math.prod(self.shape)
 
     def __str__(self) -> str:
@@ -51,19 +59,21 @@ _DTYPE_NAMES = {np.dtype(name): name for name in DTYPES}  # `dtype.name` is slow
 
 
 def kind_of(name: str, values: Values) -> Kind:
+    """Return the dtype and per-step shape of some values, or raise if no field can hold them."""
     if isinstance(values, Coded):
         return Kind(TEXT, values.codes.shape[1:])
     dtype = _DTYPE_NAMES.get(values.dtype) or _DTYPE_NAMES.get(values.dtype.newbyteorder())
     if dtype is None and not _is_text(np.asarray(values)):
         raise ArgumentError(
-            f"{name!r} holds {values.dtype} values, and a field takes only numbers, booleans or "
-            "text of one shape",
-            remedy="Convert it, or leave it out",
+            f"{short_repr(name)} holds {values.dtype} values, but a field can hold only numbers, "
+            "booleans or text, with the same shape at every step",
+            remedy="Convert it to one of those, or leave it out",
         )
     return Kind(dtype or TEXT, values.shape[1:])
 
 
 def kinds_of(block: Mapping[str, Values]) -> Schema:
+    """Return the `Kind` of each field of a block, without the further checks of `schema_of`."""
     return {name: kind_of(name, values) for name, values in block.items()}
 
 
@@ -74,39 +84,48 @@ def _is_text(values: Array) -> bool:
 
 
 def schema_of(block: Mapping[str, Values]) -> Schema:
-    """The schema of a block of steps, checked for what no store can hold."""
+    """Return the schema of a block of steps, or raise ArgumentError if no store can hold it."""
     if not 0 < len(block) <= MAX_FIELDS:
         raise ArgumentError(
-            f"There are {len(block)} fields, and a store takes 1 to {MAX_FIELDS}",
-            remedy="Choose other fields",
+            f"There are {len(block)} fields, but a store must have 1 to {MAX_FIELDS}",
+            remedy="Keep fewer fields" if block else "Give at least one field",
         )
     schema = {name: kind_of(name, block[name]) for name in in_order(block)}
     for name, kind in schema.items():
         parts = name.split("/")
         if parts[0] in RESERVED:
             raise ArgumentError(
-                f"{name!r} is a field that the reader computes",
-                remedy=f"Store yours as 'info/{name}'",
+                f"{short_repr(name)} is a field that the reader computes, so it cannot be stored",
+                remedy=f"Give yours another name, such as {short_repr('info/' + name)}",
             )
         if 0 in kind.shape:
-            raise ArgumentError(f"{name!r} has the empty shape {kind.shape}", remedy="Leave it out")
+            raise ArgumentError(
+                f"{short_repr(name)} has the empty shape {kind.shape}, so it holds no values",
+                remedy="Leave it out",
+            )
         for depth in range(1, len(parts)):
-            if (parent := "/".join(parts[:depth])) in schema:
+            parent = "/".join(parts[:depth])
+            if parent in schema:
                 raise ArgumentError(
-                    f"{parent!r} is a field, and also holds {name!r}", remedy="Rename one"
+                    f"{short_repr(parent)} is a field, but also holds {short_repr(name)}, "
+                    "and one name cannot be both a field and a group",
+                    remedy="Rename one of the two",
                 )
     return schema
 
 
 def difference(found: Mapping[str, Any], expected: Mapping[str, Any]) -> str:
-    """How `found` departs from `expected`, to follow a subject such as "the episode"."""
+    """Describe how the schema `found` differs from `expected`, or return "" if they are equal.
+
+    The text follows a subject such as "the episode": "lacks 'reward' and adds 'score'".
+    """
     clauses = [
-        f"has {name!r} as {found[name]}, not {expected[name]}"
+        f"has {short_repr(name)} as {found[name]}, not {expected[name]}"
         for name in found
         if name in expected and found[name] != expected[name]
     ][:3]
-    if missing := [repr(name) for name in expected if name not in found]:
+    if missing := [short_repr(name) for name in expected if name not in found]:
         clauses.append(f"lacks {list_some(missing)}")
-    if extra := [repr(name) for name in found if name not in expected]:
+    if extra := [short_repr(name) for name in found if name not in expected]:
         clauses.append(f"adds {list_some(extra)}")
     return " and ".join(clauses)

@@ -1,4 +1,9 @@
-"""All that depends on the operating system. The two halves below define the same names."""
+"""File, memory and process operations that differ between operating systems.
+
+The rest of replaytool calls these instead of testing the platform. After a few shared functions,
+one branch for POSIX (Linux and macOS) and one for Windows define the same names. The POSIX branch
+documents what each name means, and the Windows branch explains only what is different there.
+"""
 
 import ctypes
 import errno
@@ -28,17 +33,19 @@ _PROC, _CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
 
 
 def address_of(memory: Any) -> int:
+    """Return the memory address of a buffer's first byte."""
     return int(np.frombuffer(memory, np.uint8).ctypes.data)
 
 
 def check_free(path: Path) -> None:
-    if held := held_file(path):
-        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(held))
+    """Raise PermissionError if an open file at or under `path` blocks replacing or removing it."""
+    if open_path := held_file(path):
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(open_path))
 
 
 @cache
 def max_mappings() -> int:
-    """How many memory mappings the kernel allows a process."""
+    """Return how many memory mappings a process may have, or Linux's default if unknown."""
     try:
         return int((_PROC / "sys/vm/max_map_count").read_bytes())
     except (OSError, ValueError):
@@ -46,20 +53,21 @@ def max_mappings() -> int:
 
 
 def usable_cores() -> int:
-    """The cores that this process may run on, within its container's quota of CPU time."""
+    """Return how many cores this process may use, within its container's quota of CPU time."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min([cores or 1, *map(math.ceil, _cpu_quotas())])
 
 
 def _cpu_quotas() -> Iterator[float]:
-    """The quota, in cores, of each control group that holds this process."""
+    """Yield the CPU quota, in cores, of each Linux control group that contains this process."""
     groups = []
     with suppress(OSError):
         groups = [line.split(":", 2) for line in (_PROC / "self/cgroup").read_text().splitlines()]
     for _, controllers, path in groups:
         files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
         group = PurePosixPath(path.lstrip("/"))
-        for folder in (_CGROUPS / controllers / each for each in (group, *group.parents)):
+        for ancestor in (group, *group.parents):
+            folder = _CGROUPS / controllers / ancestor
             with suppress(OSError, ValueError):  # no such file, or "max"
                 quota, period = " ".join((folder / name).read_text() for name in files).split()
                 if int(quota) > 0:
@@ -70,8 +78,9 @@ if sys.platform != "win32":
     import fcntl
     import resource
 
-    STOP_SIGNALS = (signal.SIGTERM,)  # which is how schedulers pre-empt
-    WITHOUT_CTRL_C: dict[str, Any] = {"start_new_session": True}  # for `Popen`
+    STOP_SIGNALS = (signal.SIGTERM,)  # job schedulers send this to pre-empt a job
+    # The arguments of `Popen` that keep the terminal's Ctrl-C from reaching the child.
+    WITHOUT_CTRL_C: dict[str, Any] = {"start_new_session": True}
     MORE_OPEN_FILES = "Allow more open files with `ulimit -n`"
 
     _MAP_FIXED = 0x10  # the same on Linux, macOS and the BSDs; Python does not export it
@@ -81,10 +90,11 @@ if sys.platform != "win32":
     pread, preadv, pwrite = os.pread, os.preadv, os.pwrite
 
     def open_file(path: str | Path, flags: int = os.O_RDONLY) -> int:
+        """Open a file in binary mode, and return its descriptor."""
         return os.open(path, flags, 0o666)
 
     def retry_if_locked(action: Callable[[], T]) -> T:
-        """Do something to a file that another program may have open for a moment."""
+        """Return `action()`. On Windows, retry briefly if another program has the file open."""
         return action()
 
     def replace(source: Path, target: Path) -> None:
@@ -92,7 +102,7 @@ if sys.platform != "win32":
         os.replace(source, target)
 
     def exchange(first: Path, second: Path) -> bool:
-        """Swap two paths in one step. False where the system or file system cannot."""
+        """Swap two paths atomically. Return False if the system or the file system cannot."""
         function = getattr(_libc(), "renameat2", None)
         if function is None:
             return False
@@ -104,10 +114,14 @@ if sys.platform != "win32":
         raise OSError(code, os.strerror(code))
 
     def sync(fd: int) -> None:
-        """On macOS, `fsync` stops at the drive's cache, and not every file system offers more."""
-        if full := getattr(fcntl, "F_FULLFSYNC", None):
+        """Flush a file to the disk.
+
+        On macOS, `fsync` reaches only the drive's cache, so F_FULLFSYNC is used where the file
+        system supports it.
+        """
+        if full_sync := getattr(fcntl, "F_FULLFSYNC", None):
             try:
-                fcntl.fcntl(fd, full)
+                fcntl.fcntl(fd, full_sync)
                 return
             except OSError as error:
                 if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOTTY):
@@ -115,6 +129,7 @@ if sys.platform != "win32":
         os.fsync(fd)
 
     def sync_folder(folder: Path) -> None:
+        """Flush a folder's entries to the disk, so that new and renamed files survive a crash."""
         fd = open_file(folder)
         try:
             sync(fd)
@@ -125,28 +140,34 @@ if sys.platform != "win32":
             os.close(fd)
 
     def held_file(path: Path) -> Path | None:
-        """A file at or under `path` that cannot be replaced or removed, since it is open."""
+        """Return an open file at or under `path` that cannot be replaced or removed, or None.
+
+        Only Windows has such files.
+        """
         return None
 
     def may_be_in_use(error: OSError) -> bool:
-        """Whether a refusal may come from a holder that `held_file` cannot see."""
+        """Return whether an error may come from a use of the path that `held_file` cannot see."""
         return False
 
     def is_too_long(path: object) -> bool:
-        """Whether a path that the system does not find may just be past its limit of length."""
+        """Return whether a path exceeds a length limit that makes the system report it missing."""
         return False
 
     def lock(fd: int) -> bool:
-        """False if another process has it. Unlike `flock`'s, a forked child does not inherit it."""
+        """Lock a file without waiting. Return False if another process holds the lock.
+
+        Unlike a lock from `flock`, this one is not inherited by a forked child.
+        """
         try:
             fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
-            # A file system without locks lets everyone in, as docs/guarantees.md warns.
+            # On a file system without locks every writer succeeds, as docs/guarantees.md warns.
             return error.errno in (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP)
         return True
 
     def unlock(fd: int, path: Path) -> None:
-        """Close a locked file, and remove it without taking it from its next holder."""
+        """Close and delete a lock file, in an order that cannot delete the next holder's lock."""
         with suppress(OSError):
             path.unlink()
         os.close(fd)
@@ -154,20 +175,24 @@ if sys.platform != "win32":
     def map_files(
         files: Iterable[tuple[int, int]], stride: int, total: int
     ) -> list[tuple[mmap.mmap, int]]:
-        """Map the first bytes of each file, given as (fd, size). Returns each one's map and offset.
+        """Memory-map the start of each file, given as (fd, size), and return each (map, offset).
 
-        Here they lie `stride` apart in one map of `total` bytes, and no descriptor stays open.
+        On POSIX the files are mapped `stride` bytes apart inside one map of `total` bytes, and no
+        descriptor stays open. On Windows each file gets a map of its own.
         """
-        span, places = mmap.mmap(-1, total, mmap.MAP_PRIVATE, mmap.PROT_READ), []
-        base, flags = address_of(span), mmap.MAP_SHARED | _MAP_FIXED
+        span = mmap.mmap(-1, total, mmap.MAP_PRIVATE, mmap.PROT_READ)
+        base = address_of(span)
+        flags = mmap.MAP_SHARED | _MAP_FIXED
+        mapped = []
         for offset, (fd, size) in zip(range(0, total, stride), files, strict=False):
             if _libc().mmap(base + offset, size, mmap.PROT_READ, flags, fd, 0) != base + offset:
-                raise OSError(code := ctypes.get_errno(), os.strerror(code))
-            places.append((span, offset))
-        return places
+                code = ctypes.get_errno()
+                raise OSError(code, os.strerror(code))
+            mapped.append((span, offset))
+        return mapped
 
     def give_back(span: mmap.mmap) -> None:
-        """Take a map's pages out of the process's resident memory. They return when touched."""
+        """Drop a map's pages from the process's resident memory. They reload when next read."""
         span.madvise(mmap.MADV_DONTNEED)
 
     def will_need(fd: int, offset: int, size: int) -> None:
@@ -179,27 +204,30 @@ if sys.platform != "win32":
                 os.posix_fadvise(fd, start, length, os.POSIX_FADV_WILLNEED)
 
     def blocks_read() -> int:
-        """A count that grows when this thread's reads reach the disk."""
+        """Return a counter that grows when this thread reads from the disk, and not the cache."""
         return resource.getrusage(_THIS_THREAD).ru_inblock
 
     def max_open_files() -> int:
+        """Return how many files this process may have open at once."""
         allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         return sys.maxsize if allowed == resource.RLIM_INFINITY else allowed
 
     def hold_across_forks(held: "threading.RLock") -> None:
+        """Make every fork wait for this lock, and release it in both processes afterwards."""
         os.register_at_fork(
             before=held.acquire, after_in_parent=held.release, after_in_child=held.release
         )
 
     def is_broken_pipe(error: OSError) -> bool:
+        """Return whether a write failed because the program reading our output has closed it."""
         return isinstance(error, BrokenPipeError)
 
     def command_line(words: Iterable[str]) -> str:
-        """As the user's shell needs them quoted."""
+        """Return the words as one command, quoted for the user's shell."""
         return shlex.join(words)
 
     def expanded(path: Path) -> list[Path]:
-        """What a path on the command line stands for, where the shell leaves wildcards alone."""
+        """Return the paths that a command-line argument matches. POSIX shells expand it for us."""
         return [path]
 
     @cache
@@ -219,12 +247,19 @@ else:
     WITHOUT_CTRL_C: dict[str, Any] = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
     MORE_OPEN_FILES = "Have the program close some of its other files"
 
-    _PAUSES = (0.001, 0.004, 0.015, 0.06, 0.2, 0.7)  # enough to outlast a virus scanner's look
-    _LOCKED_BYTE = 1 << 30  # far past the end, since nobody else may read a locked byte
+    _RETRY_SECONDS = (0.001, 0.004, 0.015, 0.06, 0.2, 0.7)  # enough to outlast a virus scan
+    _LOCKED_BYTE = 1 << 30  # far past the end, because no other process may read a locked byte
     _MAX_FOLDER_CHARACTERS = 247
-    _ACTIVE = re.compile(r'["“”„`\r\n]|(?<=\$)[({]|%(?=.*%)')
-    _DELETE, _SHARE_ALL, _OPEN_EXISTING, _NO_HANDLE = 0x10000, 7, 3, HANDLE(-1).value
-    _ACCESS_DENIED, _SHARING_VIOLATION, _END_OF_FILE = 5, 32, 38
+    _RUNS_INSIDE_QUOTES = re.compile(r'["“”„`\r\n]|(?<=\$)[({]|%(?=.*%)')
+
+    # Constants of the Windows API.
+    _DELETE = 0x10000
+    _SHARE_ALL = 7
+    _OPEN_EXISTING = 3
+    _NO_HANDLE = HANDLE(-1).value
+    _ACCESS_DENIED = 5
+    _SHARING_VIOLATION = 32
+    _END_OF_FILE = 38
 
     class _Overlapped(ctypes.Structure):
         _fields_ = (("status", LPVOID * 2), ("offset", ctypes.c_uint64), ("event", HANDLE))
@@ -237,13 +272,16 @@ else:
     _kernel.VirtualUnlock.argtypes = LPVOID, ctypes.c_size_t
 
     def _transfer(function: Any, fd: int, memory: Any, offset: int) -> int:
-        """The offset goes with the call, so threads can share a file."""
-        size, done = min(memoryview(memory).nbytes, 1 << 30), DWORD()
-        place = ctypes.byref(_Overlapped(offset=offset))
+        """Call ReadFile or WriteFile with an explicit offset, so that threads can share a file."""
+        size = min(memoryview(memory).nbytes, 1 << 30)
+        done = DWORD()
+        overlapped = ctypes.byref(_Overlapped(offset=offset))
         handle = msvcrt.get_osfhandle(fd)
-        succeeded = function(handle, address_of(memory), size, ctypes.byref(done), place)
-        if not succeeded and (code := ctypes.get_last_error()) != _END_OF_FILE:
-            raise ctypes.WinError(code)
+        succeeded = function(handle, address_of(memory), size, ctypes.byref(done), overlapped)
+        if not succeeded:
+            code = ctypes.get_last_error()
+            if code != _END_OF_FILE:
+                raise ctypes.WinError(code)
         return done.value
 
     def preadv(fd: int, buffers: Sequence[Any], offset: int) -> int:
@@ -261,18 +299,19 @@ else:
         return retry_if_locked(lambda: os.open(path, flags | os.O_BINARY, 0o666))
 
     def retry_if_locked(action: Callable[[], T]) -> T:
-        for pause in _PAUSES:
+        for pause in _RETRY_SECONDS:
             with suppress(PermissionError):
                 return action()
-            if pause == _PAUSES[2]:
-                gc.collect()  # a store that is gone may be waiting in a cycle
+            if pause == _RETRY_SECONDS[2]:
+                gc.collect()  # an unused store in a reference cycle may still have the file open
             time.sleep(pause)
         return action()
 
     def replace(source: Path, target: Path) -> None:
         def attempt() -> None:
             if source.is_dir():
-                # Not every file system refuses this itself, and none could finish the job.
+                # Some file systems allow renaming a folder with open files, but none allows
+                # deleting them afterwards, so refuse before anything has changed.
                 check_free(source)
                 if target.is_dir():
                     target.rmdir()
@@ -287,7 +326,7 @@ else:
         os.fsync(fd)
 
     def sync_folder(folder: Path) -> None:
-        """Python cannot open a folder here. NTFS journals its renames, in order."""
+        """Do nothing: Python cannot open a folder here, and NTFS journals its renames in order."""
 
     def held_file(path: Path) -> Path | None:
         for file in path.rglob("*") if path.is_dir() else [path]:
@@ -299,7 +338,8 @@ else:
         return None
 
     def may_be_in_use(error: OSError) -> bool:
-        # A shell's working folder gives the first. A rename over any open file gives the second.
+        # A folder that is a shell's working directory gives a sharing violation. A rename over
+        # any open file gives "access denied".
         is_denied_rename = error.winerror == _ACCESS_DENIED and error.filename2 is not None
         return error.winerror == _SHARING_VIOLATION or is_denied_rename
 
@@ -328,7 +368,7 @@ else:
         return [(mmap.mmap(fd, size, access=mmap.ACCESS_READ), 0) for fd, size in files]
 
     def give_back(span: mmap.mmap) -> None:
-        """Unlocking pages that were never locked reports a failure, and evicts them."""
+        """Evict the pages by unlocking them, which works although it reports a failure."""
         _kernel.VirtualUnlock(address_of(span), len(span))
 
     def will_need(fd: int, offset: int, size: int) -> None:
@@ -345,18 +385,22 @@ else:
 
     def is_broken_pipe(error: OSError) -> bool:
         from_c_runtime = error.errno == errno.EINVAL and not (error.filename or error.winerror)
-        return (from_c_runtime and stat.S_ISFIFO(os.fstat(1).st_mode)) or isinstance(
-            error, BrokenPipeError
-        )
+        if from_c_runtime and stat.S_ISFIFO(os.fstat(1).st_mode):
+            return True
+        return isinstance(error, BrokenPipeError)
 
     def command_line(words: Iterable[str]) -> str:
-        """For both cmd and PowerShell. What either would run even inside quotes becomes `?`."""
-        return " ".join(_quoted(_ACTIVE.sub("?", word)) for word in words)
+        """Quote for both cmd and PowerShell. What either would run inside quotes becomes `?`."""
+        return " ".join(_quoted(_RUNS_INSIDE_QUOTES.sub("?", word)) for word in words)
 
     def _quoted(word: str) -> str:
-        backslashes = word[len(word.rstrip("\\")) :]  # are doubled, or they would escape the quote
+        # Trailing backslashes are doubled, because they would otherwise escape the closing quote.
+        backslashes = word[len(word.rstrip("\\")) :]
         return word if re.fullmatch(r"[\w=./\\:+-]+", word) else f'"{word}{backslashes}"'
 
     def expanded(path: Path) -> list[Path]:
         pattern = str(path).replace("[", "[[]")  # only * and ? are wildcards here
-        return [path] if path.exists() else [*map(Path, sorted(glob.glob(pattern)))] or [path]
+        if path.exists():
+            return [path]
+        matches = [Path(match) for match in sorted(glob.glob(pattern))]
+        return matches or [path]

@@ -1,4 +1,8 @@
-"""Recognising the exceptions that come from a library's version, and so not from a replay."""
+"""Functions that tell whether an exception was caused by the version of an installed library.
+
+The code that reads replays uses them, so that it never reports a valid file as bad, or skips it,
+when the real problem is a library that is too old or too new.
+"""
 
 import re
 import traceback

@@ -1,11 +1,11 @@
-"""Everything that depends on the version of Python or of a library.
+"""Checks and workarounds for everything that depends on the version of Python or of a library.
 
 Three habits keep the rest of the code equal under NumPy 1 and 2:
 
-- Give integer arrays a dtype, since NumPy 1's default on Windows has 32 bits.
+- Give integer arrays a dtype, because NumPy 1's default on Windows has 32 bits.
 - Give a dtype to arithmetic that mixes an array with a NumPy scalar, or a scalar with a Python
-  number, since NumPy 1 chooses the result's dtype by the scalar's value.
-- Keep arrays, NumPy scalars, generators and paths out of pickles, since NumPy 2 and Python 3.13
+  number, because NumPy 1 chooses the result's dtype by the scalar's value.
+- Keep arrays, NumPy scalars, generators and paths out of pickles, because NumPy 2 and Python 3.13
   pickle them under names that earlier versions do not have.
 """
 
@@ -154,7 +154,7 @@ def import_advice(module: str) -> str:
     """Return what to do about a library that is installed, but fails to import."""
     if module.startswith("pyarrow") and version_of("numpy") < (2,):
         return 'With NumPy 1, run: pip install "pyarrow<26"'
-    return "Install a version of it that suits the other libraries, NumPy above all"
+    return "Install a version of it that is compatible with your other libraries, especially NumPy"
 
 
 def video_open_options() -> dict[str, Any]:

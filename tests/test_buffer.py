@@ -1,4 +1,4 @@
-"""`ReplayBuffer`, against a list of all that was added."""
+"""Tests of `ReplayBuffer`. Many compare its samples with a plain list of the added steps."""
 
 import errno
 import gc
@@ -7,6 +7,7 @@ import json
 import os
 import pickle
 import shutil
+from contextlib import contextmanager
 
 import faults
 import numpy as np
@@ -17,9 +18,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 
-from replaytool import ReplayBuffer, ReplayError, open_store, system
+from replaytool import ReplayBuffer, ReplayError, ReplayWarning, open_store, system
 from replaytool.buffer import ring
 from replaytool.buffer.memory import ring_of
+from replaytool.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    DamagedStoreError,
+    DiskError,
+    ExistsError,
+)
 
 
 @pytest.fixture
@@ -32,8 +40,16 @@ def small_segments(monkeypatch):
     monkeypatch.setattr(ring, "LEAST_SEGMENT_ROWS", 4)
 
 
+@contextmanager
+def warns(code, match):
+    """Expect exactly one ReplayWarning, with this code and a text that matches."""
+    with pytest.warns(ReplayWarning, match=match) as caught:
+        yield
+    assert [warning.message.code for warning in caught] == [code]
+
+
 def play(seed, envs=1, oddities=0.1):
-    """Steps whose stacks mostly shift, with endings, resets with no flag, and jumps."""
+    """Yield steps whose stacks mostly shift by one, with endings, unflagged resets and jumps."""
     random = np.random.default_rng(seed)
 
     def frames(count):
@@ -80,7 +96,7 @@ def expected(steps, row, n_step, gamma):
 
 
 def check(buffer, steps, n_step=1, gamma=0.5):
-    """Every row that it should hold is drawn, bit for bit, and no other."""
+    """Check that every row the buffer should hold is sampled bit for bit, and no other row."""
     batch = buffer.sample(20 * len(buffer), n_step, gamma)
     rows, places = np.unique(batch["row_index"], return_index=True)
     assert rows.tolist() == list(range(len(steps)))[-buffer.capacity :]
@@ -120,7 +136,7 @@ def filled(path, count, capacity=1000, **options):
     return buffer, steps
 
 
-def test_a_store_made_of_it_has_the_same_transitions(path, converted):
+def test_a_store_converted_from_a_buffer_has_the_same_transitions(path, converted):
     buffer, _ = filled(path, 300, capacity=250)
     buffer.checkpoint()
     store = converted(path)
@@ -216,7 +232,7 @@ def test_failing_each_write_sync_and_rename(tmp_path, small_segments, monkeypatc
                         buffer.checkpoint()
                         durable = done
             except ReplayError as error:
-                assert "Free some space" in str(error)
+                assert isinstance(error, DiskError) and os.strerror(errno.ENOSPC) in str(error)
         if not carries_on:  # the folder as a kill would have left it
             buffer = ReplayBuffer(shutil.copytree(path, tmp_path / f"killed{failing}"), 6, stack=4)
             assert durable <= ring_of(buffer).stop <= done
@@ -250,44 +266,63 @@ def test_a_pickle_holds_the_steps_and_replaces_nothing(path, small_segments, pro
     for step in steps:
         buffer.add(*step)
     buffer.close()
-    with pytest.warns(UserWarning, match="buffer.restored1"):
+    with warns("buffer-restored-elsewhere", "buffer.restored1"):
         check(pickle.loads(pickled), steps)
     check(ReplayBuffer(path, 10), steps * 2)
     del buffer
     shutil.rmtree(path)
-    check(restored := pickle.loads(pickled), steps)
+    restored = pickle.loads(pickled)
+    check(restored, steps)
     assert restored.path == path
 
 
 @pytest.mark.parametrize("name", ["0.steps", "0.states", "0.frames", "buffer.json"])
 @pytest.mark.parametrize("change", ["flip", "cut"])
-def test_damage_names_its_file(path, name, change):
+def test_damage_names_its_file_and_gives_advice_for_a_buffer(path, name, change):
     filled(path, 9)[0].close()
     data = bytearray((path / name).read_bytes())
-    data[len(data) // 2 :] = bytes([data[len(data) // 2] ^ 1, *data[len(data) // 2 + 1 :]]) * (
-        change == "flip"
-    )
+    middle = len(data) // 2
+    if change == "flip":
+        data[middle] ^= 1
+    else:
+        del data[middle:]
     (path / name).write_bytes(data)
-    with pytest.raises(ReplayError, match=name):
+    with pytest.raises(DamagedStoreError, match=name) as caught:
         ReplayBuffer(path).sample(200)
+    assert "buffer" in caught.value.remedy and "convert" not in caught.value.remedy
+
+
+def test_a_missing_file_gives_advice_for_a_buffer(path):
+    filled(path, 9)[0].close()
+    (path / "0.states").unlink()
+    with pytest.raises(DamagedStoreError, match="0.states.*missing") as caught:
+        ReplayBuffer(path)
+    assert "buffer" in caught.value.remedy and "convert" not in caught.value.remedy
 
 
 @pytest.mark.parametrize(
-    ("call", "message"),
+    ("call", "error", "facts"),
     [
-        (lambda b: b.add([1, 2], 0.5, 0, [1, 2]), "'action' is float64 .*cannot hold unchanged"),
-        (lambda b: b.add([1, 2], 0, 0, [1, 2, 3]), r"'observation' is int64 \(3,\)"),
-        (lambda b: b.add({"x": 1}, 0, 0, {"x": 1}), "lacks 'observation' and adds 'observation/x'"),
-        (lambda b: b.add([1, 2], 0, 0, [1, 2], [True, False]), "one True or False"),
-        (lambda b: b.update_priorities([7], [1]), "No row 7 was ever added"),
-        (lambda b: b.update_priorities([0], [np.nan]), "one finite priority"),
-        (lambda b: ReplayBuffer(b.path.with_name("new")).sample(1), "is empty"),
-        (lambda b: ReplayBuffer(b.path.parent), "is not a replay buffer"),
+        (lambda b: b.add([1, 2], 0.5, 0, [1, 2]), ArgumentError, "'action'.*float64.*int64"),
+        (lambda b: b.add([1, 2], 0, 0, [1, 2, 3]), ArgumentError, r"'observation'.*\(3,\).*\(2,\)"),
+        (
+            lambda b: b.add({"x": 1}, 0, 0, {"x": 1}),
+            ArgumentError,
+            "'observation'.*'observation/x'",
+        ),
+        (lambda b: b.add([1, 2], 0, 0, [1, 2], [True, False]), ArgumentTypeError, "^terminated"),
+        (lambda b: b.update_priorities([7], [1]), ArgumentError, "row_index.* 7"),
+        (lambda b: b.update_priorities([0], [np.nan]), ArgumentError, "priorities.*nan"),
+        (lambda b: b.update_priorities([0], [-2]), ArgumentError, "priorities.*-2"),
+        (lambda b: b.update_priorities([0], [1, 1]), ArgumentError, "row_index.*1.*priorities.*2"),
+        (lambda b: ReplayBuffer(b.path.with_name("new")).sample(1), ArgumentError, "new: .*empty"),
+        (lambda b: ReplayBuffer(b.path.parent), ExistsError, "not a replay buffer"),
     ],
 )
-def test_a_refusal_changes_nothing(path, call, message):
-    (buffer := ReplayBuffer(path)).add([0, 1], 1, 1, [1, 2])
-    with pytest.raises(ReplayError, match=message):
+def test_a_refused_call_changes_nothing(path, call, error, facts):
+    buffer = ReplayBuffer(path)
+    buffer.add([0, 1], 1, 1, [1, 2])
+    with pytest.raises(error, match=facts):
         call(buffer)
     buffer.add([1, 2], True, 0.5, [2, 3])
     assert set(buffer.sample(50, n_step=2, gamma=1)["reward"]) == {1.5, 0.5}
@@ -305,67 +340,68 @@ def test_a_buffer_of_version_1_opens_and_a_newer_one_is_refused(path, converted)
         ReplayBuffer(path)
 
 
-def count(buffer, values):
+def add_numbers(buffer, values):
     for value in values:
         buffer.add(float(value), 0, 0.0, value + 1.0)
     return buffer
 
 
-def held(buffer):
+def observations_in(buffer):
     return sorted(set(buffer.sample(500)["observation"].tolist()))
 
 
 def test_clearing_forgets_what_an_earlier_buffer_had_not_checkpointed(path):
     earlier, later = ReplayBuffer(path, 9), ReplayBuffer(path, 9)
-    count(earlier, range(3))
-    assert held(ReplayBuffer(path)) == [0, 1, 2]
+    add_numbers(earlier, range(3))
+    assert observations_in(ReplayBuffer(path)) == [0, 1, 2]
     with pytest.raises(ReplayError, match="in this program"):
         later.clear()
     del earlier
     later.clear()
-    assert held(count(later, [7])) == [7]
+    assert observations_in(add_numbers(later, [7])) == [7]
 
 
 @pytest.mark.parametrize("saved", [0, 3])
-def test_a_pickle_is_not_joined_by_the_steps_that_came_after_it(path, saved):
-    data = pickle.dumps(buffer := count(ReplayBuffer(path, 9), range(saved)))
-    count(buffer, [5, 6])
-    with pytest.warns(UserWarning, match="restored1"):
+def test_a_loaded_pickle_excludes_the_steps_added_after_it(path, saved):
+    buffer = add_numbers(ReplayBuffer(path, 9), range(saved))
+    data = pickle.dumps(buffer)
+    add_numbers(buffer, [5, 6])
+    with warns("buffer-restored-elsewhere", "restored1"):
         buffer = pickle.loads(data)
-    assert held(count(buffer, [8])) == [*range(saved), 8]
+    assert observations_in(add_numbers(buffer, [8])) == [*range(saved), 8]
 
 
-def test_a_pickle_stands_in_for_a_damaged_folder(path):
-    with count(ReplayBuffer(path, 9), range(3)) as buffer:
+def test_a_pickle_restores_a_buffer_whose_folder_is_damaged(path):
+    with add_numbers(ReplayBuffer(path, 9), range(3)) as buffer:
         data = pickle.dumps(buffer)
     del buffer
     (path / "0.steps").unlink()
-    with pytest.warns(UserWarning, match="restored1"):
-        assert held(pickle.loads(data)) == [0, 1, 2]
+    with warns("buffer-restored-elsewhere", "restored1"):
+        assert observations_in(pickle.loads(data)) == [0, 1, 2]
 
 
 def test_priorities_are_kept_by_a_buffer_that_added_nothing(path):
-    count(ReplayBuffer(path, 9, alpha=1), range(3)).close()
+    add_numbers(ReplayBuffer(path, 9, alpha=1), range(3)).close()
     with ReplayBuffer(path, alpha=1) as buffer:
         buffer.update_priorities([], [])
         buffer.update_priorities([0, 1, 2], [0, 5, 0])
-    assert held(ReplayBuffer(path, alpha=1)) == [1]
-    with pytest.warns(UserWarning, match="alpha"):
+    assert observations_in(ReplayBuffer(path, alpha=1)) == [1]
+    with warns("buffer-priorities-ignored", "alpha=0"):
         ReplayBuffer(path).update_priorities([0], [1])
 
 
-def test_a_folder_keeps_its_capacity_and_a_smaller_one_is_warned_of(path):
-    count(ReplayBuffer(path, 9), range(5)).close()
+def test_a_folder_keeps_its_capacity_and_a_smaller_one_gives_a_warning(path):
+    add_numbers(ReplayBuffer(path, 9), range(5)).close()
     assert ReplayBuffer(path).capacity == 9
-    with pytest.warns(UserWarning, match="oldest 3 steps"):
-        assert held(ReplayBuffer(path, 2)) == [3, 4]
+    with warns("buffer-capacity-reduced", "3 steps .*capacity=2"):
+        assert observations_in(ReplayBuffer(path, 2)) == [3, 4]
 
 
 def test_an_empty_observation_and_an_integer_that_would_be_rounded_are_refused(path):
-    with pytest.raises(ReplayError, match="observation is empty"):
+    with pytest.raises(ArgumentError, match="observation is empty"):
         ReplayBuffer(path).add({}, 0, 0.0, {})
-    with pytest.raises(ReplayError, match="cannot hold unchanged"):
-        count(ReplayBuffer(path, 9), [0]).add(2**53 + 1, 0, 0.0, 0.0)
+    with pytest.raises(ArgumentError, match="'observation'.*int64.*float64"):
+        add_numbers(ReplayBuffer(path, 9), [0]).add(2**53 + 1, 0, 0.0, 0.0)
 
 
 @posix_only("removes open files, and limits their size")
@@ -386,4 +422,4 @@ def test_a_last_checkpoint_that_fails_at_exit_prints_no_traceback(tmp_path, mish
         {mishap}
         """
     printed = python(code, cwd=tmp_path)
-    assert "Traceback" not in printed and printed.count("cannot be written") == warnings
+    assert "Traceback" not in printed and printed.count("ReplayWarning:") == warnings

@@ -1,4 +1,4 @@
-"""Every file of a store, harmed in every way."""
+"""Tests that damage each file of a store in many ways, and check `verify` and the reader."""
 
 import itertools
 import random
@@ -11,6 +11,7 @@ import pytest
 from helpers import cli, contents, episode, mostly_slow, write_npz, write_store
 
 from replaytool import ReplayError, convert, create_store, open_store, verify
+from replaytool.errors import BadReplayError, DamagedStoreError
 from replaytool.verification.files import FileCheck
 
 pytestmark = pytest.mark.usefixtures("small_shards")
@@ -20,7 +21,7 @@ def flipped(data, position, bit=0):
     return data[:position] + bytes([data[position] ^ 1 << bit]) + data[position + 1 :]
 
 
-HARMS = {
+DAMAGES = {
     "deleted": lambda data, _: None,
     "emptied": lambda data, _: b"",
     "one byte short": lambda data, _: data[:-1],
@@ -39,22 +40,24 @@ def read_everything(path, mmap):
 
 
 @pytest.mark.parametrize("compress", [False, True])
-@pytest.mark.parametrize("harm", mostly_slow(HARMS, 8))
-def test_verify_names_each_harmed_file_and_reading_never_invents_values(
-    tmp_path, out, harm, compress
+@pytest.mark.parametrize("damage", mostly_slow(DAMAGES, 8))
+def test_verify_names_each_damaged_file_and_reading_never_invents_values(
+    tmp_path, out, damage, compress
 ):
     convert(write_npz(tmp_path / "data", [70, 80]), out, compress=compress)
     truth, seeded = read_everything(out, True), random.Random(0)
     for path in sorted(path for path in out.rglob("*") if path.is_file()):
         original = path.read_bytes()
         path.unlink()
-        if (harmed := HARMS[harm](original, seeded)) is not None:
-            path.write_bytes(harmed)
+        damaged = DAMAGES[damage](original, seeded)
+        if damaged is not None:
+            path.write_bytes(damaged)
         findings = verify(out).damage
         assert [finding.file for finding in findings] == [str(path)]
         assert str(path) in str(findings[0])
+        assert findings[0].code in ("damaged-shard", "damaged-metadata")
         for mmap in (True, False):
-            if harm.startswith("flipped"):
+            if damage.startswith("flipped"):
                 with suppress(ReplayError):  # raw bits are only checked by verify
                     read_everything(out, mmap)
                 continue
@@ -88,14 +91,14 @@ def test_no_byte_of_a_shard_or_of_the_root_goes_unchecked(out):
         ("episodes/final/observation/mark/c.0", 8, "observation/mark", "run/1"),
     ],
 )
-def test_verify_names_the_field_and_the_very_episode(out, file, offset, field, episode):
+def test_verify_names_the_field_and_the_exact_episode(out, file, offset, field, episode):
     write_store(out, [70, 3, 50])
     (out / file).write_bytes(flipped((out / file).read_bytes(), offset))
     result = cli("verify", out)
     assert result.exit_code == 1
     assert f"{out / file}: " in result.stdout
-    assert result.stdout.endswith(f"Field {field!r}, episode {episode!r}.\n")
-    with pytest.raises(ReplayError, match=f"{episode!r} does not match its checksum"):
+    assert result.stdout.endswith(f"field {field!r} in episode {episode!r}.\n")
+    with pytest.raises(BadReplayError, match=f"{episode!r}.*checksum"):
         convert(out, out.with_name("copy.zarr"))
 
 
@@ -103,7 +106,7 @@ def test_a_damaged_compressed_chunk_is_an_error_naming_the_file(out):
     write_store(out, [70], compress=True)
     path = out / "steps/observation/frame/c.0.0.0"
     path.write_bytes(flipped(path.read_bytes(), 100))
-    with pytest.raises(ReplayError, match=re.escape(f"{path}: chunk 0 is damaged")):
+    with pytest.raises(DamagedStoreError, match=re.escape(str(path)) + ": .*chunk 0"):
         list(open_store(out).sequences(20).batches(4))
 
 
@@ -114,7 +117,7 @@ def test_a_damaged_compressed_chunk_is_an_error_naming_the_file(out):
 def test_a_foreign_file_of_the_right_size_is_noticed(tmp_path, out, origin):
     write_store(out, [200]), write_store(tmp_path / "twin.zarr", [200], first=1)
     shutil.copy(tmp_path / origin, out / "steps/observation/frame/c.0.0.0")
-    with pytest.raises(ReplayError, match="frame.c.0.0.0: belongs to another store or field"):
+    with pytest.raises(DamagedStoreError, match="frame.c.0.0.0: .*(another|different) store"):
         open_store(out).sequences(5)[0]
 
 
@@ -123,7 +126,7 @@ def test_a_file_cut_short_under_a_positional_reader_is_an_error(out):
     episode = open_store(out, mmap=False).episodes[0]
     episode["reward"]
     (out / "steps/reward/c.0").write_bytes(b"1234")
-    with pytest.raises(ReplayError, match="cut short while it was being read"):
+    with pytest.raises(DamagedStoreError, match="reward.c.0: .*while it was being read"):
         episode["reward"]
 
 
@@ -134,36 +137,48 @@ def test_nan_infinity_and_stray_files_are_reported_but_are_not_damage(out):
     (out / "notes.txt").touch()
     result = cli("verify", out)
     assert result.exit_code == 0
-    assert (
-        "2 NaN values and 1 infinite value. Field 'reward', episode 'episode_1'." in result.stdout
-    )
+    non_finite, stray = verify(out).remarks
+    assert (non_finite.code, stray.code) == ("non-finite-values", "stray-files")
+    assert (non_finite.field_name, non_finite.episodes) == ("reward", ["episode_1"])
+    assert "2 NaN values and 1 infinite value" in result.stdout
     assert "notes.txt" in result.stdout
     assert "1 to 2, 3 not finite" in cli("stats", out).stdout
 
 
 @pytest.mark.parametrize(
-    ("change", "message"),
+    ("change", "code", "fact"),
     [
-        (lambda a: a["reward"].put(4, 9), "step 4 differs"),
-        (lambda a: a["action"].put(2, "é"), "step 2 differs"),
-        (lambda a: a["observation/mark"].put(-1, 0), "final observation differs"),
-        (lambda a: a.update(terminated=np.array(True)), "ending differs"),
-        (lambda a: a.update(seed=np.array(1)), "metadata differs"),
-        (lambda a: a.update({k: v[:-1] for k, v in a.items()}), "has 6 steps, not the 5"),
-        (lambda a: a.update(reward=a["reward"].astype(float) + 0.1), "'reward' as float64"),
+        (lambda a: a["reward"].put(4, 9), "different-step", "step 4"),
+        (lambda a: a["action"].put(2, "é"), "different-step", "step 2"),
+        (
+            lambda a: a["observation/mark"].put(-1, 0),
+            "different-final-observation",
+            "'observation/mark'",
+        ),
+        (lambda a: a.update(terminated=np.array(True)), "different-ending", "terminated"),
+        (lambda a: a.update(seed=np.array(1)), "different-metadata", "metadata"),
+        (lambda a: a.update({k: v[:-1] for k, v in a.items()}), "different-length", "6 steps.* 5"),
+        (
+            lambda a: a.update(reward=a["reward"].astype(float) + 0.1),
+            "different-fields",
+            "'reward'.*float64",
+        ),
     ],
 )
-def test_verify_against_finds_a_changed_replay(tmp_path, out, change, message):
+def test_verify_against_finds_a_changed_replay(tmp_path, out, change, code, fact):
     data = write_npz(tmp_path / "data", [5, 6])
     convert(data, out)
-    assert "Equal to the replays: 2 episodes" in cli("verify", out, "--against", data).stdout
+    result = cli("verify", out, "--against", data)
+    assert result.exit_code == 0 and "2 episodes" in result.stdout
     with np.load(data / "ep1.npz") as saved:
         arrays = dict(saved)
     change(arrays)
     np.savez(data / "ep1.npz", **arrays)
     result = cli("verify", out, "--against", data)
     assert result.exit_code == 1
-    assert message in result.stdout and "ep1.npz" in result.stdout
+    assert "ep1.npz" in result.stdout
+    findings = [finding for finding in verify(out, data).damage if finding.code == code]
+    assert len(findings) == 1 and re.search(fact, str(findings[0]))
 
 
 def test_verify_against_finds_missing_and_extra_episodes_even_after_a_move(tmp_path, out):
@@ -171,12 +186,37 @@ def test_verify_against_finds_missing_and_extra_episodes_even_after_a_move(tmp_p
     moved = (tmp_path / "data").rename(tmp_path / "moved")
     assert verify(out, write_npz(moved, [4], first=9)).ok
     (write_npz(moved, [4], first=2) / "ep0.npz").unlink()
-    assert [finding.episodes for finding in verify(out, moved).damage] == [["ep2"], ["ep0"]]
+    missing, extra = verify(out, moved).damage
+    assert (missing.code, missing.episodes) == ("missing-episodes", ["ep2"])
+    assert (extra.code, extra.episodes) == ("extra-episodes", ["ep0"])
+    assert "--append" in missing.message
+
+
+def test_append_is_not_suggested_for_a_missing_episode_with_other_fields(tmp_path, out):
+    data = write_npz(tmp_path / "data", [5, 6])
+    convert(data, out)
+    with np.load(data / "ep1.npz") as saved:
+        np.savez(data / "ep2.npz", **{name: saved[name] for name in saved if name != "action"})
+    [finding] = verify(out, data).damage
+    assert (finding.code, finding.episodes) == ("missing-episodes", ["ep2"])
+    assert "--append" not in finding.message
+
+
+def test_an_unreadable_metadata_file_is_not_called_damaged(out):
+    write_store(out, [5])
+    path = out / "steps/reward/zarr.json"
+    path.unlink()
+    path.mkdir()
+    [finding] = verify(out).damage
+    assert (finding.code, finding.file) == ("unreadable-file", str(path))
+    assert "permissions" in finding.message
 
 
 @pytest.mark.parametrize("compress", [False, ["action", "observation"]])
 @pytest.mark.parametrize("folder", ["steps/observation/mark", "episodes/final/observation/mark"])
-def test_sound_files_of_two_copies_do_not_make_a_sound_store(tmp_path, out, folder, compress):
+def test_verify_notices_intact_shards_from_another_copy_of_the_store(
+    tmp_path, out, folder, compress
+):
     write_store(out, [5], compress=compress)
     other = shutil.copytree(out, tmp_path / "other.zarr")
     for path, first in ((out, 4), (other, 8)):
@@ -184,9 +224,10 @@ def test_sound_files_of_two_copies_do_not_make_a_sound_store(tmp_path, out, fold
     shutil.copytree(other / folder, out / folder, dirs_exist_ok=True)
     [finding] = verify(out).damage
     assert (finding.field_name, finding.episodes) == ("observation/mark", ["run/4"])
+    assert finding.code == "wrong-episode-checksum"
 
 
-def test_appends_while_a_store_is_verified_are_no_damage(out, small_shards, monkeypatch):
+def test_appends_during_verify_are_not_damage(out, small_shards, monkeypatch):
     write_store(out, [5])
     numbers, damage = itertools.count(1), FileCheck.damage
 
@@ -198,14 +239,14 @@ def test_appends_while_a_store_is_verified_are_no_damage(out, small_shards, monk
     assert (verdict.damage, verdict.remarks) == ([], []) and next(numbers) > 10
 
 
-def test_an_overwrite_while_a_store_is_verified_is_called_that(out):
+def test_an_overwrite_during_verify_is_reported_as_an_overwrite(out):
     write_store(out, [5])
-    with pytest.raises(ReplayError, match="overwritten while it was checked"):
+    with pytest.raises(ReplayError, match="out.zarr: .*overwritten"):
         verify(out, on_progress=lambda _, done: done == 1 and write_store(out, [5], overwrite=True))
 
 
 @pytest.mark.parametrize("table", ["returns", "metadata.jsonl"])
-def test_nor_do_their_episode_tables(tmp_path, out, table):
+def test_verify_notices_intact_episode_tables_from_another_copy_of_the_store(tmp_path, out, table):
     write_store(out, [5])
     other = shutil.copytree(out, tmp_path / "other.zarr")
     for path, number in ((out, 1), (other, 22)):

@@ -19,7 +19,6 @@ from replaytool import (
     Format,
     Goal,
     ReplayBuffer,
-    ReplayError,
     convert,
     create_store,
     normalize,
@@ -27,7 +26,7 @@ from replaytool import (
     verify,
     versions,
 )
-from replaytool.errors import BadReplayError, MissingExtraError, ReaderError, require
+from replaytool.errors import ArgumentError, BadReplayError, MissingExtraError, ReaderError, require
 from replaytool.sources.base import Steps, Task
 from replaytool.sources.errors import expecting
 
@@ -61,7 +60,7 @@ def test_long_sums_are_rounded_as_by_the_newest_numpy(out):
     assert found == [-42697.435863482555, -0.4269615497883319, 288.44427888400406]
 
 
-def test_statistics_of_large_channels_first_images_are_rounded_likewise(out):
+def test_statistics_of_large_channels_first_images_are_rounded_as_by_the_newest_numpy(out):
     frames = np.random.default_rng(0).random((2, 3, 320, 320))
     found = store_of(out, observation=frames).statistics()["observation"]
     assert [found["mean"].tolist(), found["std"].tolist()] == [
@@ -103,7 +102,7 @@ def test_python_ints_are_kept_as_int64(out, tmp_path):
 
 @pytest.mark.parametrize("ragged", [[[1], [1, 2]], [1, [2]], [np.zeros(2), np.zeros(3)]])
 def test_lists_of_unequal_lengths_are_refused_without_a_warning(out, ragged):
-    with pytest.raises(ReplayError, match="'action' cannot be made into an array"):
+    with pytest.raises(ArgumentError, match="'action'.* array"):
         store_of(out, action=ragged)
 
 
@@ -149,7 +148,7 @@ def test_verify_says_which_reader_it_used_and_either_finds_a_difference(tmp_path
     convert(source := write_npz(tmp_path / "data", [5, 3]), out)
     assert verify(out).reader is None
     assert verify(out, source).reader == ("replaytool" if is_old else "zarr-python")
-    assert ("replaytool's own reader" in cli("verify", out, "--against", source).stdout) == is_old
+    assert ("own reader" in cli("verify", out, "--against", source).stdout) == is_old
     steps = dict(np.load(source / "ep1.npz"))
     steps["reward"][1] += 1
     np.savez(source / "ep1.npz", **steps)
@@ -196,7 +195,7 @@ def test_a_librarys_version_is_not_blamed_on_a_replay(tmp_path, out, failure, is
         failure()
 
     format = Format("own", lambda files, options: [Task("a", files, read)])
-    with pytest.raises(ReaderError, match="version of an installed library"):
+    with pytest.raises(ReaderError, match="version of .*library"):
         convert(write_npz(tmp_path / "data", [3]), out, format=format, skip_bad=True)
     assert not out.exists()
 
@@ -215,7 +214,7 @@ def test_a_file_from_a_newer_library_is_read_or_refused_but_never_skipped(tmp_pa
     try:
         report = convert(ROOT / "tests/newer_files" / name, tmp_path / "a.zarr", skip_bad=True)
     except MissingExtraError as error:
-        assert "a newer version may have written it" in str(error)
+        assert name in str(error) and ("h5py" in error.remedy or "pyarrow" in error.remedy)
     else:
         assert (report.num_steps, report.skipped) == (4, [])
 
@@ -235,7 +234,7 @@ def test_zarr_checksums_are_checked_with_any_numcodecs(tmp_path, converted, out)
     chunk = write_zarr_3(source := tmp_path / "a.zarr", ["crc32c"])
     assert values(converted(source), "action").tolist() == [0, 1, 2, 3, 4, 5]
     chunk.write_bytes(b"\1" + chunk.read_bytes()[1:])
-    with pytest.raises(BadReplayError, match="does not match its checksum"):
+    with pytest.raises(BadReplayError, match="checksum"):
         convert(source, out)
 
 
@@ -247,5 +246,5 @@ def test_a_zstd_stream_of_unknown_size_is_read_or_blamed_on_numcodecs(tmp_path, 
     if versions.decodes_zstd_of_unknown_size():
         assert values(converted(source), "action").tolist() == [0, 1, 2, 3, 4, 5]
     else:
-        with pytest.raises(ReaderError, match="numcodecs is 0.16.2 or later"):
+        with pytest.raises(ReaderError, match="numcodecs.*0.16.2"):
             convert(source, out, skip_bad=True)

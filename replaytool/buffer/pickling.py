@@ -1,4 +1,8 @@
-"""Pickling a buffer. A pickle that only named its files would go stale as they are dropped."""
+"""Saving a replay buffer's files in a pickle, and restoring them to a folder.
+
+The pickle contains the files themselves. One that only named them would soon be useless, because a
+running buffer deletes its old files.
+"""
 
 import mmap
 import pickle
@@ -7,50 +11,61 @@ from pathlib import Path
 from typing import Any
 
 from replaytool.buffer import segments
-from replaytool.buffer.ring import Ring, settle
-from replaytool.errors import DamagedStoreError
+from replaytool.buffer.ring import Ring, checkpoint_writer
+from replaytool.errors import DamagedStoreError, ReplayWarning
 from replaytool.store import disk
 from replaytool.store.lock import Lock
 
-Files = dict[str, Any]
+Files = dict[str, Any]  # the contents of each file, by its name
 
 
 def files_of(ring: Ring, protocol: int) -> Files:
-    """The checkpoint's files. From protocol 5 on, they go into the pickle with no copy."""
+    """Return the last checkpoint's files. From pickle protocol 5 on, they are mapped, not read."""
     logs = (log for segment in ring.segments for log in segment.logs.values() if log.size)
     if protocol < 5:
         return {log.path.name: log.read(0, log.size) for log in logs}
     maps = {log.path.name: mmap.mmap(log.fd, log.size, access=mmap.ACCESS_READ) for log in logs}
-    return {name: pickle.PickleBuffer(each) for name, each in maps.items()}
+    return {name: pickle.PickleBuffer(mapped) for name, mapped in maps.items()}
 
 
 def restored(path: Path, saved: dict[str, Any] | None, files: Files) -> Path:
-    """A folder that holds just what was pickled. What has come since is never replaced."""
-    place, copies = path, 0
-    while not _can_serve(place, saved):
+    """Return a folder that holds exactly the pickled buffer, writing its files if necessary.
+
+    `saved` is the pickled manifest. Newer steps are never overwritten: if `path` has changed or is
+    damaged, the buffer goes to `<path>.restored<n>`, with a warning.
+    """
+    folder = path
+    copies = 0
+    while not _can_restore_into(folder, saved):
         copies += 1
-        place = path.with_name(f"{path.name}.restored{copies}")
-    if saved is not None and segments.read_manifest(place) is None:
-        lock = Lock(place, place)
+        folder = path.with_name(f"{path.name}.restored{copies}")
+    if saved is not None and segments.read_manifest(folder) is None:
+        lock = Lock(folder, folder)
         try:
             for name in filter(segments.is_own_file, files):
-                disk.put(place / name, files[name], place)
-            segments.write_manifest(place, saved)
+                disk.put(folder / name, files[name], folder)
+            segments.write_manifest(folder, saved)
         finally:
             lock.release()
     if copies:
-        warnings.warn(
-            f"{path}: has changed since it was saved, so the saved buffer is in {place}. "
-            "Use that path from now on.",
-            stacklevel=2,
+        text = (
+            f"{path}: the folder has changed or been damaged since this buffer was pickled, so "
+            f"the pickled steps were restored to {folder} instead. Use that path from now on."
         )
-    return place
+        warnings.warn(ReplayWarning(text, code="buffer-restored-elsewhere"), stacklevel=2)
+    return folder
 
 
-def _can_serve(folder: Path, saved: dict[str, Any] | None) -> bool:
-    """Whether it is empty, or is sound and holds the same. A folder of other files is refused."""
-    settle(folder)
+def _can_restore_into(folder: Path, saved: dict[str, Any] | None) -> bool:
+    """Return whether a folder is empty, or holds an intact copy of the pickled checkpoint.
+
+    Raises ExistsError for a folder of unrelated files.
+    """
+    checkpoint_writer(folder)
     try:
-        return segments.read_manifest(folder) in (None, saved) and bool(Ring(folder, None))
+        if segments.read_manifest(folder) not in (None, saved):
+            return False
+        Ring(folder, None)  # opening it checks the files
     except DamagedStoreError:
         return False
+    return True

@@ -1,38 +1,44 @@
-"""Drawing rows in proportion to their priorities."""
+"""The sum tree that a replay buffer uses to sample steps in proportion to their priorities."""
 
 import numpy as np
 
 from replaytool.buffer.step_layout import PRIORITY
 from replaytool.fields import Array
 
-_FAN = 32
+_CHILDREN = 32  # of each node; a wide, shallow tree needs few NumPy calls
 
 
 class Priorities:
-    """A tree of sums with many children a node, which NumPy walks for a whole batch at once.
+    """The priorities of a buffer's rows, in a tree that NumPy descends for a whole batch at once.
 
-    Each sum is computed afresh from its children, so rounding errors do not build up.
+    A row uses the leaf, or slot, `row % capacity`. `_sums` holds `priority ** alpha` and the sums
+    above it, level by level, and `_maxima` holds the plain priorities and their maxima. Each sum is
+    recomputed from its children, so rounding errors do not accumulate.
     """
 
     def __init__(self, capacity: int, alpha: float) -> None:
-        self._capacity, self._alpha = capacity, alpha
-        sizes = [-(-capacity // _FAN)]
+        self._capacity = capacity
+        self._alpha = alpha
+        sizes = [-(-capacity // _CHILDREN)]
         while sizes[-1] > 1:
-            sizes.append(-(-sizes[-1] // _FAN))
-        self._sums, self._peaks = ([np.zeros((n, _FAN)) for n in sizes] for _ in range(2))
+            sizes.append(-(-sizes[-1] // _CHILDREN))
+        self._sums = [np.zeros((size, _CHILDREN)) for size in sizes]
+        self._maxima = [np.zeros((size, _CHILDREN)) for size in sizes]
         self._unsaved = np.zeros(capacity, bool)
         self._stop = 0
 
     @property
     def greatest(self) -> float:
-        return float(self._peaks[-1].max())
+        """The highest priority of any row."""
+        return float(self._maxima[-1].max())
 
     @property
     def total(self) -> float:
+        """The sum of `priority ** alpha` over all rows."""
         return float(self._sums[-1].sum())
 
-    def follow(self, first: int, stop: int) -> None:
-        """Give the rows that are new the greatest priority, so that each is soon drawn."""
+    def include_new_rows(self, first: int, stop: int) -> None:
+        """Give the rows added since the last call the highest priority, so they are soon drawn."""
         if self._stop < stop:
             self.set(
                 np.arange(max(first, self._stop), stop, dtype=np.int64),
@@ -41,45 +47,51 @@ class Priorities:
             self._stop = stop
 
     def set(self, rows: Array, priorities: Array) -> None:
-        places = rows % self._capacity
-        self._unsaved[places] = True
-        self._peaks[0].ravel()[places] = priorities
-        self._sums[0].ravel()[places] = priorities**self._alpha
+        """Set the priorities of these rows, and update the nodes above them."""
+        slots = rows % self._capacity
+        self._unsaved[slots] = True
+        self._maxima[0].ravel()[slots] = priorities
+        self._sums[0].ravel()[slots] = priorities**self._alpha
         for level in range(1, len(self._sums)):
-            places = np.unique(places // _FAN)
-            self._sums[level].ravel()[places] = self._sums[level - 1][places].sum(1)
-            self._peaks[level].ravel()[places] = self._peaks[level - 1][places].max(1)
+            slots = np.unique(slots // _CHILDREN)
+            self._sums[level].ravel()[slots] = self._sums[level - 1][slots].sum(1)
+            self._maxima[level].ravel()[slots] = self._maxima[level - 1][slots].max(1)
 
     def draw(self, fractions: Array, first: int) -> tuple[Array, Array]:
-        """The rows at these fractions of the total, and the probability of each."""
-        targets, places = fractions * self.total, np.zeros(len(fractions), np.int64)
-        each = np.arange(len(fractions), dtype=np.int64)
+        """Return the rows at these fractions of the total, and the probability of each.
+
+        `first` is the oldest row that the buffer holds.
+        """
+        targets = fractions * self.total
+        slots = np.zeros(len(fractions), np.int64)
+        batch = np.arange(len(fractions), dtype=np.int64)
         for level in reversed(self._sums):
-            children = level[places]
+            children = level[slots]
             sums = children.cumsum(1)
             # Rounding must not lead past the last child that has any weight.
             targets = np.clip(targets, 0, np.nextafter(sums[:, -1], 0))
             chosen = (sums <= targets[:, None]).sum(1)
-            targets -= sums[each, chosen] - children[each, chosen]
-            places = places * _FAN + chosen
-        return self._rows(places, first), self._sums[0].ravel()[places] / self.total
+            targets -= sums[batch, chosen] - children[batch, chosen]
+            slots = slots * _CHILDREN + chosen
+        return self._rows(slots, first), self._sums[0].ravel()[slots] / self.total
 
     @property
     def has_changed(self) -> bool:
+        """Whether any priority has been set since `mark_saved`."""
         return bool(self._unsaved.any())
 
     def unsaved(self, first: int) -> Array:
-        places = np.flatnonzero(self._unsaved)
-        records = np.empty(len(places), PRIORITY)
-        records["row"], records["priority"] = (
-            self._rows(places, first),
-            self._peaks[0].ravel()[places],
-        )
+        """Return a record of the row and priority for each change since `mark_saved`."""
+        slots = np.flatnonzero(self._unsaved)
+        records = np.empty(len(slots), PRIORITY)
+        records["row"] = self._rows(slots, first)
+        records["priority"] = self._maxima[0].ravel()[slots]
         return records
 
     def mark_saved(self) -> None:
         self._unsaved[:] = False
 
-    def _rows(self, places: Array, first: int) -> Array:
-        rows: Array = first + (places - first) % self._capacity
+    def _rows(self, slots: Array, first: int) -> Array:
+        """Return the row that now uses each slot."""
+        rows: Array = first + (slots - first) % self._capacity
         return rows

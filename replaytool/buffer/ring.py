@@ -1,7 +1,8 @@
-"""A buffer's rows: adding, dropping, reading and checkpointing them.
+"""`Ring`, the storage behind `ReplayBuffer`: it adds, drops, reads and checkpoints steps.
 
-Rows have numbers that never repeat. Their small records are in memory, and large observations are
-on disk. A step refers only to its own segment and the one before, so old segments can be deleted.
+Each step is a row, with a number that is never reused. Its small records are kept in memory, and
+its large observations on disk. The files are divided into segments of consecutive rows. A step
+refers only to data in its own segment and the one before, so older segments can be deleted.
 """
 
 import gc
@@ -18,7 +19,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from replaytool.buffer import observations, segments
-from replaytool.buffer.observations import Frame, Seen
+from replaytool.buffer.observations import Frame, StoredObservation
 from replaytool.buffer.priorities import Priorities
 from replaytool.buffer.segments import FORMAT_VERSION, Segment
 from replaytool.buffer.step_layout import PRIORITY, Layout, Step
@@ -29,135 +30,172 @@ from replaytool.store.lock import Lock
 
 DEFAULT_CAPACITY = 1_000_000
 CHECKPOINT_SECONDS = 30.0
-SEGMENTS, LEAST_SEGMENT_ROWS = 16, 256
+SEGMENTS = 16  # how many segments the capacity is divided into
+LEAST_SEGMENT_ROWS = 256
 
+# The ring that is writing to each folder in this process.
 _writers: WeakValueDictionary[Path, "Ring"] = WeakValueDictionary()
 
 
-def settle(path: Path) -> None:
-    """Checkpoint this thread's writer of a folder, so that whoever opens it sees every step."""
-    if (writer := _writers.get(path)) and writer.adder == (os.getpid(), threading.get_ident()):
+def checkpoint_writer(path: Path) -> None:
+    """Checkpoint this thread's writer of a folder, if any, so that opening it shows every step."""
+    writer = _writers.get(path)
+    if writer and writer.last_writer == (os.getpid(), threading.get_ident()):
         writer.checkpoint()
 
 
-class _Latest(NamedTuple):
+class _LastStep(NamedTuple):
     """An environment's last step. `row` is -1 if that ended its episode."""
 
     row: int
-    seen: Seen
+    next_observation: StoredObservation
 
 
 class Ring:
-    """It holds the rows from `first` to `stop`. `origin` is where it was last cleared.
+    """The steps of a replay buffer, which are the rows from `first` up to `stop`.
 
-    With no `capacity`, it has the one that it was saved with.
+    With no `capacity`, it keeps the one that the folder was saved with. The other arguments are
+    those of `ReplayBuffer`.
+
+    Attributes:
+        stop: The number that the next row will get.
+        origin: The value of `stop` when the buffer was last cleared, or 0.
+        saved: The manifest of the last checkpoint, or None if there has been none.
+        layout: The fields and record dtypes, or None until a step has been added.
+        steps: The step records, by row. Like `states`, it exists only once there is a layout.
+        states: The state records, each of which describes one observation.
+        segments: The segments on disk, oldest first.
+        priorities: The sum tree for prioritised sampling, or None if `alpha` is 0.
     """
 
     def __init__(
         self, path: Path, capacity: int | None, stack: int | None = 1, alpha: float = 0.0
     ) -> None:
-        self.path, self._asked, self._stack, self.alpha = path, capacity, stack, alpha
+        self.path = path
+        self.alpha = alpha
+        self._explicit_capacity = capacity
+        self._stack = stack
         self._lock: Lock | None = None
         self._pid = os.getpid()
-        self.adder: tuple[int, int] | None = None  # the process and thread that wrote last
-        settle(path)
+        self.last_writer: tuple[int, int] | None = None  # the process and thread that wrote last
+        checkpoint_writer(path)
         self._load()
 
     @property
     def first(self) -> int:
-        return max(self._floor, self.stop - self.capacity)
+        """The number of the oldest row that has not been dropped."""
+        return max(self._lowest_row, self.stop - self.capacity)
 
     def _load(self) -> None:
+        """Load the last checkpoint, starting again if another process commits one meanwhile."""
         while True:
             saved = segments.read_manifest(self.path)
             try:
                 self._restore(saved)
                 return
             except DamagedStoreError:
-                if segments.read_manifest(self.path) == saved:  # and else a writer has moved on
+                # If the manifest has changed, a writer deleted an old file, which is not damage.
+                if segments.read_manifest(self.path) == saved:
                     raise
 
     def _restore(self, saved: dict[str, Any] | None) -> None:
+        """Reset the ring to the checkpoint with this manifest, or to empty if it is None."""
         if (
             saved is None
             and self.path.exists()
             and not (self.path.is_dir() and all(map(segments.is_own_file, os.listdir(self.path))))
         ):
             raise ExistsError(
-                f"{self.path}: exists and is not a replay buffer. Choose another path."
+                f"{self.path}: this path already exists, and is not a replay buffer. "
+                "Choose a new path or an empty folder."
             )
-        known: dict[str, Any] = saved or {
+        manifest: dict[str, Any] = saved or {
             "id": os.urandom(16).hex(),
             "first": 0,
             "stop": 0,
             "origin": 0,
         }
-        self.saved, self.id = saved, known["id"]
-        self.capacity = self._asked or int(known.get("capacity", DEFAULT_CAPACITY))
-        self._floor, self.stop, self.origin = (int(known[k]) for k in ("first", "stop", "origin"))
+        self.saved = saved
+        self.id = manifest["id"]
+        self.capacity = self._explicit_capacity or int(manifest.get("capacity", DEFAULT_CAPACITY))
+        self._lowest_row = int(manifest["first"])
+        self.stop = int(manifest["stop"])
+        self.origin = int(manifest["origin"])
         self.layout: Layout | None = None
-        self.segments = [Segment.from_json(self.path, each) for each in known.get("segments", ())]
+        self.segments = [
+            Segment.from_json(self.path, entry) for entry in manifest.get("segments", ())
+        ]
         self.priorities = Priorities(self.capacity, self.alpha) if self.alpha else None
-        self._latest: dict[int, _Latest] = {}
-        self._due = time.monotonic() + CHECKPOINT_SECONDS
+        self._last_steps: dict[int, _LastStep] = {}
+        self._checkpoint_due = time.monotonic() + CHECKPOINT_SECONDS
         if saved:
-            self._begin(layout := Layout.from_json(saved["fields"]), self.segments[0])
+            layout = Layout.from_json(saved["fields"])
+            self._create_tables(layout, self.segments[0])
             self._read_records(layout)
 
-    def _begin(self, layout: Layout, oldest: Segment) -> None:
+    def _create_tables(self, layout: Layout, oldest: Segment) -> None:
         self._segment_rows = max(self.capacity // SEGMENTS, LEAST_SEGMENT_ROWS)
         self.steps = Table(layout.step, self.capacity + self._segment_rows, oldest.row)
         self.states = Table(layout.state, self.capacity + 4 * self._segment_rows, oldest.state)
         self.layout = layout
 
     def _read_records(self, layout: Layout) -> None:
+        """Read every segment's steps, states and priorities into memory."""
         first = self.first
         for segment in self.segments:
-            steps = np.frombuffer(segment.logs["steps"].whole(), layout.step).copy()
-            steps["following"], rows = -1, self.steps.stop + np.arange(len(steps), dtype=np.int64)
+            steps = np.frombuffer(segment.logs["steps"].read_all(), layout.step).copy()
+            # A step may be saved before the next one exists, so rebuild the forward links.
+            steps["following"] = -1
+            rows = self.steps.stop + np.arange(len(steps), dtype=np.int64)
             self.steps.extend(steps, min(first, self.steps.stop))
             is_linked = steps["previous"] >= first
             self.steps.set("following", steps["previous"][is_linked], rows[is_linked])
-            states = np.frombuffer(segment.logs["states"].whole(), layout.state)
+            states = np.frombuffer(segment.logs["states"].read_all(), layout.state)
             self.states.extend(states, self.segments[0].state)
         if priorities := self.priorities:
-            priorities.follow(first, self.stop)
+            priorities.include_new_rows(first, self.stop)
             for segment in self.segments:
-                updates = np.frombuffer(segment.logs["priorities"].whole(), PRIORITY)
+                updates = np.frombuffer(segment.logs["priorities"].read_all(), PRIORITY)
                 updates = updates[updates["row"] >= first]
                 priorities.set(updates["row"], updates["priority"])
             priorities.mark_saved()
 
-    def _claim(self) -> None:
-        """Become the writer, of whatever is there by now."""
-        self.adder = os.getpid(), threading.get_ident()
+    def _become_writer(self) -> None:
+        """Lock the folder for writing, and reload it if another writer has changed it."""
+        self.last_writer = os.getpid(), threading.get_ident()
         if self._lock is not None:
             if os.getpid() != self._pid:
                 raise ReplayError(
-                    f"{self.path}: cannot be written after a fork. Give each process its own."
+                    f"{self.path}: the buffer cannot be written after a fork, because the parent "
+                    "process is its writer. Give each process a buffer with its own path."
                 )
             return
         if self.path in _writers:
-            gc.collect()  # a trainer that is gone may be waiting in a cycle
-        if (writer := _writers.get(self.path)) and writer._pid == os.getpid():
+            gc.collect()  # an unused trainer in a reference cycle may still hold the lock
+        writer = _writers.get(self.path)
+        if writer and writer._pid == os.getpid():
             raise ReplayError(
-                f"{self.path}: another writer has it open, in this program. "
-                "Close or delete that buffer, or its model, first."
+                f"{self.path}: another writer has it open in this program. Call close() on "
+                "that buffer, delete the model that uses it, or choose another path."
             )
         lock = Lock(self.path, self.path)
         try:
             if segments.read_manifest(self.path) != self.saved:
                 self._load()
-            self._tidy()
+            self._remove_unused_files()
         except BaseException:
             lock.release()
             raise
-        self._lock, self._pid, _writers[self.path] = lock, os.getpid(), self
+        self._pid = os.getpid()
+        self._lock = lock
+        _writers[self.path] = self
 
     def add(self, steps: Sequence[Step]) -> None:
-        """All of these steps or, on any error, none. Each is of another environment."""
-        self._claim()
-        if self.layout is not None and (self._is_segment_full or time.monotonic() >= self._due):
+        """Add one step from each of several environments. After any error, none has been added."""
+        self._become_writer()
+        if self.layout is not None and (
+            self._is_segment_full or time.monotonic() >= self._checkpoint_due
+        ):
             self.checkpoint()
         layout = self.layout or Layout.of(steps[0], self._stack)
         checked = [
@@ -170,57 +208,79 @@ class Ring:
         ]
         if self.layout is None:
             self.segments = [Segment.new(self.path, 0, 0, 0, 0)]
-            self._begin(layout, self.segments[0])
+            self._create_tables(layout, self.segments[0])
         self.steps.stop = self.stop  # an earlier call may have failed halfway
-        needed, latest, links = min(self.first, self.segments[-1].row), {}, []
-        for step, (seen, taken, following) in zip(steps, checked, strict=True):
-            previous, before, after = self._states(step.env, seen, following, layout)
-            flags = step.env, step.terminated, step.truncated
-            row = self.steps.append(
-                (before.state, after.state, previous, -1, *flags, *taken), needed
+        keep_from = min(self.first, self.segments[-1].row)
+        last_steps = {}
+        links = []
+        for step, (observation, action_and_reward, next_observation) in zip(
+            steps, checked, strict=True
+        ):
+            previous, before, after = self._write_observations(
+                step.env, observation, next_observation, layout
             )
-            latest[step.env] = _Latest(-1 if step.terminated or step.truncated else row, after)
+            flags = step.env, step.terminated, step.truncated
+            record = (before.state, after.state, previous, -1, *flags, *action_and_reward)
+            row = self.steps.append(record, keep_from)
+            last_steps[step.env] = _LastStep(
+                -1 if step.terminated or step.truncated else row, after
+            )
             links.append((previous, row))
         self.stop = self.steps.stop
-        self._latest |= latest
+        self._last_steps |= last_steps
         for previous, row in links:
             if previous >= self.first:
                 self.steps.set("following", previous, row)
 
-    def _states(
-        self, env: int, seen: list[Array], following: list[Array], layout: Layout
-    ) -> tuple[int, Seen, Seen]:
-        """The row that a step carries on from, or -1, and its two observations."""
-        horizon = self.segments[-2:][0]
-        enter = partial(self.states.append, needed=self.segments[0].state)
+    def _write_observations(
+        self, env: int, observation: list[Array], next_observation: list[Array], layout: Layout
+    ) -> tuple[int, StoredObservation, StoredObservation]:
+        """Store a step's two observations. Return the row that it continues, or -1, and both.
 
-        def keep(arrays: list[Array], known: Sequence[Frame]) -> Seen:
-            usable = [frame for frame in known if frame[1][0] >= horizon.offset]
-            return observations.keep(arrays, layout, usable, self.segments[-1], enter)
+        A step continues its environment's last one if that did not end the episode, and its next
+        observation equals this observation.
+        """
+        # Older segments are deleted before this step is dropped, so it must not refer to them.
+        oldest = self.segments[-2:][0]
+        add_state = partial(self.states.append, keep_from=self.segments[0].state)
 
-        if (last := self._latest.get(env)) is None:
-            previous, before = -1, keep(seen, ())
+        def write(arrays: list[Array], known: Sequence[Frame]) -> StoredObservation:
+            usable = [frame for frame in known if frame[1][0] >= oldest.offset]
+            return observations.write_observation(
+                arrays, layout, usable, self.segments[-1], add_state
+            )
+
+        last = self._last_steps.get(env)
+        if last is None:
+            previous = -1
+            before = write(observation, ())
         else:
-            is_same = observations.is_same(seen, before := last.seen)
+            before = last.next_observation
+            is_same = observations.is_same(observation, before)
             previous = last.row if is_same else -1
-            if not is_same or before.state < horizon.state or before.offset < horizon.offset:
-                before = keep(seen, before.frames)
-        return previous, before, keep(following, before.frames)
+            if not is_same or before.state < oldest.state or before.offset < oldest.offset:
+                before = write(observation, before.frames)
+        return previous, before, write(next_observation, before.frames)
 
     @property
     def _is_segment_full(self) -> bool:
         return self.stop - self.segments[-1].row >= self._segment_rows
 
     def checkpoint(self) -> None:
-        """Append the new records, sync, and commit. It may be called again after a failure."""
+        """Append the new records, sync them, and commit a manifest. It can be retried if it fails.
+
+        This is also where a full segment is closed, and where unneeded segments are deleted.
+        """
         if self._lock is None and not (self.priorities and self.priorities.has_changed):
             return
-        self._claim()
-        if (layout := self.layout) is None:
+        self._become_writer()
+        layout = self.layout
+        if layout is None:
             return
-        newest, first = self.segments[-1], self.first
+        newest = self.segments[-1]
+        first = self.first
         logs = newest.logs
-        news = {
+        unsaved = {
             "steps": self.steps.since(
                 newest.row + logs["steps"].size // layout.step.itemsize, self.stop
             ),
@@ -229,9 +289,9 @@ class Ring:
             ),
         }
         if self.priorities:
-            self.priorities.follow(first, self.stop)
-            news["priorities"] = self.priorities.unsaved(first)
-        for kind, records in news.items():
+            self.priorities.include_new_rows(first, self.stop)
+            unsaved["priorities"] = self.priorities.unsaved(first)
+        for kind, records in unsaved.items():
             if len(records):
                 logs[kind].append(records.tobytes())
         if self.priorities:
@@ -244,6 +304,7 @@ class Ring:
             kept.append(
                 Segment.new(self.path, newest.number + 1, self.stop, self.states.stop, offset)
             )
+        # The oldest segment is needed until the rows of the next one have been dropped too.
         while len(kept) > 2 and kept[2].row <= first:
             del kept[0]
         body = {
@@ -259,29 +320,32 @@ class Ring:
         if body != self.saved:
             segments.write_manifest(self.path, body)
             self.saved, self.segments = body, kept
-            self._tidy()
-        self._due = time.monotonic() + CHECKPOINT_SECONDS
+            self._remove_unused_files()
+        self._checkpoint_due = time.monotonic() + CHECKPOINT_SECONDS
 
-    def _tidy(self) -> None:
+    def _remove_unused_files(self) -> None:
         named = {log.path for segment in self.segments for log in segment.logs.values()}
         segments.remove_all_but(self.path, named)
 
     def clear(self) -> None:
+        """Drop every row, and commit that. Row numbers continue from where they were."""
         if self.path.exists():
-            self._claim()
+            self._become_writer()
         if self.first < self.stop:
-            self._floor = self.origin = self.stop
-            self._latest = {}
-            self.priorities = self.priorities and Priorities(self.capacity, self.alpha)
+            self._lowest_row = self.origin = self.stop
+            self._last_steps = {}
+            if self.priorities is not None:
+                self.priorities = Priorities(self.capacity, self.alpha)
             self.checkpoint()
 
     def close(self) -> None:
-        """Checkpoint, and let another write. A forked child does nothing."""
+        """Make a checkpoint and release the lock. In a forked child, do nothing."""
         if os.getpid() != self._pid:
             return
         if self.priorities and self.priorities.has_changed:
-            with suppress(ReplayError):  # if another writes, its priorities are the ones to keep
-                self._claim()
+            # If another buffer is writing to the folder, its priorities are the ones to keep.
+            with suppress(ReplayError):
+                self._become_writer()
         if self._lock is not None:
             try:
                 self.checkpoint()
@@ -291,5 +355,6 @@ class Ring:
                 _writers.pop(self.path, None)
 
     def observations(self, states: Array) -> Sample:
+        """Return the observations with these state numbers, by field name."""
         assert self.layout is not None
-        return observations.observations(self.states.take(states), self.layout, self.segments)
+        return observations.read_observations(self.states.take(states), self.layout, self.segments)

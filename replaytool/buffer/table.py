@@ -1,4 +1,4 @@
-"""The newest records of an endless series, in memory."""
+"""A circular array, in which a replay buffer keeps its newest step and state records in memory."""
 
 from typing import Any
 
@@ -8,44 +8,54 @@ from replaytool.fields import Array
 
 
 class Table:
-    """Records keep their numbers. It grows only until it holds as many as are ever needed."""
+    """The newest records of an endless series, each addressed by its number in that series.
+
+    A new record overwrites the oldest. Callers pass `keep_from`, the oldest number that they still
+    need, and the table grows if it would otherwise overwrite that. `stop` is the next number.
+    """
 
     def __init__(self, dtype: np.dtype[Any], size: int, first: int = 0) -> None:
-        self._records = np.zeros(size, dtype)  # whose pages cost nothing until they are used
+        self._records = np.zeros(size, dtype)  # zeroed pages use no memory until written
         self.stop = first
 
-    def append(self, record: tuple[Any, ...], needed: int) -> int:
-        """`needed` is the oldest record that must stay. Returns the new one's number."""
-        if self.stop - needed >= len(self._records):
-            self._make_room(needed, 1)
+    def append(self, record: tuple[Any, ...], keep_from: int) -> int:
+        """Add one record, and return its number."""
+        if self.stop - keep_from >= len(self._records):
+            self._grow(keep_from, 1)
         self._records[self.stop % len(self._records)] = record
         self.stop += 1
         return self.stop - 1
 
-    def extend(self, records: Array, needed: int) -> None:
-        if self.stop + len(records) - needed > len(self._records):
-            self._make_room(needed, len(records))
-        self._records[
-            np.arange(self.stop, self.stop + len(records), dtype=np.int64) % len(self._records)
-        ] = records
+    def extend(self, records: Array, keep_from: int) -> None:
+        """Add an array of records."""
+        if self.stop + len(records) - keep_from > len(self._records):
+            self._grow(keep_from, len(records))
+        numbers = np.arange(self.stop, self.stop + len(records), dtype=np.int64)
+        self._records[numbers % len(self._records)] = records
         self.stop += len(records)
 
     def take(self, numbers: Array) -> Array:
+        """Return a copy of the records with these numbers."""
         return self._records.take(numbers % len(self._records))
 
     def since(self, first: int, stop: int | None = None) -> Array:
+        """Return a copy of the records from `first` up to `stop`, or to the newest."""
         return self.take(np.arange(first, self.stop if stop is None else stop, dtype=np.int64))
 
     def get(self, name: str, number: int) -> int:
+        """Return the integer column `name` of one record."""
         return int(self._records[name][number % len(self._records)])
 
     def set(self, name: str, numbers: Array | int, values: Array | int) -> None:
+        """Set the column `name` of these records."""
         self._records[name][numbers % len(self._records)] = values
 
-    def _make_room(self, needed: int, more: int) -> None:
-        old, size = self._records, (self.stop - needed + more) * 9 // 8 + 1
+    def _grow(self, keep_from: int, more: int) -> None:
+        """Move to a larger array, copying in pieces so that temporary arrays stay small."""
+        old = self._records
+        size = (self.stop - keep_from + more) * 9 // 8 + 1
         records = np.zeros(size, old.dtype)
-        for start in range(needed, self.stop, 1 << 16):
+        for start in range(keep_from, self.stop, 1 << 16):
             numbers = np.arange(start, min(start + (1 << 16), self.stop), dtype=np.int64)
             records[numbers % size] = old[numbers % len(old)]
         self._records = records

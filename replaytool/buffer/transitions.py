@@ -1,4 +1,7 @@
-"""Transitions of a ring, with the meaning that a store's have."""
+"""Building batches of n-step transitions from the rows of a replay buffer.
+
+The keys and values mean the same as those of `Store.transitions`.
+"""
 
 from collections.abc import Callable
 
@@ -16,18 +19,22 @@ def transitions(
     gamma: float = 1.0,
     shaping: Callable[[Array], Array] = np.asarray,
 ) -> tuple[Sample, Array]:
-    """A batch, and how many steps each of it uses. `shaping` changes rewards before their sum."""
+    """Return the batch of transitions that start at `rows`, and how many steps step spans.
+
+    `shaping` is applied to the rewards before they are summed, for example to normalise them.
+    """
     steps, counts = _windows(ring, rows, n_step)
     first, last = steps[0], steps[-1]
     both = ring.observations(np.array([first["state"], last["next_state"]]))
     batch = {name: values[0] for name, values in both.items()}
-    for name in ring.layout.taken if ring.layout else ():
+    names = ring.layout.taken if ring.layout else ()
+    for name in names:
         if not is_under(name, "reward"):
             batch[name] = first[name].copy()
         elif n_step == 1:
             batch[name] = shaping(first[name].copy())
         else:
-            rewards = shaping(np.array([each[name] for each in steps]))
+            rewards = shaping(np.array([step[name] for step in steps]))
             batch[name] = discounted(rewards, counts, gamma).astype(sum_dtype(rewards.dtype))
     batch |= {f"next_{name}": values[1] for name, values in both.items()}
     batch |= {flag: last[flag].copy() for flag in ("terminated", "truncated")}
@@ -37,13 +44,18 @@ def transitions(
 
 
 def _windows(ring: Ring, rows: Array, n_step: int) -> tuple[list[Array], Array]:
-    """The records of each window, time first, and their count. Past that, the last repeats.
+    """Return the records of up to `n_step` steps from each row, time first, and each count.
 
-    A window stops at an ending, at a reset with no flag, and at the newest step.
+    A window stops at the end of an episode, at a reset that had no flag, and at the newest step.
+    One that stops early repeats its last record.
     """
-    steps, counts = [ring.steps.take(rows)], np.ones(len(rows), np.int64)
-    while len(steps) < n_step and (goes_on := steps[-1]["following"] >= 0).any():
-        rows = np.where(goes_on, steps[-1]["following"], rows)
+    steps = [ring.steps.take(rows)]
+    counts = np.ones(len(rows), np.int64)
+    while len(steps) < n_step:
+        continues = steps[-1]["following"] >= 0
+        if not continues.any():
+            break
+        rows = np.where(continues, steps[-1]["following"], rows)
         steps.append(ring.steps.take(rows))
-        counts += goes_on
+        counts += continues
     return steps, counts

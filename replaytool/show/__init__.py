@@ -1,1 +1,5 @@
-"""Pictures of an episode: a contact sheet, a clip, and the parts they share with the terminal."""
+"""The drawing code behind `replaytool show`, which displays one episode of a store.
+
+`content` chooses the images and curves to show. `sheet` draws them as one picture, `clip` as a
+video, and `terminal` as text. `files` saves a picture or a video.
+"""

@@ -1,4 +1,7 @@
-"""An episode as a video or an animated GIF, written a frame at a time."""
+"""Rendering an episode as an MP4 video or an animated GIF, for `replaytool show -o`.
+
+Frames are made and written one at a time, so a long episode needs no more memory than a short one.
+"""
 
 from collections.abc import Iterable, Iterator
 from fractions import Fraction
@@ -15,10 +18,14 @@ from replaytool.show.sheet import contact_sheet, position
 _MIN_HEIGHT = 256
 _DEFAULT_FPS = 20
 _MAX_GIF_FPS = Fraction(50)
+_CURSOR_COLOUR = (220, 38, 38)
 
 
 def clip_frames(content: Content, steps: range) -> Iterator[Array]:
-    """The cameras side by side or, if there are none, the plots with a moving cursor."""
+    """Yield an RGB frame for each step.
+
+    It shows the image fields side by side or, if there are none, the plots with a moving cursor.
+    """
     if content.cameras:
         height = max(map(content.height, content.cameras))
         height *= max(1, _MIN_HEIGHT // height)
@@ -29,12 +36,14 @@ def clip_frames(content: Content, steps: range) -> Iterator[Array]:
         return
     sheet = np.asarray(contact_sheet(content, steps))
     for step in steps:
-        frame, x = sheet.copy(), round(position(step, steps))
-        frame[36:-26, x - 1 : x + 1] = 220, 38, 38
+        frame = sheet.copy()
+        x = round(position(step, steps))
+        frame[36:-26, x - 1 : x + 1] = _CURSOR_COLOUR
         yield frame
 
 
 def write_clip(path: Path, frames: Iterable[Array], fps: float | None, gif: bool = False) -> None:
+    """Write RGB frames as an H.264 MP4 file or as a GIF, at 20 a second if `fps` is None."""
     rate = Fraction(fps or _DEFAULT_FPS).limit_denominator(1001)
     with open(path, "wb") as file, av.open(file, "w", format="gif" if gif else "mp4") as container:
         if gif:
@@ -45,9 +54,9 @@ def write_clip(path: Path, frames: Iterable[Array], fps: float | None, gif: bool
         codec.pix_fmt = "rgb8" if gif else "yuv420p"
         for number, frame in enumerate(frames):
             interrupts.check()
-            # H.264 in the form that every player takes needs even sides.
+            # yuv420p, the pixel format that every player supports, needs an even height and width.
             even = np.pad(frame, [(0, frame.shape[0] % 2), (0, frame.shape[1] % 2), (0, 0)], "edge")
-            if not number:
+            if number == 0:
                 codec.height, codec.width = even.shape[:2]
             container.mux(stream.encode(av.VideoFrame.from_ndarray(even, "rgb24")))
         container.mux(stream.encode())

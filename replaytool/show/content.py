@@ -1,4 +1,8 @@
-"""Choosing what to show of an episode."""
+"""Choosing and reading what `replaytool show` displays of an episode.
+
+A "camera" is any field that holds images. A "curve" is one number of any other field, followed over
+the episode. The terminal view, the contact sheet and the clip all draw from one `Content`.
+"""
 
 from typing import NamedTuple
 
@@ -11,47 +15,73 @@ from replaytool.images import image_axes, resize
 from replaytool.reader.episodes import Episode
 from replaytool.reader.index import index_of
 from replaytool.reader.store import Store
+from replaytool.wording import short_repr
 
 _MAX_CURVES = 16
 
 
 class Curve(NamedTuple):
+    """One value for each step. For a text field, the values are indices into `categories`."""
+
     label: str
     values: Array
     categories: list[str] | None
 
 
 class Content:
-    """An episode's cameras and curves: by default the reward and the actions that change."""
+    """The cameras and curves to show for one episode.
+
+    Without `fields`, it shows every camera, the reward and the actions, and also the observations
+    if there is no camera.
+
+    Attributes:
+        cameras: The names of the image fields.
+        curves: At most 16 curves. Constant ones other than the reward are left out, unless that
+            would leave none.
+        hidden_curves: How many curves were left out.
+    """
 
     def __init__(self, store: Store, episode: Episode, fields: Names | None) -> None:
-        self.episode, self.fps, self._fields = episode, store.fps, store.fields
+        self.episode = episode
+        self.fps = store.fps
+        self._fields = store.fields
         self._index = index_of(store)
-        setting = str(store.metadata.get("environment") or store.metadata.get("robot_type") or "")
-        self._setting = "" if setting in episode.id else setting
+        metadata = store.metadata
+        environment = str(metadata.get("environment") or metadata.get("robot_type") or "")
+        self._environment = "" if environment in episode.id else environment
         names = list(store.fields) if fields is None else select_fields(fields, store.fields)
         self.cameras = [
-            n for n in names if image_axes(store.fields[n].shape, store.fields[n].dtype)
+            name for name in names if image_axes(store.fields[name].shape, store.fields[name].dtype)
         ]
-        rest = [name for name in names if name not in self.cameras]
+        plotted = [name for name in names if name not in self.cameras]
         if fields is None:
-            usual = [n for n in rest if n == "reward"] + [n for n in rest if is_under(n, "action")]
-            rest = usual + [n for n in rest if is_observation(n) and not self.cameras] or rest
-        curves = [curve for name in rest for curve in self._curves(name)]
-        varying = [c for c in curves if c.label == "reward" or (c.values != c.values[0]).any()]
+            defaults = [name for name in plotted if name == "reward"]
+            defaults += [name for name in plotted if is_under(name, "action")]
+            if not self.cameras:
+                defaults += [name for name in plotted if is_observation(name)]
+            plotted = defaults or plotted
+        curves = [curve for name in plotted for curve in self._curves(name)]
+        varying = [
+            curve
+            for curve in curves
+            if curve.label == "reward" or (curve.values != curve.values[0]).any()
+        ]
         self.curves = (varying or curves)[:_MAX_CURVES]
-        total = sum(int(np.prod(store.fields[name].shape)) for name in rest)
+        total = sum(int(np.prod(store.fields[name].shape)) for name in plotted)
         self.hidden_curves = total - len(self.curves)
 
     @property
     def title(self) -> str:
+        """One line with the episode's id, environment, length, return and ending."""
         episode = self.episode
         earned = "" if episode.total_reward is None else f", return {episode.total_reward:.6g}"
-        where = f" in {self._setting}" if self._setting else ""
+        where = f" in {self._environment}" if self._environment else ""
         return f"{episode.id}{where}: {len(episode):,} steps{earned}, {episode.ending}"
 
     def _curves(self, name: str) -> list[Curve]:
-        field, length = self._fields[name], len(self.episode)
+        """Return a curve for each of a field's first elements, reading it in blocks."""
+        field = self._fields[name]
+        length = len(self.episode)
         step = max(1, (1 << 20) // int(np.prod(field.shape)))
         pieces = (
             self._index.rows(self.episode.index, name, i, min(i + step, length))
@@ -69,32 +99,38 @@ class Content:
         ]
 
     def steps(self, text: str | None) -> range:
-        """The steps that "START:STOP" names, or all."""
+        """Return the steps that a "START:STOP" argument selects, or all of them for None."""
         everything = range(len(self.episode))
         try:
             start, stop = (int(part) if part.strip() else None for part in (text or ":").split(":"))
         except ValueError:
             raise ArgumentError(
-                f"{text!r} is not a range of steps. Write it like 100:120."
+                f"--steps {short_repr(text)} is not a range of steps. "
+                "Write it as START:STOP, such as 100:120."
             ) from None
         if not everything[start:stop]:
             raise ArgumentError(
-                f"{text!r} holds no step. The episode has steps 0:{len(everything)}."
+                f"--steps {short_repr(text)} selects no steps. "
+                f"Choose a range within the episode, which has steps 0:{len(everything)}."
             )
         return everything[start:stop]
 
     def size(self, camera: str, height: int) -> tuple[int, int]:
-        """The camera's height and width when it is scaled to `height`."""
+        """Return a camera's height and width after scaling it to `height`."""
         field = self._fields[camera]
         rows, columns = (field.shape[axis] for axis in image_axes(field.shape, field.dtype) or ())
         return height, max(1, round(columns * height / rows))
 
     def height(self, camera: str) -> int:
+        """Return the height of a camera's stored images, in pixels."""
         field = self._fields[camera]
         return field.shape[(image_axes(field.shape, field.dtype) or (0,))[0]]
 
     def frame(self, camera: str, step: int, height: int) -> Array:
-        """One step's image as RGB bytes. Of a stack of grey frames, the newest is shown."""
+        """Return one step's image as uint8 RGB, scaled to `height`.
+
+        Of a stack of frames, only the newest is shown.
+        """
         image = self._index.rows(self.episode.index, camera, step, step + 1)[0]
         if image_axes(image.shape, image.dtype) == (1, 2):
             image = image.transpose(1, 2, 0)
@@ -102,33 +138,35 @@ class Content:
         if image.dtype.kind == "f":
             stored = self._index.snapshot.manifest.fields[camera]
             low, high = min(stored.min or 0, 0), max(stored.max or 0, 1)
-            shares = np.nan_to_num((image.astype(float) - low) / (high - low)).clip(0, 1)
-            image = (shares * 255).astype(np.uint8)
+            scaled = np.nan_to_num((image.astype(float) - low) / (high - low)).clip(0, 1)
+            image = (scaled * 255).astype(np.uint8)
         image = image[..., -3:] if image.shape[2] % 3 == 0 else image[..., -1:].repeat(3, 2)
-        if (zoom := height // len(image)) > 1:  # keep the pixels of small images square
+        zoom = height // len(image)
+        if zoom > 1:  # repeating pixels keeps a small image sharp
             image = image.repeat(zoom, 0).repeat(zoom, 1)
         return np.ascontiguousarray(resize(image[None], (0, 1), self.size(camera, height))[0])
 
 
 def spread(steps: range, count: int) -> list[int]:
-    """Up to `count` of the steps, evenly from the first to the last."""
-    return [steps[round(place)] for place in np.linspace(0, len(steps) - 1, min(count, len(steps)))]
+    """Return up to `count` of the steps, evenly spaced from the first to the last."""
+    return [steps[round(index)] for index in np.linspace(0, len(steps) - 1, min(count, len(steps)))]
 
 
 def extent(values: Array) -> tuple[float, float]:
+    """Return the lowest and highest finite values, or two zeros if there are none."""
     finite = values[np.isfinite(values)]
     return (float(finite.min()), float(finite.max())) if len(finite) else (0.0, 0.0)
 
 
 def heights(values: Array) -> Array:
-    """Where each value lies in the extent of all, from 0 to 1. NaN stays NaN."""
+    """Return the values scaled so that the lowest is 0 and the highest is 1. NaN stays NaN."""
     low, high = extent(values)
     return ((values - low) / ((high - low) or 1)).clip(0, 1)
 
 
 def extent_labels(curve: Curve, values: Array) -> tuple[str, str]:
-    low, high = (
-        curve.categories[int(v)][:14] if curve.categories else f"{v + 0:.3g}"
-        for v in extent(values)
-    )
-    return low, high
+    """Return labels for the lowest and highest of `values`, which are part of `curve`."""
+    low, high = extent(values)
+    if curve.categories:
+        return curve.categories[int(low)][:14], curve.categories[int(high)][:14]
+    return f"{low + 0:.3g}", f"{high + 0:.3g}"  # adding 0 turns -0.0 into 0.0

@@ -1,4 +1,4 @@
-"""Saving a picture of an episode, whole or not at all."""
+"""Saving an episode as a PNG contact sheet, a GIF or an MP4 video, for `replaytool show -o`."""
 
 from pathlib import Path
 
@@ -9,7 +9,12 @@ from replaytool.store import disk
 
 
 def write(content: Content, steps: range, output: Path) -> None:
-    draft, suffix = output.with_name(f".{output.name}.partial"), output.suffix.lower()
+    """Write the picture or clip that the suffix of `output` asks for.
+
+    It is written under a temporary name and then renamed, so a failure leaves no partial file.
+    """
+    draft = output.with_name(f".{output.name}.partial")
+    suffix = output.suffix.lower()
     try:
         with disk.writing(output):
             output.parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""Frames and curves, reduced to what a terminal can show."""
+"""Reducing curves to lines of bar characters, and frames to a few pixels, for the terminal."""
 
 from collections.abc import Iterable
 
@@ -11,20 +11,27 @@ _BARS = "▁▂▃▄▅▆▇█"
 
 
 def bars(heights: Iterable[float | None]) -> str:
-    """One character for each height from 0 to 1, and a gap for None."""
+    """Return a bar character for each height from 0 to 1, and a space for each None."""
     return "".join(" " if h is None else _BARS[round(h * (len(_BARS) - 1))] for h in heights)
 
 
 def sparkline(values: Array, columns: int) -> str:
-    """Each character shows its steps' value furthest from the usual, so a lone reward shows."""
+    """Return a curve as at most `columns` bar characters.
+
+    A character that covers several steps shows the value furthest from the curve's median, so that
+    a sparse reward stays visible.
+    """
     levels = heights(values)
-    usual = np.median(np.nan_to_num(levels))
+    median = np.median(np.nan_to_num(levels))
     count = min(columns, len(values))
     pieces = [piece[~np.isnan(piece)] for piece in np.array_split(levels, count)]
-    return bars(piece[np.abs(piece - usual).argmax()] if len(piece) else None for piece in pieces)
+    return bars(piece[np.abs(piece - median).argmax()] if len(piece) else None for piece in pieces)
 
 
 def shrunk(frame: Array, width: int) -> Array:
-    """Averages of four by four pixels, since sampling alone would turn texture into noise."""
+    """Return an RGB frame with a quarter of its height and `width` columns.
+
+    Each pixel is the mean of four by four, because plain sampling would turn texture into noise.
+    """
     frame = frame[:, np.linspace(0, frame.shape[1] - 1, 4 * width).round().astype(np.int64)]
     return np.asarray(frame.reshape(-1, 4, width, 4, 3).mean(axis=(1, 3)), np.uint8)

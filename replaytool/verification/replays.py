@@ -1,7 +1,11 @@
-"""Comparing replays with a store, which zarr-python reads as an independent witness.
+"""The part of `verify` that reads the replays again, and compares every value with the store.
 
-replaytool's own reader is used for JPEG files, since zarr-python needs a plug-in for them, and for
-everything where zarr-python is version 2, which cannot open a store.
+A replay is a source file of a conversion. It is read in tasks (pieces of work for one worker), each
+of which yields blocks of steps and then the end of each episode.
+
+The store is read with zarr-python, so that a bug in replaytool's reader cannot hide one in its
+writer. replaytool's reader is used for JPEG fields, because zarr-python needs a plug-in for them,
+and for everything if zarr-python is version 2, which cannot open a store.
 """
 
 import json
@@ -33,24 +37,46 @@ from replaytool.store.vocabulary import as_text
 from replaytool.verification.files import Finding
 from replaytool.verification.lossy import Loss, compare_frames
 from replaytool.versions import has_zarr_3
+from replaytool.wording import counted
 
-_METADATA = "the metadata differs from that"
+_METADATA_CODE = "different-metadata"
+
+
+class _Mismatch(NamedTuple):
+    """A difference between an episode of a replay and the store's copy of it."""
+
+    code: str
+    cause: str
+    field_name: str | None = None
 
 
 @dataclass
-class Compared:
-    matched: list[int] = field(default_factory=list)  # numbers of the store's episodes
+class Comparison:
+    """The result of comparing one `ReplayGroup` with the store.
+
+    Attributes:
+        matched: The numbers of the store's episodes that were found in the replays.
+        differences: A finding for each of those whose steps or ending differ.
+        metadata_differences: A finding for each of those that differs only in its metadata.
+        equal: The ids of those that do not differ at all.
+        absent: The ids of the replays' episodes that the store lacks, but could hold.
+        incompatible: The ids of those that it lacks, and could not hold.
+        unreadable: The error message for each part of the replays that could not be read.
+        losses: The error that JPEG caused, for each field that is stored as JPEG.
+    """
+
+    matched: list[int] = field(default_factory=list)
     differences: list[Finding] = field(default_factory=list)
-    relabelled: list[Finding] = field(default_factory=list)  # only the metadata differs
+    metadata_differences: list[Finding] = field(default_factory=list)
     equal: list[str] = field(default_factory=list)
     absent: list[str] = field(default_factory=list)
-    misfits: list[str] = field(default_factory=list)  # absent, and the store could not hold them
+    incompatible: list[str] = field(default_factory=list)
     unreadable: list[str] = field(default_factory=list)
     losses: dict[str, Loss] = field(default_factory=dict)
 
 
-class Replays(NamedTuple):
-    """Some tasks of one source, and how they were read."""
+class ReplayGroup(NamedTuple):
+    """Some tasks of one source, with the options that the conversion read them with."""
 
     source: Path
     tasks: Sequence[Task]
@@ -60,79 +86,114 @@ class Replays(NamedTuple):
 
 @dataclass
 class CompareJob:
-    store: Store
-    parts: Sequence[Replays]
+    """A job for one worker. Calling it returns a `Comparison` for each of its `parts`."""
 
-    def __call__(self, tick: Callable[[int], None] = lambda steps: None) -> list[Compared]:
-        witness = _Witness(self.store)
-        catalog = Catalog(index_of(self.store).snapshot.tables, ignored=witness.added)
-        results = [Compared() for _ in self.parts]
+    store: Store
+    parts: Sequence[ReplayGroup]
+
+    def __call__(self, tick: Callable[[int], None] = lambda steps: None) -> list[Comparison]:
+        store_values = _StoreValues(self.store)
+        catalog = Catalog(index_of(self.store).snapshot.tables, ignored=store_values.added)
+        results = [Comparison() for _ in self.parts]
         for part, result in zip(self.parts, results, strict=True):
             for task in part.tasks:
-                self._compare(task, part, catalog, witness, result)
-            result.losses, witness.losses = witness.losses, {}
+                self._compare(task, part, catalog, store_values, result)
+            result.losses = store_values.losses
+            store_values.losses = {}
         return results
 
     def _compare(
-        self, task: Task, part: Replays, catalog: Catalog, witness: "_Witness", result: Compared
+        self,
+        task: Task,
+        part: ReplayGroup,
+        catalog: Catalog,
+        store_values: "_StoreValues",
+        result: Comparison,
     ) -> None:
-        counterparts = _Counterparts(part, task, catalog, witness)
-        begun: dict[str, _Candidate | None] = {}
+        """Read one task, whose episodes may interleave, and add what is found to `result`."""
+        matcher = _EpisodeMatcher(part, task, catalog, store_values)
+        in_progress: dict[str, _EpisodeComparison | None] = {}
         for event in events(task, part.options, part.merger):
             if isinstance(event, Bad):
                 result.unreadable.append(event.reason)
             elif isinstance(event, Steps | End):
-                if (name := event.episode) not in begun:
-                    stored = counterparts.next_for(name)
-                    begun[name] = (
-                        None if stored is None else _Candidate(self.store.episodes[stored])
+                name = event.episode
+                if name not in in_progress:
+                    stored = matcher.stored_id(name)
+                    in_progress[name] = (
+                        None if stored is None else _EpisodeComparison(self.store.episodes[stored])
                     )
-                if candidate := begun[name]:
-                    candidate.follow(event, witness)
+                if comparison := in_progress[name]:
+                    comparison.compare(event, store_values)
                 if isinstance(event, End):
-                    del begun[name]
-                    if candidate:
-                        self._judge(task, candidate, result)
+                    del in_progress[name]
+                    if comparison:
+                        self._record(task, comparison, result)
+                    elif matcher.is_storable(name):
+                        result.absent.append(name)
                     else:
-                        (result.absent if counterparts.fits(name) else result.misfits).append(name)
+                        result.incompatible.append(name)
 
-    def _judge(self, task: Task, candidate: "_Candidate", result: Compared) -> None:
-        result.matched.append(candidate.episode.index)
-        if candidate.fault:
-            cause, field_name = candidate.fault
-            message = f"{self.store.path}: {cause} in {task.files[0]}."
-            (result.relabelled if cause == _METADATA else result.differences).append(
-                Finding(message, str(task.files[0]), field_name, [candidate.episode.id])
-            )
+    def _record(self, task: Task, comparison: "_EpisodeComparison", result: Comparison) -> None:
+        """Add the outcome of one finished episode to `result`."""
+        result.matched.append(comparison.episode.index)
+        mismatch = comparison.mismatch
+        if mismatch is None:
+            result.equal.append(comparison.episode.id)
+            return
+        file = str(task.files[0])
+        message = (
+            f"{self.store.path}: the store does not match {file}, because {mismatch.cause}. "
+            "If that is the version of the replay that you want, convert the replays again."
+        )
+        ids = [comparison.episode.id]
+        finding = Finding(message, file, mismatch.field_name, ids, code=mismatch.code)
+        if mismatch.code == _METADATA_CODE:
+            result.metadata_differences.append(finding)
         else:
-            result.equal.append(candidate.episode.id)
+            result.differences.append(finding)
 
 
-class _Counterparts:
-    """The store's id for each episode of a task. Where ids cannot tell, the task is read twice."""
+class _EpisodeMatcher:
+    """Finds the store's episode that corresponds to each episode of a task.
 
-    def __init__(self, part: Replays, task: Task, catalog: Catalog, witness: "_Witness") -> None:
-        self._part, self._task, self._catalog, self._witness = part, task, catalog, witness
+    The id is usually enough. But an episode is renamed if its id was already taken, and then it is
+    recognised by its checksums, which means reading the task a second time.
+    """
 
-    def next_for(self, name: str) -> str | None:
-        """An equal episode, or else the last that has taken the id."""
+    def __init__(
+        self, part: ReplayGroup, task: Task, catalog: Catalog, store_values: "_StoreValues"
+    ) -> None:
+        self._part = part
+        self._task = task
+        self._catalog = catalog
+        self._store_values = store_values
+
+    def stored_id(self, name: str) -> str | None:
+        """Return the id of an equal episode, or of the last one to use this name, or None."""
         if not self._catalog.is_contested(self._part.source, name):
             return name
         content = self._contents[name].popleft() if self._contents.get(name) else 0
-        place = self._catalog.place_from(self._part.source, self._task.files[0].stem, name, content)
-        return next(reversed(place.rivals), None) if place.is_new else place.id
+        lookup = self._catalog.place_from(
+            self._part.source, self._task.files[0].stem, name, content
+        )
+        return next(reversed(lookup.rivals), None) if lookup.is_new else lookup.id
 
-    def fits(self, name: str) -> bool:
+    def is_storable(self, name: str) -> bool:
+        """Return whether the store's fields could hold the task's episode with this id."""
         return name in self._contents
 
     @cached
     def _contents(self) -> dict[str, deque[int]]:
         """The digests of the episodes that the store could hold, by id."""
-        part, found = self._part, defaultdict[str, deque[int]](deque)
-        outcome = SpoolJob([self._task], part.options, part.merger, True, self._witness.codecs)()
+        part = self._part
+        found: dict[str, deque[int]] = defaultdict(deque)
+        outcome = SpoolJob(
+            [self._task], part.options, part.merger, True, self._store_values.codecs
+        )()
         schema = self._catalog.schema
         for table in outcome.spooled.tables:
-            if schema.items() <= table.schema.items() <= self._witness.schema.items():
+            if schema.items() <= table.schema.items() <= self._store_values.schema.items():
                 records = table.records[["length", "ending"]].tolist()
                 checksums = table.checksums[:, [name in schema for name in table.schema]]
                 for name, record, sums in zip(table.ids, records, checksums, strict=True):
@@ -140,64 +201,83 @@ class _Counterparts:
         return dict(found)
 
 
-class _Candidate:
-    """The store's episode that a replay's is held to. `fault` is a difference, and its field."""
+class _EpisodeComparison:
+    """The comparison of one stored episode with a replay's, which arrives a block at a time.
+
+    `mismatch` is the first difference that was found, if any.
+    """
 
     def __init__(self, episode: Episode) -> None:
         self.episode = episode
-        self.fault: tuple[str, str | None] | None = None
+        self.mismatch: _Mismatch | None = None
         self._steps = 0
 
-    def follow(self, event: Steps | End, witness: "_Witness") -> None:
-        if self.fault is None:
-            try:
-                if isinstance(event, Steps):
-                    self.fault = next(self._in_steps(event, witness), None)
-                else:
-                    self.fault = next(self._in_end(event, witness), None)
-            except ArgumentError as error:
-                self.fault = f"no store could hold what is now ({error.cause})", None
+    def compare(self, event: Steps | End, store_values: "_StoreValues") -> None:
+        """Compare the replay's next steps, or its ending, unless they have already differed."""
+        if self.mismatch is not None:
+            return
+        try:
+            if isinstance(event, Steps):
+                self.mismatch = next(self._in_steps(event, store_values), None)
+            else:
+                self.mismatch = next(self._in_end(event, store_values), None)
+        except ArgumentError as error:
+            cause = f"the replay now has data that no store can hold ({error.cause})"
+            self.mismatch = _Mismatch("unstorable-replay", cause)
 
-    def _in_steps(self, event: Steps, witness: "_Witness") -> Iterator[tuple[str, str | None]]:
+    def _in_steps(self, event: Steps, store_values: "_StoreValues") -> Iterator[_Mismatch]:
         kinds = kinds_of(event.fields)
-        expected = {n: k for n, k in witness.schema.items() if n in kinds or n not in witness.added}
-        if mismatch := difference(kinds, expected):
-            yield f"the replay {mismatch}", None
-        first, count = self._steps, len(next(iter(event.fields.values())))
-        self._steps += count
+        # The replay need not have the fields that `add_field` added after the conversion.
+        expected = {
+            name: kind
+            for name, kind in store_values.schema.items()
+            if name in kinds or name not in store_values.added
+        }
+        if description := difference(kinds, expected):
+            yield _Mismatch("different-fields", f"the replay {description}")
+        first = self._steps
+        self._steps += len(next(iter(event.fields.values())))
         if self._steps > len(self.episode):
-            yield f"has {len(self.episode)} steps, fewer than are", None
-        start = int(witness.starts[self.episode.index]) + first
+            length = counted(len(self.episode), "step")
+            cause = f"the stored episode has {length}, and the replay has more"
+            yield _Mismatch("different-length", cause)
+        start = int(store_values.starts[self.episode.index]) + first
         for name, values in event.fields.items():
-            if (row := witness.first_difference(name, "steps", start, values)) is not None:
-                yield f"step {first + row} differs from that", name
+            row = store_values.first_difference(name, "steps", start, values)
+            if row is not None:
+                yield _Mismatch("different-step", f"step {first + row} differs", name)
 
-    def _in_end(self, event: End, witness: "_Witness") -> Iterator[tuple[str, str | None]]:
+    def _in_end(self, event: End, store_values: "_StoreValues") -> Iterator[_Mismatch]:
         episode = self.episode
         if self._steps != len(episode):
-            yield f"has {len(episode)} steps, not the {self._steps}", None
+            length = counted(len(episode), "step")
+            cause = f"the stored episode has {length}, and the replay has {self._steps:,}"
+            yield _Mismatch("different-length", cause)
         ending = ending_of(event.terminated, event.truncated)
         if ending != ending_of(episode.terminated, episode.truncated):
-            yield "the ending differs from that", None
-        if (event.final is not None) != witness.has_final[episode.index]:
-            yield "the final observation differs from that", None
+            yield _Mismatch("different-ending", "the terminated or truncated flag differs")
+        final_differs = _Mismatch("different-final-observation", "the final observation differs")
+        if (event.final is not None) != store_values.has_final[episode.index]:
+            yield final_differs
         kinds = kinds_of(event.final or {})
-        if any(witness.schema.get(name) != kind for name, kind in kinds.items()):
-            yield "the final observation differs from that", None
+        if any(store_values.schema.get(name) != kind for name, kind in kinds.items()):
+            yield final_differs
         for name, values in (event.final or {}).items():
-            if witness.first_difference(name, "final", episode.index, values) is not None:
-                yield "the final observation differs from that", name
+            if store_values.first_difference(name, "final", episode.index, values) is not None:
+                yield final_differs._replace(field_name=name)
         if json.dumps(json.loads(metadata_text(event.metadata))) != json.dumps(episode.metadata):
-            yield _METADATA, None
+            yield _Mismatch(_METADATA_CODE, "the episode's metadata differs")
 
 
-class _Witness:
-    """The store's values, as zarr-python reads them if it can."""
+class _StoreValues:
+    """The store's side of the comparison, read with zarr-python where that is possible."""
 
     def __init__(self, store: Store) -> None:
         snapshot = index_of(store).snapshot
-        self.schema, self.added = snapshot.manifest.schema, snapshot.tables.added_fields
-        self.starts, self.has_final = index_of(store).starts, snapshot.tables.has_final
+        self.schema = snapshot.manifest.schema
+        self.added = snapshot.tables.added_fields
+        self.starts = index_of(store).starts
+        self.has_final = snapshot.tables.has_final
         self.codecs = Codecs().following(snapshot.manifest)
         self.losses: dict[str, Loss] = {}
         self._columns = {"steps": snapshot.steps, "final": snapshot.finals}
@@ -207,9 +287,13 @@ class _Witness:
             n: np.array(f.categories, object) for n, f in store.fields.items() if f.categories
         }
         self._uses_zarr = has_zarr_3()
-        self._held: dict[str, tuple[Any, int, Array]] = {}
+        self._cached_blocks: dict[str, tuple[Any, int, Array]] = {}
 
     def first_difference(self, name: str, which: str, start: int, values: Values) -> int | None:
+        """Return the first row of `values` that differs from the stored rows at `start`, or None.
+
+        `which` chooses the field's array: "steps", or "final" for its final observations.
+        """
         column = self._columns[which][name]
         if column.array.codec.is_lossy and not isinstance(values, Coded):
             row, loss = compare_frames(column.files(start, start + len(values)), values)
@@ -230,15 +314,16 @@ class _Witness:
         return int(rows.argmax()) if rows.any() else None
 
     def _rows(self, path: str, start: int, stop: int) -> Array:
-        """zarr-python takes a millisecond a call, so it is asked for large blocks."""
+        """Return rows through zarr-python. It takes a millisecond a call, so this reads ahead."""
         import zarr
 
-        if path not in self._held:
+        if path not in self._cached_blocks:
             folder = zarr.storage.LocalStore(self._root / path, read_only=True)
-            self._held[path] = zarr.open_array(folder, mode="r"), 0, np.zeros(0)
-        array, first, block = self._held[path]
+            self._cached_blocks[path] = zarr.open_array(folder, mode="r"), 0, np.zeros(0)
+        array, first, block = self._cached_blocks[path]
         if start < first or stop > first + len(block):
             ahead = min(BLOCK_BYTES * array.shape[0] // array.nbytes, 1 << 16)
-            first, block = start, np.ascontiguousarray(array[start : max(stop, start + ahead)])
-            self._held[path] = array, first, block
+            first = start
+            block = np.ascontiguousarray(array[start : max(stop, start + ahead)])
+            self._cached_blocks[path] = array, first, block
         return block[start - first : stop - first]

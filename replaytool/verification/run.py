@@ -1,4 +1,8 @@
-"""`verify`: is a store what was written, and is that what the replays hold?"""
+"""`verify`, which checks a store for damage, and `Verdict`, which holds its results.
+
+The store's files are checked against their checksums first. If they are intact and the caller gave
+replays (the source files of a conversion), those are read again and compared with the store.
+"""
 
 import itertools
 import os
@@ -23,23 +27,46 @@ from replaytool.reader.store import Store, open_store
 from replaytool.sources.base import Format, Options
 from replaytool.sources.files import closing_archives
 from replaytool.sources.registry import all_formats
-from replaytool.store.transaction import postponement
+from replaytool.store.transaction import has_waiting_episodes, work_folder
 from replaytool.verification.files import FileCheck, Finding
 from replaytool.verification.lossy import Loss
-from replaytool.verification.replays import CompareJob, Replays
+from replaytool.verification.replays import CompareJob, ReplayGroup
 from replaytool.versions import has_zarr_3
-from replaytool.wording import counted
+from replaytool.wording import counted, short_repr
 
-_MAX_JOBS = 64  # each reads the store's whole index
+_MAX_JOBS = 64  # limited, because each job reads the store's whole index
+
+
+@dataclass
+class _ComparisonPlan:
+    """The replays to read, and what the store's history says to expect of them.
+
+    Attributes:
+        groups: The tasks to read, with their options.
+        expected: The numbers of the store's episodes that came from these sources.
+        with_skips: The sources in which the conversion skipped something.
+        subsets: The sources that are stores of which only some episodes were converted.
+    """
+
+    groups: list[ReplayGroup] = field(default_factory=list)
+    expected: set[int] = field(default_factory=set)
+    with_skips: set[Path] = field(default_factory=set)
+    subsets: set[Path] = field(default_factory=set)
 
 
 @dataclass
 class Verdict:
-    """`damage` is what makes the store wrong. `remarks`, such as NaN values, do not.
+    """The result of `verify`. It is true if no damage was found.
 
-    `psnr` has the decibels, against the replays, of each field that was encoded with a loss.
-    `reader` says what read the store for the comparison with replays: "zarr-python", or
-    "replaytool" where zarr 3 is not installed. It is None if there was no comparison.
+    Attributes:
+        damage: The findings that make the store wrong: damaged files, and differences from the
+            replays.
+        remarks: The findings that are worth knowing but are not damage, such as NaN values.
+        compared_episodes: How many of the store's episodes were compared with replays.
+        psnr: For each field that was encoded as JPEG, its peak signal-to-noise ratio against the
+            replays, in decibels.
+        reader: The library that read the store for the comparison: "zarr-python", or "replaytool"
+            if zarr 3 is not installed. It is None if there was no comparison.
     """
 
     damage: list[Finding] = field(default_factory=list)
@@ -50,6 +77,7 @@ class Verdict:
 
     @property
     def ok(self) -> bool:
+        """Whether no damage was found."""
         return not self.damage
 
     def __bool__(self) -> bool:
@@ -67,18 +95,39 @@ def verify(
     format: str | Format | None = None,
     on_progress: Callable[[str, float], None] = lambda stage, fraction: None,
 ) -> Verdict:
-    """Check every byte of a store against its checksums, and its values against replays.
+    """Check every byte of a store against its checksums, and optionally against its replays.
 
-    The replays are read with the options that the store records for them. `format` is
-    needed if they were converted with one of your own that is not installed.
+    Damage is returned, not raised. Nothing is changed, and the store may be appended to meanwhile.
+
+    Args:
+        store: The path of the store.
+        against: The source that the store was converted from, or a list of sources, as given to
+            `convert`. They are read again with the options that the store recorded, and every
+            value is compared. This is skipped if the store's files are damaged.
+        jobs: How many processes compare replays.
+        format: Your own `Format`, if the replays were converted with one that is not installed.
+            A format's name is used only for a source of which the store has no record.
+        on_progress: A function that is called with the stage, "Checksums" or "Replays", and the
+            fraction of that stage that is done.
+
+    Returns:
+        A `Verdict`, which is true if the store passed, and lists what was found.
+
+    Raises:
+        FileNotFoundError: The store or a source does not exist.
+        ReplayError: The store was overwritten or given a new field during the check, it is from a
+            newer release, or the format of its replays is not available.
     """
-    root, jobs = as_path(store).resolve(), integer("jobs", jobs, 1)
+    root = as_path(store).resolve()
+    jobs = integer("jobs", jobs, 1)
     paths = [] if against is None else sources_of(against)
     try:
-        inspection = FileCheck(root, manifest := read_manifest(root))
+        manifest = read_manifest(root)
+        file_check = FileCheck(root, manifest)
     except DamagedStoreError as error:
-        return Verdict([Finding(str(error), str(root / METADATA))])
-    done, total = 0, inspection.total_bytes
+        return Verdict([Finding(str(error), str(root / METADATA), code="damaged-metadata")])
+    done = 0
+    total = file_check.total_bytes
 
     def advance(size: int) -> None:
         nonlocal done
@@ -87,20 +136,28 @@ def verify(
         on_progress("Checksums", done / total)
 
     try:
-        verdict = Verdict(list(inspection.damage(advance)))
+        verdict = Verdict(list(file_check.damage(advance)))
         if verdict.ok:
-            verdict.remarks += inspection.remarks()
-            if (record := postponement(root)).exists():
-                text = f"{record.parent}: recorded episodes wait here for the store's next writer."
-                verdict.remarks.append(Finding(text, str(record.parent)))
+            verdict.remarks += file_check.remarks()
+            if has_waiting_episodes(root):
+                folder = work_folder(root)
+                message = (
+                    f"{folder}: recorded episodes wait here, because the store was in use when "
+                    "they were written. They are added the next time that you append to the "
+                    "store, so do not delete this folder."
+                )
+                verdict.remarks.append(Finding(message, str(folder), code="waiting-episodes"))
             if paths:
                 _compare(open_store(root, mmap=False), paths, format, jobs, verdict, on_progress)
     finally:
+        # If the store was replaced meanwhile, any damage or error above may be false.
         with suppress(DamagedStoreError):
             now = read_manifest(root)
             if (now.store_id, len(now.fields)) != (manifest.store_id, len(manifest.fields)):
                 what = "overwritten" if now.store_id != manifest.store_id else "given a field"
-                raise ReplayError(f"{root}: was {what} while it was checked. Verify it again.")
+                raise ReplayError(
+                    f"{root}: the store was {what} while it was being checked. Verify it again."
+                )
     return verdict
 
 
@@ -112,86 +169,136 @@ def _compare(
     verdict: Verdict,
     on_progress: Callable[[str, float], None],
 ) -> None:
-    history = list(contributions(index_of(store).snapshot.tables))
-    given = format if isinstance(format, Format) else None
-    known = all_formats(given)[0]
-    parts: list[Replays] = []
-    with_skips: set[Path] = set()
-    sampled: set[Path] = set()
-    expected: set[int] = set()
-    for source, (path, own) in zip(
-        sources, _histories(list(map(path_of, sources)), history), strict=True
-    ):
-        expected.update(*([each.episodes for each in own] or [range(store.num_episodes)]))
-        if unknown := [each.format for each in own if each.episodes and each.format not in known]:
-            cause = f"{path}: was converted as {unknown[0]!r}, and there is no such format"
-            raise ReplayError(cause, remedy="Install it, or pass its Format to verify")
-        with_skips.update(path for each in own if each.skipped_any)
-        # Of a store that gave only subsets, the other episodes are not missed.
-        sampled.update(
-            [path] * bool(source is path and own and all(each.is_subset for each in own))
-        )
-        unrecorded = Options(format=format.name if isinstance(format, Format) else format)
-        for options in dict.fromkeys([Options.from_json(e.options) for e in own] or [unrecorded]):
-            parts += _parts(store, source, options, given)
-    matched, equal, relabelled = set[int](), set[str](), list[Finding]()
+    """Compare the sources with the store, and add the results to `verdict`."""
+    plan = _plan_comparison(store, sources, format)
+    groups = plan.groups
+    matched: set[int] = set()
+    equal: set[str] = set()
+    metadata_differences: list[Finding] = []
     losses: dict[str, Loss] = defaultdict(Loss)
-    size = -(-len(parts) // _MAX_JOBS) or 1
-    work = [CompareJob(store, parts[start : start + size]) for start in range(0, len(parts), size)]
+    size = -(-len(groups) // _MAX_JOBS) or 1
+    work = [
+        CompareJob(store, groups[start : start + size]) for start in range(0, len(groups), size)
+    ]
     with start_workers(jobs, len(work)) as workers:
         results = itertools.chain.from_iterable(workers.read(work, lambda steps: None))
-        for number, (part, result) in enumerate(zip(parts, results, strict=True), 1):
-            skipped = part.source in with_skips
+        for number, (group, result) in enumerate(zip(groups, results, strict=True), 1):
             matched.update(result.matched)
             equal.update(result.equal)
-            relabelled += result.relabelled
+            metadata_differences += result.metadata_differences
             losses |= {name: losses[name].join(loss) for name, loss in result.losses.items()}
             verdict.damage += result.differences
-            # What the conversion said it had skipped is not damage.
-            absent = result.absent + ([] if skipped else result.misfits)
-            if absent and part.source not in sampled:
-                lacks = f"lacks {counted(len(absent), 'episode')} of {part.source}"
-                verdict.damage.append(Finding(f"{store.path}: {lacks}.", episodes=absent))
-            findings = verdict.remarks if skipped else verdict.damage
-            findings += map(Finding, result.unreadable)
-            on_progress("Replays", number / len(parts))
-    # Of an episode that several replays hold, the store has the first one's metadata.
-    verdict.damage += [each for each in relabelled if each.episodes[0] not in equal]
+            # What the conversion reported as skipped is not damage.
+            has_skips = group.source in plan.with_skips
+            absent = result.absent if has_skips else result.absent + result.incompatible
+            if absent and group.source not in plan.subsets:
+                if absent == result.absent:
+                    remedy = "If the source has grown, convert it with --append"
+                else:
+                    remedy = (
+                        "The store's fields cannot hold all of the missing data, "
+                        "so convert the source into a new store"
+                    )
+                message = (
+                    f"{store.path}: the store lacks {counted(len(absent), 'episode')} of "
+                    f"{group.source}. {remedy}."
+                )
+                verdict.damage.append(Finding(message, episodes=absent, code="missing-episodes"))
+            findings = verdict.remarks if has_skips else verdict.damage
+            findings += [Finding(reason, code="unreadable-replay") for reason in result.unreadable]
+            on_progress("Replays", number / len(groups))
+    # If several replays hold the same episode, the store has the metadata of only the first.
+    verdict.damage += [
+        finding for finding in metadata_differences if finding.episodes[0] not in equal
+    ]
     verdict.compared_episodes = len(matched)
     verdict.reader = "zarr-python" if has_zarr_3() else "replaytool"
     verdict.psnr = {
         name: psnr(error / frames) for name, (frames, error) in losses.items() if frames
     }
-    others = set(range(store.num_episodes)) - expected
-    for numbers, findings, what in (
-        (expected - matched, verdict.damage, "that the replays do not hold"),
-        (others - matched, verdict.remarks, "from other sources, which were not compared"),
-    ):
-        if ids := [store.episodes[number].id for number in sorted(numbers)]:
-            findings.append(
-                Finding(f"{store.path}: has {counted(len(ids), 'episode')} {what}.", episodes=ids)
-            )
+    _report_unmatched(store, plan.expected, matched, verdict)
 
 
-def _histories(
+def _report_unmatched(
+    store: Store, expected: set[int], matched: set[int], verdict: Verdict
+) -> None:
+    """Add findings for the store's episodes that were not found in the replays."""
+    if ids := [store.episodes[number].id for number in sorted(expected - matched)]:
+        message = (
+            f"{store.path}: the store has {counted(len(ids), 'episode')} that the replays do not "
+            "hold. Check that these are the right replays, and that none has been removed."
+        )
+        verdict.damage.append(Finding(message, episodes=ids, code="extra-episodes"))
+    others = set(range(store.num_episodes)) - expected - matched
+    if ids := [store.episodes[number].id for number in sorted(others)]:
+        message = (
+            f"{store.path}: {counted(len(ids), 'episode')} came from other sources, and had only "
+            "the checksums checked. To compare the values too, also verify against those sources."
+        )
+        verdict.remarks.append(Finding(message, episodes=ids, code="uncompared-episodes"))
+
+
+def _plan_comparison(
+    store: Store, sources: list[SourceInput], format: str | Format | None
+) -> _ComparisonPlan:
+    """Look up how each source was converted, and list the tasks that read it the same way."""
+    history = list(contributions(index_of(store).snapshot.tables))
+    custom_format = format if isinstance(format, Format) else None
+    format_name = format.name if isinstance(format, Format) else format
+    known_formats = all_formats(custom_format)[0]
+    plan = _ComparisonPlan()
+    histories = _match_history([path_of(source) for source in sources], history)
+    for source, (path, entries) in zip(sources, histories, strict=True):
+        for entry in entries:
+            if entry.episodes and entry.format not in known_formats:
+                raise ReplayError(
+                    f"{path}: this source was converted with the format "
+                    f"{short_repr(entry.format)}, which is not installed",
+                    remedy="Install the package that provides it, or pass its Format object as "
+                    "replaytool.verify(..., format=...)",
+                )
+            plan.expected.update(entry.episodes)
+            if entry.skipped_any:
+                plan.with_skips.add(path)
+        if entries:
+            all_options = [Options.from_json(entry.options) for entry in entries]
+            # If only selections of a store were converted, its other episodes are not missing.
+            if source is path and all(entry.is_subset for entry in entries):
+                plan.subsets.add(path)
+        else:
+            all_options = [Options(format=format_name)]
+            plan.expected.update(range(store.num_episodes))
+        for options in dict.fromkeys(all_options):
+            plan.groups += _replay_groups(store, source, options, custom_format)
+    return plan
+
+
+def _match_history(
     paths: list[Path], history: list[Contribution]
 ) -> Iterator[tuple[Path, list[Contribution]]]:
-    """A source that has moved is known by its name, or else stands for all that no other does."""
-    by_path, by_stem, given = defaultdict(list), defaultdict(list), set(paths)
-    for each in history:
-        by_path[each.path].append(each)
-        by_stem[each.path.stem].append(each)
-    others = [each for each in history if each.path not in given]
+    """Yield each path with the entries of the store's history that describe its conversion.
+
+    A source that has moved is recognised by its name. If it was renamed too, it gets all the
+    entries whose paths were not given.
+    """
+    by_path = defaultdict(list)
+    by_stem = defaultdict(list)
+    given = set(paths)
+    for entry in history:
+        by_path[entry.path].append(entry)
+        by_stem[entry.path.stem].append(entry)
+    others = [entry for entry in history if entry.path not in given]
     return ((path, by_path[path] or by_stem[path.stem] or others) for path in paths)
 
 
-def _parts(
+def _replay_groups(
     store: Store, source: SourceInput, options: Options, format: Format | None
-) -> Iterator[Replays]:
+) -> Iterator[ReplayGroup]:
+    """Yield the tasks of one source in groups, set up to produce the store's dtypes."""
     plan = make_plan([source], options, store.path, format)
     tables = index_of(store).snapshot.tables
     schema = tables.manifest.schema
     original = {name: kind for name, kind in schema.items() if name not in tables.added_fields}
     merger = SchemaMerger(plan.optional, options.fields, (original, schema), is_fixed=True)
     for group in grouped(plan.tasks):
-        yield Replays(path_of(source), [planned.task for planned in group], options, merger)
+        yield ReplayGroup(path_of(source), [planned.task for planned in group], options, merger)
