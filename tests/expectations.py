@@ -1,8 +1,8 @@
-"""Holding a store to an entry of the collections' `expected.json`."""
+"""Checks that a store matches its entry in the `expected.json` of the sample collections."""
 
 import numpy as np
 import pytest
-from helpers import lengths, notes, total, values
+from helpers import lengths, messages, total, values
 
 
 def ending(episode):
@@ -11,7 +11,8 @@ def ending(episode):
 
 def check_field(store, name, truth):
     if truth["dtype"] == "ragged":
-        assert name not in store.fields and f"steps/{name}'" in notes(store)
+        assert name not in store.fields
+        assert any(f"steps/{name}'" in note.text for note in messages(store) if note.warning)
         return
     rows = values(store, name)
     if truth["dtype"] == "text":

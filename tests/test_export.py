@@ -9,12 +9,13 @@ import sys
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
-from helpers import cli, contents, files_of, lengths, pictures, values
+from helpers import cli, codes, contents, files_of, lengths, message, pictures, values
 from numpy.testing import assert_allclose, assert_array_equal
 
-from replaytool import ReplayError, create_store, export, open_store
+from replaytool import ReplayError, convert, create_store, export, open_store
+from replaytool.errors import ArgumentError, ExistsError
 
-ENDINGS = [(True, True), (False, True), (True, False), (False, False)]  # terminated, has a final
+ENDINGS = [(True, True), (False, True), (True, False), (False, False)]  # terminated, has_final
 
 
 @pytest.fixture
@@ -40,35 +41,36 @@ def store(tmp_path):
     return open_store(tmp_path / "a.zarr")
 
 
-def whole_steps(store, name):
-    """The last episode's last step has no known outcome."""
+def exported_steps(store, name):
+    """Return a field without the store's last step, which has no next observation."""
     return values(store, name)[:15]
 
 
 @pytest.mark.parametrize(("format", "output"), [("rllib", "out"), ("mlagents", "out.demo")])
 def test_converting_an_export_back_gives_the_same_steps(store, tmp_path, converted, format, output):
     printed = cli("export", store.path, tmp_path / output, "--format", format).output
-    for text in (
-        "4 episodes and 15 steps",
-        "written as truncated: 2",
-        "outcome is unknown: 1",
-        "repeated: 1",
-    ):
-        assert text in printed
+    assert "4 episodes and 15 steps" in printed
+    result = export(store, tmp_path / "again", format)
+    assert codes(result)["export-unfinished-as-truncated"] == 2
+    assert codes(result)["export-last-step-dropped"] == 1
+    assert codes(result)["export-last-observation-repeated"] == 1
+    assert all(note in " ".join(printed.split()) for note in result.notes)
     back = converted(tmp_path / output)
     assert (
         lengths(back) == [4, 4, 4, 3] and [e.terminated for e in back.episodes] == [True, False] * 2
     )
-    assert ("info/t" in back.fields) == (format == "rllib") == ("Left out 'info/t'" not in printed)
+    assert ("info/t" in back.fields) == (format == "rllib") == ("left-out" not in codes(result))
+    if format == "mlagents":
+        assert "'info/t'" in message(result, "left-out")
     for name in [*store.fields.keys() & back.fields.keys(), "next_observation/camera"]:
-        assert_array_equal(values(back, name), whole_steps(store, name), err_msg=name)
+        assert_array_equal(values(back, name), exported_steps(store, name), err_msg=name)
     assert store.fields.keys() - back.fields.keys() <= {"info/t"}
 
 
 @pytest.mark.parametrize(
     "name", ["samples/mlagents/genC_Food_hybrid.demo", "generated/mlagents/chw_5ch_mapping.demo"]
 )
-def test_a_real_demo_goes_round(corpus, tmp_path, converted, name):
+def test_a_real_demo_survives_a_round_trip(corpus, tmp_path, converted, name):
     store = converted(corpus / "frameworks" / name)
     assert export(store, tmp_path / "again.demo", "mlagents").warnings == []
     back = converted(tmp_path / "again.demo")
@@ -94,11 +96,11 @@ def test_unitys_loader_pairs_each_observation_with_its_action(store, tmp_path):
     keys |= {"continuous_action": "action/continuous", "discrete_action": "action/discrete"}
     for key, name in keys.items():
         rows = np.delete(found[key], [4, 9, 14], 0) * (255 if key == "0" else 1)
-        assert_allclose(rows, whole_steps(store, name), atol=1e-4, err_msg=name)
+        assert_allclose(rows, exported_steps(store, name), atol=1e-4, err_msg=name)
     assert spec == [1, [5]]
 
 
-def test_rllibs_episodes_take_the_rows(store, tmp_path):
+def test_rllib_can_load_the_exported_episodes(store, tmp_path):
     items = pq.read_table(export(store, tmp_path / "out", "rllib").output)["item"].to_pylist()
     assert len(items) == 4
     if not (folder := os.environ.get("REPLAYTOOL_RLLIB")):
@@ -123,10 +125,10 @@ def test_rllibs_episodes_take_the_rows(store, tmp_path):
     ]
 
 
-def test_an_export_is_whole_or_absent_and_replaces_only_when_told(store, tmp_path):
+def test_an_export_is_atomic_and_replaces_a_file_only_with_overwrite(store, tmp_path):
     export(store.path, target := tmp_path / "out", "mlagents", include="run/0")
     before = files_of(tmp_path)
-    with pytest.raises(ReplayError, match="episodes.demo: exists. Pass --overwrite"):
+    with pytest.raises(ExistsError, match="episodes.demo: .*--overwrite"):
         export(store, target, "mlagents")
 
     def stop(fraction):
@@ -136,10 +138,22 @@ def test_an_export_is_whole_or_absent_and_replaces_only_when_told(store, tmp_pat
         export(store, target, "mlagents", overwrite=True, on_progress=stop)
     assert files_of(tmp_path) == before
     assert export(store, target, "mlagents", overwrite=True).num_episodes == 4
-    with pytest.raises(ReplayError, match="Choose one of: rllib, mlagents"):
+    with pytest.raises(ArgumentError, match="'csv'.*rllib, mlagents"):
         export(store, target, "csv")
 
 
 def test_the_other_formats_suffix_is_refused(store, tmp_path):
-    with pytest.raises(ReplayError, match=r"end in \.demo"):
+    with pytest.raises(ArgumentError, match=r"out\.parquet: .*\.demo"):
         export(store, tmp_path / "out.parquet", "mlagents")
+
+
+@pytest.mark.parametrize("format", ["rllib", "mlagents"])
+def test_the_advice_for_several_rewards_in_a_step_works(tmp_path, out, format):
+    steps = {"observation": np.ones((4, 2)), "action": np.ones(3), "reward": np.ones((3, 2))}
+    with create_store(out) as writer:
+        writer.add_episode(steps, terminated=True)
+    with pytest.raises(ReplayError, match=r"'reward'.*\(2,\).*--map info/reward=reward"):
+        export(out, tmp_path / "exported", format)
+    convert(out, tmp_path / "mapped.zarr", map={"info/reward": "reward"})
+    result = export(tmp_path / "mapped.zarr", tmp_path / "exported", format)
+    assert "export-no-reward" in codes(result)

@@ -1,8 +1,9 @@
-"""What the formats that can be written share."""
+"""What the exporters share: the `Exporter` interface, and an episode prepared for export."""
 
 from collections.abc import Callable, Iterator
 from typing import IO, NamedTuple
 
+from replaytool.errors import ReplayError
 from replaytool.fields import Array, Sample, is_observation
 from replaytool.reader.episodes import Episode
 from replaytool.reader.index import index_of
@@ -12,36 +13,93 @@ from replaytool.sources.decoders.rows import rows_per_block
 
 
 class Exporter(NamedTuple):
-    """`write` yields the steps of each episode that it has written, and notes."""
+    """A format that `export` can write.
+
+    Attributes:
+        suffix: The extension of its files, with the dot.
+        write: A function that writes a store to a binary stream. It yields the number of steps of
+            each episode that it has written, and notes for the summary.
+    """
 
     suffix: str
     write: Callable[[Store, IO[bytes]], Iterator[int | Note]]
 
 
+def check_single_reward(store: Store, trainer: str) -> None:
+    """Raise an error if the store has a reward with more than one value for each step."""
+    if "reward" in store.fields and store.fields["reward"].shape not in ((), (1,)):
+        raise ReplayError(
+            f"{store.path}: 'reward' has the shape {store.fields['reward'].shape} in each step, "
+            f"but {trainer} takes a single number",
+            remedy="Convert the replays again with one reward for each step. To export with "
+            "rewards of 0 instead, convert the store with --map info/reward=reward, "
+            "and export the result",
+        )
+
+
 class ExportEpisode:
-    """An episode as trainers want it: with an ending, and an observation after its last action."""
+    """An episode adapted for trainers, which need an ending and an observation after each action.
+
+    An unfinished episode counts as truncated. If there is no final observation (the one after the
+    last action), a terminated episode repeats its last observation, which no trainer bootstraps
+    from. Any other episode loses its last step, whose observation becomes the final one.
+
+    Attributes:
+        episode: The episode in the store.
+        length: The number of steps to write. If it is 0, the episode is left out.
+    """
 
     def __init__(self, store: Store, episode: Episode) -> None:
-        self._index, self.episode = index_of(store), episode
+        self.episode = episode
+        self._index = index_of(store)
         self._fields = store.fields
         self._final = episode.final_observation
-        self.length = len(episode) - (self._final is None and not episode.terminated)
+        self.length = len(episode)
+        if self._final is None and not episode.terminated:
+            self.length -= 1
 
     def notes(self) -> Iterator[Note]:
-        episode, lacks_final = self.episode, self._final is None
+        """Yield a note for each way in which the episode is changed."""
+        episode = self.episode
         if not self.length:
-            yield Note("Episodes left out, as their one step has no known outcome", 1, warning=True)
+            advice = "To export such episodes, record their final observations"
+            yield Note.counted(
+                "export-episodes-left-out",
+                1,
+                f"episode was left out, because its only step has no next observation. {advice}",
+                "episodes were left out, because their only step has no next observation. "
+                f"{advice}",
+                warning=True,
+            )
             return
-        is_open = not episode.terminated and not episode.truncated
-        yield Note("Unfinished episodes, written as truncated", is_open)
-        yield Note("Last steps left out, as their outcome is unknown", len(episode) - self.length)
-        text = "Terminated episodes with no final observation, whose last one is repeated"
-        yield Note(text, lacks_final and episode.terminated)
+        if not episode.terminated and not episode.truncated:
+            yield Note.counted(
+                "export-unfinished-as-truncated",
+                1,
+                "unfinished episode was written as truncated",
+                "unfinished episodes were written as truncated",
+            )
+        if self.length < len(episode):
+            yield Note.counted(
+                "export-last-step-dropped",
+                1,
+                "episode lost its last step, because that step has no next observation",
+                "episodes lost their last step, because that step has no next observation",
+            )
+        if self._final is None and episode.terminated:
+            yield Note.counted(
+                "export-last-observation-repeated",
+                1,
+                "terminated episode has no final observation, so its last one was repeated",
+                "terminated episodes have no final observation, so their last one was repeated",
+            )
 
     def rows(self, name: str, start: int, stop: int) -> Array:
+        """Return one field's values for steps `start` to `stop` of the episode."""
         return self._index.rows(self.episode.index, name, start, stop)
 
     def blocks(self, names: list[str]) -> Iterator[Sample]:
+        """Yield these fields for all the steps to write, a few megabytes at a time."""
         columns = self._index.snapshot.steps
         size = rows_per_block(sum(columns[name].array.row_bytes for name in names))
         for start in range(0, self.length, size):
@@ -49,6 +107,7 @@ class ExportEpisode:
 
     @property
     def final(self) -> Sample:
+        """The observation to write after the last step, by field."""
         last = len(self.episode) - 1
-        observed = filter(is_observation, self._fields)
-        return self._final or {name: self.rows(name, last, last + 1)[0, ...] for name in observed}
+        names = filter(is_observation, self._fields)
+        return self._final or {name: self.rows(name, last, last + 1)[0, ...] for name in names}

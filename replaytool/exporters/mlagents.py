@@ -1,7 +1,12 @@
-"""Writing a `.demo` file whose records Unity's loader pairs rightly.
+"""Exporting a store as a `.demo` file, the demonstration format of Unity's ML-Agents.
 
-That loader takes an action from its observation's own record, where Unity's recorder puts the one
-before. So that is where it goes, and the brain carries a mark, which Unity ignores, that says so.
+The file is a series of protobuf messages: a header, a *brain* that describes the action space, and
+then a *record* for each step and for each final observation. Every observation field becomes one
+*sensor* of a record.
+
+Unity's recorder puts the previous action in each record, but Unity's loader pairs an observation
+with the action in the same record. This module writes what the loader expects. It marks the brain
+with `actions_in_step`, which Unity ignores, so that replaytool can read the file back correctly.
 """
 
 import io
@@ -11,73 +16,91 @@ from typing import IO, Any
 import numpy as np
 
 from replaytool.errors import ReplayError, require
-from replaytool.exporters.base import ExportEpisode, Exporter
+from replaytool.exporters.base import ExportEpisode, Exporter, check_single_reward
 from replaytool.fields import Array, Field, Sample, is_observation, is_under
 from replaytool.images import image_axes
 from replaytool.reader.store import Store
 from replaytool.sources.base import Note
+from replaytool.sources.errors import shortened
 from replaytool.sources.files import natural_key
 from replaytool.sources.formats.mlagents.framing import HEADER_BYTES
 from replaytool.sources.formats.mlagents.messages import message_class
 from replaytool.sources.naming import left_out
+from replaytool.wording import list_some, short_repr
 
-_EXTRAS = ("reward", "info/group_reward", "info/action_mask")
+_GROUP_REWARD = "info/group_reward"
+_ACTION_MASK = "info/action_mask"
+_MAX_CHOICES = 1 << 20
+_MAX_LISTED_FIELDS = 12
 
 
-class _Recorder:
+class _RecordEncoder:
+    """Sorts a store's fields into the parts of a record, and encodes steps as records."""
+
     def __init__(self, store: Store) -> None:
-        self.fields = fields = store.fields
-        self.seen = sorted(filter(is_observation, fields), key=natural_key)
-        acts = [name for name in fields if is_under(name, "action")]
-        self.continuous = [name for name in acts if fields[name].dtype.kind == "f"]
-        self.discrete = [name for name in acts if name not in self.continuous]
-        self.names = [*self.seen, *acts, *(name for name in _EXTRAS if name in fields)]
-        if "reward" in fields and fields["reward"].shape not in ((), (1,)):
-            raise ReplayError(
-                f"{store.path}: has several rewards a step. Choose one with `convert --map`."
-            )
+        fields = store.fields
+        self.fields = fields
+        self.sensors = sorted(filter(is_observation, fields), key=natural_key)
+        actions = [name for name in fields if is_under(name, "action")]
+        self.continuous = [name for name in actions if fields[name].dtype.kind == "f"]
+        self.discrete = [name for name in actions if name not in self.continuous]
+        others = [name for name in ("reward", _GROUP_REWARD, _ACTION_MASK) if name in fields]
+        self.names = [*self.sensors, *actions, *others]
 
-    def record(self, row: Sample, before: Sample, ending: bool | None = None) -> bytes:
-        """A record has the rewards of the step `before`. The last says whether it terminated."""
+    def record(self, row: Sample, previous: Sample, terminated: bool | None = None) -> bytes:
+        """Return the record of one step, which carries the rewards of the `previous` step.
+
+        For an episode's last record, `row` is the final observation, and `terminated` is a bool.
+        """
         pair = message_class("Pair")()
         info, action = pair.info, pair.action
-        for name in self.seen:
-            _fill(info.observations.add(), self.fields[name], row[name])
-        info.reward, info.group_reward = (
-            before[k].item() if k in before else 0 for k in _EXTRAS[:2]
-        )
-        info.done, info.max_step_reached = ending is not None, ending is False
-        info.action_mask.extend(np.ravel(row.get(_EXTRAS[2], ())).astype(bool).tolist())
-        acted = before if info.done else row  # the loader wants one in every record
-        action.continuous.extend(
-            v for name in self.continuous for v in acted[name].ravel().tolist()
-        )
-        action.discrete.extend(int(v) for name in self.discrete for v in acted[name].ravel())
+        for name in self.sensors:
+            _fill_sensor(info.observations.add(), self.fields[name], row[name])
+        info.reward = previous["reward"].item() if "reward" in previous else 0
+        info.group_reward = previous[_GROUP_REWARD].item() if _GROUP_REWARD in previous else 0
+        info.done = terminated is not None
+        info.max_step_reached = terminated is False
+        info.action_mask.extend(np.ravel(row.get(_ACTION_MASK, ())).astype(bool).tolist())
+        # The loader needs an action in every record, so the last record repeats the previous one.
+        step = previous if info.done else row
+        for name in self.continuous:
+            action.continuous.extend(step[name].ravel().tolist())
+        for name in self.discrete:
+            action.discrete.extend(int(value) for value in step[name].ravel())
         return _delimited(pair)
 
 
-def _fill(sensor: Any, field: Field, values: Array) -> None:
-    """Images have their channels first, and bytes go as PNG, which Unity scales to 0 to 1."""
+def _fill_sensor(sensor: Any, field: Field, values: Array) -> None:
+    """Put one observation field in a sensor message.
+
+    Images have their channels first. A uint8 image is saved as PNG, which Unity scales to the range
+    0 to 1, and anything else as floats.
+    """
     sensor.name = field.name.removeprefix("observation/").encode(errors="replace")
-    if axes := image_axes(field.shape, field.dtype):
-        values = (
-            values[None] if values.ndim == 2 else values if axes[0] else values.transpose(2, 0, 1)
-        )
+    axes = image_axes(field.shape, field.dtype)
+    if axes:
+        if values.ndim == 2:
+            values = values[None]
+        elif axes[0] == 0:  # the height comes first, so the channels are last
+            values = values.transpose(2, 0, 1)
     sensor.shape.extend(values.shape or (1,))
     if not axes or values.dtype != np.uint8:
         sensor.floats = message_class("Floats")(data=values.ravel().tolist()).SerializeToString()
         return
-    spare = -len(values) % 3
-    planes = np.concatenate([values, np.zeros((spare, *values.shape[1:]), np.uint8)])
+    # Each PNG holds three channels. Unused ones are zeros, and are mapped to channel -1.
+    padding = -len(values) % 3
+    planes = np.concatenate([values, np.zeros((padding, *values.shape[1:]), np.uint8)])
     files = io.BytesIO()
-    for three in planes.reshape(-1, 3, *values.shape[1:]):
-        require("PIL.Image", "mlagents").fromarray(three.transpose(1, 2, 0)).save(files, "PNG")
+    for rgb in planes.reshape(-1, 3, *values.shape[1:]):
+        require("PIL.Image", "mlagents").fromarray(rgb.transpose(1, 2, 0)).save(files, "PNG")
     sensor.compression, sensor.png = 1, files.getvalue()
-    sensor.channel_mapping.extend([*range(len(values)), *[-1] * spare])
+    sensor.channel_mapping.extend([*range(len(values)), *[-1] * padding])
 
 
 def _delimited(message: Any) -> bytes:
-    data, length = message.SerializeToString(), bytearray()
+    """Return a serialised message, preceded by its length as a protobuf varint."""
+    data = message.SerializeToString()
+    length = bytearray()
     size = len(data)
     while size >= 0x80:
         length.append(size & 0x7F | 0x80)
@@ -85,74 +108,122 @@ def _delimited(message: Any) -> bytes:
     return bytes([*length, size]) + bytes(data)
 
 
-def _branches(store: Store, names: list[str]) -> tuple[list[int], bool]:
-    """The number of choices of each discrete action, and whether it had to be counted."""
-    counted, is_known = [], True
+def _branch_sizes(store: Store, names: list[str]) -> tuple[list[int], bool]:
+    """Return the number of choices of each discrete action, and whether those are a guess.
+
+    The sizes come from the store's metadata if they agree with the data. Otherwise each is the
+    number of a text field's categories, or a guess: the largest action plus one.
+    """
+    observed = []
+    is_guess = False
     for name in names:
-        figures, words = store.statistics(name)[name], store.fields[name].categories
-        if figures["min"].min() < 0 or figures["max"].max() >= 1 << 20:
+        statistics = store.statistics(name)[name]
+        categories = store.fields[name].categories
+        if statistics["min"].min() < 0 or statistics["max"].max() >= _MAX_CHOICES:
             raise ReplayError(
-                f"{store.path}: {name!r} is not a choice from 0 up",
-                remedy=f"Convert it with --dtype {name}=float32",
+                f"{store.path}: {name!r} cannot be a discrete action, because it has values "
+                f"outside the range 0 to {_MAX_CHOICES - 1:,}",
+                remedy=f"To make it a continuous action, convert the store with "
+                f"--dtype {name}=float32, and export the result",
             )
-        counted += [len(words) if words else int(most) + 1 for most in figures["max"].ravel()]
-        is_known &= bool(words)
+        for largest in statistics["max"].ravel():
+            observed.append(len(categories) if categories else int(largest) + 1)
+        if not categories:
+            is_guess = True
     space = store.metadata.get("action_space")
     sizes = space.get("nvec", space.get("n")) if isinstance(space, dict) else None
     stated = np.ravel(store.metadata.get("action_branches") or sizes or []).tolist()
-    fits = len(stated) == len(counted) and all(
-        isinstance(a, int) and a >= b for a, b in zip(stated, counted, strict=True)
+    agrees = len(stated) == len(observed) and all(
+        isinstance(size, int) and size >= needed
+        for size, needed in zip(stated, observed, strict=True)
     )
-    return (stated, False) if fits else (counted, not is_known)
+    return (stated, False) if agrees else (observed, is_guess)
+
+
+def _list_fields(names: list[str]) -> str:
+    return list_some([short_repr(name) for name in names], _MAX_LISTED_FIELDS)
+
+
+def _layout_notes(encoder: _RecordEncoder) -> Iterator[Note]:
+    """Yield notes on how the store's fields are arranged in the file, and on what is lost."""
+    fields = encoder.fields
+    why = "a .demo file holds only observations, actions, rewards and action masks"
+    yield from left_out(fields.keys() - encoder.names, why)
+    rounded = [
+        name
+        for name in encoder.names
+        if not np.can_cast(fields[name].dtype, "f4") and name not in encoder.discrete
+    ]
+    if rounded:
+        text = f"These fields were rounded to float32: {_list_fields(rounded)}"
+        yield Note(text, code="mlagents-export-float32")
+    text = (
+        f"The sensors are in the order of their names: {_list_fields(encoder.sensors)}. "
+        "Episode ids and metadata were not written"
+    )
+    yield Note(text, code="mlagents-export-sensor-order")
+    actions = encoder.continuous + encoder.discrete
+    if len(actions) > 1:
+        text = f"The actions were joined in this order: {_list_fields(actions)}"
+        yield Note(text, code="mlagents-export-action-order")
+    images = [
+        name for name in encoder.sensors if image_axes(fields[name].shape, fields[name].dtype)
+    ]
+    if images:
+        text = f"These images were written with their channels first: {_list_fields(images)}"
+        yield Note(text, code="mlagents-export-channels-first")
 
 
 def write(store: Store, stream: IO[bytes]) -> Iterator[int | Note]:
-    recorder, fields = _Recorder(store), store.fields
-    branches, is_counted = _branches(store, recorder.discrete)
-    if is_counted:
-        yield Note(
-            f"The branch sizes {branches} are the largest actions plus one. Check them",
-            warning=True,
+    """Write the store's episodes, and yield the number of steps in each, and notes."""
+    check_single_reward(store, "ML-Agents")
+    encoder = _RecordEncoder(store)
+    branches, is_guess = _branch_sizes(store, encoder.discrete)
+    if is_guess:
+        text = (
+            f"The sizes of the discrete action branches were guessed as {shortened(str(branches))}"
+            ", from the largest actions in the store. Check that they match the agent's. To give "
+            "exact sizes, create the store with a list of them in metadata['action_branches']"
         )
-    yield from left_out(fields.keys() - recorder.names, "a demo has no place for them")
-    if rounded := [
-        n
-        for n in recorder.names
-        if not np.can_cast(fields[n].dtype, "f4") and n not in recorder.discrete
-    ]:
-        yield Note(f"Written as float32: {', '.join(rounded)}")
-    yield Note(
-        f"The sensors are in this order: {', '.join(recorder.seen)}. Ids and metadata are not kept"
-    )
-    if len(acts := recorder.continuous + recorder.discrete) > 1:
-        yield Note(f"The actions are joined in this order: {', '.join(acts)}")
-    if images := [n for n in recorder.seen if image_axes(fields[n].shape, fields[n].dtype)]:
-        yield Note(f"Written with their channels first: {', '.join(images)}")
+        yield Note(text, warning=True, code="mlagents-export-guessed-branches")
+    yield from _layout_notes(encoder)
     brain = message_class("Brain")(
         name=str(store.metadata.get("brain", "Exported")).encode(errors="replace"),
         actions_in_step=True,
     )
-    brain.action_spec.continuous = sum(int(np.prod(fields[n].shape)) for n in recorder.continuous)
+    brain.action_spec.continuous = sum(
+        int(np.prod(store.fields[name].shape)) for name in encoder.continuous
+    )
     brain.action_spec.discrete = len(branches)
     brain.action_spec.branches.extend(branches)
+    # The header counts the records, so it is left blank until they have been written.
     stream.write(bytes(HEADER_BYTES) + _delimited(brain))
-    records = episodes = 0
-    for episode in (ExportEpisode(store, each) for each in store.episodes):
+    num_records = 0
+    num_episodes = 0
+    for stored in store.episodes:
+        episode = ExportEpisode(store, stored)
         yield from episode.notes()
-        before: Sample = {}
-        for block in episode.blocks(recorder.names):
+        previous: Sample = {}
+        for block in episode.blocks(encoder.names):
             for values in zip(*block.values(), strict=True):
-                stream.write(recorder.record(row := dict(zip(block, values, strict=True)), before))
-                before = row
+                row = dict(zip(block, values, strict=True))
+                stream.write(encoder.record(row, previous))
+                previous = row
         if episode.length:
-            stream.write(recorder.record(episode.final, before, episode.episode.terminated))
-            records, episodes = records + episode.length + 1, episodes + 1
+            stream.write(encoder.record(episode.final, previous, stored.terminated))
+            num_records += episode.length + 1
+            num_episodes += 1
             yield episode.length
+    header = message_class("Meta")(api_version=1, name=b"Exported", number_steps=num_records)
     stream.seek(0)
-    stream.write(
-        _delimited(message_class("Meta")(api_version=1, name=b"Exported", number_steps=records))
+    stream.write(_delimited(header))
+    cause = "by Unity's loader, which adds one between every two episodes of any .demo file"
+    yield Note.counted(
+        "mlagents-export-loader-extra-steps",
+        num_episodes - 1,
+        f"spurious step will be created {cause}",
+        f"spurious steps will be created {cause}",
     )
-    yield Note("False rows that Unity's loader makes, one between each two episodes", episodes - 1)
 
 
 EXPORTER = Exporter(".demo", write)

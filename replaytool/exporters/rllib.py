@@ -1,4 +1,8 @@
-"""Writing Parquet with an episode in each row, as RLlib's `input_read_episodes=True` reads it."""
+"""Exporting a store as a Parquet file that RLlib reads with `input_read_episodes=True`.
+
+The file has one binary column, "item", with one episode in each row. An item is the state dict of
+RLlib's `SingleAgentEpisode`, packed with msgpack. Neither Ray nor RLlib is imported.
+"""
 
 from collections.abc import Iterator, Mapping
 from typing import IO, Any
@@ -6,52 +10,67 @@ from typing import IO, Any
 import numpy as np
 
 from replaytool.errors import ReplayError, require
-from replaytool.exporters.base import ExportEpisode, Exporter
+from replaytool.exporters.base import ExportEpisode, Exporter, check_single_reward
 from replaytool.fields import BLOCK_BYTES, Array, is_observation, is_under, nest
 from replaytool.reader.store import Store
 from replaytool.sources.base import Note
-from replaytool.wording import list_some, size_text
+from replaytool.wording import list_some, short_repr, size_text
 
 _MAX_EPISODE_BYTES = 1 << 30
 
 
 def write(store: Store, stream: IO[bytes]) -> Iterator[int | Note]:
-    arrow, parquet = require("pyarrow", "rllib"), require("pyarrow.parquet", "rllib")
-    pack, fields = require("msgpack", "rllib").Packer(default=_as_msgpack).pack, store.fields
-    if "reward" in fields and fields["reward"].shape not in ((), (1,)):
-        raise ReplayError(
-            f"{store.path}: has several rewards a step, and RLlib takes one. Convert it with --map."
+    """Write the store's episodes, and yield the number of steps in each, and notes."""
+    arrow = require("pyarrow", "rllib")
+    parquet = require("pyarrow.parquet", "rllib")
+    pack = require("msgpack", "rllib").Packer(default=_as_msgpack).pack
+    fields = store.fields
+    check_single_reward(store, "RLlib")
+    if text_fields := [short_repr(name) for name, field in fields.items() if field.categories]:
+        text = (
+            f"The text in {list_some(text_fields)} was written as integer codes. "
+            "To get the words back, look the codes up in store.fields[name].categories"
         )
-    if texts := [repr(name) for name, field in fields.items() if field.categories]:
-        yield Note(
-            f"Text is written as its codes, without the words: {list_some(texts)}", warning=True
-        )
-    yield Note("Read it with input_read_episodes=True. Ids are kept, and metadata is not")
+        yield Note(text, warning=True, code="rllib-export-text-as-codes")
+    text = (
+        "Read the file in RLlib with input_read_episodes=True. "
+        "It has the episodes' ids, but not their metadata"
+    )
+    yield Note(text, code="rllib-export-usage")
     step_bytes = sum(field.dtype.itemsize * int(np.prod(field.shape)) for field in fields.values())
-    schema, items, size = arrow.schema([("item", arrow.binary())]), [], 0
+    schema = arrow.schema([("item", arrow.binary())])
+    items = []  # the packed episodes of the next row group
+    items_bytes = 0
     with parquet.ParquetWriter(
         stream, schema, use_dictionary=False, write_statistics=False
     ) as writer:
-        for episode in (ExportEpisode(store, each) for each in store.episodes):
+        for stored in store.episodes:
+            episode = ExportEpisode(store, stored)
             yield from episode.notes()
-            if (needed := episode.length * step_bytes) > _MAX_EPISODE_BYTES:
-                where = f"{store.path}: episode {episode.episode.id!r}"
-                cause = f"{where} has {size_text(needed)}, past the 1 GiB of a row"
-                raise ReplayError(cause, remedy="Convert the store with --resize or --fields first")
+            episode_bytes = episode.length * step_bytes
+            if episode_bytes > _MAX_EPISODE_BYTES:
+                raise ReplayError(
+                    f"{store.path}: episode {short_repr(stored.id)} takes "
+                    f"{size_text(episode_bytes)}, but an episode must fit in a row of 1 GiB",
+                    remedy="Convert the store to a smaller one with --resize or --fields, "
+                    "and export that",
+                )
             if episode.length:
-                items.append(pack(_state(episode, list(fields))))
-                size += len(items[-1])
+                items.append(pack(_episode_state(episode, list(fields))))
+                items_bytes += len(items[-1])
                 yield episode.length
-            if items and (size >= BLOCK_BYTES or episode.episode.index == store.num_episodes - 1):
+            if items and (items_bytes >= BLOCK_BYTES or stored.index == store.num_episodes - 1):
                 writer.write_table(arrow.table([items], schema=schema))
-                items, size = [], 0
+                items = []
+                items_bytes = 0
 
 
-def _state(episode: ExportEpisode, names: list[str]) -> dict[str, Any]:
-    """What `SingleAgentEpisode.get_state` gives."""
-    length, final = episode.length, episode.final
+def _episode_state(episode: ExportEpisode, names: list[str]) -> dict[str, Any]:
+    """Return the dict that RLlib's `SingleAgentEpisode.get_state` would give for an episode."""
+    length = episode.length
+    final = episode.final
     rows = {name: episode.rows(name, 0, length) for name in names}
-    seen = {
+    observations = {
         name: np.concatenate([rows.pop(name), final[name][None]])
         for name in names
         if is_observation(name)
@@ -61,12 +80,12 @@ def _state(episode: ExportEpisode, names: list[str]) -> dict[str, Any]:
     return {
         "id_": episode.episode.id,
         **dict.fromkeys(("agent_id", "module_id", "multi_agent_episode_id")),
-        "observations": _buffer(_nested(seen)),
-        "actions": _buffer(_nested(actions)),
-        "rewards": _buffer(rewards),
-        "infos": _buffer([{}] * (length + 1)),
+        "observations": _lookback_buffer(_nested(observations)),
+        "actions": _lookback_buffer(_nested(actions)),
+        "rewards": _lookback_buffer(rewards),
+        "infos": _lookback_buffer([{}] * (length + 1)),
         "extra_model_outputs": {
-            name.removeprefix("info/"): _buffer(values) for name, values in rows.items()
+            name.removeprefix("info/"): _lookback_buffer(values) for name, values in rows.items()
         },
         "is_terminated": episode.episode.terminated,
         "is_truncated": not episode.episode.terminated,
@@ -77,17 +96,18 @@ def _state(episode: ExportEpisode, names: list[str]) -> dict[str, Any]:
     }
 
 
-def _buffer(data: Any) -> dict[str, Any]:
+def _lookback_buffer(data: Any) -> dict[str, Any]:
+    """Return the state of the `InfiniteLookbackBuffer` in which RLlib keeps a column."""
     return {"data": data, "lookback": 0, "finalized": not isinstance(data, list), "space": None}
 
 
 def _nested(arrays: Mapping[str, Array]) -> Any:
-    """What lies under the first part of the names, which they share."""
+    """Return the fields of one group as nested dicts, without the group's own name."""
     return nest((name.split("/")[1:], values) for name, values in arrays.items())
 
 
 def _as_msgpack(array: Array) -> dict[bytes, Any]:
-    """As msgpack-numpy has it."""
+    """Return an array in the encoding of msgpack-numpy, which RLlib uses to unpack it."""
     layout = {b"nd": True, b"type": array.dtype.str, b"kind": b"", b"shape": array.shape}
     return layout | {b"data": array.tobytes()}
 

@@ -1,4 +1,8 @@
-"""`export`: a store's episodes in a trainer's own format."""
+"""The public `export` function, which writes a store's episodes in a training library's format.
+
+This module checks the arguments, selects the episodes and publishes the file atomically. The
+`Exporter` of the chosen format writes the content.
+"""
 
 import os
 from collections.abc import Callable
@@ -22,7 +26,17 @@ EXPORTERS = {"rllib": rllib.EXPORTER, "mlagents": mlagents.EXPORTER}
 
 @dataclass
 class Exported(HasOutput):
-    """`notes` and `warnings` say what the format cannot hold."""
+    """The result of `export`.
+
+    Attributes:
+        output: The path of the file that was written.
+        num_episodes: The number of episodes in the file.
+        num_steps: The number of steps in the file.
+        notes: Sentences that say how the data was changed to suit the format, and what was left
+            out.
+        warnings: Sentences about things that you may need to act on.
+        messages: The same notes and warnings, each with a stable code for programs to check.
+    """
 
     output: Path
     num_episodes: int
@@ -43,24 +57,75 @@ def export(
     overwrite: bool = False,
     on_progress: Callable[[float], None] = lambda fraction: None,
 ) -> Exported:
-    """Write one file, whole or not at all: `output` if its suffix fits, or else one in it."""
-    if (exporter := EXPORTERS.get(format)) is None:
-        raise ArgumentError(f"{format!r} cannot be written. Choose one of: {', '.join(EXPORTERS)}.")
-    store = _chosen(store if isinstance(store, Store) else open_store(store, mmap=False), include)
+    """Write a store's episodes to one file that RLlib or ML-Agents can train from.
+
+    The file appears only when it is complete. Both trainers need every episode to have an ending
+    and a final observation. So an unfinished episode is written as truncated. If an episode has no
+    final observation, it repeats its last observation if it terminated, and otherwise loses its
+    last step.
+
+    Args:
+        store: An open `Store`, or the path of one.
+        output: The file to write, if it ends in the format's extension. Otherwise it is a folder,
+            in which `episodes.parquet` or `episodes.demo` is written.
+        format: "rllib" for a `.parquet` file, or "mlagents" for a `.demo` file.
+        include: A glob, or several. Only the episodes whose ids match one are written.
+        overwrite: Whether to replace the file if it exists.
+        on_progress: A function that is called after each episode with the fraction done, from 0 to
+            1.
+
+    Returns:
+        The file's path, its counts, and notes on what the format could not hold.
+
+    Raises:
+        ArgumentError: The format is unknown, the output is inside the store or has the other
+            format's extension, the store has no observations or no actions, or no id matches
+            `include`.
+        ExistsError: The file exists, and `overwrite` is false.
+        MissingExtraError: A library that the format needs is not installed.
+        ReplayError: The store cannot be read, its data does not suit the format, or the file cannot
+            be written.
+    """
+    exporter = EXPORTERS.get(format)
+    if exporter is None:
+        raise ArgumentError(
+            f"{format!r} is not a format that can be exported",
+            remedy=f"Choose one of: {', '.join(EXPORTERS)}",
+        )
+    if not isinstance(store, Store):
+        store = open_store(store, mmap=False)
+    _check_required_fields(store)
+    store = _select_episodes(store, include)
     target = as_path(output).resolve()
-    if (suffix := target.suffix.lower()) != exporter.suffix:
+    suffix = target.suffix.lower()
+    if suffix != exporter.suffix:
         if any(suffix == other.suffix for other in EXPORTERS.values()):
-            raise ArgumentError(f"{target}: {format} files end in {exporter.suffix}. Rename it.")
+            raise ArgumentError(
+                f"{target}: {format} files end in {exporter.suffix}, not {suffix}",
+                remedy="Change the output's extension, or choose the other format",
+            )
         target /= f"episodes{exporter.suffix}"
     if target.is_relative_to(store.path):
-        raise ArgumentError(f"{target}: is inside the store. Choose another output.")
+        raise ArgumentError(
+            f"{target}: the output is inside the store", remedy="Choose a path outside it"
+        )
     if target.exists() and not overwrite:
-        raise ExistsError(f"{target}: exists. Pass --overwrite, or choose another output.")
-    notes, episodes, steps = Notes(), 0, 0
+        raise ExistsError(
+            f"{target}: the file already exists",
+            remedy="Pass --overwrite to replace it, or choose another output",
+        )
+    notes = Notes()
+    num_episodes = 0
+    num_steps = 0
     if "reward" not in store.fields:
-        notes.add(Note("The store has no reward, so every reward is 0", warning=True))
-    nearest = next(folder for folder in target.parents if folder.exists())
-    partial = nearest / f".{target.name}.{os.getpid()}.partial"
+        text = (
+            "The store has no 'reward' field, so every reward was written as 0. "
+            "Use the file only for training that ignores rewards, such as behaviour cloning"
+        )
+        notes.add(Note(text, warning=True, code="export-no-reward"))
+    # The target's folder may not exist yet, and a failed export should not create it.
+    existing_folder = next(folder for folder in target.parents if folder.exists())
+    partial = existing_folder / f".{target.name}.{os.getpid()}.partial"
     try:
         with disk.writing(target), open(partial, "wb") as stream:
             for item in exporter.write(store, stream):
@@ -68,28 +133,40 @@ def export(
                 if isinstance(item, Note):
                     notes.add(item)
                 else:
-                    episodes, steps = episodes + 1, steps + item
-                    on_progress(episodes / store.num_episodes)
+                    num_episodes += 1
+                    num_steps += item
+                    on_progress(num_episodes / store.num_episodes)
             stream.flush()
             system.sync(stream.fileno())
-        if not steps:
-            raise ReplayError(f"{store.path}: no step has a known outcome. Export other episodes.")
+        if not num_steps:
+            raise ReplayError(
+                f"{store.path}: there is nothing to export, because no step of the chosen episodes "
+                "has a next observation",
+                remedy="Export episodes that have more than one step, or a final observation",
+            )
         disk.rename(partial, target)
         disk.sync_folders(target.parent)
     finally:
         disk.remove(partial)
     return Exported(
-        target, episodes, steps, notes.lines(False), notes.lines(True), notes.messages()
+        target, num_episodes, num_steps, notes.lines(False), notes.lines(True), notes.messages()
     )
 
 
-def _chosen(store: Store, include: Names | None) -> Store:
+def _check_required_fields(store: Store) -> None:
     for group in ("observation", "action"):
         if not any(is_under(name, group) for name in store.fields):
             raise ArgumentError(
-                f"{store.path}: has no {group}. Convert it with --map {group}=FIELD."
+                f"{store.path}: the store has no {group} field, which a trainer needs",
+                remedy=f"If another field holds the {group}s, convert the store with "
+                f"--map {group}=FIELD, and export the result",
             )
-    globs, index = selection("include", include), index_of(store)
+
+
+def _select_episodes(store: Store, include: Names | None) -> Store:
+    """Return a view of the episodes whose ids match `include`, with each id only once."""
+    globs = selection("include", include)
+    index = index_of(store)
     wanted = {
         episode_id: position
         for position, episode_id in enumerate(index.ids)
@@ -97,6 +174,7 @@ def _chosen(store: Store, include: Names | None) -> Store:
     }
     if not wanted:
         raise ArgumentError(
-            f"{store.path}: no episode id fits --include. `stats --episodes` lists them."
+            f"{store.path}: no episode id matches --include",
+            remedy="To list the ids, run `replaytool stats --episodes` on the store",
         )
     return store.select(list(wanted.values()))

@@ -1,7 +1,28 @@
-"""What a source format provides.
+"""The interface between replaytool and a replay format, whether built in or your own.
 
-A `Format` picks out the files that are its own and lists the work as tasks. Reading a task gives
-a stream of events, in which episodes may interleave.
+A format works in two stages:
+
+- `Format.find` is given the files of a source. It picks out those that it can read, and yields a
+  `Task` for each piece of work that one worker process can do by itself, usually one file.
+- `Task.read` yields *events*: `Steps` with the next rows of an episode, and `End` when the episode
+  is over. The events of several episodes may be interleaved.
+
+replaytool does the rest: archives, filters, resizing, workers, resuming, appending and checksums.
+docs/extending.md has a complete example.
+
+To report a fault in a file, raise `bad(file, cause, remedy)`. A `ValueError`, an `OSError` or a
+library's own exception is reported against the file too, and `--skip-bad` skips it. Any other
+exception is reported as a bug in the format, and stops the conversion.
+
+Attributes:
+    BLOCK_BYTES: The approximate upper size of the arrays in one `Steps` event.
+    MAX_RECORD_BYTES: The size of the largest record or line that a format should read.
+    MAX_EXPANDED_BYTES: The largest size to which a format should decompress a record or an array.
+    SPLIT_RULES: The values that `Options.split_on` can have.
+    FLAGS: The members of `Options` that only some formats read. See `Format.flags`.
+    REFETCH: The remedy to pass to `bad` for a file that is incomplete or damaged.
+    Event: The type of what `Task.read` yields.
+    Found: The type of a generator that serves as `Format.find`.
 """
 
 import itertools
@@ -26,19 +47,38 @@ __all__ = [
 MAX_RECORD_BYTES = 512 << 20
 MAX_EXPANDED_BYTES = 2 << 30
 SPLIT_RULES = ("auto", "both", "terminals", "timeouts", "none")
-# Options that only some formats read.
 FLAGS = ("policy", "split_on", "max_episode_steps", "cursor", "time_axis")
-_PAIRS = ("switches", "map", "dtypes")
+# Options that are tuples of pairs in memory, so that they can be hashed, and objects in JSON.
+_PAIR_OPTIONS = ("switches", "map", "dtypes")
 
 
 @dataclass(frozen=True)
 class Options:
-    """Whatever decides which values a conversion reads.
+    """The settings of a conversion that decide which values are read.
 
-    `switches`, `map` and `dtypes` are the pairs that `--option`, `--map` and `--dtype` gave.
-    `matched` gathers the globs that have fitted an id, so that one which never does can be
-    reported. `keeps_jpeg` is a hint, which changes no value: a source's own JPEG files will be
-    stored, so their pixels need not be ready.
+    replaytool applies `include`, `exclude`, `fields`, `resize`, `map` and `dtypes` to whatever a
+    format yields. A format may look at them to avoid reading data that would be discarded.
+
+    Attributes:
+        format: The name of the format, if the user gave one. `Format.find` should then skip its
+            usual detection, and try to read the files that it is given.
+        include: Globs for the ids of the episodes to keep. If there are none, all are kept.
+        exclude: Globs for the ids of the episodes to drop.
+        fields: The fields to keep, each with all the fields under it. If there are none, all are
+            kept.
+        resize: The height and width to which images are resized.
+        policy: In a multi-agent replay, the id of the policy whose agents are kept.
+        split_on: Which flags end an episode in a flat table of steps. It is one of `SPLIT_RULES`.
+        max_episode_steps: The environment's time limit, for files that do not mark timeouts.
+        cursor: The path of a PNG image of a mouse cursor, which the VPT format draws on frames.
+        switches: The (name, value) pairs of `--option`. Read them with `switch`.
+        map: The (target, source) pairs of `--map`.
+        dtypes: The (field, dtype) pairs of `--dtype`.
+        time_axis: The axis of the arrays that counts steps, if the user gave it.
+        keeps_jpeg: Whether the source's JPEG files will be stored as they are, so that a format
+            need not decode them. It is only a hint, and changes no value.
+        matched: The globs that have matched an id so far. `wants` collects them, so that a glob
+            that never matches can be reported.
     """
 
     format: str | None = None
@@ -58,39 +98,79 @@ class Options:
     matched: set[str] = field(default_factory=set, compare=False, repr=False)
 
     def wants(self, episode_id: str) -> bool:
+        """Return whether an episode passes `include` and `exclude`.
+
+        Args:
+            episode_id: The episode's id. Any glob that matches it is added to `matched`.
+        """
         if not self.include and not self.exclude:
             return True
-        fitting = {glob for glob in self.include + self.exclude if matches(episode_id, glob)}
-        self.matched.update(fitting)
-        return fitting.isdisjoint(self.exclude) and bool(fitting or not self.include)
+        matching = {glob for glob in self.include + self.exclude if matches(episode_id, glob)}
+        self.matched.update(matching)
+        return matching.isdisjoint(self.exclude) and bool(matching or not self.include)
 
     def choose(self, names: Collection[str]) -> list[str]:
-        """The wanted ones among all of a replay's fields. It is an error to want any other."""
+        """Select the fields that the user asked for.
+
+        Args:
+            names: The names of all the fields that a replay has.
+
+        Returns:
+            The names that `fields` selects, or all of them if `fields` is empty.
+
+        Raises:
+            UnknownNameError: The user asked for a field that is not among `names`.
+        """
         return select_fields(self.fields, names) if self.fields else list(names)
 
     def needs(self, name: str) -> bool:
+        """Return whether a field will be kept. Unlike `choose`, this never raises an error.
+
+        Args:
+            name: The field's full name, such as "observation/camera".
+        """
         return not self.fields or any(is_under(name, wanted) for wanted in self.fields)
 
     def before_renaming(self) -> "Options":
-        """As a format sees them. It knows its fields by their old names, so it may not choose."""
+        """Return the options to give to a format, which sees its fields before `map` renames them.
+
+        `fields` uses the new names. If it involves a renamed field, the format could not tell which
+        of its own fields are meant, so `fields` is empty in the result.
+        """
         pairs = itertools.product(self.fields, (target for target, _ in self.map))
-        is_affected = any(is_under(a, b) or is_under(b, a) for a, b in pairs)
+        is_affected = any(is_under(name, new) or is_under(new, name) for name, new in pairs)
         return replace(self, fields=()) if is_affected else self
 
     def switch(self, name: str) -> str | None:
-        """The value of one of the format's own options, if the user gave it."""
+        """Look up the value of `--option NAME=VALUE`.
+
+        Args:
+            name: One of the keys of `Format.options`.
+
+        Returns:
+            The value, or None if the user did not give this option.
+        """
         return dict(self.switches).get(name)
 
     def to_json(self) -> dict[str, Any]:
-        saved = {each.name: getattr(self, each.name) for each in fields(self) if each.compare}
-        saved |= {key: dict(saved[key]) or None for key in _PAIRS}
-        return {k: v for k, v in saved.items() if v is not None or k not in (*_PAIRS, "time_axis")}
+        """Return the options as a dict for JSON, without `keeps_jpeg` and `matched`."""
+        saved = {item.name: getattr(self, item.name) for item in fields(self) if item.compare}
+        saved |= {key: dict(saved[key]) or None for key in _PAIR_OPTIONS}
+        # Earlier releases lack these keys. Omitting them when unset keeps task fingerprints equal.
+        for key in (*_PAIR_OPTIONS, "time_axis"):
+            if saved[key] is None:
+                del saved[key]
+        return saved
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> "Options":
-        """Keys that a later release added are passed over."""
-        known = {each.name: saved[each.name] for each in fields(cls) if each.name in saved}
-        known |= {key: sorted(known.get(key, {}).items()) for key in _PAIRS}
+        """Return the options that `to_json` saved.
+
+        Args:
+            saved: The result of `to_json`. Keys that a later release added are ignored.
+        """
+        known = {item.name: saved[item.name] for item in fields(cls) if item.name in saved}
+        known |= {key: sorted(known.get(key, {}).items()) for key in _PAIR_OPTIONS}
         return cls(**{key: _hashable(value) for key, value in known.items()})
 
 
@@ -99,14 +179,35 @@ def _hashable(value: Any) -> Any:
 
 
 class Steps(NamedTuple):
-    """The next steps of an episode, about `BLOCK_BYTES` at most. The first ones begin it."""
+    """The event that carries the next steps of an episode.
+
+    The first `Steps` with a new id begins that episode. Yield a long episode in several blocks of
+    about `BLOCK_BYTES` at most, so that it never has to fit in memory.
+
+    Attributes:
+        episode: The episode's id, which usually starts with `File.stem`.
+        fields: An array for each field, such as "observation", "action", "reward" or
+            "info/success". Each has one row for each step. Row t holds an observation, the action
+            that was taken on seeing it, and the reward for that action.
+    """
 
     episode: str
     fields: Mapping[str, Values]
 
 
 class End(NamedTuple):
-    """The end of an episode. `final` is its final observation, as a block of one row."""
+    """The event that ends an episode. An episode that never gets one is reported as bad.
+
+    If neither `terminated` nor `truncated` is set, the episode is stored as unfinished.
+
+    Attributes:
+        episode: The episode's id.
+        terminated: Whether the episode reached a terminal state, as in Gymnasium.
+        truncated: Whether the episode was stopped from outside, for example by a time limit.
+        final: The final observation, which is the one that followed the last action, or None if the
+            replay lacks it. It has an array of one row for each observation field.
+        metadata: Values that describe the whole episode, such as its seed.
+    """
 
     episode: str
     terminated: bool = False
@@ -151,8 +252,13 @@ class Note(NamedTuple):
     ) -> "Note":
         """Return a note whose sentence starts with its total.
 
-        `singular` and `plural` are the rest of the sentence, such as "file was skipped" and
-        "files were skipped".
+        Args:
+            code: A permanent name for this kind of note.
+            amount: How many things to add to the total.
+            singular: The rest of the sentence if the total is 1, such as "file was skipped".
+            plural: The rest of the sentence for any other total, such as "files were skipped".
+            warning: Whether the user may need to act on it.
+            detail: Whether `convert` leaves it out of its printed summary.
         """
         return cls(plural, amount, warning, code, singular, detail)
 
@@ -166,7 +272,14 @@ class Note(NamedTuple):
 
 
 class Bad(NamedTuple):
-    """Something unusable that the rest of the task survives. The named episodes are void."""
+    """The event that reports unusable data, when the rest of the task can still be read.
+
+    The conversion stops with the reason as its error, unless the user passed `--skip-bad`.
+
+    Attributes:
+        reason: The whole message: where the fault is, what it is, and what to do about it.
+        episodes: The ids of the episodes to discard. They must not have had their `End`.
+    """
 
     reason: str
     episodes: Sequence[str] = ()
@@ -177,7 +290,29 @@ Event: TypeAlias = Steps | End | Note | Bad
 
 @dataclass
 class Task:
-    """A piece of work for one worker. `read` must pickle; the rest is what is known unread."""
+    """A piece of work that one worker process can do by itself, such as reading one file.
+
+    Only `name`, `files` and `read` are required. Set the others if they are known without reading
+    the steps: they allow early filtering, a size estimate and a duration.
+
+    Attributes:
+        name: A name that identifies the task within its source, usually the name of its file.
+        files: The files that it reads. There must be at least one, and errors name the first.
+        read: A function of no arguments that yields the task's events. It is sent to a worker, so
+            it must be picklable, as a `functools.partial` of a module-level function is.
+        episodes: The ids of the episodes that `read` will yield.
+        steps: The total number of steps in those episodes.
+        fps: The number of steps in a second. A value that is not positive and finite becomes None.
+        environment: The name of the environment, if it is the first part of the episodes' ids. With
+            `field_names`, it lets `convert` refuse early to mix environments whose fields differ.
+        field_names: The names of the fields that the episodes have. See `environment`.
+        problem: An error message, if the task is already known to fail. `read` is then never
+            called.
+        nbytes: The number of bytes that it reads, if the sizes of `files` do not show that.
+        jpeg_fields: The image fields to store as JPEG, even if the user asks for no codec.
+        is_mapped: Whether `read` applies `Options.map` itself, so that replaytool must not.
+        description: The metadata, and the labels of array elements, that hold for all its episodes.
+    """
 
     name: str
     files: Sequence[File]
@@ -188,9 +323,9 @@ class Task:
     environment: str | None = None
     field_names: frozenset[str] = field(default_factory=frozenset)
     problem: str | None = None
-    nbytes: int | None = None  # what it reads, where the sizes of its files do not show that
-    jpeg_fields: frozenset[str] = frozenset()  # stored as JPEG even if no codec is asked for
-    is_mapped: bool = False  # it heeds `Options.map` itself, so its fields are not renamed
+    nbytes: int | None = None
+    jpeg_fields: frozenset[str] = frozenset()
+    is_mapped: bool = False
     description: Description = field(default_factory=Description)
 
     def __post_init__(self) -> None:
@@ -199,23 +334,64 @@ class Task:
 
     @classmethod
     def broken(cls, files: Sequence[File], error: Exception, episode: str | None = None) -> "Task":
-        """Work that is already known to fail, so that it can fail before any other is done."""
+        """Make a task that is known to fail, so that the failure is reported before any work.
+
+        Args:
+            files: The files that cannot be read. The message names the first.
+            error: The exception that showed the problem.
+            episode: The id of the episode that is lost, if there is exactly one.
+
+        Returns:
+            A task that has no steps, and whose `problem` is the message.
+
+        Raises:
+            ReplayError: The error is not the file's fault. See `explained`.
+        """
         name = episode or files[0].name
         reason = str(explained(files[0], error))
-        return cls(name, files, _nothing, [episode] if episode else None, 0, problem=reason)
+        return cls(name, files, _no_events, [episode] if episode else None, 0, problem=reason)
 
 
-def _nothing() -> Iterator[Event]:
+def _no_events() -> Iterator[Event]:
     return iter(())
 
 
-# A file among the results is one that belongs to the data set but holds no steps.
+# A `File` among the results belongs to the dataset, but holds no steps.
 Found: TypeAlias = Iterator[Task | Note | File]
 
 
 @dataclass(frozen=True)
 class Format:
-    """A way of reading replays. docs/extending.md says what each member is for."""
+    """A reader for one kind of replay.
+
+    Pass it to `convert` as `format=`, or register it under the entry point group
+    "replaytool.formats" so that the command line detects it. Only `name` and `find` are required.
+
+    Attributes:
+        name: The name that `--format` takes, and that the store's history records.
+        find: A function of the source's files and the `Options`. It yields a `Task` for each piece
+            of work, a `File` for each file that belongs to the dataset but holds no steps, and any
+            `Note` for the summary. Files that it does not yield or put in a task go to the next
+            format.
+        revision: A number to increase whenever the same file would be read differently. Resuming
+            and appending then read every file again.
+        options: The name of each `--option` that the format takes, with its allowed values. An
+            empty sequence allows any text.
+        flags: Which of `FLAGS` the format reads from `Options`. The user is warned that the others
+            have no effect.
+        optional: Groups of fields, such as "info", whose members are left out if only some episodes
+            have them. Otherwise such a difference is an error.
+        keeps_whole: A function that returns whether a zip or tar file is itself one replay. Other
+            archives are replaced by their members before `find` sees them.
+        ignores: A function that picks out the files that are known not to be replays. No format
+            sees those.
+        fallback: A function that returns whether to try this format on files that no format
+            recognises, so that the user gets its specific error message.
+        is_derived: Whether its files are the output of a conversion. They are skipped if they are
+            found beside other replays, and may reuse episode ids.
+        glean: A second `find`, which is called only if no format has found a valid replay. It suits
+            generic files, such as tables, that are also found beside other replays.
+    """
 
     name: str
     find: Callable[[Sequence[File], Options], Iterable[Task | Note | File]]
@@ -230,11 +406,24 @@ class Format:
     glean: Callable[[Sequence[File], Options], Iterable[Task | Note | File]] = lambda *_: ()
 
     def __call__(self, files: Sequence[File], options: Options) -> Found:
+        """Return an iterator over the results of `find`."""
         return iter(self.find(files, options))
 
 
 def or_broken(found: Found, files: Sequence[File], episode: str | None = None) -> Found:
-    """What a generator finds, and then a broken task if it fails."""
+    """Wrap part of a `find` function, so that one bad file does not stop the search.
+
+    Args:
+        found: A generator of the tasks, notes and files of one replay.
+        files: The files of that replay.
+        episode: The replay's episode id, if it holds exactly one episode.
+
+    Yields:
+        The items of `found`, and then a `Task.broken` if it raised an exception.
+
+    Raises:
+        ReplayError: The exception is not the file's fault. See `explained`.
+    """
     try:
         yield from found
     except Exception as error:
@@ -242,7 +431,20 @@ def or_broken(found: Found, files: Sequence[File], episode: str | None = None) -
 
 
 def or_bad(events: Iterator[Event], file: File, where: str, episode: str) -> Iterator[Event]:
-    """One episode's events. If they fail, only that episode is lost."""
+    """Wrap the events of one episode, so that a fault in it does not lose the rest of the task.
+
+    Args:
+        events: A generator of the episode's events.
+        file: The file that is being read.
+        where: Text that follows the file's path in the message, such as ", episode 3".
+        episode: The episode's id.
+
+    Yields:
+        The items of `events`, and then a `Bad` if it raised an exception.
+
+    Raises:
+        ReplayError: The exception is not the file's fault. See `explained`.
+    """
     try:
         yield from events
     except Exception as error:

@@ -1,4 +1,9 @@
-"""Telling which format a source is in."""
+"""Detecting the format of a source, and collecting the tasks that will read it.
+
+`detect` offers the source's files to each format in turn, and a format *claims* those that it can
+read. One source must be in one format, so it is an error if several formats claim valid replays, or
+if none claims any. Planning a conversion starts here.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -8,24 +13,26 @@ from pathlib import Path
 from replaytool import interrupts, system
 from replaytool.errors import ReaderError, ReplayError
 from replaytool.sources.base import Format, Note, Options, Task
-from replaytool.sources.errors import reader_failed
+from replaytool.sources.errors import reader_failed, shortened
 from replaytool.sources.files import File
 from replaytool.sources.plain.outline import outlines
 from replaytool.sources.scan import scan
 from replaytool.version_errors import is_version_error
 from replaytool.wording import list_some
 
-# Files that might be replays, so that passing over one deserves a warning.
+# Files that might be replays, so that ignoring one deserves a warning.
 _DATA_FILE = re.compile(
     r".*\.(np[yz]|hdf5|h5|parquet|arrow|mp4|demo|msh|pkl|pickle|jsonl|t?gz|bz2|xz|zst|zip|tar)",
     re.I,
 )
-_OUTLINED = 3
+_MAX_OUTLINES = 3  # how many files are described when no format recognises any
 _UNKNOWN = Format("unknown", lambda files, options: ())
 
 
 @dataclass
 class Detected:
+    """What one format found in a source: its tasks, its notes, and the files that it claimed."""
+
     format: Format
     tasks: list[Task] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
@@ -33,94 +40,136 @@ class Detected:
 
     @property
     def is_valid(self) -> bool:
+        """False if there are tasks, and every one of them is already known to fail."""
         return not self.tasks or any(not task.problem for task in self.tasks)
 
 
 def detect(
     source: Path, options: Options, formats: Mapping[str, Format], output: Path | None
 ) -> Detected:
-    """The one format that a source is in, with its work."""
+    """Return the one format that a source is in, with its tasks and notes.
+
+    `output` is the store being written, which is not searched if it is inside the source.
+    """
     listing = scan(source, output, formats.values())
     files, notes = listing.files, listing.notes
-    found, rest = _sort_by_format(source, files, options, formats)
+    found, unclaimed = _sort_by_format(source, files, options, formats)
     if not found and not options.format:
-        # Where none recognises a file, the likeliest can at least say what is wrong.
-        meant = next((name for name, format in formats.items() if format.fallback(files)), None)
-        if meant:
-            found, rest = _sort_by_format(source, files, replace(options, format=meant), formats)
-    for each in list(found):
-        is_the_source = any(file.path.parent == source for file in each.files)
-        if len(found) > 1 and each.format.is_derived and not is_the_source:
-            found.remove(each)
-            names = list(dict.fromkeys(task.files[0].folder.name for task in each.tasks))
-            notes.append(Note(f"Passed over what was converted here before: {list_some(names)}"))
-    # A file too damaged to recognise does not make the folder a mixture.
-    sound = [each for each in found if each.is_valid]
-    if len(sound) > 1:
-        held = "; ".join(
-            f"{e.format.name} ({list_some([f.name for f in e.files], 1)})" for e in sound
+        # If no format recognises a file, the likeliest one can at least say what is wrong.
+        likely = next((name for name, format in formats.items() if format.fallback(files)), None)
+        if likely:
+            forced = replace(options, format=likely)
+            found, unclaimed = _sort_by_format(source, files, forced, formats)
+    for candidate in list(found):
+        is_the_source = any(file.path.parent == source for file in candidate.files)
+        if len(found) > 1 and candidate.format.is_derived and not is_the_source:
+            found.remove(candidate)
+            notes.append(_earlier_output_note(candidate))
+    # A file that is too damaged to recognise does not make the folder a mixture of formats.
+    valid = [candidate for candidate in found if candidate.is_valid]
+    if len(valid) > 1:
+        examples = "; ".join(
+            f"{candidate.format.name} ({_list_files(candidate.files, 1)})" for candidate in valid
         )
         raise ReplayError(
-            f"{source}: holds replays in several formats: {held}. Choose one with --format."
+            f"{source}: the source holds replays in several formats: {examples}",
+            remedy="Choose one with --format",
         )
     if not found and not listing.broken:
         raise _nothing_found(source, files, options, formats, notes)
-    chosen = next(iter(sound or found), Detected(formats.get(options.format or "", _UNKNOWN)))
-    chosen.tasks += [task for each in found if each is not chosen for task in each.tasks]
+    if found:
+        chosen = valid[0] if valid else found[0]
+    else:
+        chosen = Detected(formats.get(options.format or "", _UNKNOWN))
+    chosen.tasks += [task for other in found if other is not chosen for task in other.tasks]
     chosen.tasks += listing.broken
     chosen.notes += notes
-    if unread := [file.name for file in rest if _DATA_FILE.fullmatch(file.location.name)]:
-        text = f"Ignored files that are not {chosen.format.name} replays: {list_some(unread)}"
-        chosen.notes.append(Note(text, warning=True))
+    if ignored := [file for file in unclaimed if _DATA_FILE.fullmatch(file.location.name)]:
+        chosen.notes.append(_ignored_files_note(ignored, chosen.format))
     return chosen
+
+
+def _list_files(files: Sequence[File], limit: int = 4) -> str:
+    return list_some([shortened(file.name) for file in files], limit)
+
+
+def _earlier_output_note(skipped: Detected) -> Note:
+    folders = list(dict.fromkeys(task.files[0].folder.name for task in skipped.tasks))
+    text = f"The output of earlier conversions was skipped: {list_some(folders)}"
+    return Note(text, code="earlier-output-skipped")
+
+
+def _ignored_files_note(ignored: Sequence[File], format: Format) -> Note:
+    kind = "known" if format is _UNKNOWN else format.name
+    names = _list_files(ignored)
+    return Note.counted(
+        "ignored-files",
+        len(ignored),
+        f"file was ignored, because it is not among the {kind} replays: {names}. "
+        "If it holds episodes, convert it separately",
+        f"files were ignored, because they are not among the {kind} replays: {names}. "
+        "If they hold episodes, convert them separately",
+        warning=True,
+    )
 
 
 def _sort_by_format(
     source: Path, files: list[File], options: Options, formats: Mapping[str, Format]
 ) -> tuple[list[Detected], list[File]]:
-    """What each format finds, and the files that none wants.
+    """Return what each format finds, and the files that no format claims.
 
-    Formats glean only where none has found a sound replay. One that the user names is asked again
-    with `options.format` set, which tells it to drop its doubts. It gets the files that look like
-    its own or, if it finds and gleans none, all files.
+    Each format's `glean` is tried only if no `find` has found a valid replay.
+
+    A format that the user named is called a second time with `options.format` set, which tells it
+    to skip its own detection. It is then given the files that it claimed the first time. If it
+    claimed none, and gleans none, it is given all the files.
     """
     unforced = replace(options, format=None)
-    found, rest = [], files
+    found = []
+    unclaimed = files
     for name, format in formats.items():
         try:
-            detected, rest = _run(source, format, rest, unforced)
+            detected, unclaimed = _offer_files(source, format, unclaimed, unforced)
         except ReplayError as error:
             is_mismatch = isinstance(error, ReaderError) and is_version_error(error.__cause__)
             if options.format in (None, name) or is_mismatch:
                 raise
-            continue  # an extra is missing, for a format that is not wanted anyway
+            continue  # an optional dependency is missing, for a format that is not wanted anyway
         if detected.files and options.format in (None, name):
             found.append(detected)
         if options.format == name:
             break
     if options.format is None:
-        if not any(each.is_valid for each in found):
+        if not any(candidate.is_valid for candidate in found):
             for format in formats.values():
-                detected, rest = _run(source, format, rest, options, gleans=True)
-                found += [detected] * bool(detected.files)
-        return found, rest
+                detected, unclaimed = _offer_files(
+                    source, format, unclaimed, options, use_glean=True
+                )
+                if detected.files:
+                    found.append(detected)
+        return found, unclaimed
     format = formats[options.format]
     if found:
-        detected, _ = _run(source, format, found[0].files, options)
+        detected, _ = _offer_files(source, format, found[0].files, options)
     else:
-        detected, _ = _run(source, format, files, unforced, gleans=True)
+        detected, _ = _offer_files(source, format, files, unforced, use_glean=True)
         if not detected.files:
-            detected, _ = _run(source, format, files, options)
-    taken = set(map(id, detected.files))
-    return [detected] if taken else [], [file for file in files if id(file) not in taken]
+            detected, _ = _offer_files(source, format, files, options)
+    claimed = set(map(id, detected.files))
+    unclaimed = [file for file in files if id(file) not in claimed]
+    found = [detected] if claimed else []
+    return found, unclaimed
 
 
-def _run(
-    source: Path, format: Format, files: list[File], options: Options, gleans: bool = False
+def _offer_files(
+    source: Path, format: Format, files: list[File], options: Options, use_glean: bool = False
 ) -> tuple[Detected, list[File]]:
-    detected, claimed = Detected(format), set[int]()
+    """Call one format's `find` or `glean`. Return what it found, and the files that it left."""
+    detected = Detected(format)
+    claimed: set[int] = set()
+    find = format.glean if use_glean else format
     try:
-        for item in (format.glean if gleans else format)(files, options):
+        for item in find(files, options):
             interrupts.check()
             if isinstance(item, Note):
                 detected.notes.append(item)
@@ -146,24 +195,39 @@ def _nothing_found(
     formats: Mapping[str, Format],
     notes: Sequence[Note],
 ) -> ReplayError:
+    """Return the most specific error possible for a source in which no format found a replay."""
     for file in files:
-        if (len(files) == 1 or file.size) and (impostor := file.impostor()):
-            return ReplayError(f"{file}: {impostor[0]}", remedy=impostor[1])
-    told = "".join(f". {note.text}" for note in notes if note.warning)
-    state = f"holds no {options.format or 'known'} replays" if files or told else "is empty"
+        # An empty file among others is unlikely to be the replay that the user meant.
+        if len(files) > 1 and not file.size:
+            continue
+        if impostor := file.impostor():
+            cause, remedy = impostor
+            return ReplayError(f"{file}: {cause}", remedy=remedy)
+    warnings = "".join(f". {note.sentence().removesuffix('.')}" for note in notes if note.warning)
+    if not files and not warnings:
+        remedy = "Pass a folder, archive or file that holds replays"
+        return ReplayError(f"{source}: the source is empty", remedy=remedy)
+    cause = f"{source}: the source holds no {options.format or 'known'} replays{warnings}"
     if options.format and formats[options.format].glean is Format.glean and files:
-        remedy = f"Leave --format out, or see what it holds with: {_inspect_command(source)}"
-        return ReplayError(f"{source}: {state}{told}", remedy=remedy)
-    if not (held := outlines(files, options, _OUTLINED)):
-        there = f". It has {list_some([file.name for file in files])}" * bool(files)
-        remedy = f"Give a folder, archive or file in one of the known formats: {', '.join(formats)}"
-        return ReplayError(f"{source}: {state}{told}{there}", remedy=remedy)
-    if len(files) == 1 and held[0].problem and not held[0].arrays:
-        return ReplayError(held[0].problem)
-    lines = [f"{source}: {state}{told}.", *(f"  {outline}" for outline in held)]
-    if meant := next((outline for outline in held if outline.flags), None):
-        lines += ["To say what its arrays are, start from:", f"  {meant.command(source)}"]
-    return ReplayError("\n".join([*lines, f"For more, run: {_inspect_command(source)}"]))
+        remedy = (
+            "Omit --format to have the format detected, "
+            f"or see what the source holds with: {_inspect_command(source)}"
+        )
+        return ReplayError(cause, remedy=remedy)
+    described = outlines(files, options, _MAX_OUTLINES)
+    if not described:
+        if files:
+            cause += f". It has {_list_files(files)}"
+        remedy = f"Pass a folder, archive or file in one of the known formats: {', '.join(formats)}"
+        return ReplayError(cause, remedy=remedy)
+    if len(files) == 1 and described[0].problem and not described[0].arrays:
+        return ReplayError(described[0].problem)
+    lines = [f"{cause}.", *(f"  {outline}" for outline in described)]
+    if mappable := next((outline for outline in described if outline.flags), None):
+        lines.append("To say which array is which, start from this command:")
+        lines.append(f"  {mappable.command(source)}")
+    lines.append(f"For more details, run: {_inspect_command(source)}")
+    return ReplayError("\n".join(lines))
 
 
 def _inspect_command(source: Path) -> str:

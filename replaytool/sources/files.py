@@ -1,4 +1,9 @@
-"""The files of a source, whether they lie in folders or inside a tar or zip archive."""
+"""`File`, through which formats read a source's files, whether in folders or inside an archive.
+
+`scan` creates the `File` objects. Tar and zip archives are read in place, so a format never needs
+to know whether a file is a member of one. This module also has small helpers for grouping, sorting
+and caching files.
+"""
 
 import gzip
 import io
@@ -29,17 +34,27 @@ _ERROR_PAGE = re.compile(rb'<(!doctype|html|head|\?xml|error)|\{\s*"error"|[45]0
 
 @dataclass(frozen=True)
 class File:
-    """A file at `path`, or its `member` if `path` is an archive.
+    """One file of a source: either a file on disk, or a member of a tar or zip archive.
 
-    `name` is relative to the source as the user gave it. `location` is where the file would be
-    with every archive unpacked into a folder of its own name. It is never opened.
+    Read it with `open`, `open_seekable` or `read`, which work in both cases. It is hashable and
+    picklable, and holds no open handle.
+
+    Attributes:
+        path: The path on disk of the file, or of the archive that contains it.
+        name: The file's path relative to the source, with forward slashes.
+        location: The absolute path that the file would have if every archive were unpacked into a
+            folder of the same name. Use it to find neighbouring files, and never open it.
+        size: The size of the content in bytes.
+        stamp: Numbers that change whenever the content may have changed.
+        member: The file's name inside the archive, or None if it is not in one.
+        tar_offset: The position of the content in a tar archive, or None if it is not in one.
     """
 
     path: Path
     name: str
     location: PurePosixPath
     size: int
-    stamp: tuple[int, ...]  # changes whenever the content may have
+    stamp: tuple[int, ...]
     member: str | None = None
     tar_offset: int | None = None
 
@@ -48,27 +63,32 @@ class File:
 
     @property
     def folder(self) -> PurePosixPath:
+        """The folder that contains `location`."""
         return self.location.parent
 
     @cached
     def suffix(self) -> str:
+        """The extension in lower case, with its dot."""
         return self.location.suffix.lower()
 
     @property
     def stem(self) -> str:
-        """The name without its extension: the usual start of an episode's id."""
+        """`name` without its extension, which is the usual start of an episode's id."""
         return self.name.removesuffix(self.location.suffix)
 
     def open(self) -> IO[bytes]:
-        """The content, for reading from front to back."""
+        """Return a binary stream for reading from start to end. The caller closes it."""
         if self.member is None:
             return open(self.path, "rb")
         if self.tar_offset is not None:
-            return io.BufferedReader(_Window(self.path, self.tar_offset, self.size))
+            return io.BufferedReader(_ByteRange(self.path, self.tar_offset, self.size))
         return _zip_archive(self.path, self.stamp).open(self.member)
 
     def open_seekable(self) -> IO[bytes]:
-        """The content, for jumping about in. A zip member is slow at that, so it is copied."""
+        """Return a binary stream that can seek quickly. The caller closes it.
+
+        Seeking in a zip member is slow, so one is first copied to memory or to a temporary file.
+        """
         if self.member is None or self.tar_offset is not None:
             return self.open()
         copy: IO[bytes] = io.BytesIO() if self.size < _IN_MEMORY_BYTES else tempfile.TemporaryFile()  # noqa: SIM115
@@ -82,22 +102,32 @@ class File:
         return copy
 
     def read(self, size: int = -1) -> bytes:
+        """Return the content as bytes.
+
+        Args:
+            size: The largest number of bytes to read from the start, or -1 for all of them.
+        """
         with self.open() as stream:
             return stream.read(size)
 
     def read_json(self) -> Any:
+        """Return the content, parsed as JSON.
+
+        Raises:
+            ValueError: The content is not valid JSON.
+        """
         return json.loads(self.read())
 
     @cached
     def head(self) -> bytes:
-        """The first bytes, or none if the file cannot be read."""
+        """The first 512 bytes, for recognising a format. It is empty if the file is unreadable."""
         with tolerating(Exception):
             return self.read(_HEAD_BYTES)
         return b""
 
     @cached
     def zip_names(self) -> frozenset[str]:
-        """The members, if this is a sound zip file."""
+        """The names of the members if this is a valid zip file, and otherwise an empty set."""
         if not self.head.startswith(b"PK"):
             return frozenset()
         with (
@@ -109,34 +139,45 @@ class File:
         return frozenset()
 
     def impostor(self) -> tuple[str, str] | None:
-        """The cause and remedy, if this is unreadable, or what a failed download leaves."""
+        """Check whether the file is unreadable, or is what a failed download leaves behind.
+
+        Returns:
+            A cause and a remedy to pass to `bad`, if the file is missing, not permitted, empty, a
+            Git LFS pointer or a web server's error page. Otherwise None.
+        """
         head = self.head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
         if not os.path.exists(self.path):
-            return "missing, or a link to nothing", "Restore it"
+            return "the file is missing, or is a link to nothing", "Restore it, or remove the link"
         if not os.access(self.path, os.R_OK):
-            return "you may not read it", "Check its permissions"
+            return "you do not have permission to read the file", "Check its permissions"
         if not self.size:
-            return "an empty file", "Download or copy it again"
+            remedy = "Download or copy it again, or remove it if nothing was recorded"
+            return "this is an empty file", remedy
         if head.startswith(b"version https://git-lfs"):
-            return "a Git LFS pointer, not the data", "Run `git lfs pull` in its repository"
+            return "this is a Git LFS pointer, not the data", "Run `git lfs pull` in its repository"
         if _ERROR_PAGE.match(head):
-            return "an error page from a web server, not the data", "Download it again"
+            remedy = "Check the address and your access to it, and download the file again"
+            return "this is an error page from a web server, not the data", remedy
         return None
 
     def __reduce__(self) -> tuple[Any, ...]:
+        # Cached properties, such as `head`, stay out of the pickle.
         fields = self.path, self.name, self.location, self.size, self.stamp
         return File, (*fields, self.member, self.tar_offset)
 
 
 @lru_cache(maxsize=2)
 def _zip_archive(path: Path, stamp: tuple[int, ...]) -> zipfile.ZipFile:
-    """Opening a zip file reads its whole directory, which is too slow to do for each member."""
+    """Return an open zip file from a cache, which `stamp` invalidates if the file changes.
+
+    Opening a zip file reads its whole directory, which is too slow to repeat for each member.
+    """
     return zipfile.ZipFile(path)
 
 
 @contextmanager
 def unpacked(file: File) -> Iterator[Any]:
-    """The content, through gzip if it is packed so."""
+    """Open a file as a binary stream, and decompress it if it is gzipped."""
     with file.open() as stream:
         yield gzip.GzipFile(fileobj=stream) if file.head.startswith(GZIP_MAGIC) else stream
 
@@ -145,21 +186,27 @@ _last_loaded: dict[tuple[Any, File], Any] = {}
 
 
 def last_loaded(load: Callable[[File], T]) -> Callable[[File], T]:
-    """For a file that is parsed whole to detect it, and then again to read it."""
+    """Decorate a function that parses a whole file, so that its latest result is reused.
+
+    Some files are parsed once to detect their format, and again to read them. All decorated
+    functions share one cache entry.
+    """
 
     @wraps(load)
-    def remembering(file: File) -> T:
-        found: T | None = _last_loaded.get((load, file))
-        if found is None:
-            _last_loaded.clear()  # first, so that two are never held
-            found = _last_loaded[load, file] = load(file)
-        return found
+    def cached_load(file: File) -> T:
+        result: T | None = _last_loaded.get((load, file))
+        if result is None:
+            _last_loaded.clear()  # before loading, so that two results are never in memory
+            result = load(file)
+            _last_loaded[load, file] = result
+        return result
 
-    return remembering
+    return cached_load
 
 
 @contextmanager
 def closing_archives() -> Iterator[None]:
+    """Release the cached zip files and the result of `last_loaded` when the block ends."""
     try:
         yield
     finally:
@@ -167,12 +214,14 @@ def closing_archives() -> Iterator[None]:
         _last_loaded.clear()
 
 
-class _Window(io.RawIOBase):
-    """A run of bytes in a larger file."""
+class _ByteRange(io.RawIOBase):
+    """A read-only stream over a range of bytes in a larger file, such as a member of a tar."""
 
     def __init__(self, path: Path, start: int, size: int) -> None:
         self._file = io.FileIO(path)
-        self._start, self._size, self._position = start, size, 0
+        self._start = start
+        self._size = size
+        self._position = 0
 
     def readable(self) -> bool:
         return True
@@ -181,17 +230,19 @@ class _Window(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = max(0, offset + (0, self._position, self._size)[whence])
+        origins = (0, self._position, self._size)  # for SEEK_SET, SEEK_CUR and SEEK_END
+        self._position = max(0, origins[whence] + offset)
         return self._position
 
     def readinto(self, buffer: Any) -> int:
         self._file.seek(self._start + self._position)
-        count = self._file.readinto(memoryview(buffer)[: max(0, self._size - self._position)]) or 0
+        remaining = max(0, self._size - self._position)
+        count = self._file.readinto(memoryview(buffer)[:remaining]) or 0
         self._position += count
         return count
 
     def close(self) -> None:
-        if hasattr(self, "_file"):
+        if hasattr(self, "_file"):  # it is absent if opening the file failed
             self._file.close()
         super().close()
 
@@ -199,23 +250,25 @@ class _Window(io.RawIOBase):
 def files_under(
     roots: Iterable[PurePosixPath], files: Iterable[File]
 ) -> dict[PurePosixPath, dict[str, File]]:
-    """For each root, the files whose location is below it, by their path from there."""
-    found: dict[str, dict[str, File]] = {str(root).rstrip("/"): {} for root in roots}
-    for file in files if found else ():
+    """Return the files below each root folder, keyed by their paths relative to that root."""
+    by_root: dict[str, dict[str, File]] = {str(root).rstrip("/"): {} for root in roots}
+    if not by_root:
+        return {}
+    for file in files:
         folder = location = str(file.location)
         while folder:
             folder = folder.rpartition("/")[0]
-            if folder in found:
-                found[folder][location[len(folder) + 1 :]] = file
-    return {PurePosixPath(root or "/"): own for root, own in found.items()}
+            if folder in by_root:
+                by_root[folder][location[len(folder) + 1 :]] = file
+    return {PurePosixPath(root or "/"): members for root, members in by_root.items()}
 
 
 def natural_key(name: str) -> tuple[list[str | int], str]:
-    """Sorts `episode_2` before `episode_10`."""
+    """Return a sort key that compares numbers by value, so `episode_2` precedes `episode_10`."""
     parts = re.split(r"([0-9]{1,30})", name)
     return [int(part) if index % 2 else part for index, part in enumerate(parts)], name
 
 
 def normalised(name: str) -> str:
-    """One spelling for accents, which macOS and Linux store differently."""
+    """Return a name in Unicode's NFC form, because macOS and Linux store accents differently."""
     return unicodedata.normalize("NFC", name)

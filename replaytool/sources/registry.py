@@ -1,4 +1,8 @@
-"""The list of formats: those built in, and those that installed packages add."""
+"""The table of formats: those that are built in, and those that installed packages add.
+
+A package adds a format through the entry point group "replaytool.formats". `detection` tries the
+formats in the order in which `all_formats` returns them.
+"""
 
 from dataclasses import replace
 from functools import cache
@@ -33,7 +37,7 @@ from replaytool.sources.formats import (
 
 ENTRY_POINTS = "replaytool.formats"
 
-# Each format sees the files that those before it left, so the more particular come first.
+# Each format sees only the files that earlier ones did not claim, so specific formats come first.
 FORMATS = {
     format.name: format
     for format in (
@@ -68,22 +72,29 @@ FORMATS = {
 
 @cache
 def _installed() -> list[EntryPoint]:
-    """Looked up once, since that reads a file of every package in the environment."""
+    """Return the formats' entry points. They are cached, because the search is slow."""
     return sorted(entry_points(group=ENTRY_POINTS), key=lambda entry: entry.name)
 
 
 def all_formats(given: Format | None = None) -> tuple[dict[str, Format], list[Note]]:
-    """The user's own first, and a warning for each installed one that cannot be used."""
-    formats, notes = {given.name: given} if given else {}, []
+    """Return every format by name, and a warning for each installed one that cannot be loaded.
+
+    The format that the caller passed comes first, then the installed ones, then the built-in ones.
+    """
+    formats = {given.name: given} if given else {}
+    notes = []
     for entry in _installed():
         try:
             if entry.name in FORMATS:
                 raise ValueError("a built-in format has that name")
             formats.setdefault(entry.name, replace(entry.load(), name=entry.name))
         except Exception as error:
-            text = f"The installed format {entry.name!r} cannot be used ({entry.value}: {error})"
-            notes.append(Note(text, warning=True))
+            text = (
+                f"The installed format {entry.name!r} cannot be used "
+                f"({entry.value}: {str(error)[:300]}). Fix or uninstall the package that adds it"
+            )
+            notes.append(Note(text, warning=True, code="unusable-installed-format"))
     for name, format in FORMATS.items():
-        # A program may have added a bare `find` function.
+        # A program may have added a bare `find` function to FORMATS.
         formats.setdefault(name, format if isinstance(format, Format) else Format(name, format))
     return formats, notes

@@ -16,5 +16,6 @@ def test_an_offset_outside_its_column_is_reported(tmp_path, out, writer):
         stream.write_table(table)
     offsets, wrong = struct.pack("<4i", 0, 5, 10, 15), struct.pack("<4i", 0, 1 << 30, 10, 15)
     (tmp_path / "steps.arrow").write_bytes(sink.getvalue().to_pybytes().replace(offsets, wrong))
-    with pytest.raises(ReplayError, match="steps.arrow: cannot be parsed.*out of bounds"):
+    with pytest.raises(ReplayError, match="steps.arrow: .*out of bounds") as caught:
         convert(tmp_path / "steps.arrow", out)
+    assert "cannot be parsed" in str(caught.value)  # and so is not taken for a bug in the reader

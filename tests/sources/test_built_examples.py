@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from builders import BUILDERS, mushroom, robots, unity
 from builders.story import WALKS
-from helpers import assert_identical, lengths, notes
+from helpers import assert_identical, lengths, message
 from numpy.testing import assert_allclose, assert_array_equal
 
 from replaytool import ReplayError, convert
@@ -17,7 +17,7 @@ def test_every_format_has_an_example():
 
 
 def rows_of(store, episode, name):
-    """A field with its final observation, if there is one, and with text as its words."""
+    """Return a field, with its final observation if there is one, and with text decoded."""
     rows, final = episode[name], episode.final_observation or {}
     rows = np.concatenate([rows, final[name][None]]) if name in final else rows
     words = store.fields[name].categories
@@ -63,17 +63,17 @@ def test_jpeg_files_enter_the_store_unchanged(tmp_path, converted, example, name
 def test_a_partial_lerobot_download_names_what_it_lacks(tmp_path, converted, out):
     robots.lerobot(folder := tmp_path / "set", "v2.1")
     next(folder.rglob("episode_000001.mp4")).unlink()
-    with pytest.raises(ReplayError, match="1 of 3 episodes lack files, namely .*000001.mp4"):
+    with pytest.raises(ReplayError, match=r"\b1 of .*\b3 episodes.*000001\.mp4"):
         convert(folder, out)
     assert lengths(converted(folder, skip_bad=True)) == [4, 5]
 
 
 def test_a_demo_that_was_never_closed_is_mentioned(tmp_path, converted):
     unity.recent(tmp_path, "crashed")
-    assert "the recording crashed" in notes(converted(tmp_path / "Walks.demo"))
+    assert "Walks.demo" in message(converted(tmp_path / "Walks.demo"), "mlagents-crashed-recording")
 
 
-def test_a_cut_off_demo_is_named_and_its_sound_episodes_can_be_kept(tmp_path, converted, out):
+def test_a_cut_off_demo_is_named_and_its_intact_episodes_can_be_kept(tmp_path, converted, out):
     data = unity.demo(unity.CONTINUOUS, unity.VECTORS, trailer=False)
     (path := tmp_path / "a.demo").write_bytes(data[:-5])
     start = len(data) - len(unity.sized(unity.VECTORS[-1]))
@@ -92,5 +92,5 @@ def test_a_demo_with_no_records_is_no_error_among_others(tmp_path, converted):
 def test_mushrooms_default_save_holds_no_transitions(tmp_path, out):
     files = mushroom.memory({"_max_size": 12}, **dict.fromkeys(mushroom.COLUMNS))
     mushroom.write_zip(tmp_path / "a.msh", files)
-    with pytest.raises(ReplayError, match="holds no transitions.*full_save=True"):
+    with pytest.raises(ReplayError, match=r"a\.msh: .*full_save=True"):
         convert(tmp_path / "a.msh", out)

@@ -23,8 +23,8 @@ EXTRAS = {
 
 
 @contextmanager
-def only(extras):
-    """Imports fail as they would with just these extras installed."""
+def only_installed(extras):
+    """Make imports fail as they would if only these extras were installed."""
     absent = set().union(*EXTRAS.values()) - set().union(*map(EXTRAS.get, extras))
     loaded = [name for name in sys.modules if name.startswith(tuple(f"{m}." for m in absent))]
     messages.message_class.cache_clear()
@@ -35,10 +35,10 @@ def only(extras):
 
 
 def extras_named(*command):
-    """Install whatever the command asks for, until it works."""
+    """Return the extras that a command asks for, pretending to install each until it works."""
     named = []
     while True:
-        with only([extra for each in named for extra in each.split(",")]):
+        with only_installed([extra for each in named for extra in each.split(",")]):
             result = cli(*command)
         if result.exit_code == 0:
             return named
@@ -66,7 +66,7 @@ def test_other_commands_name_their_extras(tmp_path, out):
     assert extras_named("convert", tmp_path / "a.demo", tmp_path / "b.zarr") == ["mlagents"]
 
 
-def test_a_drop_in_names_its_extra():
+def test_a_compat_module_names_its_extra():
     code = """
         import importlib, sys
         sys.modules.update(gymnasium=None, stable_baselines3=None)

@@ -1,20 +1,22 @@
-"""Inputs that old versions of Python or of a library would read differently, if left alone."""
+"""Inputs that old versions of Python or of a library would read differently without our care."""
 
 import json
 import pickle
+import re
 from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from helpers import assert_identical, lengths, notes, values, write_npz, write_store
+from helpers import assert_identical, lengths, messages, values, write_npz, write_store
 from PIL import Image
 
 from replaytool import convert, export, inspect, open_store, versions
 from replaytool.errors import ReaderError
 from replaytool.sources import FORMATS
 from replaytool.sources.base import End, Format, Steps, Task
+from replaytool.sources.errors import MalformedError
 from replaytool.sources.formats import mushroom
 from replaytool.sources.formats.lerobot.frames import Span, frame_times
 from replaytool.sources.formats.mlagents.messages import parser
@@ -31,6 +33,12 @@ BATCH |= {"rewards": [1, 1, 1], "dones": [False, False, True]}
 def write(path, data):
     path.write_bytes(data.encode() if isinstance(data, str) else data)
     return path
+
+
+def assert_left_out(store, key):
+    """Check that an array became no field, and that a message names it."""
+    assert not any(key in name for name in store.fields)
+    assert any(re.search(rf"\b{key}\b.*shape", note.text) for note in messages(store))
 
 
 def call_with_an_unknown_keyword(*arguments, **keywords):
@@ -75,13 +83,13 @@ def test_the_dtype_int_has_64_bits(tmp_path, out, dtype):
 def test_ragged_lists_in_a_table_are_left_out(tmp_path, converted):
     rows = "".join(f'{n},0,"[[1, 2], [3]]"\n' for n in range(3))
     store = converted(write(tmp_path / "steps.csv", f"obs,action,extra\n{rows}"))
-    assert "extra -> left out (lists that are not all numbers of one shape)" in notes(store)
+    assert_left_out(store, "extra")
 
 
 def test_ragged_lists_in_json_are_left_out(tmp_path, converted):
     steps = [step | {"extra": [[1, 2], [3]] * 7} for step in STEPS]
     store = converted(write(tmp_path / "steps.json", json.dumps(steps)))
-    assert "extra -> left out (rows of different shapes)" in notes(store)
+    assert_left_out(store, "extra")
 
 
 def test_rllibs_tuple_of_unequal_members_is_split(tmp_path, converted):
@@ -113,23 +121,27 @@ def test_unlike_dtypes_are_compared_exactly_and_by_element(first, second, expect
 
 
 def test_a_break_between_large_integers_ends_an_episode(tmp_path, converted):
-    seen = np.array([0, 1, 2**53 + 1, 3], np.int64)
-    following = np.array([1, 2**53, 3, 4], np.uint64)
-    np.savez(tmp_path / "steps.npz", obs=seen, next_obs=following, action=np.zeros(4))
+    observations = np.array([0, 1, 2**53 + 1, 3], np.int64)
+    next_observations = np.array([1, 2**53, 3, 4], np.uint64)
+    np.savez(
+        tmp_path / "steps.npz", obs=observations, next_obs=next_observations, action=np.zeros(4)
+    )
     assert lengths(converted(tmp_path / "steps.npz")) == [2, 2]
 
 
 def test_a_jump_of_just_three_steps_is_no_reset(tmp_path, converted):
     # In float32, 0.3 is three times 0.1. In float64, that same 0.3 is a little more.
-    seen = np.array([0, 0.1, 0, 0.1, 0, 0.3, 0, 0.1, 0, 0.1, 0, 0.3, 0, 0.1, 0, 0.1], np.float32)
-    done = np.isin(np.arange(len(seen)), (3, 9))
-    np.savez(tmp_path / "steps.npz", obs=seen, action=np.ones(len(seen)), done=done)
+    observations = np.array(
+        [0, 0.1, 0, 0.1, 0, 0.3, 0, 0.1, 0, 0.1, 0, 0.3, 0, 0.1, 0, 0.1], np.float32
+    )
+    done = np.isin(np.arange(len(observations)), (3, 9))
+    np.savez(tmp_path / "steps.npz", obs=observations, action=np.ones(len(observations)), done=done)
     assert lengths(converted(tmp_path / "steps.npz")) == [4, 6, 6]
 
 
-def test_timestamps_that_start_half_a_frame_late_do_not_keep_step():
+def test_timestamps_that_match_no_frames_are_refused():
     video = SimpleNamespace(fps=25, times=lambda start, stop: np.arange(6) / 25)
-    with pytest.raises(ValueError, match="timestamps do not fit"):
+    with pytest.raises(MalformedError, match="timestamps"):
         frame_times(video, Span(None), np.array([0.02, 0.02, 0.02], np.float32), 25.0)
 
 
@@ -181,7 +193,8 @@ def test_a_protobuf_message_with_a_stray_end_tag_is_refused(rest):
 
 def test_numpy_strings_as_arguments_do_not_show_in_notes(tmp_path, out):
     report = convert(write_npz(tmp_path / "source", [3]), out, exclude=[np.str_("other")])
-    assert report.warnings == ["--exclude 'other' fits no episode's id."]
+    [warning] = report.warnings
+    assert "--exclude" in warning and "'other'" in warning and "np.str_" not in warning
 
 
 def test_pickled_results_hold_nothing_of_numpys(tmp_path, out, monkeypatch):
@@ -207,7 +220,7 @@ def test_a_version_error_does_not_hide_a_file_from_its_format(tmp_path, out, mon
     source = write(tmp_path / "mushroom.pkl", pickle.dumps(SAMPLES))
     monkeypatch.setattr(mushroom, "to_array", call_with_an_unknown_keyword)
     for format in (None, "pickle"):
-        with pytest.raises(ReaderError, match="version of an installed library"):
+        with pytest.raises(ReaderError, match="keyword_of_a_later_version.*pip check"):
             convert(source, out, format=format, skip_bad=True)
 
 
@@ -221,12 +234,12 @@ def test_a_version_error_does_not_leave_a_column_out(tmp_path, out, monkeypatch)
         return call_with_an_unknown_keyword() if name == "x" else stacked(self, rows, name)
 
     monkeypatch.setattr(Columns, "stacked", failing)
-    with pytest.raises(ReaderError, match="version of an installed library"):
+    with pytest.raises(ReaderError, match="keyword_of_a_later_version.*pip check"):
         convert(source, out, skip_bad=True)
 
 
 def test_a_version_error_is_not_a_bad_npy_header(tmp_path, out, monkeypatch):
     source = write_npz(tmp_path / "source", [3])
     monkeypatch.setattr(np.lib.format, "read_magic", call_with_an_unknown_keyword)
-    with pytest.raises(ReaderError, match="version of an installed library"):
+    with pytest.raises(ReaderError, match="keyword_of_a_later_version.*pip check"):
         convert(source, out, skip_bad=True)

@@ -1,4 +1,4 @@
-"""Whatever happens to a file's bytes, converting it ends in a result or an error about it."""
+"""However a file's bytes are changed, converting it succeeds or reports a fault in that file."""
 
 import itertools
 import os
@@ -51,15 +51,15 @@ SOURCES = [
 ]
 
 
-def mutated(data, seeded):
+def mutated(data, rng):
     data = bytearray(data)
-    for _ in range(seeded.choice([1, 1, 3, 10])):
-        at = seeded.randrange(min(len(data), seeded.choice([300, len(data)])) or 1)
-        data[at : at + seeded.choice([0, 1, 1, 1, 4, len(data)])] = seeded.choice(
+    for _ in range(rng.choice([1, 1, 3, 10])):
+        at = rng.randrange(min(len(data), rng.choice([300, len(data)])) or 1)
+        data[at : at + rng.choice([0, 1, 1, 1, 4, len(data)])] = rng.choice(
             [
                 b"",
-                seeded.randbytes(1),
-                seeded.randbytes(1),
+                rng.randbytes(1),
+                rng.randbytes(1),
                 b"\xff" * 4,
                 b"\0" * 4,
                 b"9",
@@ -70,7 +70,8 @@ def mutated(data, seeded):
     return data
 
 
-def complaints(source, out, **options):
+def conversion_errors(source, out, **options):
+    """Convert a source, and return the messages about bad files. A bug in a reader is raised."""
     try:
         skipped = convert(source, out, overwrite=True, **options).skipped
     except ReaderError:
@@ -83,33 +84,34 @@ def complaints(source, out, **options):
 
 @pytest.mark.parametrize("path", SOURCES)
 def test_mutations(corpus, tmp_path, out, path):
-    source, seeded = tmp_path / "source", random.Random(path)
+    source, rng = tmp_path / "source", random.Random(path)
     originals = sorted(p for p in [corpus / path, *(corpus / path).rglob("*")] if p.is_file())
     copies = [source / original.relative_to((corpus / path).parent) for original in originals]
     for original, copy in zip(originals, copies, strict=True):
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(original, copy)
-    assert count_refusals(source, copies, out, seeded)
+    assert count_refusals(source, copies, out, rng)
 
 
 @pytest.mark.parametrize("name", [name for name in CONTAINERS if name != "a.zarr"])
-def test_mutations_of_peoples_own_files(tmp_path, out, name):
+def test_mutations_of_users_own_files(tmp_path, out, name):
     if name in ("a.pt", "a.pth"):
         pytest.importorskip("torch")
-    (layouts, save), seeded, refused = CONTAINERS[name], random.Random(name), 0
-    for layout in seeded.sample(sorted(layouts), 2):
+    (layouts, save), rng, refused = CONTAINERS[name], random.Random(name), 0
+    for layout in rng.sample(sorted(layouts), 2):
         save(path := tmp_path / name, layouts[layout](SPELLINGS[0], walks([4, 3], 0)))
-        refused += count_refusals(path, [path], out, seeded)
+        refused += count_refusals(path, [path], out, rng)
     assert refused
 
 
-def count_refusals(source, copies, out, seeded):
+def count_refusals(source, copies, out, rng):
+    """Mutate one of the files in each trial, and return how many trials reported a bad file."""
     refused = 0
     for trial in range(TRIALS):
-        victim = seeded.choice(copies)
+        victim = rng.choice(copies)
         data = victim.read_bytes()
-        victim.write_bytes(mutated(data, seeded))
-        refused += bool(complaints(source, out, skip_bad=trial % 2))
+        victim.write_bytes(mutated(data, rng))
+        refused += bool(conversion_errors(source, out, skip_bad=trial % 2))
         victim.write_bytes(data)
     return refused
 
@@ -121,7 +123,7 @@ DREAMER = {"image": PAIRS, "action": T, "reward": T, "is_first": T == 0, "is_las
 DREAMER |= {"is_terminal": LAST}
 RING = {name: np.ones((6, 2)) for name in ("actions", "rewards", "dones", "timeouts")}
 RING |= dict.fromkeys(["observations", "next_observations"], np.ones((6, 2, 3)))
-WHOLE_FILES = {
+INTACT_FILES = {
     "plain.npz": STEPS | {"next_obs": PAIRS + 1, "timeouts": LAST, "episode_ends": [6], "seed": 1},
     "ogbench.npz": {"observations": PAIRS, "actions": T, "terminals": LAST},
     "expert.npz": {"obs": PAIRS, "actions": T, "rewards": T}
@@ -165,9 +167,9 @@ ODDITIES = [
 ]
 
 
-@pytest.mark.parametrize("name", WHOLE_FILES)
-def test_a_whole_file_with_an_odd_array_is_never_called_damaged(tmp_path, out, name):
-    path, arrays, refused = tmp_path / name, WHOLE_FILES[name], 0
+@pytest.mark.parametrize("name", INTACT_FILES)
+def test_an_intact_file_with_an_odd_array_is_never_called_damaged(tmp_path, out, name):
+    path, arrays, refused = tmp_path / name, INTACT_FILES[name], 0
     for key, change in itertools.product(arrays, ODDITIES):
         changed = {k: v for k, v in (arrays | {key: change(arrays[key])}).items() if v is not None}
         if path.suffix == ".npz":

@@ -5,7 +5,8 @@ import json
 import pytest
 from helpers import lengths
 
-from replaytool import ReplayError, convert
+from replaytool import convert
+from replaytool.errors import BadReplayError
 
 
 def saved(folder, encoding, newline):
@@ -18,12 +19,14 @@ def saved(folder, encoding, newline):
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_they_change_nothing(tmp_path, converted, encoding, newline):
+def test_the_encoding_and_line_ending_do_not_change_the_result(
+    tmp_path, converted, encoding, newline
+):
     store = converted(saved(tmp_path, encoding, newline))
     assert lengths(store) == [1, 1]
     assert set(store.fields["info/task"].categories) == {"tea", "café"}
 
 
-def test_a_code_page_is_named_with_its_line(tmp_path, out):
-    with pytest.raises(ReplayError, match="line 2: is not UTF-8 text. Save it again as UTF-8"):
+def test_text_that_is_not_utf_8_is_reported_with_its_line(tmp_path, out):
+    with pytest.raises(BadReplayError, match="batches.json, line 2: .*UTF-8"):
         convert(saved(tmp_path, "cp1252", "\r\n"), out)

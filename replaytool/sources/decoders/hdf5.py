@@ -1,4 +1,9 @@
-"""Opening HDF5 files, and reading nothing from outside them."""
+"""Opening HDF5 files and listing their datasets, for formats such as D4RL, Minari and robomimic.
+
+An HDF5 file is a tree of *groups*, whose leaves are arrays called *datasets*. It can also refer to
+other files on the machine, through links and external storage. Those are refused, so that a replay
+cannot copy unrelated data into a store.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -15,9 +20,9 @@ from replaytool.sources.decoders.rows import Arrays, Rows, check_present
 from replaytool.sources.decoders.views import View
 from replaytool.sources.errors import MalformedError, RefusedError, blaming
 from replaytool.sources.files import File
-from replaytool.wording import list_some
+from replaytool.wording import list_some, short_repr
 
-_SMALL_BYTES = 1 << 20
+_SMALL_BYTES = 1 << 20  # a smaller dataset is read whole
 _MAX_DEPTH = 32
 
 
@@ -27,12 +32,12 @@ def is_hdf5(file: File) -> bool:
 
 @contextmanager
 def open_hdf5(file: File) -> Iterator[Any]:
-    """The root group. Whatever goes wrong inside the block is reported against the file."""
+    """Open a file and give its root group. Any exception in the block is reported against it."""
     h5py = require("h5py", "hdf5")
     with blaming(file), ExitStack() as stack:
         source = stack.enter_context(file.open_seekable()) if file.member else file.path
         root = stack.enter_context(h5py.File(source, "r", locking=False))
-        # The library lets its metadata cache grow to hundreds of megabytes of real memory.
+        # By default, HDF5 lets its metadata cache grow to hundreds of megabytes of memory.
         cache = root.id.get_mdc_config()
         cache.max_size = cache.initial_size
         root.id.set_mdc_config(cache)
@@ -41,6 +46,7 @@ def open_hdf5(file: File) -> Iterator[Any]:
 
 @lru_cache(maxsize=4)
 def root_keys(file: File) -> frozenset[str]:
+    """Return the names in a file's root group. They are cached, because many formats ask."""
     with open_hdf5(file) as root:
         return frozenset(names_in(root))
 
@@ -48,7 +54,10 @@ def root_keys(file: File) -> frozenset[str]:
 def with_root_keys(
     files: Iterable[File], fit: Callable[[frozenset[str]], bool], is_forced: bool
 ) -> Iterator[File]:
-    """The HDF5 files whose top names fit. One that does not open is left for others to report."""
+    """Yield the HDF5 files whose top-level names satisfy `fit`, or all of them if `is_forced`.
+
+    A file that cannot be opened is skipped, and is left for a later format to report.
+    """
     for file in filter(is_hdf5, files):
         try:
             is_wanted = is_forced or fit(root_keys(file))
@@ -59,12 +68,18 @@ def with_root_keys(
 
 
 def names_in(group: Any) -> list[str]:
-    """h5py gives a name that is not UTF-8 as bytes. A data set has no members."""
-    return [name for name in getattr(group, "keys", list)() if isinstance(name, str)]
+    """Return the names of a group's members, or an empty list for a dataset.
+
+    Names that are not UTF-8, which h5py gives as bytes, are left out.
+    """
+    if not hasattr(group, "keys"):
+        return []
+    names = group.keys()
+    return [name for name in names if isinstance(name, str)]
 
 
 def child(group: Any, name: str) -> Any:
-    """A group or data set. Links could lead to other files, so none is followed."""
+    """Return a member of a group. A link is refused, because it could lead to another file."""
     import h5py
 
     _check_link(group.id, name.encode(), h5py)
@@ -72,14 +87,15 @@ def child(group: Any, name: str) -> Any:
 
 
 def leaves(group: Any, skip: tuple[str, ...] = (), is_lazy: bool = False) -> Arrays[Rows]:
-    """Every data set under a group by its path. Small ones are read at once, unless `is_lazy`.
+    """Return every dataset under a group by its relative path, except for the paths in `skip`.
 
-    This uses h5py's low level, since the high level takes longer than reading a short episode.
+    Small datasets are returned as NumPy arrays, unless `is_lazy`. Others are read when sliced. This
+    uses h5py's low-level API, because the high-level one takes longer than reading a short episode.
     """
     import h5py
 
     if not isinstance(group, h5py.Group):
-        raise MalformedError(f"{group.name!r} is not a group")
+        raise MalformedError(f"{short_repr(group.name)} should be an HDF5 group, but is not")
     found: Arrays[Rows] = Arrays()
     unwritten: list[str] = []
 
@@ -88,57 +104,72 @@ def leaves(group: Any, skip: tuple[str, ...] = (), is_lazy: bool = False) -> Arr
 
     def visit(parent: Any, prefix: str) -> None:
         if prefix.count("/") > _MAX_DEPTH:
-            raise MalformedError("its groups nest without end")
+            raise MalformedError(f"the file's groups are nested more than {_MAX_DEPTH} levels deep")
         names: list[bytes] = []
         parent.links.iterate(names.append)
         for name in names:
-            if (path := prefix + name.decode(errors="replace")) in skip:
+            path = prefix + name.decode(errors="replace")
+            if path in skip:
                 continue
             _check_link(parent, name, h5py)
             node = h5py.h5o.open(parent, name)
             if isinstance(node, h5py.h5g.GroupID):
                 visit(node, f"{path}/")
             elif isinstance(node, h5py.h5d.DatasetID):
-                found[path] = rows = _rows(node, path, h5py)
+                rows = _rows(node, path, h5py)
+                found[path] = rows
                 if is_lazy and isinstance(rows, np.ndarray) and rows.shape and rows.size:
                     found[path] = View(rows.shape, rows.dtype, partial(reread, path))
                 if _is_partly_unwritten(node, path, rows, h5py):
-                    unwritten.append(repr(path))
+                    unwritten.append(short_repr(path))
 
     visit(group.id, "")
     if unwritten:
-        text = f"Parts of {list_some(unwritten)} were never written, and read as the fill value"
-        found.notes = [Note(text, warning=True)]
+        text = (
+            f"Parts of {list_some(unwritten)} were never written, so they were read as the "
+            "dataset's fill value, which is usually 0. Check that the recording was complete"
+        )
+        found.notes = [Note(text, warning=True, code="hdf5-unwritten-data")]
     return found
 
 
 def _is_partly_unwritten(node: Any, path: str, rows: Rows, h5py: Any) -> bool:
-    """Chunks that were never written take no room, and would read as zeros without end."""
+    """Return whether a large dataset has unwritten parts, and raise an error if it is mostly so.
+
+    Unwritten chunks take no space in the file, so a tiny file could declare terabytes of zeros.
+    """
     itemsize = rows.dtype.itemsize
     if math.prod(max(size, 1) for size in rows.shape) * itemsize < _SMALL_BYTES:
         return False
-    present, properties = node.get_storage_size(), node.get_create_plist()
+    present_bytes = node.get_storage_size()
+    properties = node.get_create_plist()
     if properties.get_layout() == h5py.h5d.CHUNKED:
-        present = node.get_num_chunks() * math.prod(properties.get_chunk()) * itemsize
-    check_present(path, rows.shape, itemsize, present)
-    return bool(present < math.prod(rows.shape) * itemsize)
+        present_bytes = node.get_num_chunks() * math.prod(properties.get_chunk()) * itemsize
+    check_present(path, rows.shape, itemsize, present_bytes)
+    return bool(present_bytes < math.prod(rows.shape) * itemsize)
 
 
 def _check_link(group_id: Any, name: bytes, h5py: Any) -> None:
+    """Raise an error unless a group has this member, and holds it directly instead of by a link."""
     if not group_id.links.exists(name):
-        raise MalformedError(f"lacks {name.decode()!r}")
+        raise MalformedError(f"the file lacks {short_repr(name.decode())}")
     if group_id.links.get_info(name).type != h5py.h5l.TYPE_HARD:
         raise RefusedError(
-            f"{name.decode(errors='replace')!r} is a link, and links are not followed"
+            f"{short_repr(name.decode(errors='replace'))} is a link, and links are not followed",
+            remedy="Write a copy of the file that has the data in place of the link",
         )
 
 
 def _rows(node: Any, path: str, h5py: Any) -> Rows:
+    """Return a small numeric dataset as a NumPy array, and any other as an `h5py.Dataset`."""
     properties = node.get_create_plist()
     if properties.get_external_count() or properties.get_layout() == h5py.h5d.VIRTUAL:
-        raise RefusedError(f"{path!r} keeps its values in other files, which are not followed")
+        raise RefusedError(
+            f"{short_repr(path)} keeps its values in other files, which are not followed",
+            remedy="Write a copy of the file that holds those values itself",
+        )
     shape, dtype = node.shape, node.dtype
-    if shape is None:
+    if shape is None:  # HDF5's empty dataspace
         return np.zeros(0)
     if dtype.kind not in "biuf" or not 0 < math.prod(shape) * dtype.itemsize < _SMALL_BYTES:
         lazy: Rows = h5py.Dataset(node)

@@ -1,4 +1,10 @@
-"""What `torch.save` writes, in its zip form and its older one, read without PyTorch."""
+"""Reading the files that `torch.save` writes as NumPy arrays, without importing PyTorch.
+
+Such a file is a pickle in which each tensor refers to a *storage*, a flat buffer of values that is
+saved outside the pickle. From PyTorch 1.6, the pickle and the storages are members of a zip
+archive. In the older layout, they follow one another in one stream. `classes` is passed on to
+`pickles.load`.
+"""
 
 import io
 import zipfile
@@ -10,7 +16,7 @@ import numpy as np
 from replaytool.fields import Array
 from replaytool.sources.base import MAX_EXPANDED_BYTES
 from replaytool.sources.decoders import pickles
-from replaytool.sources.errors import DamagedError, MalformedError, expecting
+from replaytool.sources.errors import DamagedError, MalformedError, expecting, shortened
 
 OLD_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _MAX_ZIP_RATIO = 100
@@ -28,21 +34,29 @@ _DTYPES = {
 
 
 def member(archive: zipfile.ZipFile, name: str) -> IO[bytes]:
+    """Open a member of a zip archive, unless it is both huge and implausibly well compressed."""
     info = archive.getinfo(name)
     if info.file_size > max(MAX_EXPANDED_BYTES, _MAX_ZIP_RATIO * info.compress_size):
-        raise MalformedError(f"{name} expands to {info.file_size} bytes, which is past the limit")
+        raise MalformedError(
+            f"the member {shortened(name)} expands to {info.file_size:,} bytes, which is past the "
+            f"limit of 2 GiB for data that is compressed more than {_MAX_ZIP_RATIO} times",
+            "If you trust the file, pack it again without compression",
+        )
     return archive.open(info)
 
 
 def _dtype(kind: str) -> str:
+    """Return the NumPy dtype for the name of a storage class, such as "torch.FloatStorage"."""
     name = kind.removeprefix("torch.").removeprefix("cuda.").removesuffix("Storage")
     if name not in _DTYPES:
-        raise MalformedError(f"holds {name} tensors, which NumPy lacks", "Save them as float32")
+        cause = f"the file holds {shortened(name)} tensors, which are not supported"
+        raise MalformedError(cause, "Save them as float32")
     return _DTYPES[name]
 
 
-@expecting("PyTorch's archive")
+@expecting("a PyTorch archive")
 def load_zip(stream: IO[bytes], classes: str = "") -> Any:
+    """Return the object in a file of PyTorch's zip layout."""
     with zipfile.ZipFile(stream) as archive:
         [name] = [name for name in archive.namelist() if name.endswith("/data.pkl")]
 
@@ -55,15 +69,20 @@ def load_zip(stream: IO[bytes], classes: str = "") -> Any:
             return pickles.load(pickled, storage, classes)
 
 
-@expecting("PyTorch's file")
+@expecting("a PyTorch file")
 def load_old(stream: IO[bytes], size: int, classes: str = "") -> Any:
-    """Five pickles, and then the bytes of each storage. `size` is that of the stream."""
+    """Return the object in a file of PyTorch's older layout, whose length is `size` bytes.
+
+    The file has five pickles, and then the bytes of each storage. So the tensors are first built
+    over arrays of zeros, which are filled afterwards.
+    """
     storages: dict[str, Array] = {}
 
     def storage(kind: str, key: str, count: int) -> Array:
         nonlocal size
         if key not in storages:
-            if (size := size - count * np.dtype(_dtype(kind)).itemsize) < 0:
+            size -= count * np.dtype(_dtype(kind)).itemsize
+            if size < 0:
                 raise DamagedError("it is shorter than its tensors")
             storages[key] = np.zeros(count, _dtype(kind))
         return storages[key]
@@ -72,18 +91,21 @@ def load_old(stream: IO[bytes], size: int, classes: str = "") -> Any:
         pickles.load(stream)
     saved = pickles.load(stream, storage, classes)
     for key in pickles.load(stream):
-        count, values = int.from_bytes(stream.read(8), "little"), storages.pop(key)
-        if count != values.size or len(data := stream.read(values.nbytes)) < values.nbytes:
+        count = int.from_bytes(stream.read(8), "little")
+        values = storages.pop(key)
+        data = stream.read(values.nbytes)
+        if count != values.size or len(data) < values.nbytes:
             raise DamagedError("it is shorter than its tensors")
         values[:] = np.frombuffer(data, values.dtype)
     if storages:
-        raise MalformedError("it lacks the values of some of its tensors")
+        raise MalformedError("the file lacks the values of some of its tensors")
     return saved
 
 
-def _embedded(data: bytes) -> Any:
+def _load_embedded(data: bytes) -> Any:
     return load_old(io.BytesIO(data), len(data))
 
 
-# In a plain pickle, each tensor's storage is a whole file of the older form.
-IN_PICKLES = {"torch.storage._load_from_bytes": _embedded}
+# Pass this as `functions` to `pickles.load`, to read tensors that `pickle.dump` saved. There, each
+# storage is embedded as a whole file of the older layout.
+IN_PICKLES = {"torch.storage._load_from_bytes": _load_embedded}
