@@ -1,4 +1,7 @@
-"""Reading leaves nothing behind. Each test runs in a fresh process."""
+"""Tests that reading leaks no memory, files or threads, and is safe across forks.
+
+Most of them run in a fresh process.
+"""
 
 import numpy as np
 import pytest
@@ -221,7 +224,9 @@ def test_a_child_reads_though_it_was_forked_during_another_threads_first_read(ou
         ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100"}, 64),
     ],
 )
-def test_the_default_of_jobs_keeps_to_a_cpu_quota(tmp_path, monkeypatch, groups, files, cores):
+def test_the_default_number_of_jobs_respects_a_cpu_quota(
+    tmp_path, monkeypatch, groups, files, cores
+):
     for name, text in (files | {"self/cgroup": groups}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
@@ -231,7 +236,7 @@ def test_the_default_of_jobs_keeps_to_a_cpu_quota(tmp_path, monkeypatch, groups,
     assert system.usable_cores() == cores
 
 
-def test_reading_imports_nothing_behind_the_back_of_a_fork(out):
+def test_every_import_during_reading_holds_the_fork_lock(out):
     write_store(out, [40], compress=["observation/frame"])
     python(
         """

@@ -1,4 +1,4 @@
-"""Stores, episodes, subsets, views and pickles."""
+"""Tests of opening stores, and of their episodes, subsets, views, pickles and errors."""
 
 import gc
 import pickle
@@ -12,7 +12,8 @@ import pytest
 from helpers import WORDS, contents, episode, linux_only, posix_only, write_store
 from numpy.testing import assert_array_equal
 
-from replaytool import ReplayError, create_store, open_store, system
+from replaytool import Goal, ReplayError, add_field, create_store, open_store, system
+from replaytool.errors import ArgumentError, DamagedStoreError, UnknownNameError
 
 pytestmark = pytest.mark.usefixtures("small_shards")
 
@@ -145,12 +146,12 @@ def test_pickles_are_small_whatever_the_store(out):
     assert len(pickle.loads(pickled)) == len(sequences)
 
 
-def test_a_pickle_keeps_its_view_through_an_append_and_fails_after_an_overwrite(store):
+def test_a_pickle_keeps_its_episodes_after_an_append_and_fails_after_an_overwrite(store):
     pickled = pickle.dumps(store.select(slice(-2, None)))
     write_store(store.path, [9], first=4, append=True)
     assert [each.id for each in pickle.loads(pickled).episodes] == ["run/2", "run/3"]
     write_store(store.path, [70, 3, 150, 40], overwrite=True)
-    with pytest.raises(ReplayError, match="no longer the store that was opened"):
+    with pytest.raises(DamagedStoreError, match="out.zarr.*open_store"):
         pickle.loads(pickled)
 
 
@@ -163,7 +164,7 @@ def test_an_open_reader_never_mixes_two_stores(store, mmap):
     assert contents(untouched) == before
     write_store(store.path, [70, 3, 150, 40], first=5, overwrite=True)
     assert contents(untouched) == before
-    with pytest.raises(ReplayError, match="belongs to another store"):
+    with pytest.raises(DamagedStoreError, match="reward.*another store"):
         doomed.episodes[0]["reward"]
 
 
@@ -176,7 +177,7 @@ def test_an_enormous_stride_gives_each_episodes_first_sequence(store, stride):
     assert np.hstack(list(batch.values())).tolist() == expected
 
 
-def test_a_mask_that_comes_anyway_may_be_named(store):
+def test_mask_may_be_listed_in_fields_when_samples_have_one(store):
     fields = ["action", "mask"]
     assert list(store.sequences(3, fields=fields, pad=(1, 1))[0]) == fields
     assert list(next(iter(store.lanes(2, 3, fields)))) == ["action", "is_first", "mask"]
@@ -185,7 +186,7 @@ def test_a_mask_that_comes_anyway_may_be_named(store):
 @pytest.mark.parametrize("change", [{"loads": [1]}, {"epoch": 7}, {"first_epoch": 1}])
 def test_an_edited_state_is_refused(store, change):
     lanes = store.lanes(2, 3)
-    with pytest.raises(ReplayError, match="state was changed"):
+    with pytest.raises(ArgumentError, match="load_state_dict.*position"):
         lanes.load_state_dict(lanes.state_dict() | change)
 
 
@@ -198,41 +199,46 @@ def test_reprs_show_shapes(store):
 @pytest.mark.parametrize(
     ("call", "builtin", "message"),
     [
-        (lambda s: s.sequences(0), ValueError, "least it can be is 1"),
-        (lambda s: s.sequences(2.5), TypeError, "whole number"),
-        (lambda s: s.sequences(151), ValueError, "at most 150"),
-        (lambda s: s.sequences(10**12), ValueError, "at most 150"),
-        (lambda s: s.sequences(5, fields=["mask"]), KeyError, "no field 'mask'"),
+        (lambda s: s.sequences(0), ValueError, r"seq_len=0\b.* 1\b"),
+        (lambda s: s.sequences(2.5), TypeError, r"seq_len.* 2\.5"),
+        (lambda s: s.sequences(151), ValueError, r"seq_len=151\b.* 150\b"),
+        (lambda s: s.sequences(10**12), ValueError, r"seq_len=10{12}\b.* 150\b"),
+        (lambda s: s.sequences(5, fields=["mask"]), KeyError, "'mask'"),
         (lambda s: s.sequences(5, stride=0), ValueError, "stride=0"),
-        (lambda s: s.sequences(5, fields=["rewards"]), KeyError, "Did you mean 'reward'"),
-        (lambda s: s.sequences(5, fields=[]), ValueError, "at least one field"),
-        (lambda s: s.sequences(5, pad=(5, 0)), ValueError, "most it can be is 4"),
-        (lambda s: s.sequences(5, pad=3), TypeError, "two numbers"),
-        (lambda s: s.sequences(5, offsets={"acton": [0]}), KeyError, "Did you mean 'action'"),
-        (lambda s: s.sequences(5, offsets={"action": []}), ValueError, "is empty"),
-        (lambda s: s.sequences(5)[10**6], IndexError, "run from 0 to 247"),
+        (lambda s: s.sequences(5, fields=["rewards"]), KeyError, r"'rewards'.*'reward'\?"),
+        (lambda s: s.sequences(5, fields=[]), ValueError, "fields.*empty"),
+        (lambda s: s.sequences(5, pad=(5, 0)), ValueError, r"pad\[0\]=5\b.* 4\b"),
+        (lambda s: s.sequences(5, pad=3), TypeError, r"pad.* 3\b.*\(before, after\)"),
+        (lambda s: s.sequences(5, offsets={"acton": [0]}), KeyError, r"'acton'.*'action'\?"),
+        (lambda s: s.sequences(5, offsets={"action": []}), ValueError, r"offsets\['action'\]"),
+        (lambda s: s.sequences(5)[10**6], IndexError, r"sequence 1000000\b.* 247\b"),
+        (lambda s: s.sequences(5).batches(4, rank=2, world_size=2), ValueError, r"rank=2\b.* 1\b"),
         (
-            lambda s: s.sequences(5).batches(4, rank=2, world_size=2),
+            lambda s: s.sequences(5).batches(999, drop_last=True),
             ValueError,
-            "most it can be is 1",
+            r"batch_size=999\b.* 248\b",
         ),
-        (lambda s: s.sequences(5).batches(999, drop_last=True), ValueError, "at most 248"),
-        (lambda s: s.sequences(5).batches(4, epochs=0), ValueError, "None for no end"),
-        (lambda s: len(s.sequences(5).batches(4, epochs=None)), TypeError, "no length"),
+        (lambda s: s.sequences(150).batches(1, world_size=2), ValueError, "1 sequence .*size=2"),
+        (lambda s: s.sequences(5).batches(4, epochs=0), ValueError, "epochs=0.*None"),
+        (lambda s: len(s.sequences(5).batches(4, epochs=None)), TypeError, "epochs=None"),
         (lambda s: s.lanes(0, 5), ValueError, "batch_size=0"),
-        (lambda s: s.lanes(1, 5, world_size=5), ValueError, "4 episodes"),
-        (lambda s: s.episodes[4], IndexError, "run from 0 to 3"),
-        (lambda s: s.episodes["rum/2"], KeyError, "Did you mean 'run/2'"),
-        (lambda s: s.episodes[0]["rewrd"], KeyError, "Did you mean 'reward'"),
-        (lambda s: s.fields["actions"], KeyError, "Did you mean 'action'"),
-        (lambda s: s.select([]), ValueError, "selection is empty"),
-        (lambda s: s.select(slice("run/1", None)), ValueError, "Use whole numbers"),
-        (lambda s: s.episodes[::0], ValueError, "a step other than 0"),
-        (lambda s: s.select("walk*"), KeyError, "No episode id fits"),
-        (lambda s: s.split(1), ValueError, "between 0 and 1"),
-        (lambda s: s.statistics("is_first"), KeyError, "no field"),
-        (lambda s: open_store("s3://bucket/a.zarr"), ValueError, "not a local path"),
-        (lambda s: open_store(s.path / "nothing"), FileNotFoundError, "no such store"),
+        (lambda s: s.lanes(1, 5, world_size=5), ValueError, "4 episodes.*world_size=5"),
+        (lambda s: s.episodes[4], IndexError, r"episode 4\b.* 3\b"),
+        (lambda s: s.episodes["rum/2"], KeyError, r"'rum/2'.*'run/2'\?"),
+        (lambda s: s.episodes["walking"], KeyError, "'walking'.*'run/0', 'run/1'"),
+        (lambda s: s.episodes[0]["rewrd"], KeyError, r"'rewrd'.*'reward'\?"),
+        (lambda s: s.episodes[0]["xyz"], KeyError, "'xyz'.*'action', 'reward'"),
+        (lambda s: s.episodes[0]["observation"], KeyError, "'observation/frame', 'observation/m"),
+        (lambda s: s.episodes[0][3], TypeError, r'episode\["action"\]\[3\]'),
+        (lambda s: s.fields["actions"], KeyError, r"'actions'.*'action'\?"),
+        (lambda s: s.select([]), ValueError, "0 of 4 episodes"),
+        (lambda s: s.select(slice("run/1", None)), ValueError, r"slice\('run/1', None, None\)"),
+        (lambda s: s.episodes[::0], ValueError, r"slice\(None, None, 0\)"),
+        (lambda s: s.select("walk*"), KeyError, r"'walk\*'.*'run/0'"),
+        (lambda s: s.split(1), ValueError, r"fraction.* 1\b"),
+        (lambda s: s.statistics("is_first"), KeyError, "'is_first'"),
+        (lambda s: open_store("s3://bucket/a.zarr"), ValueError, "s3://bucket/a.zarr"),
+        (lambda s: open_store(s.path / "nothing"), FileNotFoundError, "nothing"),
     ],
 )
 def test_bad_arguments_fail_at_the_call_and_name_a_valid_choice(store, call, builtin, message):
@@ -247,12 +253,12 @@ def test_an_episode_selected_twice_stays_on_one_side_of_a_split(store):
         first, second = ([each.id for each in side.episodes] for side in sides)
         assert len(set(first)) == len(set(second)) == 2 == 4 - len(set(first) - set(second))
         assert len(first + second) == 7
-    with pytest.raises(ReplayError, match="One episode cannot be split"):
+    with pytest.raises(ArgumentError, match="1 distinct episode"):
         store.select([1, 1]).split(0.5)
 
 
 def test_a_mask_of_another_length_is_refused(store):
-    with pytest.raises(ReplayError, match="3 flags for 4 episodes"):
+    with pytest.raises(ArgumentError, match="mask.* 3 .* 4 episodes"):
         store.select(np.array([True, False, True]))
 
 
@@ -280,3 +286,67 @@ def test_open_stores_leave_mappings_for_the_rest_of_the_program(store, monkeypat
     assert 10 < Path("/proc/self/maps").read_text().count(str(store.path)) <= 30
     del held
     assert open_store(store.path).episodes[0]["reward"].base is not None
+
+
+WAYS_TO_ASK_FOR_A_FIELD = {
+    "sequences": lambda store, name: store.sequences(2, fields=["action", name]),
+    "offsets": lambda store, name: store.sequences(2, offsets={name: [0]}),
+    "transitions": lambda store, name: store.transitions(name),
+    "lanes": lambda store, name: store.lanes(1, 2, name),
+    "array": lambda store, name: store.array(name),
+    "episode": lambda store, name: store.episodes[0][name],
+}
+
+
+def store_with(path, *names):
+    """Return a store of one terminated episode, with actions and these other fields."""
+    with create_store(path) as writer:
+        writer.add_episode({name: np.ones(3) for name in ("action", *names)}, terminated=True)
+    return open_store(path)
+
+
+@pytest.mark.parametrize("way", WAYS_TO_ASK_FOR_A_FIELD)
+@pytest.mark.parametrize(
+    ("stored", "name", "facts"),
+    [
+        (
+            ["reward/speed", "reward/fuel"],
+            "return_to_go",
+            "'reward/fuel', 'reward/speed'.*add_field",
+        ),
+        (["observation"], "return_to_go", "'reward'.*--map reward="),
+        (["reward"], "next_observation", "'observation'.*--map observation="),
+        (["reward"], "next_observation/image", "'observation'.*--map observation="),
+    ],
+)
+def test_a_field_that_cannot_be_computed_names_what_the_store_lacks(out, way, stored, name, facts):
+    store = store_with(out, *stored)
+    with pytest.raises(UnknownNameError, match=f"'{name}'.*{facts}") as caught:
+        WAYS_TO_ASK_FOR_A_FIELD[way](store, name)
+    assert "truncated" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("stored", "added", "expected"),
+    [(["reward/speed", "reward/fuel"], "return_to_go", [1, 1, 1]), ([], "reward", [3, 2, 1])],
+)
+def test_adding_the_suggested_field_makes_return_to_go_readable(out, stored, added, expected):
+    store_with(out, *stored)
+    add_field(out, added, lambda episode: episode["action"])
+    for ask in WAYS_TO_ASK_FOR_A_FIELD.values():
+        ask(open_store(out), "return_to_go")
+    assert open_store(out).array("return_to_go").tolist() == expected
+
+
+def test_goals_need_a_stored_observation(out):
+    with pytest.raises(UnknownNameError, match="goal.*'observation'.*--map observation="):
+        store_with(out, "reward").transitions().batches(2, goals={"goal": Goal()})
+
+
+@pytest.mark.parametrize("way", ["sequences", "offsets", "lanes"])
+def test_unknown_next_observations_are_not_blamed_on_lengths_or_ranks(out, way):
+    with create_store(out) as writer:
+        writer.add_episode(episode(0, 1, final=False))
+    with pytest.raises(ArgumentError, match="next_observation") as caught:
+        WAYS_TO_ASK_FOR_A_FIELD[way](open_store(out), "next_observation")
+    assert "seq_len" not in str(caught.value) and "world_size" not in str(caught.value)

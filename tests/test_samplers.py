@@ -1,4 +1,4 @@
-"""Every sampler, held to a plain-Python reference."""
+"""Tests that compare sequences, batches and lanes with a plain-Python reference."""
 
 import itertools
 import json
@@ -15,7 +15,8 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
-from replaytool import ReplayError, create_store, open_store
+from replaytool import create_store, open_store
+from replaytool.errors import ArgumentError
 
 pytestmark = pytest.mark.usefixtures("small_shards")
 
@@ -63,7 +64,7 @@ def usable(spec, names):
 
 
 def value(episodes, name, number, step):
-    """One step's value, worked out from the data model alone."""
+    """Return one step's value, worked out from the data model alone."""
     spec = episodes[number]
     last = step == spec.length - 1
     if name in NEXT:
@@ -119,7 +120,9 @@ def test_sequences_and_batches(episodes, mode, names, seq_len, stride, data):
     expected = list(reference_sequences(episodes, names, seq_len, stride, pad, offsets))
     with built(episodes, mode) as store:
         if not expected:
-            with pytest.raises(ReplayError, match="long enough"):
+            has_steps = any(usable(spec, names) for spec in episodes)
+            cause = f"seq_len={seq_len}" if has_steps else "next_observation"
+            with pytest.raises(ArgumentError, match=cause):
                 store.sequences(seq_len, stride, names, pad, offsets)
             return
         sequences = store.sequences(seq_len, stride, names, pad, offsets)
@@ -273,21 +276,21 @@ def test_each_pass_moves_on_to_the_next_epoch(store, make):
     assert marks(pickle.loads(pickle.dumps(jumped))) == passes[1]
 
 
-def test_state_from_elsewhere_is_refused(store, tmp_path):
+def test_a_state_from_another_store_or_other_options_is_refused(store, tmp_path):
     state = store.sequences(3).batches(4).state_dict()
     assert len(json.dumps(state)) < 400
     twin = write_store(tmp_path / "twin.zarr", [30, 5, 80, 12, 44, 61, 9, 23])
     for other, message in [
         (twin.sequences(3).batches(4), "another store"),
         (store.select(slice(4)).sequences(3).batches(4), "another store or subset"),
-        (store.sequences(4).batches(4), "seq_len=3, not 4"),
-        (store.sequences(3).batches(4, seed=1), "seed=0, not 1"),
-        (store.sequences(3).batches(4, world_size=2), "world_size=1, not 2"),
+        (store.sequences(4).batches(4), "seq_len=3.* 4"),
+        (store.sequences(3).batches(4, seed=1), "seed=0.* 1"),
+        (store.sequences(3).batches(4, world_size=2), "world_size=1.* 2"),
         (store.lanes(4, 3), "sampler='batches'"),
     ]:
-        with pytest.raises(ReplayError, match=message):
+        with pytest.raises(ArgumentError, match=message):
             other.load_state_dict(state)
-    with pytest.raises(ReplayError, match="not a state"):
+    with pytest.raises(ArgumentError, match=r"load_state_dict.* state_dict\(\)"):
         store.lanes(4, 3).load_state_dict({"batch": 3})
 
 
@@ -300,7 +303,7 @@ def test_lanes_hold_different_episodes_and_waste_little(out):
     assert np.mean([batch["mask"].mean() for batch in batches]) > 0.97
 
 
-def test_endless_lanes_never_run_dry_even_with_few_episodes(store):
+def test_endless_lanes_have_no_padding_even_with_few_episodes(store):
     assert all(
         batch["mask"].all() for batch in itertools.islice(store.lanes(20, 9, epochs=None), 100)
     )

@@ -1,3 +1,5 @@
+"""Tests that compare `Store.statistics` with NumPy, and check its memory use."""
+
 import tracemalloc
 
 import numpy as np
@@ -5,7 +7,8 @@ import pytest
 from helpers import values
 from numpy.testing import assert_allclose, assert_equal
 
-from replaytool import ReplayError, create_store, load_statistics, open_store, save_statistics
+from replaytool import create_store, load_statistics, open_store, save_statistics
+from replaytool.errors import ArgumentError
 from replaytool.reader import statistics
 
 AXES = {"hwc": (0, 1, 2), "chw": (0, 2, 3), "grey": (0, 1, 2), "float image": (0, 1, 2)}
@@ -32,7 +35,7 @@ def store(out, monkeypatch):
     return open_store(out).select([7, 0, 1, 4])
 
 
-def test_figures_equal_numpy_on_a_subset(store):
+def test_statistics_equal_numpy_on_a_subset(store):
     for name, found in store.statistics().items():
         data, axes = values(store, name).astype(float), AXES.get(name, 0)
         expected = {key: getattr(data, key)(axes) for key in ("mean", "std", "min", "max")}
@@ -81,10 +84,12 @@ def test_infinity_gives_the_mean_that_numpy_gives(out, monkeypatch):
 
 
 def test_saved_statistics_load_with_no_loss(store, tmp_path):
-    save_statistics(figures := store.statistics(), path := tmp_path / "statistics.json")
+    figures = store.statistics()
+    path = tmp_path / "statistics.json"
+    save_statistics(figures, path)
     loaded = load_statistics(path)
     assert_equal(loaded, figures)
     assert loaded["hwc"]["std"].shape == (3,) and loaded["skewed"]["std"].shape == ()
     path.write_text('{"mean": 1}')
-    with pytest.raises(ReplayError, match="does not hold statistics"):
+    with pytest.raises(ArgumentError, match="statistics.json.*save_statistics"):
         load_statistics(path)

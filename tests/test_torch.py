@@ -1,4 +1,4 @@
-"""PyTorch, each test in a fresh process with warnings as errors."""
+"""Tests with PyTorch. Each runs in a fresh process, with warnings as errors."""
 
 import importlib.util
 import json
@@ -101,7 +101,7 @@ def test_the_behaviour_cloning_example_learns(tmp_path):
 
 
 def example(name, *arguments):
-    """The figures that it prints."""
+    """Run a script from examples/, and return the last number of each line that it prints."""
     command = [sys.executable, "-W", "error", ROOT / f"examples/{name}.py", *arguments]
     printed = subprocess.check_output(command, text=True)
     return [float(line.split()[-1]) for line in printed.splitlines()]
@@ -128,16 +128,17 @@ def test_tensors_select_as_arrays_do_and_a_loader_says_what_it_takes(out):
     python(
         """
         import sys, pytest, torch
-        from replaytool import ReplayError, open_store
+        from replaytool import open_store
+        from replaytool.errors import ArgumentTypeError
 
         store = open_store(sys.argv[1])
         mask = torch.tensor([False, False, True])
         for chosen in (mask, list(mask), torch.tensor([2]), torch.tensor(2)):
             assert [each.id for each in store.select(chosen).episodes] == ["run/2"]
-        with pytest.raises(ReplayError, match="must be a whole number"):
+        with pytest.raises(ArgumentTypeError, match="episode.*True"):
             store.episodes[mask[2]]
         for sampler in (store.sequences(2).batches(2), store.lanes(1, 2)):
-            with pytest.raises(ReplayError, match="pass it store.sequences"):
+            with pytest.raises(ArgumentTypeError, match="DataLoader.*store.sequences"):
                 next(iter(torch.utils.data.DataLoader(sampler, batch_size=None)))
         """,
         out,

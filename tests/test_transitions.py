@@ -1,4 +1,4 @@
-"""Transitions, returns, weights, goals and mixes, against plain loops over the same episodes."""
+"""Tests that compare transitions, returns, weights, goals and mixtures with plain loops."""
 
 import itertools
 import json
@@ -15,6 +15,7 @@ from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 from replaytool import (
     Goal,
     ReplayError,
+    ReplayWarning,
     create_store,
     load_statistics,
     mix,
@@ -22,6 +23,7 @@ from replaytool import (
     open_store,
     save_statistics,
 )
+from replaytool.errors import ArgumentError
 from replaytool.reader import returns
 
 ENDINGS = ("terminated", "truncated", "unfinished")
@@ -29,7 +31,7 @@ SHAPES = list(itertools.product((1, 2, 7), ENDINGS, (True, False)))
 
 
 def episodes(first=0, words=("go", "stop")):
-    """One of each length, ending, and presence of a final observation."""
+    """Yield an episode of each length and ending, with and without a final observation."""
     random = np.random.default_rng(first)
     for number, (length, ending, has_final) in enumerate(SHAPES, first):
         marks = 100 * number + 1 + np.arange(length + has_final)
@@ -73,7 +75,7 @@ def store(folder):
 
 
 def any_store(folder, data):
-    """A store or a subset, however it is read, with its episodes as they were written."""
+    """Return a store or a subset, in any read mode, and its episodes as they were written."""
     name, mmap = data.draw(st.sampled_from([("raw", True), ("raw", False), ("zstd", True)]))
     every = list(range(len(SHAPES)))
     chosen = data.draw(
@@ -169,7 +171,7 @@ def plain_returns(rewards, gamma):
 def test_returns_rows_and_zero_fill(folder, data, gamma, table_bytes, block_rows):
     store, written = any_store(folder, data)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(returns, "_LEAST_TABLE_BYTES", table_bytes)
+        patch.setattr(returns, "_MIN_TABLE_BYTES", table_bytes)
         patch.setattr(returns, "_BLOCK_ROWS", block_rows)
         patch.setattr(store._index.snapshot, "max_resident_bytes", 0)
         whole = store.array("return_to_go", gamma)
@@ -192,7 +194,7 @@ def test_returns_rows_and_zero_fill(folder, data, gamma, table_bytes, block_rows
         assert_equal(sequences[number], {k: v[0] for k, v in sequences.take([number]).items()})
 
 
-def test_a_reward_that_is_no_number_stays_in_its_window(out):
+def test_a_non_finite_reward_affects_only_the_sums_that_include_it(out):
     rewards = [np.array([1.0, 1, np.nan]), np.array([np.inf, 1])]
     store = open_store(write(out, (("terminated", {"reward": each}) for each in rewards)))
     assert_array_equal(store.array("return_to_go"), [np.nan, np.nan, np.nan, np.inf, 1])
@@ -201,7 +203,7 @@ def test_a_reward_that_is_no_number_stays_in_its_window(out):
     assert list(found) == ["reward", "terminated", "truncated", "discount"]
 
 
-def test_a_stored_field_wins_except_over_the_discount(out):
+def test_a_stored_field_overrides_a_computed_one_except_discount(out):
     arrays = {name: np.full(3, 7.0) for name in ("reward", "discount", "return_to_go", "row_index")}
     store = open_store(write(out, [("terminated", arrays)]))
     found = store.transitions(["discount", "return_to_go", "row_index"], gamma=0.5)[0]
@@ -211,8 +213,9 @@ def test_a_stored_field_wins_except_over_the_discount(out):
 def test_an_array_is_a_view_where_it_can_be(store):
     assert np.shares_memory(store.select(slice(3, 9)).array("reward"), store.array("reward"))
     assert not store.array("reward").flags.writeable and not store.array("is_last").flags.writeable
-    with pytest.warns(UserWarning, match="6 episodes have no final observation"):
+    with pytest.warns(ReplayWarning, match="^6 episodes.*'next_observation/mark'") as caught:
         assert len(store.array("next_observation/mark")) == store.num_steps
+    assert [warning.message.code for warning in caught] == ["next-observation-repeated"]
 
 
 def test_a_held_batch_pins_nothing_else_and_is_never_written_again(store):
@@ -318,7 +321,7 @@ def test_these_orders_never_change(folder):
 def test_a_state_needs_the_same_weights_and_goals(store, change):
     options = {"weights": np.arange(18), "goals": {"goal": Goal()}}
     state = store.transitions().batches(4, **options).state_dict()
-    with pytest.raises(ReplayError, match=f"saved with other {next(iter(change))}"):
+    with pytest.raises(ArgumentError, match=f"state.* {next(iter(change))}"):
         store.transitions().batches(4, **options | change).load_state_dict(state)
 
 
@@ -344,19 +347,19 @@ def test_a_mix(folder, first, size):
         for part in parts:
             check(part, [plain[mark] for mark in part["observation/mark"][:, -1]], mixed.fields)
         marks = np.stack([part["observation/mark"][:, -1] for part in parts], 1).ravel()
-        laps = marks[: len(marks) // len(plain) * len(plain)].reshape(-1, len(plain))
-        assert (np.sort(laps) == sorted(plain)).all() and not np.array_equal(laps[0], laps[1])
+        cycles = marks[: len(marks) // len(plain) * len(plain)].reshape(-1, len(plain))
+        assert (np.sort(cycles) == sorted(plain)).all() and not np.array_equal(cycles[0], cycles[1])
 
 
-def test_sources_that_differ_are_refused_with_both_sides(store, out):
+def test_sources_that_differ_are_refused_and_both_are_named(store, out):
     other = open_store(
         write(out, [("terminated", {"observation/mark": np.zeros(3), "reward": np.zeros(2, "f4")})])
     )
     with pytest.raises(
-        ReplayError, match="out.zarr.*float64.*lacks 'observation/frame'.*raw.zarr.*--map"
+        ArgumentError, match="out.zarr.*float64.*'observation/frame'.*raw.zarr.*--map"
     ):
         mix([store.transitions(), other.transitions()])
-    with pytest.raises(ReplayError, match=r"'reward' as float32 \(2,\), not float32 \(1,\)"):
+    with pytest.raises(ArgumentError, match=r"'reward'.*float32 \(2,\).*float32 \(1,\)"):
         mix([store.sequences(1, fields="reward"), other.sequences(2, fields="reward")])
     assert list(mix([each.sequences(2, fields="reward") for each in (store, other)]).fields) == [
         "reward"
@@ -364,38 +367,55 @@ def test_sources_that_differ_are_refused_with_both_sides(store, out):
 
 
 @pytest.mark.parametrize(
-    ("call", "message"),
+    ("call", "builtin", "message"),
     [
-        (lambda s: s.transitions(n_step=0), "n_step=0 is too small"),
-        (lambda s: s.transitions(gamma=1.5), "from 0 to 1"),
-        (lambda s: s.transitions(gamma=np.nan), "from 0 to 1"),
-        (lambda s: s.transitions(fill="zeros"), 'Choose "edge" or "zero"'),
-        (lambda s: s.transitions(terminal="info/gaol"), "Did you mean 'info/goal'"),
-        (lambda s: s.transitions(terminal="reward"), "not a 0 or a 1"),
-        (lambda s: s.select([5]).transitions(), "No step has a known next observation"),
-        (lambda s: s.transitions().take([999]), "There is no transition 999"),
-        (lambda s: s.sequences(2).take(np.array([0.5])), "whole number"),
-        (lambda s: s.sequences(2).take(3), "a list of numbers"),
-        (lambda s: s.transitions().batches(4, weights=[1, 2]), "each of the 60 steps.*18 episodes"),
-        (lambda s: s.transitions().batches(4, weights=[-1] * 18), "weights.0. is -1"),
+        (lambda s: s.transitions(n_step=0), ValueError, r"n_step=0\b.* 1\b"),
+        (lambda s: s.transitions(gamma=1.5), ValueError, r"gamma=1\.5"),
+        (lambda s: s.transitions(gamma=np.nan), ValueError, "gamma=nan"),
+        (lambda s: s.transitions(fill="zeros"), ValueError, "fill='zeros'.*edge.*zero"),
+        (lambda s: s.transitions(terminal="info/gaol"), KeyError, r"'info/gaol'.*'info/goal'\?"),
+        (lambda s: s.transitions(terminal="xyz"), KeyError, "terminal='xyz'.*store.fields"),
+        (lambda s: s.transitions(terminal="reward"), ValueError, "terminal='reward'.* 0 .* 1 "),
+        (lambda s: s.select([5]).transitions(), ValueError, r"next observation.*sequences\(1\)"),
+        (lambda s: s.transitions().take([999]), IndexError, "transition 999"),
+        (lambda s: s.sequences(2).take(np.array([0.5])), TypeError, r"sequence.* 0\.5"),
+        (lambda s: s.sequences(2).take(3), TypeError, r"take.* 3\b"),
         (
-            lambda s: s.transitions().batches(4, weights=np.eye(18)[5]),
-            "Every sample has the weight 0",
+            lambda s: s.transitions().batches(4, weights=[1, 2]),
+            ValueError,
+            "weights.* 2 .*60 steps.*18 episodes",
         ),
-        (lambda s: s.transitions().batches(4, False, weights=[1] * 18), "Drop shuffle=False"),
-        (lambda s: s.transitions().batches(4, goals={"reward": Goal()}), "already has 'reward'"),
-        (lambda s: s.transitions().batches(4, goals=Goal()), "takes a dict"),
-        (lambda s: Goal(0.5, 0.5, 0.5), "add up to 1.5"),
-        (lambda s: s.array("observation"), "Did you mean"),
-        (lambda s: s.fields["action"].decode([2]), "whole numbers below 2"),
-        (lambda s: mix([s, s]), "list of store.transitions"),
-        (lambda s: mix([s.transitions()] * 2, [1, 99]).batches(8), "0.08 samples of 8"),
-        (lambda s: len(mix([s.transitions()]).batches(8)), "has no end"),
+        (lambda s: s.transitions().batches(4, weights=[-1] * 18), ValueError, r"weights\[0\].* -1"),
+        (lambda s: s.transitions().batches(4, weights=np.eye(18)[5]), ValueError, "weight 0"),
+        (
+            lambda s: s.transitions().batches(4, False, weights=[1] * 18),
+            ValueError,
+            "weights.*shuffle=False",
+        ),
+        (
+            lambda s: s.transitions().batches(4, goals={"reward": Goal()}),
+            ValueError,
+            "goal.*'reward'",
+        ),
+        (lambda s: s.transitions().batches(4, goals=Goal()), TypeError, "goals.*dict"),
+        (lambda s: Goal(0.5, 0.5, 0.5), ValueError, r"current, future and random.* 1\.5"),
+        (lambda s: s.array("observation"), KeyError, "'observation/frame', 'observation/mark'"),
+        (lambda s: s.fields["action"].decode([2]), ValueError, r"'action'.* 2\b"),
+        (lambda s: mix([s, s]), TypeError, "mix.*store.transitions"),
+        (lambda s: mix([s.transitions()] * 2, [1]), ValueError, "1 weight .*2 sources"),
+        (lambda s: mix([s.transitions()] * 2, [0, 0]), ValueError, r"weights.*mix.* 0\b"),
+        (
+            lambda s: mix([s.transitions()] * 2, [1, 99]).batches(8),
+            ValueError,
+            r"Source 0.*batch_size=8.* 0\.08",
+        ),
+        (lambda s: len(mix([s.transitions()]).batches(8)), TypeError, "mix.*itertools.islice"),
     ],
 )
-def test_a_bad_argument_fails_at_the_call(store, call, message):
-    with pytest.raises(ReplayError, match=message):
+def test_a_bad_argument_fails_at_the_call(store, call, builtin, message):
+    with pytest.raises(ReplayError, match=message) as caught:
         call(store)
+    assert isinstance(caught.value, builtin)
 
 
 def test_normalizing_with_saved_statistics(out, tmp_path):
@@ -418,7 +438,7 @@ def test_normalizing_with_saved_statistics(out, tmp_path):
     assert found["action"] is batch["action"] and found["goal/state"].dtype == np.float32
 
 
-def test_normalizing_leaves_alone_what_is_no_measurement(out):
+def test_normalizing_leaves_discrete_actions_and_the_discount_unchanged(out):
     arrays = {
         "observation": np.arange(21.0),
         "action": np.arange(20, dtype=np.uint8),
@@ -428,21 +448,22 @@ def test_normalizing_leaves_alone_what_is_no_measurement(out):
     for batch in (store.sequences(8).take(range(8)), store.transitions().take([0, 19])):
         found = normalize(batch, store.statistics())
         assert found["action"] is batch["action"] and found["discount"] is batch["discount"]
-    with pytest.raises(ReplayError, match="the batch has none of those"):
+    with pytest.raises(ArgumentError, match="'observation', 'action'.*'mean', 'std'"):
         normalize(batch, store.statistics()["observation"])
 
 
-def test_a_mix_pads_text_with_zeros_and_warns_of_other_names(folder, tmp_path):
+def test_a_mix_pads_text_with_zeros_and_warns_if_element_names_differ(folder, tmp_path):
     stores = [open_store(folder / f"{name}.zarr") for name in ("raw", "other")]
     windows = [each.sequences(5, fields="action", pad=(4, 0), fill="zero") for each in stores]
     batch = next(iter(mix(windows).batches(32)))
     assert not batch["action"][~batch["mask"]].any()
     steps = [("terminated", {"action": np.ones((2, 2))})]
     arms = [open_store(write(tmp_path / n, steps, names={"action": list(n)})) for n in ("pq", "qp")]
-    with pytest.warns(UserWarning, match="mixed by position"):
+    with pytest.warns(ReplayWarning, match="'action'.*'p', 'q'.*'q', 'p'") as caught:
         mix([each.sequences(1) for each in arms])
+    assert [warning.message.code for warning in caught] == ["mix-different-element-names"]
 
 
-def test_a_batch_has_stored_then_following_then_computed_fields(store):
+def test_a_batch_has_stored_fields_then_next_observations_then_computed_fields(store):
     sequences = store.sequences(1, fields=["is_last", "next_observation/mark", "reward"])
     assert list(next(iter(sequences.batches(2)))) == ["reward", "next_observation/mark", "is_last"]

@@ -1,7 +1,12 @@
-"""Batches that have been worked out and not yet copied.
+"""Plans for batches: which rows each field needs, worked out before any of them is copied.
 
-NumPy's cost for each call would outweigh a small batch. So the arithmetic is done for many batches
-at once, and all that is left for each is one copy a field. No batch is a view of a larger array.
+NumPy's overhead for each call would outweigh the copying of a small batch. So the samplers do the
+index arithmetic for many batches at once, and keep the result in a `BatchPlan`. All that is left
+for each batch is then one copy for each field. No batch is a view of a larger array, so keeping
+one batch does not keep the others in memory.
+
+A plan has one "part" for each field: either an array of finished values, or a `Read` or
+`MixedRead` that says which rows to copy.
 """
 
 from collections.abc import Mapping
@@ -15,12 +20,18 @@ from replaytool.reader.buffer_pool import BufferPool
 from replaytool.reader.columns import Column
 from replaytool.reader.decoding import Decoding
 
-_SMALL_BYTES = 32 << 10  # a batch's field of this size is cheaper copied twice than gathered alone
-_AHEAD_BYTES = 4 << 20
+# Up to this size in one batch, copying a field twice is cheaper than gathering it for each batch.
+_SMALL_BYTES = 32 << 10
+# The most that one plan holds of such fields.
+_PRELOAD_BYTES = 4 << 20
 
 
-class Finals(NamedTuple):
-    """The places that get a final observation, and each place's episode on disk."""
+class FinalObservations(NamedTuple):
+    """The entries of a `Read` that come from final observations, and not from steps.
+
+    A final observation is the one after an episode's last action. `column` has a row for each
+    episode of the store. `where` marks the entries, and `numbers` has each one's row in `column`.
+    """
 
     column: Column
     where: Array
@@ -29,118 +40,146 @@ class Finals(NamedTuple):
 
 @dataclass
 class Read:
-    """Rows of a stored field, with a first axis of samples. `blank` marks those that are zero."""
+    """A pending copy of some rows of one stored field.
+
+    The first axis of `rows` runs over the samples. `zeroed` marks entries that are to be zeros.
+    """
 
     column: Column
     buffers: BufferPool
     rows: Array
-    finals: Finals | None = None
-    blank: Array | None = None
+    finals: FinalObservations | None = None
+    zeroed: Array | None = None
 
     @property
     def sample_bytes(self) -> int:
+        """The size of this field in one sample."""
         return self.rows[:1].size * self.column.array.row_bytes
 
-    def load(self, some: slice, decoding: Decoding, out: Array | None = None) -> Array:
-        column, rows, finals = self.column, self.rows[some], self.finals
-        out = self.buffers.lend(rows) if out is None else out
-        if finals is not None and not np.count_nonzero(finals.where[some]):
+    def load(self, samples: slice, decoding: Decoding, out: Array | None = None) -> Array:
+        """Return the values of these samples, which are complete once `decoding` has finished."""
+        column = self.column
+        rows = self.rows[samples]
+        finals = self.finals
+        if out is None:
+            out = self.buffers.lend(rows)
+        if finals is not None and not np.count_nonzero(finals.where[samples]):
             finals = None
-        if column.is_encoded and (finals is not None or self.blank is not None):
-            # Decoding comes later, so no place may be filled twice.
-            wanted = np.ones(rows.shape, bool) if finals is None else ~finals.where[some]
-            wanted &= True if self.blank is None else ~self.blank[some]
-            out = column.room_for(rows) if out is None else out
+        if column.is_encoded and (finals is not None or self.zeroed is not None):
+            # Decoding happens later and would overwrite them, so skip the entries filled below.
+            wanted = np.ones(rows.shape, bool) if finals is None else ~finals.where[samples]
+            if self.zeroed is not None:
+                wanted &= ~self.zeroed[samples]
+            if out is None:
+                out = column.allocate(rows)
             column.gather_where(wanted, rows[wanted], out, decoding)
         else:
             out = column.gather(rows, out, decoding)
         if finals is not None:
-            where = finals.where[some]
-            finals.column.gather_where(where, finals.numbers[some][where], out, decoding)
-        if self.blank is not None:
-            out.reshape(rows.size, -1)[self.blank[some].ravel().nonzero()[0]] = 0
+            where = finals.where[samples]
+            finals.column.gather_where(where, finals.numbers[samples][where], out, decoding)
+        if self.zeroed is not None:
+            out.reshape(rows.size, -1)[self.zeroed[samples].ravel().nonzero()[0]] = 0
         return out
 
-    def whole(self) -> Array:
-        out = self.load(slice(None), decoding := Decoding(1), self.column.room_for(self.rows))
+    def load_all(self) -> Array:
+        """Return the finished values of all the samples, in a new array."""
+        decoding = Decoding(1)
+        out = self.load(slice(None), decoding, self.column.allocate(self.rows))
         decoding.finish()
         return out
 
-    def prefetch(self, some: slice) -> None:
-        self.column.prefetch(self.rows[some])
+    def prefetch(self, samples: slice) -> None:
+        """Ask the operating system to read these samples from disk in the background."""
+        self.column.prefetch(self.rows[samples])
 
     def warm(self) -> None:
+        """Read the whole field into the page cache, if that is faster than scattered reads."""
         self.column.warm(self.rows)
 
 
 @dataclass
-class Joined:
-    """One field of several sources. Each batch has `counts` samples of them, in turn."""
+class MixedRead:
+    """A pending copy of one field from all the sources of a mixture.
+
+    Each batch has `counts[0]` samples of `parts[0]`, then `counts[1]` of `parts[1]`, and so on.
+    The methods are those of `Read`, except that `samples` must be exactly one batch.
+    """
 
     parts: list[Read]
     counts: list[int]
 
-    def load(self, some: slice, decoding: Decoding) -> Array:
-        first, size = self.parts[0], sum(self.counts)
-        like = np.broadcast_to(0, (size, *first.rows.shape[1:]))
-        out = first.buffers.lend(like)
-        out, done = first.column.room_for(like) if out is None else out, 0
-        for part, own in zip(self.parts, self._shares(some), strict=True):
-            part.load(own, decoding, out[done : (done := done + own.stop - own.start)])
+    def load(self, samples: slice, decoding: Decoding) -> Array:
+        first = self.parts[0]
+        # Only the shape of these rows matters.
+        rows = np.broadcast_to(0, (sum(self.counts), *first.rows.shape[1:]))
+        out = first.buffers.lend(rows)
+        if out is None:
+            out = first.column.allocate(rows)
+        start = 0
+        for part, share in zip(self.parts, self._shares(samples), strict=True):
+            stop = start + share.stop - share.start
+            part.load(share, decoding, out[start:stop])
+            start = stop
         return out
 
-    def prefetch(self, some: slice) -> None:
-        for part, own in zip(self.parts, self._shares(some), strict=True):
-            part.prefetch(own)
+    def prefetch(self, samples: slice) -> None:
+        for part, share in zip(self.parts, self._shares(samples), strict=True):
+            part.prefetch(share)
 
     def warm(self) -> None:
         for part in self.parts:
             part.warm()
 
-    def _shares(self, some: slice) -> list[slice]:
-        batch = some.start // sum(self.counts)
+    def _shares(self, samples: slice) -> list[slice]:
+        """Return the samples that each source contributes to this batch."""
+        batch = samples.start // sum(self.counts)
         return [slice(batch * count, (batch + 1) * count) for count in self.counts]
 
 
 Parts: TypeAlias = dict[str, Array | Read]
 
 
-def gathered_if_small(parts: Parts, batch_size: int) -> Parts:
-    """With the small fields that are in memory gathered now, for all batches at once."""
-    result, room = dict(parts), _AHEAD_BYTES
+def preload_small_fields(parts: Parts, batch_size: int) -> Parts:
+    """Return `parts` with its small, memory-resident fields read now, for all batches at once."""
+    result = dict(parts)
+    bytes_left = _PRELOAD_BYTES
     for name, part in parts.items():
         if isinstance(part, Read) and len(part.rows) > batch_size:
             size = part.sample_bytes * len(part.rows)
-            is_small = part.sample_bytes * batch_size <= _SMALL_BYTES and size <= room
+            is_small = part.sample_bytes * batch_size <= _SMALL_BYTES and size <= bytes_left
             if is_small and part.column.resident is not None:
-                result[name], room = part.whole(), room - size
+                result[name] = part.load_all()
+                bytes_left -= size
     return result
 
 
 class BatchPlan:
-    """Each field's values for some samples, or the way to read them."""
+    """The values of each field, or the rows to read them from, for one or more batches."""
 
-    def __init__(self, parts: Mapping[str, Array | Read | Joined], threads: int) -> None:
+    def __init__(self, parts: Mapping[str, Array | Read | MixedRead], threads: int) -> None:
         self._parts = [(name, part, isinstance(part, np.ndarray)) for name, part in parts.items()]
         self._reads = [part for part in parts.values() if not isinstance(part, np.ndarray)]
         self._threads = threads
 
-    def load(self, some: slice = slice(None)) -> Sample:
-        """These samples, in arrays that belong to the caller."""
+    def load(self, samples: slice = slice(None)) -> Sample:
+        """Return these samples as one batch, in writable arrays that belong to the caller."""
         if not self._reads:
-            return {name: part[some].copy() for name, part, _ in self._parts}  # type: ignore[index]
+            return {name: part[samples].copy() for name, part, _ in self._parts}  # type: ignore[index]
         decoding = Decoding(self._threads)
         batch = {
-            name: part[some].copy() if is_ready else part.load(some, decoding)  # type: ignore[index, union-attr]
+            name: part[samples].copy() if is_ready else part.load(samples, decoding)  # type: ignore[index, union-attr]
             for name, part, is_ready in self._parts
         }
         decoding.finish()
         return batch
 
-    def prefetch(self, some: slice = slice(None)) -> None:
+    def prefetch(self, samples: slice = slice(None)) -> None:
+        """Ask the operating system to read these samples from disk in the background."""
         for part in self._reads:
-            part.prefetch(some)
+            part.prefetch(samples)
 
     def warm(self) -> None:
+        """Read whole fields into the page cache, where that is faster than scattered reads."""
         for part in self._reads:
             part.warm()

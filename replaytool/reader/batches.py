@@ -1,4 +1,8 @@
-"""Batches of sequences or transitions: in order, shuffled, or drawn by weight."""
+"""`Batches`, the iterable that `Sequences.batches` and `Transitions.batches` return.
+
+This module decides which samples go into which batch: in order, shuffled, or drawn by weight, and
+divided among the ranks of distributed training. Iterating and resuming are in `passes`.
+"""
 
 import itertools
 from array import array
@@ -10,29 +14,47 @@ import numpy.typing as npt
 
 from replaytool.errors import ArgumentError
 from replaytool.fields import Array
-from replaytool.reader.batch_plan import BatchPlan, gathered_if_small
+from replaytool.reader.batch_plan import BatchPlan, preload_small_fields
 from replaytool.reader.goals import Goals
 from replaytool.reader.order import Permutation
 from replaytool.reader.passes import BatchIterable, PlannedBatch, Position, Schedule
 from replaytool.reader.samples import Samples
 from replaytool.reader.weights import Weights
+from replaytool.wording import counted
 
-# Working on this many at once spreads NumPy's cost per call, and stays in the processor's cache.
-_BLOCK_SAMPLES, _PLANNED_SAMPLES, _PLANNED_ROWS = 16384, 8192, 1 << 16
+# Working on this many at once spreads NumPy's overhead per call, and stays in the CPU's cache.
+_LOCATED_SAMPLES = 16384
+_PLANNED_SAMPLES = 8192
+_PLANNED_ROWS = 1 << 16
 
 
-def spans(batch_size: int, width: int) -> Iterator[tuple[int, int]]:
-    """How many batches to locate at a time, and to plan. It grows, so the first comes at once."""
-    planned = max(1, min(_PLANNED_SAMPLES, _PLANNED_ROWS // width) // batch_size)
-    planned = 1 << planned.bit_length() - 1
-    span = 1
+def block_sizes(batch_size: int, rows_per_sample: int) -> Iterator[tuple[int, int]]:
+    """Yield, for ever, how many batches to locate next, and how many to put in each plan.
+
+    To locate a sample is to find its episode and first row. That number of batches starts at 1 and
+    grows, so that the first batch comes without delay.
+    """
+    per_plan = max(1, min(_PLANNED_SAMPLES, _PLANNED_ROWS // rows_per_sample) // batch_size)
+    per_plan = 1 << (per_plan.bit_length() - 1)  # rounded down to a power of two
+    largest = per_plan * max(1, _LOCATED_SAMPLES // (per_plan * batch_size))
+    per_block = 1
     while True:
-        yield span, planned
-        span = min(4 * span, planned * max(1, _BLOCK_SAMPLES // (planned * batch_size)))
+        yield per_block, per_plan
+        per_block = min(4 * per_block, largest)
 
 
 class Batches(BatchIterable):
-    """Yields `{field: array of shape (batch_size, ...)}`. See `Sequences.batches`."""
+    """An iterable of batches of sequences or transitions, used in place of a DataLoader.
+
+    Get one from `Sequences.batches` or `Transitions.batches`, which describe the options. Each
+    batch is a dict from field names to NumPy arrays of shape `(batch_size, ...)`. The arrays are
+    writable, and are never overwritten while you hold them, so `torch.from_numpy` is safe.
+
+    One `for` loop over this object is a pass, which covers `epochs` epochs. The next loop moves on
+    to the next epoch, even if the previous loop was left early. `len()` is the number of batches
+    in a pass. Use `set_epoch` to choose the epoch, and `state_dict` and `load_state_dict` to resume
+    from a checkpoint.
+    """
 
     def __init__(
         self,
@@ -45,27 +67,38 @@ class Batches(BatchIterable):
         super().__init__(schedule)
         self._samples = samples
         self._drop_last = drop_last
-        total, size, ranks = len(samples), schedule.batch_size, schedule.world_size
+        total = len(samples)
+        size = schedule.batch_size
+        ranks = schedule.world_size
         if total < ranks:
             raise ArgumentError(
-                f"{total} {samples._noun}s cannot be shared by {ranks} ranks. Use at most {total}."
+                f"{counted(total, samples._noun)} cannot be divided among world_size={ranks} "
+                "ranks, because each rank needs at least one",
+                remedy=f"Use a world_size of at most {total}, or more data",
             )
-        share = total // ranks
-        self._per_epoch = share // size if drop_last else -(-share // size)
+        per_rank = total // ranks
+        self._per_epoch = per_rank // size if drop_last else -(-per_rank // size)
         if not self._per_epoch:
+            whose = "an epoch has" if ranks == 1 else "each rank has"
             raise ArgumentError(
-                f"batch_size={size} with drop_last=True gives no batch from {share} "
-                f"{samples._noun}s. Use a batch size of at most {share}."
+                f"batch_size={size} with drop_last=True gives no batches, because {whose} only "
+                f"{counted(per_rank, samples._noun)}",
+                remedy=f"Use a batch_size of at most {per_rank}, or drop_last=False",
             )
-        self._taken = min(len(range(schedule.rank, total, ranks)), self._per_epoch * size)
+        # Every rank gives equally many batches, so a rank may leave its last samples unused.
+        self._used_samples = min(len(range(schedule.rank, total, ranks)), self._per_epoch * size)
         if weights is not None and not schedule.shuffle:
-            raise ArgumentError("Samples are drawn at random by their weights. Drop shuffle=False.")
+            raise ArgumentError(
+                "weights cannot be combined with shuffle=False, because weighted samples are "
+                "drawn at random",
+                remedy="Remove one of the two arguments",
+            )
         self._weights = None if weights is None else Weights(samples._starts, weights)
         self._goals = goals
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Python's own array pickles alike under every NumPy.
-        weights = self._weights and array("d", self._weights.values.tobytes())
+        # Unlike a NumPy array, Python's array has the same pickle under every version of NumPy.
+        weights = None if self._weights is None else array("d", self._weights.values.tobytes())
         arguments = self._samples, self._schedule, self._drop_last, weights, self._goals
         return Batches, arguments, self._progress()
 
@@ -78,49 +111,59 @@ class Batches(BatchIterable):
         size = self._schedule.batch_size
         return f"<Batches: {self._per_epoch:,} of size {size} an epoch, from {self._samples!r}>"
 
-    def _choose(self, position: Position) -> Iterator[PlannedBatch]:
-        schedule, size = self._schedule, self._schedule.batch_size
-        first_epoch, done = position.first_epoch, position.batch
-        skipped_epochs, batch = divmod(done, self._per_epoch)
-        coming = spans(size, self._samples._width)
+    def _plan_batches(self, position: Position) -> Iterator[PlannedBatch]:
+        schedule = self._schedule
+        size = schedule.batch_size
+        first_epoch = position.first_epoch
+        batches_done = position.batch
+        skipped_epochs, batch = divmod(batches_done, self._per_epoch)
+        blocks = block_sizes(size, self._samples._rows_per_sample)
         for epoch in itertools.count(first_epoch + skipped_epochs):
             if schedule.epochs is not None and epoch >= first_epoch + schedule.epochs:
                 return
             order = self._order(epoch)
             while batch < self._per_epoch:
-                span, planned = next(coming)
-                positions = np.arange(
-                    batch * size, min((batch := batch + span) * size, self._taken), dtype=np.int64
-                )
+                per_block, per_plan = next(blocks)
+                stop = min((batch + per_block) * size, self._used_samples)
+                positions = np.arange(batch * size, stop, dtype=np.int64)
+                batch += per_block
+                # The ranks take the positions of an epoch in turn.
                 positions = positions * schedule.world_size + schedule.rank
                 episodes, rows = self._samples._starts.locate(order(positions))
-                for first in range(0, len(rows), planned * size):
-                    some = slice(first, first + planned * size)
-                    plan = self._plan(episodes[some], rows[some], positions[some], epoch)
-                    for start in range(0, len(rows[some]), size):
-                        done += 1
-                        yield plan, slice(start, start + size), (first_epoch, done, epoch, ())
+                for first in range(0, len(rows), per_plan * size):
+                    planned = slice(first, first + per_plan * size)
+                    plan = self._plan(episodes[planned], rows[planned], positions[planned], epoch)
+                    for start in range(0, len(rows[planned]), size):
+                        batches_done += 1
+                        after = first_epoch, batches_done, epoch, ()
+                        yield plan, slice(start, start + size), after
             batch = 0
 
     def _order(self, epoch: int) -> Callable[[Array], Array]:
-        """The numbers of the samples at some places of this epoch."""
-        weights, key = self._weights, (self._schedule.seed, epoch)
-        if weights:
-            return lambda positions: weights.draw(positions, *key)
-        return Permutation(len(self._samples), *key) if self._schedule.shuffle else np.asarray
+        """Return a function from positions in this epoch to the numbers of the samples there."""
+        weights = self._weights
+        seed = self._schedule.seed
+        if weights is not None:
+            return lambda positions: weights.draw(positions, seed, epoch)
+        if self._schedule.shuffle:
+            return Permutation(len(self._samples), seed, epoch)
+        return np.asarray
 
     def _plan(self, episodes: Array, rows: Array, positions: Array, epoch: int) -> BatchPlan:
-        samples, schedule = self._samples, self._schedule
-        parts = samples._parts(episodes, rows)
-        if self._goals:
-            parts |= self._goals.parts(episodes, rows, positions, schedule.seed, epoch)
-        parts = gathered_if_small(parts, schedule.batch_size)
-        return BatchPlan(parts, samples._index.snapshot.threads)
+        """Return the plan for the samples that start at `rows`, with their goals if any."""
+        parts = self._samples._parts(episodes, rows)
+        if self._goals is not None:
+            parts |= self._goals.parts(episodes, rows, positions, self._schedule.seed, epoch)
+        parts = preload_small_fields(parts, self._schedule.batch_size)
+        return BatchPlan(parts, self._samples._index.snapshot.threads)
 
-    def _count(self, epochs: int) -> int:
+    def _count_batches(self, epochs: int) -> int:
         return self._per_epoch * epochs
 
     def _options(self) -> dict[str, Any]:
         options = {"sampler": "batches", **self._samples._options(), "drop_last": self._drop_last}
-        options |= {"weights": self._weights.checksum} if self._weights else {}
-        return options | ({"goals": self._goals.to_json()} if self._goals else {})
+        if self._weights is not None:
+            options["weights"] = self._weights.checksum
+        if self._goals is not None:
+            options["goals"] = self._goals.to_json()
+        return options

@@ -1,4 +1,13 @@
-"""One stored array, read by mapping, by positional reads, or by decoding."""
+"""`Column`, which reads rows from one array of a store. All step data is read through it.
+
+On disk, an array is split along its rows into files called shards, and each shard into chunks,
+which are the unit of compression. A column reads them in one of three ways:
+
+- An uncompressed array is memory-mapped, so that its rows can be returned as views.
+- If it cannot be mapped, or is too large to stay in memory, copies are made by positional reads
+  (reads at a given offset of a file).
+- A compressed ("encoded") array is decoded a chunk at a time, by `decoding`.
+"""
 
 import mmap
 from collections import deque
@@ -18,7 +27,8 @@ from replaytool.reader.memory_map import Residency, ShardLocation, map_shards
 _READ_AHEAD_BYTES = 128 << 10
 _LARGE_BYTES = 16 << 20
 
-# Open shards of all columns, oldest first. Forgetting one closes it once no read is using it.
+# The open shards of all columns, oldest first. A shard that is removed from here closes its file
+# as soon as no read is using it.
 _open_shards: dict[tuple[int, int], Shard] = {}
 
 
@@ -27,10 +37,11 @@ def _max_open_shards() -> int:
 
 
 class Column:
-    """Reads rows of one array.
+    """A reader of the rows of one stored array.
 
-    `mapped` allows views. With a `residency` the array is too large to keep resident, so its
-    views are charged there, and copies bypass the map. `threads` are for decoding.
+    If `mapped`, the array is memory-mapped where possible. A `residency` is given for an array
+    that is too large to stay in memory: its views are counted against that budget, and its copies
+    use positional reads. `threads` is the most threads to decode with.
     """
 
     def __init__(
@@ -42,7 +53,7 @@ class Column:
         residency: Residency | None = None,
         threads: int = 1,
     ) -> None:
-        self._opened: set[int] = set()
+        self._opened_shards: set[int] = set()
         self.array = array
         self.dtype = np.dtype(array.dtype)
         self.is_encoded = not array.codec.is_plain
@@ -51,84 +62,99 @@ class Column:
         self._store_id = store_id
         self._mapped = mapped
         self._residency = residency
-        self._untouched = array.nbytes > _LARGE_BYTES
+        self._is_large_and_unread = array.nbytes > _LARGE_BYTES
         self._is_warmed = False
         self._last_chunk: tuple[int, memoryview] | None = None
 
     def __del__(self) -> None:
-        for number in self._opened:
+        for number in self._opened_shards:
             _open_shards.pop((id(self), number), None)
 
     @cached
     def resident(self) -> Array | None:
-        """The whole array as one view, if there is one and it may be touched freely."""
+        """The whole array as one view, or None if it has none or exceeds the memory budget."""
         return self._view if self._residency is None else None
 
     def read(self, start: int, stop: int) -> Array:
-        """These rows, read-only: a view where they are mapped in one piece, and else a copy."""
-        array, places = self.array, self._places
+        """Return these rows, read-only: a view if they are mapped in one piece, or a copy."""
+        array = self.array
+        locations = self._locations
         if self._view is not None:
-            span, offset, rows = places[0][0], start * array.row_bytes, self._view[start:stop]
-        elif places and start // array.shard_rows == (stop - 1) // array.shard_rows:
+            mapping = locations[0][0]
+            offset = start * array.row_bytes
+            rows = self._view[start:stop]
+        elif locations and start // array.shard_rows == (stop - 1) // array.shard_rows:
             number, first = divmod(start, array.shard_rows)
-            span, offset = places[number]
+            mapping, offset = locations[number]
             offset += first * array.row_bytes
-            rows = self._rows_at(span, offset, stop - start)
+            rows = self._rows_at(mapping, offset, stop - start)
         else:
             rows = self.copy(start, stop)
             rows.flags.writeable = False
             return rows
         if self._residency is not None:
-            self._residency.charge(span, offset, offset + rows.nbytes)
+            self._residency.charge(mapping, offset, offset + rows.nbytes)
         return rows
 
     def copy(self, start: int, stop: int) -> Array:
+        """Return a writable copy of these rows, without using the memory map."""
         out = np.empty((stop - start, *self.array.row_shape), self.dtype)
         decoding = Decoding(self._threads)
-        self._fill(as_bytes(out).data, start, decoding)
+        self._read_into(as_bytes(out).data, start, decoding)
         decoding.finish()
         return out
 
     def gather(self, rows: Array, out: Array | None, decoding: Decoding) -> Array:
-        """Copy the numbered rows, into `out` if it is given, by the time `decoding` finishes."""
-        # One batch is not worth mapping a large array for, nor bringing its huge pages in.
-        direct, self._untouched = self._untouched, False
-        if not direct and self.resident is not None:
+        """Copy the rows with these numbers into `out`, or into a new array, and return it.
+
+        The values of a compressed array are only there once `decoding` has finished.
+        """
+        # A single batch is not worth mapping a large array for, nor loading its huge pages.
+        skip_map = self._is_large_and_unread
+        self._is_large_and_unread = False
+        if not skip_map and self.resident is not None:
             # With mode="raise", NumPy would copy through a temporary buffer.
             return self.resident.take(rows, 0, out, "clip")
         if out is None:
-            out = self.room_for(rows)
-        memory, row_bytes, offset = as_bytes(out).data, self.array.row_bytes, 0
-        for start, stop in _runs(rows):
+            out = self.allocate(rows)
+        memory = as_bytes(out).data
+        row_bytes = self.array.row_bytes
+        offset = 0
+        for start, stop in _consecutive_ranges(rows):
             end = offset + (stop - start) * row_bytes
-            self._fill(memory[offset:end], start, decoding)
+            self._read_into(memory[offset:end], start, decoding)
             offset = end
         return out
 
     def take(self, rows: Array) -> Array:
-        values = self.gather(rows, None, decoding := Decoding(self._threads))
+        """Return a copy of the rows with these numbers, already decoded."""
+        decoding = Decoding(self._threads)
+        values = self.gather(rows, None, decoding)
         decoding.finish()
         return values
 
     def gather_where(self, where: Array, rows: Array, out: Array, decoding: Decoding) -> None:
-        """As `out[where] = self.gather(rows)`."""
+        """Copy the rows with these numbers into `out[where]`, by the time `decoding` finishes."""
         if not self.is_encoded:
             out[where] = self.gather(rows, None, decoding)
             return
-        memory, size = as_bytes(out).data, self.array.row_bytes
-        for place, row in zip(np.flatnonzero(where).tolist(), rows.tolist(), strict=True):
-            decoding.want(self, memory[place * size : (place + 1) * size], row)
+        memory = as_bytes(out).data
+        size = self.array.row_bytes
+        for entry, row in zip(np.flatnonzero(where).tolist(), rows.tolist(), strict=True):
+            decoding.request(self, memory[entry * size : (entry + 1) * size], row)
 
-    def room_for(self, rows: Array) -> Array:
+    def allocate(self, rows: Array) -> Array:
+        """Return an uninitialised array of the right shape and dtype for these rows."""
         return np.empty((*rows.shape, *self.array.row_shape), self.dtype)
 
     def files(self, start: int, stop: int) -> list[bytes]:
-        """These rows of an array that has a chunk for each, as they are stored."""
+        """Return the stored bytes of each row, such as a JPEG file. A chunk must be one row."""
         pieces = self._by_shard(start, stop)
         return [bytes(shard.chunk(n)) for shard, first, last in pieces for n in range(first, last)]
 
     def chunk(self, number: int) -> memoryview:
-        # Keeping the last chunk spares a loop over neighbouring rows most of its decoding.
+        """Return the decoded bytes of one chunk."""
+        # Keeping the last chunk saves a loop over neighbouring rows most of its decoding.
         last = self._last_chunk
         if last is None or last[0] != number:
             last = number, np.empty(self.array.chunk_bytes, np.uint8).data
@@ -137,55 +163,67 @@ class Column:
         return last[1]
 
     def decode_into(self, out: memoryview, number: int) -> None:
+        """Decode one whole chunk into `out`."""
         shard, within = divmod(number, self.array.chunks_per_shard)
         self._shard(shard).decode_into(out, within)
 
     def prefetch(self, rows: Array) -> None:
-        if self._is_read_whole(rows) or self.array.nbytes <= _READ_AHEAD_BYTES * len(rows):
-            return  # all of it comes within a batch or two
-        for start, stop in _runs(rows):
+        """Ask the operating system to read these rows from disk in the background."""
+        if self._should_warm(rows) or self.array.nbytes <= _READ_AHEAD_BYTES * len(rows):
+            return  # the whole array will be cached within a batch or two
+        for start, stop in _consecutive_ranges(rows):
             for shard, first, last in self._by_shard(start, stop):
                 system.will_need(shard.fd, *shard.span(first, last))
 
     def warm(self, rows: Array) -> None:
-        """Bring a resident array into the cache by one pass, if rows like these are far slower."""
-        if self._is_read_whole(rows):
+        """Read the whole array into the page cache, if reading rows like these is far slower."""
+        if self._should_warm(rows):
             self._is_warmed = True
             for shard, _, stop in self._by_shard(0, self.array.rows):
-                deque(shard.pieces(stop), maxlen=0)
+                deque(shard.pieces(stop), maxlen=0)  # read and discard
 
-    def _is_read_whole(self, rows: Array) -> bool:
+    def _should_warm(self, rows: Array) -> bool:
+        """Return whether the array fits in memory, is read in short pieces, and is not warm yet."""
         are_short = rows[:1].size * self.array.row_bytes < _READ_AHEAD_BYTES
         return are_short and not self._is_warmed and self.resident is not None
 
     @cached
-    def _places(self) -> list[ShardLocation]:
+    def _locations(self) -> list[ShardLocation]:
+        """Where each shard is mapped. The list is empty if the array is not mapped."""
         return map_shards(self.array, self._open) if self._mapped else []
 
     @cached
     def _view(self) -> Array | None:
-        """The whole array, if its shards touch."""
-        array, places = self.array, self._places
-        if not places or places[-1] != (places[0][0], (len(places) - 1) * array.shard_bytes):
+        """The whole array as one view, if its shards are mapped with no gaps between them."""
+        locations = self._locations
+        if not locations:
             return None
-        return self._rows_at(places[0][0], 0, array.rows)
+        mapping = locations[0][0]
+        if locations[-1] != (mapping, (len(locations) - 1) * self.array.shard_bytes):
+            return None
+        return self._rows_at(mapping, 0, self.array.rows)
 
-    def _rows_at(self, span: mmap.mmap, offset: int, count: int) -> Array:
-        flat = np.frombuffer(span, np.uint8, count * self.array.row_bytes, offset)
+    def _rows_at(self, mapping: mmap.mmap, offset: int, count: int) -> Array:
+        """Return a view of `count` rows that start at this byte of a mapping."""
+        flat = np.frombuffer(mapping, np.uint8, count * self.array.row_bytes, offset)
         return flat.view(self.dtype).reshape(count, *self.array.row_shape)
 
-    def _fill(self, out: memoryview, start: int, decoding: Decoding) -> None:
+    def _read_into(self, out: memoryview, start: int, decoding: Decoding) -> None:
+        """Fill `out` with the rows from `start` on, by positional reads or through `decoding`."""
         if self.is_encoded:
-            decoding.want(self, out, start)
+            decoding.request(self, out, start)
             return
         shard_bytes = self.array.shard_bytes
         number, offset = divmod(start * self.array.row_bytes, shard_bytes)
         while out:
             size = shard_bytes - offset
             self._shard(number).read_into(out[:size], offset)
-            out, number, offset = out[size:], number + 1, 0
+            out = out[size:]
+            number += 1
+            offset = 0
 
     def _by_shard(self, start: int, stop: int) -> Iterator[tuple[Shard, int, int]]:
+        """Yield each shard that holds part of these rows, with that part's start and stop in it."""
         size = self.array.shard_rows
         for number in range(start // size, (stop - 1) // size + 1):
             base = number * size
@@ -195,18 +233,19 @@ class Column:
         return Shard(self._root, self.array, self._store_id, number)
 
     def _shard(self, number: int) -> Shard:
+        """Return an open shard, and drop the oldest ones if too many are open."""
         key = id(self), number
         shard = _open_shards.get(key)
         if shard is None:
             for oldest in list(_open_shards)[: 1 - _max_open_shards()]:
                 _open_shards.pop(oldest, None)
-            self._opened.add(number)
+            self._opened_shards.add(number)
             shard = _open_shards[key] = self._open(number)
         return shard
 
 
-def _runs(rows: Array) -> Iterator[tuple[int, int]]:
-    """The rows, in order, as ranges of consecutive numbers."""
+def _consecutive_ranges(rows: Array) -> Iterator[tuple[int, int]]:
+    """Return the (start, stop) of each run of consecutive numbers in `rows`, in order."""
     flat = rows.ravel()
     breaks = np.flatnonzero(flat[1:] != flat[:-1] + 1)
     starts = [int(flat[0]), *flat[breaks + 1].tolist()]

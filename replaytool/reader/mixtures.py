@@ -1,4 +1,12 @@
-"""Batches that hold a fixed share of each of several sources."""
+"""`mix`, which makes batches with a fixed share of samples from each of several sources.
+
+A source is the sequences or transitions of one store or subset, such as expert demonstrations in
+one source and random play in another. `Mixture` checks that the sources have the same fields, and
+`MixedBatches` is the endless stream of their batches.
+
+Text fields need care. Each store holds text as integer codes into its own list of categories, so
+a mixture merges those lists and translates the codes.
+"""
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -9,49 +17,109 @@ from typing import Any, NoReturn
 import numpy as np
 import numpy.typing as npt
 
-from replaytool.errors import ArgumentError, ArgumentTypeError
+from replaytool.errors import ArgumentError, ArgumentTypeError, ReplayWarning
 from replaytool.fields import Array, Field, Fields
-from replaytool.reader.batch_plan import BatchPlan, Joined, Parts, Read, gathered_if_small
-from replaytool.reader.batches import spans
+from replaytool.reader.batch_plan import BatchPlan, MixedRead, Parts, Read, preload_small_fields
+from replaytool.reader.batches import block_sizes
 from replaytool.reader.computed import origin
 from replaytool.reader.order import Permutation
 from replaytool.reader.passes import BatchIterable, PlannedBatch, Position, Schedule
 from replaytool.reader.samples import Samples
 from replaytool.reader.weights import checked_weights
 from replaytool.schema import TEXT, Kind, difference
+from replaytool.wording import counted, list_some, short_repr
 
 SOURCE_INDEX = "source_index"
 
 
 def mix(sources: Iterable[Samples], weights: npt.ArrayLike | None = None) -> "Mixture":
-    """Sequences, or transitions, of several stores. Without `weights` their shares are equal."""
+    """Combine several stores, so that every batch has a fixed share of samples from each.
+
+    For example:
+
+        mixture = mix([expert.transitions(), random.transitions()], weights=[0.75, 0.25])
+        for batch in itertools.islice(mixture.batches(256), 10_000):
+            ...
+
+    Args:
+        sources: A list of `store.transitions(...)`, or a list of `store.sequences(...)`. Their
+            samples must have the same keys, shapes and dtypes.
+        weights: Each source's share of a batch. They need not add up to 1, and a source with the
+            weight 0 is not used. By default the shares are equal, whatever the sources' sizes.
+
+    Returns:
+        A `Mixture`. Call its `batches` method to get the batches.
+
+    Raises:
+        ReplayError: If the sources' samples differ in keys, shapes or dtypes, or if there is not
+            one non-negative weight for each source, with at least one above 0.
+
+    Warns:
+        ReplayWarning: If the sources label the elements of a field differently, such as a robot's
+            joints. The code is "mix-different-element-names".
+    """
     return Mixture(sources, weights)
 
 
 class Mixture:
-    """`fields` are the stored fields that its batches hold, with the words of all the sources."""
+    """Several sources of samples, each with its share of a batch. Get one from `mix`."""
 
     def __init__(self, sources: Iterable[Samples], weights: npt.ArrayLike | None) -> None:
         is_list = isinstance(sources, Iterable) and not isinstance(sources, Samples | Mapping)
-        self._sources = sources = list(sources) if is_list else []
-        if not sources or not all(isinstance(each, Samples) for each in sources):
+        sources = list(sources) if is_list else []
+        if not sources or not all(isinstance(source, Samples) for source in sources):
             raise ArgumentTypeError(
-                "mix takes a list of store.transitions(...), or of store.sequences(...)."
+                "mix needs a list of store.transitions(...), or a list of store.sequences(...)",
+                remedy="Call it like mix([first.transitions(), second.transitions()])",
             )
+        self._sources = sources
         self._weights = checked_weights([1] * len(sources) if weights is None else weights)
-        if len(self._weights) != len(sources) or not self._weights.any():
-            raise ArgumentError(f"Give each of the {len(sources)} sources a weight, and not all 0.")
+        if len(self._weights) != len(sources):
+            raise ArgumentError(
+                f"mix was given {counted(len(self._weights), 'weight')} for "
+                f"{counted(len(sources), 'source')}",
+                remedy="Pass one weight for each source",
+            )
+        if not self._weights.any():
+            raise ArgumentError(
+                "All the weights given to mix are 0",
+                remedy="Give at least one source a weight above 0",
+            )
         self._weights /= self._weights.max()
-        self._fields = _agreed(sources)
+        self._fields = _merged_fields(sources)
 
     @property
     def fields(self) -> Mapping[str, Field]:
+        """The stored fields that the batches hold, by name.
+
+        A text field has the categories of all the sources. Decode a batch's text with these
+        fields, and not with those of one store: `mixture.fields[name].decode(batch[name])`.
+        """
         return self._fields
 
     def batches(
         self, batch_size: int, seed: int = 0, rank: int = 0, world_size: int = 1
     ) -> "MixedBatches":
-        """Batches without end. Each has every source's share, to the nearest sample, in turn."""
+        """Return an endless stream of shuffled batches.
+
+        Every batch has each source's share, rounded to a number of samples, in the order of the
+        sources. A source that runs out of samples is shuffled again.
+
+        Args:
+            batch_size: The number of samples in a batch, from all the sources together.
+            seed: The seed of the shuffle. Use the same seed on every rank.
+            rank: This process's number in distributed training, from 0 to `world_size - 1`.
+            world_size: The number of processes, which divide each source's samples among them.
+
+        Returns:
+            An iterable of dicts from field names to writable arrays of shape `(batch_size, ...)`.
+            The extra key "source_index" has the position of each sample's source in the list.
+            It has no `len()`, but can be resumed with `state_dict` and `load_state_dict`.
+
+        Raises:
+            ReplayError: If an argument is out of range, or if a source with a weight above 0
+                would get no sample in a batch.
+        """
         return MixedBatches(self, Schedule(batch_size, True, seed, None, rank, world_size))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -60,79 +128,108 @@ class Mixture:
     def __repr__(self) -> str:
         shares = self._weights / self._weights.sum()
         pairs = zip(shares, self._sources, strict=True)
-        return f"<Mixture: {', '.join(f'{share:.0%} of {each!r}' for share, each in pairs)}>"
+        return f"<Mixture: {', '.join(f'{share:.0%} of {source!r}' for share, source in pairs)}>"
 
 
-def _stored(source: Samples) -> dict[str, Field]:
-    """The stored field behind each key that has one."""
-    index, keys = source._index, source._parts(*source._starts.locate(np.zeros(1, np.int64)))
-    origins = {key: origin(index, key) for key in keys}
-    fields = index.snapshot.fields
-    return {key: fields[o.field] for key, o in origins.items() if o and o.field in fields}
+def _stored_fields(source: Samples) -> dict[str, Field]:
+    """Return the stored field that each key of a sample is read from. Other keys are omitted."""
+    fields = source._index.snapshot.fields
+    episodes, rows = source._starts.locate(np.zeros(1, np.int64))
+    stored = {}
+    for key in source._parts(episodes, rows):
+        found = origin(source._index, key)
+        if found is not None and found.field in fields:
+            stored[key] = fields[found.field]
+    return stored
 
 
-def _layout(source: Samples) -> dict[str, Kind]:
-    texts = [key for key, field in _stored(source).items() if field.categories is not None]
+def _sample_schema(source: Samples) -> dict[str, Kind]:
+    """Return the dtype and shape of each key of a sample."""
+    texts = [key for key, field in _stored_fields(source).items() if field.categories is not None]
     return {
         key: Kind(TEXT if key in texts else values.dtype.name, values.shape[1:])
         for key, values in source.take([0]).items()
     }
 
 
-def _agreed(sources: list[Samples]) -> dict[str, Field]:
-    first = _layout(sources[0])
+def _merged_fields(sources: list[Samples]) -> dict[str, Field]:
+    """Return the fields of a mixture, after checking that its sources have the same schema."""
+    first = _sample_schema(sources[0])
     if SOURCE_INDEX in first:
-        raise ArgumentError(f"A mix adds {SOURCE_INDEX!r}. Leave the stored one out with fields=.")
+        raise ArgumentError(
+            f"Source 0 of the mix has a stored field {SOURCE_INDEX!r}, but mix adds a key of that "
+            "name to every batch",
+            remedy="Give each source a fields= argument that leaves it out",
+        )
     for number, source in enumerate(sources[1:], 1):
-        if mismatch := difference(_layout(source), first):
-            paths = [each._index.snapshot.path for each in (source, sources[0])]
+        if mismatch := difference(_sample_schema(source), first):
             raise ArgumentError(
-                f"Source {number} ({paths[0]}) {mismatch}, unlike source 0 ({paths[1]})",
-                remedy="Give both the same fields= and lengths, or convert one again with --map, "
-                "--resize or --dtype",
+                f"Source {number} of the mix ({source._index.snapshot.path}) {mismatch}, unlike "
+                f"source 0 ({sources[0]._index.snapshot.path})",
+                remedy="Make both sources with the same arguments, such as fields and seq_len. If "
+                "the stores themselves differ, convert one again with --map, --resize or --dtype",
             )
-    alike: dict[str, list[Field]] = {}
-    for field in (field for source in sources for field in _stored(source).values()):
-        alike.setdefault(field.name, []).append(field)
-    return Fields({name: _joined(fields) for name, fields in alike.items()})
+    by_name: dict[str, list[Field]] = {}
+    for source in sources:
+        for field in _stored_fields(source).values():
+            by_name.setdefault(field.name, []).append(field)
+    return Fields({name: _merge_field(fields) for name, fields in by_name.items()})
 
 
-def _joined(fields: list[Field]) -> Field:
-    words = dict.fromkeys(word for field in fields for word in field.categories or ())
-    first, *others = [each.names for each in fields if each.names] or [[]]
-    if other := next((names for names in others if names != first), None):
-        text = f"The sources name the elements of {fields[0].name!r} {first} and {other}."
-        warnings.warn(f"{text} They are mixed by position.", stacklevel=6)
-    return replace(
-        fields[0], categories=list(words) or None, names=None if other or not first else first
-    )
+def _merge_field(fields: list[Field]) -> Field:
+    """Return one field with all the sources' categories, and their element names if they agree."""
+    categories = dict.fromkeys(word for field in fields for word in field.categories or ())
+    all_names = [field.names for field in fields if field.names]
+    names = all_names[0] if all_names else None
+    if conflicting := [other for other in all_names if other != names]:
+        first, second = (
+            list_some([short_repr(name, 60) for name in labels], 8)
+            for labels in (all_names[0], conflicting[0])
+        )
+        text = (
+            f"The sources of the mix give the elements of {fields[0].name!r} different names: "
+            f"[{first}] in one, and [{second}] in another. Elements are mixed by position, not by "
+            "name, so check that each position means the same in every store."
+        )
+        warnings.warn(ReplayWarning(text, code="mix-different-element-names"), stacklevel=6)
+        names = None
+    return replace(fields[0], categories=list(categories) or None, names=names)
 
 
-def _counts(weights: Array, batch_size: int) -> list[int]:
-    """Whole numbers that add up, with the samples left over going to the largest remainders."""
+def _samples_per_source(weights: Array, batch_size: int) -> list[int]:
+    """Return how many samples of a batch come from each source.
+
+    Each share is rounded down, and the samples left over go to the largest remainders.
+    """
     exact = weights / weights.sum() * batch_size
     counts = exact.astype(np.int64)
     counts[np.argsort(counts - exact, kind="stable")[: batch_size - counts.sum()]] += 1
-    if len(lost := np.flatnonzero((counts == 0) & (weights > 0))):
+    starved = np.flatnonzero((counts == 0) & (weights > 0))
+    if len(starved):
         raise ArgumentError(
-            f"Source {lost[0]} would have {exact[lost[0]]:.2g} samples of {batch_size}, and so "
-            "none. Use a larger batch, or give it more weight."
+            f"Source {starved[0]} of the mix would never be sampled, because its share of "
+            f"batch_size={batch_size} is {exact[starved[0]]:.2g} samples, which rounds to 0",
+            remedy="Use a larger batch_size, or give that source a larger weight",
         )
     return list(map(int, counts))
 
 
 class MixedBatches(BatchIterable):
-    """Yields `{field: array of shape (batch_size, ...)}`. See `Mixture.batches`."""
+    """An endless iterable of batches from several sources. Get one from `Mixture.batches`.
+
+    Each batch is a dict from field names to writable NumPy arrays of shape `(batch_size, ...)`.
+    Use `state_dict` and `load_state_dict` to resume from a checkpoint.
+    """
 
     def __init__(self, mixture: Mixture, schedule: Schedule) -> None:
         super().__init__(schedule)
         self._mixture = mixture
-        counts = _counts(mixture._weights, schedule.batch_size)
+        counts = _samples_per_source(mixture._weights, schedule.batch_size)
         self._counts = {number: count for number, count in enumerate(counts) if count}
-        self._codes = [
+        self._code_tables = [
             {
-                key: _codes(field.categories, mixture.fields[field.name].categories or [])
-                for key, field in _stored(source).items()
+                key: _code_table(field.categories, mixture.fields[field.name].categories or [])
+                for key, field in _stored_fields(source).items()
                 if field.categories
             }
             for source in mixture._sources
@@ -144,52 +241,74 @@ class MixedBatches(BatchIterable):
     def __repr__(self) -> str:
         return f"<MixedBatches: of size {self._schedule.batch_size}, from {self._mixture!r}>"
 
-    def _choose(self, position: Position) -> Iterator[PlannedBatch]:
-        sources, size = self._mixture._sources, self._schedule.batch_size
-        epoch, done, counts = position.first_epoch, position.batch, list(self._counts.values())
+    def _plan_batches(self, position: Position) -> Iterator[PlannedBatch]:
+        sources = self._mixture._sources
+        size = self._schedule.batch_size
+        epoch = position.first_epoch
+        batches_done = position.batch
+        counts = list(self._counts.values())
         threads = max(source._index.snapshot.threads for source in sources)
+        rows_per_sample = max(source._rows_per_sample for source in sources)
         orders = {number: self._order(number, epoch) for number in self._counts}
-        for span in map(min, spans(max(counts), max(source._width for source in sources))):
-            each = [self._parts(number, done, span, order) for number, order in orders.items()]
-            plan = BatchPlan(
-                {k: _side_by_side([p[k] for p in each], counts) for k in each[0]}, threads
-            )
-            for start in range(0, span * size, size):
-                done += 1
-                yield plan, slice(start, start + size), (epoch, done, epoch, ())
+        for per_block, per_plan in block_sizes(max(counts), rows_per_sample):
+            num_batches = min(per_block, per_plan)
+            by_source = [
+                self._parts(number, batches_done, num_batches, order)
+                for number, order in orders.items()
+            ]
+            combined = {
+                key: _interleave([parts[key] for parts in by_source], counts)
+                for key in by_source[0]
+            }
+            plan = BatchPlan(combined, threads)
+            for start in range(0, num_batches * size, size):
+                batches_done += 1
+                yield plan, slice(start, start + size), (epoch, batches_done, epoch, ())
 
     def _order(self, number: int, epoch: int) -> Callable[[int], Permutation]:
-        """That of each lap that a source makes through its samples."""
-        count, seed = len(self._mixture._sources[number]), self._schedule.seed
-        return lru_cache(1)(partial(Permutation, count, seed, epoch, number))
+        """Return a function from a cycle's number to this source's shuffle in that cycle.
+
+        A cycle uses each of the source's samples once.
+        """
+        count = len(self._mixture._sources[number])
+        return lru_cache(1)(partial(Permutation, count, self._schedule.seed, epoch, number))
 
     def _parts(
-        self, number: int, first: int, span: int, order: Callable[[int], Permutation]
+        self, number: int, first_batch: int, num_batches: int, order: Callable[[int], Permutation]
     ) -> Parts:
-        """One source's samples for some batches."""
-        source, count = self._mixture._sources[number], self._counts[number]
-        ranks, rank = self._schedule.world_size, self._schedule.rank
-        numbers = np.arange(
-            first * count * ranks + rank, (first + span) * count * ranks, ranks, dtype=np.int64
-        )
-        laps = range(numbers[0] // len(source), numbers[-1] // len(source) + 1)
-        pieces = np.split(numbers, numbers.searchsorted([lap * len(source) for lap in laps[1:]]))
-        for lap, piece in zip(laps, pieces, strict=True):
-            piece[:] = order(lap)(piece - lap * len(source))
-        parts = source._parts(*source._starts.locate(numbers))
-        for key, codes in self._codes[number].items():
-            blank = getattr(parts[key], "blank", None)
-            parts[key] = recoded = codes[_whole(parts[key])]
-            if blank is not None:
-                recoded[blank] = 0
-        return gathered_if_small(parts, count) | {
-            SOURCE_INDEX: np.full(len(numbers), number, np.int64)
-        }
+        """Return the fields of the samples that one source contributes to these batches."""
+        source = self._mixture._sources[number]
+        total = len(source)
+        count = self._counts[number]
+        ranks = self._schedule.world_size
+        start = first_batch * count * ranks + self._schedule.rank
+        stop = (first_batch + num_batches) * count * ranks
+        # These start as positions in the source's endless stream, and become sample numbers.
+        numbers = np.arange(start, stop, ranks, dtype=np.int64)
+        cycles = range(numbers[0] // total, numbers[-1] // total + 1)
+        pieces = np.split(numbers, numbers.searchsorted([cycle * total for cycle in cycles[1:]]))
+        for cycle, piece in zip(cycles, pieces, strict=True):
+            piece[:] = order(cycle)(piece - cycle * total)
+        episodes, rows = source._starts.locate(numbers)
+        parts = source._parts(episodes, rows)
+        for key, table in self._code_tables[number].items():
+            part = parts[key]
+            recoded = table[_values(part)]
+            if isinstance(part, Read) and part.zeroed is not None:
+                recoded[part.zeroed] = 0  # padding is not a code, so it must not be translated
+            parts[key] = recoded
+        parts = preload_small_fields(parts, count)
+        parts[SOURCE_INDEX] = np.full(len(numbers), number, np.int64)
+        return parts
 
     def __len__(self) -> NoReturn:
-        raise ArgumentTypeError("A mix has no end, and so no length. Use itertools.islice.")
+        """Raise a `TypeError`, because the batches never end."""
+        raise ArgumentTypeError(
+            "The batches of a mix never end, so they have no len()",
+            remedy="To take a fixed number of them, use itertools.islice(batches, count)",
+        )
 
-    def _count(self, epochs: int) -> int:
+    def _count_batches(self, epochs: int) -> int:
         return len(self)
 
     def _options(self) -> dict[str, Any]:
@@ -199,19 +318,25 @@ class MixedBatches(BatchIterable):
         return {"sampler": "mix", "store": stores, "sources": sources, "shares": shares}
 
 
-def _codes(words: list[str], all_words: list[str]) -> Array:
-    places = {word: code for code, word in enumerate(all_words)}
-    return np.array([places[word] for word in words], np.int64)
+def _code_table(categories: list[str], merged: list[str]) -> Array:
+    """Return an array that maps a source's text codes to those of the mixture."""
+    codes = {word: code for code, word in enumerate(merged)}
+    return np.array([codes[word] for word in categories], np.int64)
 
 
-def _whole(part: Array | Read) -> Array:
-    return part.whole() if isinstance(part, Read) else part
+def _values(part: Array | Read) -> Array:
+    """Return the values of a part, and read them now if they are still pending."""
+    return part.load_all() if isinstance(part, Read) else part
 
 
-def _side_by_side(parts: list[Array | Read], counts: list[int]) -> Array | Joined:
+def _interleave(parts: list[Array | Read], counts: list[int]) -> Array | MixedRead:
+    """Combine one field of all the sources, so that each batch has `counts` samples of them."""
     reads = [part for part in parts if isinstance(part, Read)]
     if len(reads) == len(parts):
-        return Joined(reads, counts)
-    pairs = zip(map(_whole, parts), counts, strict=True)
-    joined = np.concatenate([rows.reshape(-1, count, *rows.shape[1:]) for rows, count in pairs], 1)
+        return MixedRead(reads, counts)
+    by_batch = [
+        values.reshape(-1, count, *values.shape[1:])
+        for values, count in zip(map(_values, parts), counts, strict=True)
+    ]
+    joined = np.concatenate(by_batch, 1)
     return joined.reshape(-1, *joined.shape[2:])

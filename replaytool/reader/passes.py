@@ -1,4 +1,9 @@
-"""What `batches` and `lanes` share: passes over epochs, saved positions, and reading ahead."""
+"""`BatchIterable`, the base class that gives every iterable of batches its loop and checkpoints.
+
+A "pass" is one `for` loop over such an iterable, and covers one or more epochs. The subclasses
+(`Batches`, `Lanes` and `MixedBatches`) decide what each batch holds. This module loads the batches,
+reads ahead while data is coming from disk, and tracks the position that `state_dict` saves.
+"""
 
 import itertools
 import math
@@ -13,18 +18,24 @@ from replaytool.arguments import integer
 from replaytool.errors import ArgumentError, ArgumentTypeError
 from replaytool.fields import Sample
 from replaytool.reader.batch_plan import BatchPlan
+from replaytool.wording import short_repr
 
-_READ_AHEAD = 2
-_COLD_FOR = 3
-_CHECK_EVERY = 8
+# These are all numbers of batches.
+_READ_AHEAD = 2  # how many are prefetched
+_KEEP_PREFETCHING_FOR = 3  # how long prefetching goes on after the disk was last read
+_CHECK_DISK_EVERY = 8  # how many are skipped between checks of the disk, when not prefetching
 
-# A batch of a plan, and the position after it, as a plain tuple since that is made faster.
+# A plan, the samples of it that make one batch, and the `Position` after that batch. The position
+# may be a plain tuple, because that is faster to create.
 PlannedBatch: TypeAlias = tuple[BatchPlan, slice, tuple[int, int, int, tuple[int, ...]]]
+
+_PASS_SAVED_STATE = "Pass the dict that state_dict() returned, unchanged"
+_START_AFRESH = "or skip load_state_dict and choose an epoch to start at with set_epoch"
 
 
 @dataclass
 class Schedule:
-    """The checked options that decide which data comes when, and to whom."""
+    """The validated options that all iterables of batches share. See `Sequences.batches`."""
 
     batch_size: int
     shuffle: bool
@@ -40,142 +51,217 @@ class Schedule:
         if self.epochs is not None:
             self.epochs = integer("epochs", self.epochs, None)
             if self.epochs < 1:
-                raise ArgumentError(f"epochs={self.epochs}. Pass at least 1, or None for no end.")
+                raise ArgumentError(
+                    f"epochs={self.epochs} is too small",
+                    remedy="Pass at least 1, or None for batches that never end",
+                )
         self.world_size = integer("world_size", self.world_size, 1)
         self.rank = integer("rank", self.rank, 0, self.world_size - 1)
 
 
 class Position(NamedTuple):
-    """A place in a pass. `loads` are the lanes' lengths before `epoch`; batches have none."""
+    """How far a pass has got, which is all that is needed to resume it."""
 
-    first_epoch: int
-    batch: int
-    epoch: int
-    loads: tuple[int, ...] = ()
+    first_epoch: int  # the epoch that the pass started at
+    batch: int  # how many batches the pass has given
+    epoch: int  # the current epoch; for lanes, the earliest one that is still being played
+    loads: tuple[int, ...] = ()  # for lanes, each lane's number of steps before `epoch`
 
     @classmethod
     def start(cls, epoch: int) -> "Position":
+        """Return the position at the start of a pass that begins with this epoch."""
         return cls(epoch, 0, epoch)
 
 
 class BatchIterable(ABC):
-    """An iterable of batches. Like a DataLoader, it can be iterated again and again."""
+    """An iterable of batches that can be checkpointed, and looped over repeatedly."""
 
     def __init__(self, schedule: Schedule) -> None:
         self._schedule = schedule
         self._position = Position.start(0)
-        self._running = False
+        self._running = False  # whether a pass has been started and not finished
 
     @property
     def _position(self) -> Position:
-        return Position(*self._reached)
+        return Position(*self._raw_position)
 
     @_position.setter
     def _position(self, position: Position) -> None:
-        self._reached: tuple[int, int, int, tuple[int, ...]] = position
+        self._raw_position: tuple[int, int, int, tuple[int, ...]] = position
 
     @abstractmethod
-    def _choose(self, position: Position) -> Iterator[PlannedBatch]:
-        """Each batch from `position` on."""
+    def _plan_batches(self, position: Position) -> Iterator[PlannedBatch]:
+        """Yield the plan of each batch, from `position` to the end of the pass."""
 
     @abstractmethod
-    def _count(self, epochs: int) -> int:
-        """The number of batches in a pass of this many epochs."""
+    def _count_batches(self, epochs: int) -> int:
+        """Return the number of batches in a pass of this many epochs."""
 
     @abstractmethod
     def _options(self) -> dict[str, Any]:
-        """Whatever decides the order, apart from the schedule, as JSON values."""
+        """Return the options that decide the batches, apart from the schedule, as JSON values."""
 
     def __len__(self) -> int:
-        """The batches in a whole pass. It is the same for every pass, seed and rank."""
+        """Return the number of batches in a whole pass, which is equal for all seeds and ranks.
+
+        Raises:
+            ReplayError: If `epochs` is None. It is also a `TypeError`.
+        """
         if self._schedule.epochs is None:
-            raise ArgumentTypeError("With epochs=None there is no length. Pass a number of epochs.")
-        return self._count(self._schedule.epochs)
+            raise ArgumentTypeError(
+                "With epochs=None the batches never end, so they have no len()",
+                remedy="Pass a number of epochs, or use itertools.islice(batches, count)",
+            )
+        return self._count_batches(self._schedule.epochs)
 
     def __bool__(self) -> bool:
-        return True
+        return True  # otherwise Python would call `__len__`, which can raise
 
     def __getitem__(self, index: object) -> NoReturn:
+        """Raise a `TypeError` that explains why this cannot be a DataLoader's dataset."""
         raise ArgumentTypeError(
-            f"{type(self).__name__} cannot be indexed. Loop over them directly, since they need no "
-            "DataLoader. To use one all the same, pass it store.sequences(...) and a batch_size."
+            f"A {type(self).__name__} object cannot be indexed or given to a DataLoader, because "
+            "it is already an iterable of batches",
+            remedy="Loop over it directly. If you need a DataLoader, give it store.sequences(...) "
+            "or store.transitions(...), and a batch_size",
         )
 
     def __iter__(self) -> Iterator[Sample]:
+        """Start a pass: at the position that was loaded or set, or otherwise at the next epoch."""
         if self._running:
             self._position = Position.start(self._position.epoch + 1)
         self._running = True
         return self._run(self._position)
 
     def _run(self, start: Position) -> Iterator[Sample]:
-        choices = self._choose(start)
-        ahead: deque[PlannedBatch] = deque()
-        cold, unchecked, blocks_read = 0, 0, system.blocks_read()
-        while choice := (ahead.popleft() if ahead else next(choices, None)):
-            batch = choice[0].load(choice[1])
-            # Hints cost time when the data is cached, so give them only while the disk is busy.
-            if cold or (unchecked := unchecked - 1) < 0:
-                before, blocks_read, unchecked = blocks_read, system.blocks_read(), _CHECK_EVERY
-                cold = _COLD_FOR if blocks_read > before else cold and cold - 1
-            if cold:
-                for coming in itertools.islice(choices, _READ_AHEAD - len(ahead)):
-                    coming[0].prefetch(coming[1])
-                    ahead.append(coming)
-            self._reached = choice[2]
+        """Yield the batches of one pass, and record the position after each."""
+        upcoming = self._plan_batches(start)
+        prefetched: deque[PlannedBatch] = deque()
+        prefetch_for = 0
+        next_check_in = 0
+        blocks_read = system.blocks_read()
+        while planned := (prefetched.popleft() if prefetched else next(upcoming, None)):
+            plan, samples, position = planned
+            batch = plan.load(samples)
+            # Prefetching wastes time when the data is cached, so do it only while the disk is busy.
+            if prefetch_for or not next_check_in:
+                blocks_before = blocks_read
+                blocks_read = system.blocks_read()
+                next_check_in = _CHECK_DISK_EVERY
+                if blocks_read > blocks_before:
+                    prefetch_for = _KEEP_PREFETCHING_FOR
+                elif prefetch_for:
+                    prefetch_for -= 1
+            else:
+                next_check_in -= 1
+            if prefetch_for:
+                for later in itertools.islice(upcoming, _READ_AHEAD - len(prefetched)):
+                    later_plan, later_samples, _ = later
+                    later_plan.prefetch(later_samples)
+                    prefetched.append(later)
+            self._raw_position = position
             yield batch
             del batch  # so that its memory is free for the next one, if the caller is done too
-            if cold:
-                choice[0].warm()
+            if prefetch_for:
+                plan.warm()
         self._position = Position.start(start.first_epoch + (self._schedule.epochs or 0))
         self._running = False
 
     def set_epoch(self, epoch: int) -> None:
-        """Start the next pass at this epoch. A position just loaded for that pass is kept."""
+        """Make the next loop start at this epoch, as `DistributedSampler.set_epoch` does.
+
+        This is optional, because each loop moves on to the next epoch by itself. If you have just
+        loaded the state of a loop that started at this epoch, the loaded position is kept.
+
+        Args:
+            epoch: The epoch's number, from 0. Together with the seed, it decides the order.
+
+        Raises:
+            ReplayError: If `epoch` is negative, or is not an integer.
+        """
         epoch = integer("epoch", epoch)
         if self._running or epoch != self._position.first_epoch:
-            self._position, self._running = Position.start(epoch), False
+            self._position = Position.start(epoch)
+            self._running = False
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch given, as JSON values. It is the same on every rank."""
+        """Return the position after the last batch that was yielded, to save in a checkpoint.
+
+        Returns:
+            A small dict of JSON values, for `load_state_dict`. It is the same on every rank, so
+            one rank's checkpoint serves them all.
+        """
         position = self._position._asdict() | {"loads": list(self._position.loads)}
-        return {"options": self._identity(), **position}
+        return {"options": self._all_options(), **position}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass carry on from where `state` was taken."""
+        """Make the next loop yield exactly the batches that were left when `state` was saved.
+
+        The earlier batches are not read again, so resuming is fast.
+
+        Args:
+            state: What `state_dict` returned, for the same episodes and the same options. Only
+                `rank` may differ.
+
+        Raises:
+            ReplayError: If the state comes from another store or subset, from before an append,
+                or from other options, or if it is not a valid state. It is also a `ValueError`.
+        """
         try:
-            theirs = dict(state["options"])
-            numbers = [integer(key, state[key]) for key in ("first_epoch", "batch", "epoch")]
+            saved_options = dict(state["options"])
+            first_epoch = integer("first_epoch", state["first_epoch"])
+            batch = integer("batch", state["batch"])
+            epoch = integer("epoch", state["epoch"])
             loads = tuple(integer("loads", load) for load in state["loads"])
         except (KeyError, TypeError, ValueError) as error:
-            raise ArgumentError("This is not a state. Pass what state_dict() returned.") from error
-        identity = self._identity()
-        for key in identity | theirs:
-            if theirs.get(key) == (ours := identity.get(key)):
-                continue
-            if key == "store":
-                raise ArgumentError(
-                    "The state is from another store or subset, or from before an append. "
-                    "Open the store it came from, or start afresh with set_epoch()."
-                )
-            is_plain = key != "weights" and key in identity and key in theirs
-            told = f"{key}={theirs.get(key)!r}, not {ours!r}" if is_plain else f"other {key}"
             raise ArgumentError(
-                f"The state was saved with {told}. "
-                "Use the same options, or start afresh with set_epoch()."
+                "The value given to load_state_dict is not a saved state of batches or lanes",
+                remedy=_PASS_SAVED_STATE,
+            ) from error
+        _check_same_options(saved_options, self._all_options())
+        schedule = self._schedule
+        is_in_pass = 0 <= epoch - first_epoch < (schedule.epochs or math.inf)
+        if not is_in_pass or len(loads) not in (0, schedule.batch_size * schedule.world_size):
+            raise ArgumentError(
+                "The state given to load_state_dict has an impossible position, so it was changed "
+                "after it was saved",
+                remedy=_PASS_SAVED_STATE,
             )
-        position, schedule = Position(numbers[0], numbers[1], numbers[2], loads), self._schedule
-        in_pass = 0 <= position.epoch - position.first_epoch < (schedule.epochs or math.inf)
-        if not in_pass or len(loads) not in (0, schedule.batch_size * schedule.world_size):
-            raise ArgumentError("This state was changed. Pass what state_dict() returned.")
-        self._position, self._running = position, False
+        self._position = Position(first_epoch, batch, epoch, loads)
+        self._running = False
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._position, self._running = state["_position"], state["_running"]
+        self._position = state["_position"]
+        self._running = state["_running"]
 
     def _progress(self) -> dict[str, Any]:
+        """Return the state to pickle, which `__setstate__` restores."""
         return {"_position": self._position, "_running": self._running}
 
-    def _identity(self) -> dict[str, Any]:
+    def _all_options(self) -> dict[str, Any]:
+        """Return everything that must be the same for a saved position to be valid here."""
         schedule = asdict(self._schedule)
         del schedule["rank"]  # ranks move in step, so one rank's checkpoint serves them all
         return self._options() | schedule
+
+
+def _check_same_options(saved: dict[str, Any], current: dict[str, Any]) -> None:
+    """Raise an error that names the first option in which a saved state differs, if any does."""
+    for key in current | saved:
+        if saved.get(key) == current.get(key):
+            continue
+        if key == "store":
+            raise ArgumentError(
+                "The state was saved from another store or subset, or before episodes were "
+                "appended to this store",
+                remedy=f"Use exactly the episodes that it was saved from, {_START_AFRESH}",
+            )
+        # Weights are saved as a checksum, which would mean nothing to the user.
+        if key != "weights" and key in current and key in saved:
+            difference = f"{key}={short_repr(saved[key], 300)}, not {short_repr(current[key], 300)}"
+        else:
+            difference = f"a different value of {key}"
+        raise ArgumentError(
+            f"The state was saved with {difference}",
+            remedy=f"Use the options that it was saved with, {_START_AFRESH}",
+        )

@@ -1,4 +1,9 @@
-"""What sequences and transitions share: numbered samples that can be read many at a time."""
+"""`Samples`, the base class of `Sequences` and `Transitions`.
+
+It is a map-style dataset whose samples are numbered from 0, and can be read many at a time. A
+subclass says where each sample starts, and which fields it has. `Batches` and `mix` work with
+either subclass through this interface.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -12,50 +17,73 @@ from replaytool.fields import Array, Sample
 from replaytool.reader.batch_plan import BatchPlan, Parts
 from replaytool.reader.index import EpisodeIndex
 from replaytool.reader.windows import Starts
+from replaytool.wording import short_repr
 
 
 class Samples(ABC):
-    """`_width` is about how many rows a sample has, for judging how many to plan at once."""
+    """A dataset of numbered samples from a store, each of which is a dict of arrays."""
 
-    _noun: str
+    _noun: str  # what messages call one sample
     _index: EpisodeIndex
     _starts: Starts
-    _width: int
+    _rows_per_sample: int  # an estimate, for deciding how many samples to plan at once
 
     @abstractmethod
     def _parts(self, episodes: Array, starts: Array) -> Parts:
-        """The fields of the samples that start at these rows."""
+        """Return the fields of the samples that start at these rows, as values or pending reads."""
 
     @abstractmethod
     def _options(self) -> dict[str, Any]:
-        """Whatever decides which sample has which number and values, as JSON values."""
+        """Return the options that decide each sample's number and values, as JSON values."""
 
     def __len__(self) -> int:
         return self._starts.count
 
     def take(self, indices: Iterable[int]) -> Sample:
-        """A writable batch of these samples, in this order."""
+        """Return the samples with these numbers, stacked into one batch.
+
+        Args:
+            indices: A list, array or tensor of sample numbers. They may repeat, and negative ones
+                count from the end.
+
+        Returns:
+            A dict from field names to writable arrays of shape `(len(indices), ...)`.
+
+        Raises:
+            ReplayError: If a number is out of range (it is also an `IndexError`), or if `indices`
+                is not a list of integers (it is also a `TypeError`).
+        """
         if isinstance(indices, np.ndarray) and indices.ndim == 1 and indices.dtype.kind == "i":
             numbers = indices.astype(np.int64)
-            for extreme in (numbers.min(), numbers.max()) if len(numbers) else ():
-                position(self._noun, extreme, len(self))
+            if len(numbers):
+                # If the extremes are in range, all the numbers are.
+                position(self._noun, numbers.min(), len(self))
+                position(self._noun, numbers.max(), len(self))
         else:
-            given = indices.tolist() if hasattr(indices, "tolist") else indices
-            if not isinstance(given, Iterable):
-                raise ArgumentTypeError(f"take needs a list of numbers, not {indices!r}.")
-            numbers = np.array([position(self._noun, each, len(self)) for each in given], np.int64)
+            items = indices.tolist() if hasattr(indices, "tolist") else indices
+            if not isinstance(items, Iterable):
+                raise ArgumentTypeError(
+                    f"take needs a list of {self._noun} numbers, not {short_repr(indices)}",
+                    remedy="Pass a list, such as take([0, 5])",
+                )
+            numbers = np.array([position(self._noun, item, len(self)) for item in items], np.int64)
         if not len(numbers):
             return {name: values[:0].copy() for name, values in self.take([0]).items()}
-        parts = self._parts(*self._starts.locate(numbers % len(self)))
-        return BatchPlan(parts, self._index.snapshot.threads).load()
+        episodes, rows = self._starts.locate(numbers % len(self))
+        return BatchPlan(self._parts(episodes, rows), self._index.snapshot.threads).load()
 
     def __getitems__(self, indices: Iterable[int]) -> list[Sample]:
-        """Writable copies of several samples. PyTorch's DataLoader asks for them this way."""
-        batch = self.take(numbers := list(indices))
+        """Return writable copies of several samples. PyTorch's DataLoader calls this."""
+        numbers = list(indices)
+        batch = self.take(numbers)
         return [{name: rows[i, ...] for name, rows in batch.items()} for i in range(len(numbers))]
 
 
 def is_zero_fill(fill: str) -> bool:
+    """Check a `fill` argument, and return whether it asks for padding with zeros."""
     if not isinstance(fill, str) or fill not in ("edge", "zero"):
-        raise ArgumentError(f'fill is {fill!r}. Choose "edge" or "zero".')
+        raise ArgumentError(
+            f"fill={short_repr(fill)} is not a kind of padding",
+            remedy='Use "edge" to repeat the nearest step of the episode, or "zero" for zeros',
+        )
     return fill == "zero"

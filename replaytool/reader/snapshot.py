@@ -1,4 +1,9 @@
-"""A store as it was at one commit: its columns, and the tables that describe its episodes."""
+"""`Snapshot`, the open files of a store as they were when `open_store` was called.
+
+A snapshot reads the store's manifest (the list of its fields and arrays), checks the arrays' files,
+and makes a `Column` to read each array. It does not see episodes that are appended later. A store
+and all its subsets share one snapshot, and therefore one memory budget.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -14,7 +19,12 @@ from replaytool.reader.memory_map import Residency
 
 
 class Snapshot:
-    """Shared by a store and all its subsets. Tables load on first use."""
+    """The columns and episode tables of a store, as they were when it was opened.
+
+    `steps` has a column for each stored field, with a row for each step. `finals` has a column for
+    each observation field, with a row for each episode's final observation. `tables` has the
+    episodes' lengths, ids and so on, and loads each on first use.
+    """
 
     def __init__(self, path: Path, max_resident_bytes: int, mmap: bool, threads: int = 1) -> None:
         self.path = path
@@ -34,20 +44,30 @@ class Snapshot:
         self.tables = Tables(path, manifest)
 
     def _data_columns(self) -> dict[str, Column]:
-        """Small arrays stay resident; those that do not fit share what is left of the budget."""
+        """Return a column for each array of the fields, by its path, within the memory budget.
+
+        If all the uncompressed arrays fit in the budget, they may all stay in memory. Otherwise the
+        smallest may, in up to three quarters of it, and the others share what is left.
+        """
         manifest = self.manifest
-        paths = [path for f in manifest.fields.values() for path in (f.steps, f.final) if path]
+        paths = [
+            path
+            for field in manifest.fields.values()
+            for path in (field.steps, field.final)
+            if path
+        ]
         arrays = sorted((manifest.arrays[path] for path in paths), key=lambda array: array.nbytes)
-        raw = [array for array in arrays if array.codec.is_plain]
+        uncompressed = [array for array in arrays if array.codec.is_plain]
         budget = self.max_resident_bytes
-        room = budget if sum(array.nbytes for array in raw) <= budget else budget * 3 // 4
+        all_fit = sum(array.nbytes for array in uncompressed) <= budget
+        limit = budget if all_fit else budget * 3 // 4
         resident = set()
-        for array in raw:
-            if array.nbytes <= room:
+        resident_bytes = 0
+        for array in uncompressed:
+            if resident_bytes + array.nbytes <= limit:
                 resident.add(array.path)
-                room -= array.nbytes
-                budget -= array.nbytes
-        residency = Residency(budget)
+                resident_bytes += array.nbytes
+        residency = Residency(budget - resident_bytes)
         return {
             array.path: Column(
                 self.path,
@@ -62,30 +82,44 @@ class Snapshot:
 
     @cached
     def fields(self) -> dict[str, Field]:
-        return {
-            name: Field(
+        """The public description of each stored field, by name."""
+        fields = {}
+        for name, column in self.steps.items():
+            categories_path = self.manifest.fields[name].categories
+            categories = self.tables.lines(categories_path) if categories_path else None
+            names = self.tables.description.names.get(name)
+            fields[name] = Field(
                 name,
-                self.steps[name].array.row_shape,
-                self.steps[name].dtype,
-                self.tables.lines(field.categories) if field.categories else None,
-                str(self.steps[name].array.codec),
-                list(names) if (names := self.tables.description.names.get(name)) else None,
+                column.array.row_shape,
+                column.dtype,
+                categories,
+                str(column.array.codec),
+                list(names) if names else None,
             )
-            for name, field in self.manifest.fields.items()
-            if name in self.steps
-        }
+        return fields
 
     def forget_fields(self, kept: int) -> None:
-        """Be as the store was when it had this many. Only for a snapshot that is not yet used."""
-        for name in self.tables.added_fields[::-1][: len(self.steps) - kept]:
+        """Hide the fields that `add_field` added last, so that only `kept` fields remain.
+
+        This must be called before the snapshot is used.
+        """
+        newest_first = self.tables.added_fields[::-1]
+        for name in newest_first[: len(self.steps) - kept]:
             del self.steps[name]
             self.finals.pop(name, None)
 
     def metadata(self, episode: int) -> dict[str, Any]:
-        ends, column = self.tables.metadata_ends, self._metadata_column
-        start, stop = int(ends[episode - 1]) if episode else 0, int(ends[episode])
+        """Return the metadata of the episode that has this number on disk."""
+        ends = self.tables.metadata_ends
+        column = self._metadata_column
+        start = int(ends[episode - 1]) if episode else 0
+        stop = int(ends[episode])
         if not 0 <= start < stop <= column.array.rows:
-            raise damaged_store(self.path / layout.METADATA_ENDS, "it points outside the metadata")
+            raise damaged_store(
+                self.path / layout.METADATA_ENDS,
+                f"the array is damaged, because its entry for episode {episode} points outside "
+                "the metadata",
+            )
         return dict(parse_lines(self.path / layout.EPISODE_METADATA, column.copy(start, stop))[0])
 
     @cached

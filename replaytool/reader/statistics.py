@@ -1,4 +1,9 @@
-"""Means, spreads and quantiles of a field over any subset, in bounded memory."""
+"""Statistics of a store's fields, and the normalisation of batches with them.
+
+`field_statistics` computes the mean, standard deviation, extremes and quantiles that
+`Store.statistics` returns. It reads a field in blocks, so that its memory use is bounded. The
+public functions `save_statistics`, `load_statistics` and `normalize` work with that result.
+"""
 
 import json
 import math
@@ -17,12 +22,13 @@ from replaytool.reader.columns import Column
 from replaytool.reader.goals import STEPS_TO
 from replaytool.reader.index import EpisodeIndex
 from replaytool.versions import sum_rows
+from replaytool.wording import list_some, short_repr
 
 QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
-_ARRAYS = ("mean", "std", "min", "max", *QUANTILES)
-SAMPLE_BYTES = 64 << 20
+_ARRAY_KEYS = ("mean", "std", "min", "max", *QUANTILES)
+SAMPLE_BYTES = 64 << 20  # about the most of a field that is kept for computing its quantiles
 _BLOCK_VALUES = 1 << 19
-_LEAST_STD = 1e-8
+_MIN_STD = 1e-8
 _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 
 
@@ -33,47 +39,92 @@ Statistics: TypeAlias = dict[str, dict[str, Any]]
 def save_statistics(
     statistics: Mapping[str, Mapping[str, Any]], path: str | os.PathLike[str]
 ) -> None:
-    """Write what `Store.statistics` gave as JSON, with no loss."""
+    """Write statistics to a JSON file without losing precision, such as beside a checkpoint.
+
+    Args:
+        statistics: What `Store.statistics` returned. NaN and infinity are written as Python's
+            `json` module writes them.
+        path: The file to write. An existing file is replaced.
+
+    Raises:
+        ReplayError: If the file cannot be written. It is also an `OSError`.
+    """
     as_path(path).write_text(json.dumps(statistics, default=lambda values: values.tolist()))
 
 
 @reporting_path_errors()
 def load_statistics(path: str | os.PathLike[str]) -> Statistics:
-    """Read what `save_statistics` wrote, with the figures as arrays again."""
+    """Read statistics from a file that `save_statistics` wrote.
+
+    Args:
+        path: The JSON file.
+
+    Returns:
+        The statistics as `Store.statistics` returned them, with NumPy arrays.
+
+    Raises:
+        ReplayError: If the file cannot be read, or does not hold statistics.
+    """
     text = as_path(path).read_bytes()
     try:
         return {
-            name: figures | {key: np.array(figures[key], np.float64) for key in _ARRAYS}
+            name: figures | {key: np.array(figures[key], np.float64) for key in _ARRAY_KEYS}
             for name, figures in json.loads(text).items()
         }
     except (AttributeError, LookupError, TypeError, ValueError) as error:
-        remedy = "Give a file that save_statistics wrote"
-        raise ArgumentError(f"{path}: does not hold statistics", remedy=remedy) from error
+        raise ArgumentError(
+            f"{path}: the file does not hold statistics",
+            remedy="Pass a file that was written by save_statistics(store.statistics(), path)",
+        ) from error
 
 
 def normalize(batch: Mapping[str, Array], statistics: Mapping[str, Mapping[str, Any]]) -> Sample:
-    """The batch with `(values - mean) / std` for each field that has statistics, as float32.
+    """Return a batch with its floating-point fields and images scaled to `(values - mean) / std`.
 
-    Next observations and goals follow their observations. Values that never vary become 0.
-    Flags and whole numbers other than images, such as discrete actions and text, are left alone,
-    and so is `discount`.
+    Next observations and goals use the statistics of the observation. Where the standard deviation
+    is 1e-8 or less, only the mean is subtracted, so a value that never varies becomes 0.
+
+    These are left unchanged: fields without statistics, "discount", flags, and integers other than
+    uint8 images, such as discrete actions and the codes of text.
+
+    Args:
+        batch: A dict of NumPy arrays, such as a batch of sequences or transitions. It is not
+            modified. Its images need a leading axis, for the batch or for time.
+        statistics: What `Store.statistics` or `load_statistics` returned.
+
+    Returns:
+        A new dict with the same keys, in which the normalised fields are float32.
+
+    Raises:
+        ReplayError: If no field of the batch has statistics, or if one that has is not a NumPy
+            array or does not match their shape.
     """
     if not isinstance(batch, Mapping) or not isinstance(statistics, Mapping):
-        raise ArgumentTypeError("normalize takes a batch, and what Store.statistics gave.")
-    goals = [key.removeprefix(f"{STEPS_TO}/") for key in batch if is_under(key, STEPS_TO)]
-    names: dict[str, str] = {}
-    for key in batch.keys() - {"discount"}:
-        group = next((g for g in ("next_observation", *goals) if is_under(key, g)), None)
-        name = key if group is None else "observation" + key.removeprefix(group)
-        names |= {key: name} if name in statistics else {}
+        raise ArgumentTypeError(
+            f"normalize needs two dicts, but was given {type(batch).__name__} and "
+            f"{type(statistics).__name__}",
+            remedy="Call it like normalize(batch, store.statistics())",
+        )
+    names = _statistics_names(batch, statistics)
     if not names:
-        cause = f"The statistics are of {', '.join(statistics)}, and the batch has none of those"
-        raise ArgumentError(cause, remedy="Pass all that Store.statistics gave")
+        known = list_some([short_repr(name) for name in statistics]) or "nothing"
+        keys = list_some([short_repr(key) for key in batch]) or "nothing"
+        raise ArgumentError(
+            f"No field of the batch has statistics: the batch has {keys}, but the statistics are "
+            f"for {known}",
+            remedy="Pass the whole dict that store.statistics() returns, and make sure that it "
+            "includes the batch's fields",
+        )
     result = dict(batch)
     for key, name in names.items():
-        if not isinstance(values := batch[key], np.ndarray):
-            raise ArgumentTypeError(f"{key!r} is no NumPy array. Normalize before making tensors.")
-        mean, std = (np.asarray(statistics[name][each]) for each in ("mean", "std"))
+        values = batch[key]
+        if not isinstance(values, np.ndarray):
+            raise ArgumentTypeError(
+                f"The batch's {key!r} is of type {type(values).__name__}, not a NumPy array",
+                remedy="Call normalize before you convert the batch to tensors",
+            )
+        mean = np.asarray(statistics[name]["mean"])
+        std = np.asarray(statistics[name]["std"])
         # Any other field has at most two more axes than its statistics: batch and time.
         is_image = values.dtype == np.uint8 and values.ndim - mean.ndim > 2
         if values.dtype.kind != "f" and not is_image:
@@ -81,64 +132,97 @@ def normalize(batch: Mapping[str, Array], statistics: Mapping[str, Mapping[str, 
         if values.shape[values.ndim - mean.ndim :] != mean.shape:
             if values.shape[-3:-2] != mean.shape:
                 raise ArgumentError(
-                    f"{key!r} has the shape {values.shape}, and its statistics {mean.shape}",
-                    remedy="Use the statistics of a store with the same fields",
+                    f"The batch's {key!r} has the shape {values.shape}, which does not match the "
+                    f"shape {mean.shape} of its statistics",
+                    remedy="Use statistics from a store whose field has the same shape, and call "
+                    "normalize before you reshape the batch",
                 )
-            mean, std = mean[:, None, None], std[:, None, None]  # channels come first
-        exact = np.result_type(values.dtype, np.float32)
-        centred = np.subtract(values, mean.astype(exact), dtype=exact)
-        scaled = centred / np.where(std > _LEAST_STD, std, 1).astype(exact)
+            mean, std = mean[:, None, None], std[:, None, None]  # the image's channels come first
+        dtype = np.result_type(values.dtype, np.float32)
+        centred = np.subtract(values, mean.astype(dtype), dtype=dtype)
+        scaled = centred / np.where(std > _MIN_STD, std, 1).astype(dtype)
         result[key] = scaled.astype(np.float32, copy=False)
     return result
 
 
+def _statistics_names(batch: Mapping[str, Array], statistics: Mapping[str, Any]) -> dict[str, str]:
+    """Return the field whose statistics apply to each key of a batch. Other keys are omitted."""
+    goals = [key.removeprefix(f"{STEPS_TO}/") for key in batch if is_under(key, STEPS_TO)]
+    observation_groups = ("next_observation", *goals)
+    names = {}
+    for key in batch.keys() - {"discount"}:
+        name = key
+        for group in observation_groups:
+            if is_under(key, group):
+                name = "observation" + key.removeprefix(group)
+                break
+        if name in statistics:
+            names[key] = name
+    return names
+
+
 def field_statistics(index: EpisodeIndex, name: str) -> dict[str, Any]:
+    """Return the statistics of one stored field over these episodes. See `Store.statistics`."""
     column = index.snapshot.steps[name]
     if column.dtype.kind == "c":
-        raise ArgumentError(f"{name!r} is complex, so it has no order. Name the other fields.")
+        raise ArgumentError(
+            f"The field {name!r} holds complex numbers, which have no extremes or quantiles",
+            remedy="Name only the other fields, as in store.statistics(fields=[...])",
+        )
     row_shape = column.array.row_shape
-    pooled = image_axes(row_shape, column.dtype) or ()
-    shape = tuple(size for axis, size in enumerate(row_shape) if axis not in pooled)
+    # An image has one value for each channel, so its pixels are treated like more steps.
+    pixel_axes = image_axes(row_shape, column.dtype) or ()
+    shape = tuple(size for axis, size in enumerate(row_shape) if axis not in pixel_axes)
     width = math.prod(shape)
     count = int(index.lengths.sum()) * math.prod(row_shape) // width
-    to_front = [axis + 1 for axis in pooled], range(1, len(pooled) + 1)
-    tables = (np.moveaxis(block, *to_front).reshape(-1, width) for block in _blocks(index, column))
+    old_axes = [axis + 1 for axis in pixel_axes]
+    new_axes = range(1, len(pixel_axes) + 1)
+    tables = (
+        np.moveaxis(block, old_axes, new_axes).reshape(-1, width)
+        for block in _blocks(index, column)
+    )
     with np.errstate(invalid="ignore"):
         if column.dtype.itemsize == 1 and width <= 1024:
-            figures, estimated = _from_histograms(tables, column.dtype, width), False
+            figures = _from_histograms(tables, column.dtype, width)
+            is_estimated = False
         else:
-            kept = max(1, SAMPLE_BYTES // (width * column.dtype.itemsize))
-            figures, estimated = _from_moments(tables, count, kept), count > kept
+            max_rows = max(1, SAMPLE_BYTES // (width * column.dtype.itemsize))
+            figures = _from_moments(tables, count, max_rows)
+            is_estimated = count > max_rows
     shaped = {key: np.asarray(values, np.float64).reshape(shape) for key, values in figures.items()}
-    return {**shaped, "count": count, "quantiles_estimated": estimated}
+    return {**shaped, "count": count, "quantiles_estimated": is_estimated}
 
 
 def _blocks(index: EpisodeIndex, column: Column) -> Iterator[Array]:
-    """The subset's rows, with neighbouring episodes read together."""
-    starts, stops = index.starts, index.starts + index.lengths
-    apart = starts[1:] != stops[:-1]
-    step = max(1, _BLOCK_VALUES // math.prod(column.array.row_shape))
-    for start, stop in zip(starts[np.r_[True, apart]], stops[np.r_[apart, True]], strict=True):
-        for first in range(start, stop, step):
-            yield column.copy(first, min(first + step, int(stop)))
+    """Yield the episodes' rows in blocks. Episodes that are adjacent on disk are read together."""
+    stops = index.starts + index.lengths
+    has_gap = index.starts[1:] != stops[:-1]
+    run_starts = index.starts[np.r_[True, has_gap]]
+    run_stops = stops[np.r_[has_gap, True]]
+    block_rows = max(1, _BLOCK_VALUES // math.prod(column.array.row_shape))
+    for start, stop in zip(run_starts, run_stops, strict=True):
+        for first in range(start, stop, block_rows):
+            yield column.copy(first, min(first + block_rows, int(stop)))
 
 
 def _from_histograms(tables: Iterator[Array], dtype: np.dtype[Any], width: int) -> dict[str, Array]:
-    """Exact figures for one-byte values, however many there are."""
+    """Return exact statistics for each column of one-byte values, by counting each value."""
     counts = np.zeros((width, 256), np.int64)
     for table in tables:
         for channel, values in enumerate(table.view(np.uint8).T):
             counts[channel] += np.bincount(values, minlength=256)
     levels = np.arange(256, dtype=np.float64)
     if dtype == np.int8:
-        counts, levels = np.roll(counts, 128, axis=1), levels - 128
+        counts = np.roll(counts, 128, axis=1)
+        levels = levels - 128
     total = int(counts[0].sum())
-    below = counts.cumsum(axis=1)
+    cumulative = counts.cumsum(axis=1)
     mean = (counts * levels).sum(axis=1) / total
 
     def quantile(share: float) -> Array:
         rank = share * (total - 1)
-        low, high = (levels[(below <= r).sum(axis=1)] for r in (math.floor(rank), math.ceil(rank)))
+        low = levels[(cumulative <= math.floor(rank)).sum(axis=1)]
+        high = levels[(cumulative <= math.ceil(rank)).sum(axis=1)]
         value: Array = low + (high - low) * (rank % 1)
         return value
 
@@ -147,39 +231,49 @@ def _from_histograms(tables: Iterator[Array], dtype: np.dtype[Any], width: int) 
     return {"mean": mean, "std": std, **{key: quantile(share) for key, share in shares.items()}}
 
 
-def _from_moments(tables: Iterator[Array], count: int, kept: int) -> dict[str, Array]:
-    """Exact moments and extremes, with the quantiles of at most `kept` rows.
+def _from_moments(tables: Iterator[Array], count: int, max_rows: int) -> dict[str, Array]:
+    """Return each column's exact mean, std and extremes, and quantiles of up to `max_rows` rows.
 
-    Past that, one row is taken from each run of equally many, at places that follow no period.
+    `tables` have `count` rows in all. If that is more than `max_rows`, the rows are divided into
+    equal runs, and one is kept from each. Its offset varies, so that periodic data causes no bias.
     """
-    stride = -(-count // kept)
-    seen, pieces = 0, []
+    stride = -(-count // max_rows)
+    done = 0
+    kept = []
     mean = squares = total = np.zeros(1)
-    least, most = np.array([np.inf]), np.array([-np.inf])
+    minimum = np.array([np.inf])
+    maximum = np.array([-np.inf])
     for table in tables:
-        values, size = table.astype(np.float64), len(table)
-        # Chan's update, which stays accurate where the mean dwarfs the spread.
+        values = table.astype(np.float64)
+        size = len(table)
+        # This is Chan's update, which stays accurate even if the mean is far larger than the std.
         block_total = sum_rows(values)
-        total, block_mean = total + block_total, block_total / size
+        total = total + block_total
+        block_mean = block_total / size
         shift = block_mean - mean
         squares = squares + sum_rows((values - block_mean) ** 2)
-        squares += shift**2 * (seen * size / (seen + size))
-        mean = mean + shift * (size / (seen + size))
-        least, most = np.minimum(least, values.min(axis=0)), np.maximum(most, values.max(axis=0))
+        squares += shift**2 * (done * size / (done + size))
+        mean = mean + shift * (size / (done + size))
+        minimum = np.minimum(minimum, values.min(axis=0))
+        maximum = np.maximum(maximum, values.max(axis=0))
         if stride > 1:
-            runs = np.arange(seen // stride, (seen + size - 1) // stride + 1, dtype=np.int64)
-            rows = runs * stride + ((runs + 1) * _GOLDEN_RATIO % 1 * stride).astype(np.int64) - seen
+            runs = np.arange(done // stride, (done + size - 1) // stride + 1, dtype=np.int64)
+            offsets = ((runs + 1) * _GOLDEN_RATIO % 1 * stride).astype(np.int64)
+            rows = runs * stride + offsets - done
             table = table[rows[(rows >= 0) & (rows < size)]]
         if len(table):
-            pieces.append(table)
-        seen += size
+            kept.append(table)
+        done += size
     shares = list(QUANTILES.values())
-    late_import("numpy.ma")  # which np.quantile would import with no care for forks
-    width, step = len(mean), max(1, _BLOCK_VALUES * stride // count)
+    late_import("numpy.ma")  # otherwise np.quantile imports it, which is not safe during a fork
+    width = len(mean)
+    # Only a few columns at a time are converted to float64, to bound the memory.
+    block_columns = max(1, _BLOCK_VALUES * stride // count)
     quantiles = np.empty((len(shares), width))
-    for first in range(0, width, step):
-        sample = np.concatenate([p[:, first : first + step] for p in pieces], dtype=np.float64)
-        quantiles[:, first : first + step] = np.quantile(sample, shares, 0, overwrite_input=True)
+    for first in range(0, width, block_columns):
+        columns = slice(first, first + block_columns)
+        sample = np.concatenate([table[:, columns] for table in kept], dtype=np.float64)
+        quantiles[:, columns] = np.quantile(sample, shares, 0, overwrite_input=True)
     mean = np.where(np.isfinite(mean), mean, total / count)  # the update turns infinity into NaN
-    figures = {"mean": mean, "std": np.sqrt(squares / count), "min": least, "max": most}
+    figures = {"mean": mean, "std": np.sqrt(squares / count), "min": minimum, "max": maximum}
     return figures | dict(zip(QUANTILES, quantiles, strict=True))

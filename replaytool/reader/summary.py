@@ -1,4 +1,8 @@
-"""The figures that `stats` shows. None of them needs a step to be read."""
+"""The overview of a store that `Store.summary` returns and `replaytool stats` prints.
+
+It is built from the store's manifest and its tables of episodes. No step is read, so it is fast
+however large the store is. For the means and quantiles of fields, see `statistics`.
+"""
 
 import json
 import math
@@ -17,7 +21,9 @@ _BINS = 16
 
 
 def summary(index: EpisodeIndex, episodes: bool) -> dict[str, Any]:
-    snapshot, num_steps = index.snapshot, int(index.lengths.sum())
+    """Return the overview as JSON values. If `episodes` is true, it also lists each episode."""
+    snapshot = index.snapshot
+    num_steps = int(index.lengths.sum())
     fps = snapshot.manifest.fps
     fields = {}
     for name, field in snapshot.fields.items():
@@ -35,7 +41,7 @@ def summary(index: EpisodeIndex, episodes: bool) -> dict[str, Any]:
             "codec": field.codec,
             "disk_bytes": sum(snapshot.disk_bytes[path] for path in paths),
         }
-    return {
+    result = {
         "path": str(snapshot.path),
         "format_version": snapshot.manifest.version,
         "num_episodes": len(index),
@@ -48,21 +54,26 @@ def summary(index: EpisodeIndex, episodes: bool) -> dict[str, Any]:
         "endings": {
             name: int((index.endings == code).sum()) for code, name in ENDING_NAMES.items()
         },
-        "metadata": _finite(snapshot.tables.description.metadata),
+        "metadata": _strict_json(snapshot.tables.description.metadata),
         "fields": fields,
         "conversions": snapshot.tables.lines(CONVERSION_LOG),
-        **({"episodes": _episode_rows(index)} if episodes else {}),
     }
+    if episodes:
+        result["episodes"] = _episode_summaries(index)
+    return result
 
 
-def _finite(metadata: Mapping[str, Any]) -> Any:
-    """JSON has no infinity, which many a space has for a bound."""
+def _strict_json(metadata: Mapping[str, Any]) -> Any:
+    """Return `metadata` with None in place of infinity and NaN.
+
+    JSON has neither, but the bounds of a Gymnasium space are often infinite.
+    """
     return json.loads(json.dumps(metadata), parse_constant=lambda name: None)
 
 
-def _episode_rows(index: EpisodeIndex) -> list[dict[str, Any]]:
+def _episode_summaries(index: EpisodeIndex) -> list[dict[str, Any]]:
+    """Return each episode's id, number of steps, total reward and ending."""
     has_reward = "reward" in index.snapshot.steps
-    columns = index.ids, index.lengths.tolist(), index.returns.tolist(), index.endings.tolist()
     return [
         {
             "id": episode_id,
@@ -70,21 +81,29 @@ def _episode_rows(index: EpisodeIndex) -> list[dict[str, Any]]:
             "total_reward": total if has_reward and math.isfinite(total) else None,
             "ending": ENDING_NAMES.get(ending, "unfinished"),
         }
-        for episode_id, length, total, ending in zip(*columns, strict=True)
+        for episode_id, length, total, ending in zip(
+            index.ids,
+            index.lengths.tolist(),
+            index.returns.tolist(),
+            index.endings.tolist(),
+            strict=True,
+        )
     ]
 
 
 def _distribution(values: Array) -> dict[str, Any] | None:
-    values = values[np.abs(values) < 1e300]  # finite, and still so when added up
+    """Return the extremes, median, mean and histogram of the finite values, or None if none is."""
+    values = values[np.abs(values) < 1e300]  # so that their sum is finite too
     if not len(values):
         return None
-    late_import("numpy.ma")  # which np.median would import with no care for forks
-    least, most = values.min().item(), values.max().item()
-    bins = ((values - least) / ((most - least) or 1) * _BINS).astype(np.int64).clip(0, _BINS - 1)
+    late_import("numpy.ma")  # otherwise np.median imports it, which is not safe during a fork
+    minimum, maximum = values.min().item(), values.max().item()
+    extent = (maximum - minimum) or 1
+    bins = ((values - minimum) / extent * _BINS).astype(np.int64).clip(0, _BINS - 1)
     return {
-        "min": least,
+        "min": minimum,
         "median": float(np.median(values)),
         "mean": float(sum_rows(values) / len(values)),
-        "max": most,
-        "histogram": np.bincount(bins, minlength=_BINS if most > least else 1).tolist(),
+        "max": maximum,
+        "histogram": np.bincount(bins, minlength=_BINS if maximum > minimum else 1).tolist(),
     }

@@ -1,4 +1,8 @@
-"""Drawing samples with replacement, in proportion to their weights."""
+"""Weighted sampling with replacement, for the `weights` argument of `batches`.
+
+The user gives a weight for each step or for each episode. `Weights` turns those into a probability
+for each sequence or transition, and draws samples reproducibly from the seed.
+"""
 
 import zlib
 
@@ -7,61 +11,84 @@ import numpy.typing as npt
 
 from replaytool.errors import ArgumentError, ArgumentTypeError
 from replaytool.fields import Array
-from replaytool.reader.order import below, draws
+from replaytool.reader.order import random_below, random_draws
 from replaytool.reader.search import Ranges
 from replaytool.reader.windows import Starts
+from replaytool.wording import counted
 
-_BLOCK = 1 << 18
+_BLOCK_SAMPLES = 1 << 18
 
 
 def checked_weights(weights: npt.ArrayLike) -> Array:
-    """A copy, so that the order cannot change under a loop."""
+    """Check a `weights` argument, and return it as a new float64 array.
+
+    It is a copy, so that changing the original cannot change the order in the middle of a loop.
+    """
     try:
         values = np.asarray(weights).astype(np.float64, casting="same_kind")
     except (RuntimeError, TypeError, ValueError) as error:
-        raise ArgumentTypeError(f"weights must be an array of real numbers ({error}).") from error
+        raise ArgumentTypeError(
+            f"weights cannot be read as an array of real numbers ({error!s:.200})",
+            remedy="Pass a list or a NumPy array of numbers",
+        ) from error
     if values.ndim != 1:
-        raise ArgumentError(f"weights has the shape {values.shape}. Give it one axis.")
-    if len(odd := np.flatnonzero(~np.isfinite(values) | (values < 0))):
-        raise ArgumentError(f"weights[{odd[0]}] is {values[odd[0]]}. Give finite ones, from 0 up.")
+        raise ArgumentError(
+            f"weights has the shape {values.shape}, but must have exactly one axis",
+            remedy="Pass a flat list or array",
+        )
+    invalid = np.flatnonzero(~np.isfinite(values) | (values < 0))
+    if len(invalid):
+        raise ArgumentError(
+            f"weights[{invalid[0]}] is {values[invalid[0]]}",
+            remedy="Make every weight finite and at least 0",
+        )
     return values
 
 
 class Weights:
-    """`values` has one for each step, which a sample takes from its first real one, or episode."""
+    """A probability distribution over the samples of a dataset.
+
+    `values` has a weight for each step or for each episode. A sample has the weight of its first
+    step that is not padding, or that of its episode. `checksum` stands for them in a saved state.
+    """
 
     def __init__(self, starts: Starts, weights: npt.ArrayLike) -> None:
         self.values = values = checked_weights(weights)
         self.checksum = zlib.crc32(values.data)
-        self._starts, index = starts, starts.index
-        self._counts = None
+        self._starts = starts
+        self._samples_per_episode = None
+        index = starts.index
+        num_steps = int(index.lengths.sum())
         if len(values) == len(index):
-            self._counts = np.diff(starts.ranges.stops, prepend=0)
-            shares = values / (values.max() or 1) * self._counts
-        elif len(values) == (steps := int(index.lengths.sum())):
+            # Drawing an episode and then a sample in it avoids a table of all the samples.
+            self._samples_per_episode = np.diff(starts.ranges.stops, prepend=0)
+            shares = values / (values.max() or 1) * self._samples_per_episode
+        elif len(values) == num_steps:
             shares = np.empty(starts.count)
-            for first in range(0, starts.count, _BLOCK):
-                episodes, rows = starts.locate(
-                    np.arange(first, min(first + _BLOCK, starts.count), dtype=np.int64)
-                )
+            for first in range(0, starts.count, _BLOCK_SAMPLES):
+                stop = min(first + _BLOCK_SAMPLES, starts.count)
+                episodes, rows = starts.locate(np.arange(first, stop, dtype=np.int64))
                 rows = np.maximum(rows, index.starts[episodes]) + index.shifts[episodes]
-                shares[first : first + _BLOCK] = values[rows]
+                shares[first:stop] = values[rows]
         else:
             raise ArgumentError(
-                f"There are {len(values):,} weights. Give one for each of the {steps:,} steps, as "
-                f"in store.array(...), or for each of the {len(index):,} episodes."
+                f"weights has {counted(len(values), 'value')}, but the store or subset has "
+                f"{counted(num_steps, 'step')} in {counted(len(index), 'episode')}",
+                remedy="Pass one weight for each step, in the order of store.array(...), or one "
+                "for each episode",
             )
         if not shares.any():
             raise ArgumentError(
-                "Every sample has the weight 0. Give at least one a greater weight."
+                "Every sample has the weight 0, so none can be drawn",
+                remedy="Give a weight above 0 to a step or an episode in which a sample starts",
             )
         self._ranges = Ranges.of_weights(shares)
 
     def draw(self, positions: Array, *key: object) -> Array:
-        """The numbers of the samples at these places of an epoch."""
-        found = self._ranges.find(draws(positions, *key, "weights"))
-        if self._counts is None:
+        """Return the numbers of the samples that are drawn at these positions of an epoch."""
+        found = self._ranges.find(random_draws(positions, *key, "weights"))
+        if self._samples_per_episode is None:
             return found
-        within = below(self._counts.take(found), positions, *key, "steps")
+        within = random_below(self._samples_per_episode.take(found), positions, *key, "steps")
         numbers: Array = self._starts.ranges.stops.take(found) - 1 - within
         return numbers
