@@ -1,4 +1,4 @@
-"""The buffers that libraries save, against what those libraries say that they hold."""
+"""Replay buffers that libraries saved, compared with what those libraries read from them."""
 
 import gzip
 import json
@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 from expectations import check_field, check_reading, ending
-from helpers import lengths, notes, values
+from helpers import lengths, message, values
 
 from replaytool import ReplayError, convert, open_store
 
@@ -39,22 +39,23 @@ def test_every_entry_of_these_formats_is_tested(expected):
 
 @pytest.mark.parametrize("is_named", [False, True])
 @pytest.mark.parametrize("path", ENTRIES)
-def test_the_right_reading(collections, expected, converted, path, is_named):
+def test_the_store_has_the_expected_values(collections, expected, converted, path, is_named):
     store = converted(collections / path, format=ENTRIES[path] if is_named else None)
     assert store.conversions[0]["sources"][0]["format"] == ENTRIES[path]
     check_reading(store, expected[path])
 
 
 def test_scaled_actions_come_with_their_bounds(collections, expected, converted):
-    store = converted(collections / (path := "generated/sb3/sac_pendulum_3envs_wrapped.pkl"))
+    path = "generated/sb3/sac_pendulum_3envs_wrapped.pkl"
+    store = converted(collections / path)
     low, high = (np.array(store.episodes[0].metadata[f"action_{end}"]) for end in ("low", "high"))
     true = low + (values(store, "action") + 1) / 2 * (high - low)
     assert true.sum() == pytest.approx(expected[path]["action_sum_in_environment_units"], rel=1e-5)
-    assert "scaled to [-1, 1]" in notes(store)
+    assert "action_low" in message(store, "stable-baselines-scaled-actions")
 
 
 def test_a_checkpoint_names_the_files_that_it_lacks(collections, expected, out):
-    with pytest.raises(ReplayError, match=r"lacks '\$store\$_observation_ckpt"):
+    with pytest.raises(ReplayError, match=r"'\$store\$_observation_ckpt.*--fields.*'observation'"):
         convert(collections / PARTIAL, out)
     convert(collections / PARTIAL, out, fields=["action", "reward"])
     store, truth = open_store(out), expected[PARTIAL]
@@ -66,7 +67,7 @@ def test_a_checkpoint_names_the_files_that_it_lacks(collections, expected, out):
         check_field(store, name, field)
 
 
-def test_dopamines_frames_stream(tmp_path, out):
+def test_dopamines_frames_are_streamed(tmp_path, out):
     capacity = 30_000
     arrays = {
         "$store$_observation": np.zeros((capacity, 84, 84), np.uint8),
@@ -89,6 +90,19 @@ def test_dopamines_frames_stream(tmp_path, out):
     assert peak < arrays["$store$_observation"].nbytes / 3
 
 
+def test_fields_is_not_suggested_for_a_file_that_is_always_needed(collections, tmp_path, out):
+    source = tmp_path / "copy"
+    shutil.copytree(
+        collections / "generated/dopamine/checkpoints",
+        source,
+        ignore=shutil.ignore_patterns("add_count_ckpt.6.gz"),
+        copy_function=shutil.copyfile,
+    )
+    with pytest.raises(ReplayError, match="'add_count_ckpt.6.gz'") as caught:
+        convert(source, out)
+    assert "--fields" not in str(caught.value)
+
+
 def test_a_cut_off_checkpoint_is_named(collections, tmp_path, out):
     source = tmp_path / "copy"
     shutil.copytree(
@@ -96,14 +110,14 @@ def test_a_cut_off_checkpoint_is_named(collections, tmp_path, out):
     )
     path = source / "$store$_observation_ckpt.6.gz"
     path.write_bytes(path.read_bytes()[:-200])
-    with pytest.raises(ReplayError, match="observation_ckpt.6.gz: cut off"):
+    with pytest.raises(ReplayError, match="observation_ckpt.6.gz: .*cut off"):
         convert(source, out)
 
 
 def test_an_older_layout_of_d3rlpy_is_refused(tmp_path, out):
     with h5py.File(path := tmp_path / "buffer.h5", "w") as file:
         file.update(columns=[b"actions"], num_episodes=0, version="2.0")
-    with pytest.raises(ReplayError, match="version '2.0' of d3rlpy's layout"):
+    with pytest.raises(ReplayError, match="buffer.h5: .*'2.0'.*'2.1'"):
         convert(path, out)
 
 
@@ -140,7 +154,7 @@ def test_a_part_filled_buffer_without_next_observations(tmp_path, converted):
     }
 
 
-def test_six_items_whose_last_is_no_flag(tmp_path, converted):
+def test_a_sixth_tuple_item_that_is_not_a_flag_becomes_an_info(tmp_path, converted):
     steps = [(np.full(2, t), t % 2, 1.0, np.full(2, t + 1), t == 5, -0.7) for t in range(6)]
     (path := tmp_path / "steps.pkl").write_bytes(pickle.dumps(steps))
     [episode] = converted(path).episodes

@@ -1,4 +1,4 @@
-"""The robot collections of the corpus, against the values that their own loaders give."""
+"""The corpus's robot datasets, compared with the values that their own loaders give."""
 
 import json
 import shutil
@@ -7,7 +7,7 @@ import h5py
 import numpy as np
 import pytest
 from expectations import check_reading
-from helpers import cli, contents, lengths, mostly_slow, notes, total, values
+from helpers import cli, codes, contents, lengths, message, mostly_slow, total, values
 from numpy.testing import assert_array_equal
 
 from replaytool import ReplayError, convert, open_store
@@ -48,7 +48,7 @@ def test_every_entry_of_these_formats_is_tested(expected):
 
 
 @pytest.mark.parametrize("path", mostly_slow(ENTRIES, 4))
-def test_the_right_reading(collections, expected, converted, path):
+def test_the_store_has_the_expected_values(collections, expected, converted, path):
     truth, store = expected[path], converted(collections / path)
     assert store.conversions[0]["sources"][0]["format"] == truth["format"].split("-")[0]
     check_reading(store, truth)
@@ -56,7 +56,7 @@ def test_the_right_reading(collections, expected, converted, path):
         assert set(values(store, "info/task")) == {truth["task"]}
     if "last_row" in truth:
         other = {"real": "filler", "filler": "real"}[truth["last_row"]]
-        assert f"--option last_row={other}" in notes(store)
+        assert f"--option last_row={other}" in message(store, f"rlds-last-row-{truth['last_row']}")
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,7 @@ def test_the_right_reading(collections, expected, converted, path):
 @pytest.mark.slow
 def test_the_commands_with_jpeg(collections, out, path):
     source = collections / path
-    shaping = ["--resize", "48x64", "--skip-bad"] * ("lerobot" in path)
+    shaping = ["--resize", "48x64", "--skip-bad"] if "lerobot" in path else []
     assert cli("convert", source, out, "--codec", "jpeg", "-j2", *shaping).exit_code == 0
     assert "jpeg" in cli("stats", out).output
     assert cli("verify", out, "--against", source, "-j1").exit_code == 0
@@ -95,7 +95,7 @@ def stored_files(store, name):
 def test_a_sources_own_jpeg_files_are_kept(collections, converted, path, options):
     source = collections / path
     kept, raw = converted(source, codec="jpeg", options=options), converted(source, options=options)
-    assert contents(kept) == contents(raw) and "PSNR" not in notes(kept)
+    assert contents(kept) == contents(raw) and "lossy-jpeg" not in codes(kept)
     everything = b"".join(p.read_bytes() for p in source.rglob("*") if p.is_file())
     cameras = [name for name, field in kept.fields.items() if field.codec != "raw"]
     assert {kept.fields[name].codec for name in cameras} == {"jpeg"}
@@ -107,20 +107,24 @@ def test_a_sources_own_jpeg_files_are_kept(collections, converted, path, options
 )
 def test_a_quality_or_a_size_encodes_them_again(collections, converted, options, codec):
     store = converted(collections / "generated/rlds/droid_like", **{"codec": "jpeg"} | options)
-    assert store.fields["observation/wrist_image_left"].codec == codec and "PSNR" in notes(store)
+    assert store.fields["observation/wrist_image_left"].codec == codec and "lossy-jpeg" in codes(
+        store
+    )
 
 
 def test_array_record_is_refused_by_name(collections, out):
-    with pytest.raises(ReplayError, match="array_record-00000-of-00001: is ArrayRecord"):
+    with pytest.raises(ReplayError, match="array_record-00000-of-00001: .*ArrayRecord"):
         convert(collections / ARRAY_RECORD, out)
 
 
 def test_alohas_colours(collections, converted):
     name, source = "observation/images/cam_high", collections / ALOHA
-    usual, told = converted(source), converted(source, options={"channels": "rgb"})
-    assert_array_equal(values(usual, name), values(told, name)[..., ::-1])
-    assert "--option channels=rgb" in usual.conversions[0]["warnings"][0]
-    assert told.conversions[0]["warnings"] == []
+    usual = converted(source)
+    as_rgb = converted(source, options={"channels": "rgb"})
+    assert_array_equal(values(usual, name), values(as_rgb, name)[..., ::-1])
+    assert "--option channels=rgb" in message(usual, "aloha-channels-swapped")
+    assert len(usual.conversions[0]["warnings"]) == 1
+    assert as_rgb.conversions[0]["warnings"] == []
     lossy = converted(source, codec="jpeg")
     assert lossy.fields[name].codec == "jpeg:90"
     assert np.abs(values(lossy, name).astype(int) - values(usual, name)).mean() < 3
@@ -164,7 +168,7 @@ def test_a_bad_frame_is_found_while_converting(copy_of, out, codec, row, lost):
         data[: np.flatnonzero(data)[-1] + 1][lost] = 0
         frames[row] = data
     options = {"codec": codec, "options": {"channels": "rgb"}}
-    with pytest.raises(ReplayError, match=f"episode_1.hdf5: image {row} of '.*cam_low' is "):
+    with pytest.raises(ReplayError, match=f"episode_1.hdf5: .*image {row} of '.*cam_low'"):
         convert(source, out, **options)
     assert convert(source, out, skip_bad=True, **options).num_episodes == 1
 
@@ -174,7 +178,7 @@ def test_libero_as_stored(collections, expected, converted):
     truth = expected[LIBERO]["as_stored"]
     assert lengths(store) == truth["lengths"]
     assert total(store, "action") == pytest.approx(truth["action_sum"])
-    assert "--option rows=shifted" in notes(store)
+    assert "--option rows=shifted" in message(store, "libero-rows-as-stored")
 
 
 def test_liberos_states_go_with_the_observations(collections, converted):
@@ -204,30 +208,31 @@ def test_libero_without_joints_is_shifted_with_a_warning(tmp_path, converted):
     assert (episode["observation/x"].tolist(), episode["action"].tolist()) == ([1, 3, 6], [2, 3, 4])
     assert episode.final_observation["observation/x"] == 10
     assert store.fields["info/task"].categories == ["open it"]
-    assert "--option rows=as_stored" in store.conversions[0]["warnings"][0]
+    assert "--option rows=as_stored" in message(store, "libero-rows-shifted")
+    assert len(store.conversions[0]["warnings"]) == 1
 
 
-def test_maniskills_description_is_metadata_and_must_fit(copy_of, converted, out):
+def test_maniskills_description_is_metadata_and_must_match(copy_of, converted, out):
     folder = copy_of("samples/maniskill/pickcube")
     metadata = converted(folder).episodes[1].metadata
     assert (metadata["env_id"], metadata["episode_id"]) == ("PickCube-v1", 1)
     stated = json.loads((folder / "trajectory.json").read_bytes())
     stated["episodes"][1]["elapsed_steps"] = 7
     (folder / "trajectory.json").write_text(json.dumps(stated))
-    with pytest.raises(ReplayError, match="traj_1: has 50 steps, and its JSON file states 7"):
+    with pytest.raises(ReplayError, match="traj_1: .*50 steps.*'elapsed_steps'.* 7"):
         convert(folder, out)
 
 
 def test_maniskills_replays_of_one_file_are_not_merged(copy_of, out):
     folder = copy_of("samples/maniskill/pickcube")
     shutil.copy(folder / "trajectory.h5", folder / "trajectory.state.pd_joint_pos.physx_cpu.h5")
-    with pytest.raises(ReplayError, match="are replayed in trajectory.*--include"):
+    with pytest.raises(ReplayError, match="trajectory.state.pd_joint_pos.*--include"):
         convert(folder, out)
     assert convert(folder, out, include="trajectory/*").num_episodes == 2
     assert read_manifest(out).version == 1
 
 
-def test_a_jpeg_file_with_spare_bytes_is_decoded_and_not_kept(collections, copy_of, converted):
+def test_a_jpeg_file_with_extra_bytes_is_decoded_and_not_kept(collections, copy_of, converted):
     with h5py.File((source := copy_of(ALOHA)) / "episode_1.hdf5", "r+") as file:
         cameras = file["observations/images"]
         files = [row.tobytes().rstrip(b"\0") for row in cameras.pop("cam_low")]
@@ -247,10 +252,10 @@ def test_alohas_attributes_and_an_empty_first_frame(copy_of, converted, out):
     assert (
         store.episodes[0].metadata.items() >= {"robot": "viper", "rate": 50, "home": [1, 2]}.items()
     )
-    assert "Left out 'big'" in notes(store)
+    assert "'big'" in message(store, "left-out")
     with h5py.File(path, "r+") as file:
         cameras = file["observations/images"]
         files = [row.tobytes().rstrip(b"\0") for row in cameras.pop("cam_low")]
         cameras["cam_low"] = np.array([b"", *files[1:]])
-    with pytest.raises(ReplayError, match="image 0 of '.*cam_low' is not a JPEG"):
+    with pytest.raises(ReplayError, match="image 0 of '.*cam_low'.*JPEG.*--fields"):
         convert(path, out)

@@ -1,4 +1,4 @@
-"""Minari, D4RL, robomimic, diffusion_policy and LeRobot."""
+"""Converting the corpus's Minari, D4RL, robomimic, diffusion_policy and LeRobot datasets."""
 
 import json
 import shutil
@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from helpers import contents, lengths, notes, total, values
+from helpers import contents, lengths, message, total, values
 from numpy.testing import assert_allclose, assert_array_equal
 
 from replaytool import ReplayError, convert, create_store, open_store
@@ -33,8 +33,8 @@ def expected(datasets):
 def copied(datasets, tmp_path):
     def copy(path):
         target = shutil.copytree(datasets / path, tmp_path / path.rpartition("/")[2])
-        for each in [target, *target.rglob("*")]:
-            each.chmod(each.stat().st_mode | stat.S_IWUSR)
+        for entry in [target, *target.rglob("*")]:
+            entry.chmod(entry.stat().st_mode | stat.S_IWUSR)
         return target
 
     return copy
@@ -58,7 +58,7 @@ def field_of(key):
 
 @pytest.mark.parametrize("kind", ["minari", "d4rl", "robomimic", "diffusion_policy", "lerobot"])
 @pytest.mark.slow
-def test_every_data_set_agrees_with_its_librarys_reading(datasets, expected, converted, kind):
+def test_every_dataset_matches_what_its_library_reads(datasets, expected, converted, kind):
     paths = [path for path in expected if f"/{kind}/" in path]
     assert paths
     for path in paths:
@@ -73,7 +73,7 @@ def test_every_data_set_agrees_with_its_librarys_reading(datasets, expected, con
         if truth["reward_sum"] is None:
             assert "reward" not in store.fields
         else:
-            assert sum(each.total_reward for each in store.episodes) == pytest.approx(
+            assert sum(episode.total_reward for episode in store.episodes) == pytest.approx(
                 truth["reward_sum"]
             ), path
         for key, stated_sum in truth.get(
@@ -85,19 +85,22 @@ def test_every_data_set_agrees_with_its_librarys_reading(datasets, expected, con
         assert total(store, "action") == pytest.approx(sum(truth["action_sums"].values())), path
         if kind == "minari":
             assert (
-                sum(each.terminated for each in store.episodes) == truth["terminated_episodes"]
+                sum(episode.terminated for episode in store.episodes)
+                == truth["terminated_episodes"]
             ), path
-            assert sum(each.truncated for each in store.episodes) == truth["truncated_episodes"], (
-                path
-            )
-            assert all(each.final_observation for each in store.episodes)
+            assert (
+                sum(episode.truncated for episode in store.episodes) == truth["truncated_episodes"]
+            ), path
+            assert all(episode.final_observation for episode in store.episodes)
         if kind == "d4rl" and "antmaze" not in path:
-            assert sum(each.terminated for each in store.episodes) == truth["terminal_rows"], path
+            assert (
+                sum(episode.terminated for episode in store.episodes) == truth["terminal_rows"]
+            ), path
 
 
 @pytest.mark.parametrize("name", ["cartpole", "dictimage"])
 @pytest.mark.slow
-def test_minaris_three_payloads_agree(datasets, copied, converted, name):
+def test_minaris_three_storage_formats_agree(datasets, copied, converted, name):
     hdf5, arrow = (
         converted(datasets / f"generated/minari/{name}/{kind}-v0") for kind in ("hdf5", "arrow")
     )
@@ -130,10 +133,10 @@ def test_minari_with_missing_or_odd_episodes(copied, converted, out):
     folder = copied("generated/minari/cartpole/hdf5-v0")
     with h5py.File(folder / "data/main_data.hdf5", "a") as file:
         del file["episode_3/actions"], file["episode_11"]
-        seen = file["episode_0/observations"][:-1]
+        observations = file["episode_0/observations"][:-1]
         del file["episode_0/observations"]
-        file["episode_0/observations"] = seen
-    with pytest.raises(ReplayError, match="states 12 episodes, and only 11 are there"):
+        file["episode_0/observations"] = observations
+    with pytest.raises(ReplayError, match="metadata.json: .*12 episodes.* 11"):
         convert(folder, out)
     store = converted(folder, skip_bad=True)
     assert store.num_episodes == 10 and store.episodes[0].final_observation is None
@@ -143,7 +146,7 @@ def test_minari_with_missing_or_odd_episodes(copied, converted, out):
 def test_d4rl_says_its_rule_and_offers_the_other(datasets, converted, monkeypatch):
     path = datasets / "samples/d4rl/antmaze-medium-diverse-v0.hdf5"
     store = converted(path)
-    assert "timeouts only" in notes(store) and "--split-on both" in notes(store)
+    assert "--split-on both" in message(store, "guessed-split-on-timeouts")
     assert values(store, "info/terminal").sum() == 3
     assert lengths(converted(path, split_on="both")) == [65, 1, 1]
     hopper = converted(datasets / "samples/d4rl/hopper_medium-v2.hdf5")
@@ -182,7 +185,7 @@ def test_hdf5_reads_nothing_outside_its_file(flat, tmp_path, out, kind):
             file.create_dataset(
                 "infos/x", (10,), "i8", external=[(str(tmp_path / "secret"), 0, 80)]
             )
-    with pytest.raises(ReplayError, match="refused.*not followed"):
+    with pytest.raises(ReplayError, match="flat.hdf5: .*'(infos/)?x'.*not followed"):
         convert(flat, out, split_on="terminals")
 
 
@@ -200,7 +203,7 @@ def test_robomimic_masks_become_metadata(datasets, tmp_path, converted):
             {"env_name": "Lift", "env_kwargs": {"control_freq": 20}}
         )
     store = converted(path)
-    assert [each.metadata["masks"] for each in store.episodes] == [["all"], ["all", "train"]]
+    assert [episode.metadata["masks"] for episode in store.episodes] == [["all"], ["all", "train"]]
     assert store.fps == 20 and values(store, "info/done").sum() == 10
 
 
@@ -209,15 +212,15 @@ def test_diffusion_policy_zipped_or_partly_there(datasets, copied, tmp_path, con
     archive = shutil.make_archive(str(folder), "zip", folder)
     assert contents(converted(archive)) == contents(converted(datasets / PUSHT))
     (folder / "data/state/3.0").write_bytes((folder / "data/state/3.0").read_bytes()[:-20])
-    with pytest.raises(ReplayError, match="state.3.0: cut off"):
+    with pytest.raises(ReplayError, match="state.3.0: .*cut off"):
         convert(folder, out)
     (folder / "data/action/1.0").unlink()
-    with pytest.raises(ReplayError, match="action.1.0: missing"):
+    with pytest.raises(ReplayError, match="action.1.0: .*missing"):
         convert(folder, out)
     assert converted(folder, skip_bad=True).num_episodes == 202
     meta = folder / "data/state/.zarray"
     meta.write_text(json.dumps(json.loads(meta.read_bytes()) | {"filters": [{"id": "pickle"}]}))
-    with pytest.raises(ReplayError, match="needs the codec 'pickle'"):
+    with pytest.raises(ReplayError, match="codec 'pickle'"):
         convert(folder, out)
 
 
@@ -285,7 +288,7 @@ def test_a_partial_lerobot_download_says_what_is_missing(datasets, expected, con
     path = "samples/lerobot/v21_g1_partial"
     with pytest.raises(
         ReplayError,
-        match="99 of 100 episodes lack files, namely data/chunk-000/episode_000000.parquet",
+        match="99 of 100 episodes.*data/chunk-000/episode_000000.parquet",
     ):
         convert(datasets / path, out)
     [episode] = converted(datasets / path, skip_bad=True, fields="observation/images").episodes
@@ -299,20 +302,24 @@ def test_a_partial_lerobot_download_says_what_is_missing(datasets, expected, con
 
 
 @pytest.mark.parametrize(
-    ("change", "message"),
+    ("change", "pattern"),
     [
-        ({"data_path": "../outside/{episode_index}.parquet"}, "leads outside"),
-        ({"video_path": "/etc/{video_key}"}, "leads outside"),
-        ({"data_path": "{episode_index.__class__}"}, "unknown placeholder"),
-        ({"data_path": "{episode_index:999999999d}"}, "unknown placeholder"),
-        ({"storage_format": "lance"}, "stored as 'lance'"),
-        ({"total_episodes": 4}, "states 4 episodes"),
+        (
+            {"data_path": "../outside/{episode_index}.parquet"},
+            "'../outside/0.parquet'.*outside.*'data_path'",
+        ),
+        ({"video_path": "/etc/{video_key}"}, "'/etc/.*outside.*'video_path'"),
+        ({"data_path": "{episode_index.__class__}"}, "__class__.*placeholder.*'data_path'"),
+        ({"data_path": "{episode_index:999999999d}"}, "999999999d.*placeholder.*'data_path'"),
+        ({"storage_format": "lance"}, "'lance'.*Parquet"),
+        ({"total_episodes": 4}, "4 episodes.*meta/episodes.* 3"),
+        ({"codebase_version": "v1.6"}, "'v1.6'.*v2"),
     ],
 )
-def test_lerobot_metadata_is_not_trusted(copied, out, change, message):
+def test_lerobot_metadata_is_not_trusted(copied, out, change, pattern):
     info = copied("generated/lerobot/v21") / "meta/info.json"
     info.write_text(json.dumps(json.loads(info.read_bytes()) | change))
-    with pytest.raises(ReplayError, match=f"info.json: .*{message}"):
+    with pytest.raises(ReplayError, match=f"info.json: .*{pattern}"):
         convert(info.parents[1], out)
 
 
@@ -321,6 +328,6 @@ def test_a_lerobot_clone_without_lfs(copied, converted, out):
     next(folder.rglob("episode_000001.mp4")).write_text(
         "version https://git-lfs.github.com/spec/v1\n"
     )
-    with pytest.raises(ReplayError, match="episode_000001.mp4: a Git LFS pointer"):
+    with pytest.raises(ReplayError, match="episode_000001.mp4: .*Git LFS pointer"):
         convert(folder, out)
     assert lengths(converted(folder, skip_bad=True)) == [12, 17]

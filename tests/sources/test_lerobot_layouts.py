@@ -1,4 +1,4 @@
-"""LeRobot data sets as recorders and converters really leave them, built here."""
+"""LeRobot datasets, built here with the quirks that recorders and converters really produce."""
 
 import io
 import json
@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from helpers import lengths, mostly_slow, notes, values
+from helpers import codes, lengths, message, mostly_slow, values
 from PIL import Image
 
 from replaytool import ReplayError, convert
@@ -24,7 +24,10 @@ def save(path, columns):
 
 @pytest.fixture
 def build(tmp_path):
-    """A version 3 set. Each episode is its timestamps; `spans` are (from, to) in one video."""
+    """Return a function that writes a version 3 dataset.
+
+    Each episode is given as its timestamps. `spans` are the episodes' (from, to) in one video.
+    """
     root = tmp_path / "set"
 
     def write(episodes, spans=(), files=None, listed=None, columns=None, features=None, **info):
@@ -59,7 +62,7 @@ def build(tmp_path):
 
 
 def film(root, count, fps=10, pix_fmt="yuv420p", rotation=0, more=()):
-    """Frame n is flat grey 6n. Key frames are rare, and frames are decoded out of order."""
+    """Write a video whose frame n is grey 6n, with few key frames and out-of-order decoding."""
     with av.open(root / "a.mp4", "w") as container:
         options = {
             "g": "7",
@@ -88,6 +91,7 @@ def tag_as_turned(path, degrees):
 
 
 def shown(store):
+    """Return the numbers of the video frames in each episode."""
     means = [each["observation/image"].mean(axis=(1, 2, 3)) for each in store.episodes]
     return [np.rint(each / 6).astype(int).tolist() for each in means]
 
@@ -107,41 +111,46 @@ def test_an_episode_may_start_at_any_frame(build, converted, first, fps, more):
 
 
 @pytest.mark.parametrize(
-    ("stamps", "frames", "fps", "expected", "told"),
+    ("stamps", "frames", "fps", "expected", "code"),
     [
-        (times(4) + 0.5, 12, 10, [5, 6, 7, 8], "picked by timestamp"),
-        (times(4), 12, 20, [0, 2, 4, 6], "picked by timestamp"),
-        (times(4) + 0.01, 12, 30, [0, 3, 6, 9], "picked by timestamp"),
-        ([0, 0.1, 0.4, 0.5], 12, 10, [0, 1, 4, 5], "picked by timestamp"),
-        ([0, 0.13, 0.27, 0.38], 5, 10, [0, 1, 2, 3], "timestamps stray"),
-        (times(4) + 9000, 4, 10, [0, 1, 2, 3], "timestamps stray"),
-        ([0, 0.103, 0.402, 0.499], 8, 10, [0, 1, 4, 5], "picked by timestamp"),
-        (times(4) + 9000, 5, 10, [0, 1, 2, 3], "timestamps stray"),
-        (times(4), 6, 10, [0, 1, 2, 3], "which no row shows: 2"),
+        (times(4) + 0.5, 12, 10, [5, 6, 7, 8], "lerobot-frames-by-timestamp"),
+        (times(4), 12, 20, [0, 2, 4, 6], "lerobot-frames-by-timestamp"),
+        (times(4) + 0.01, 12, 30, [0, 3, 6, 9], "lerobot-frames-by-timestamp"),
+        ([0, 0.1, 0.4, 0.5], 12, 10, [0, 1, 4, 5], "lerobot-frames-by-timestamp"),
+        ([0, 0.13, 0.27, 0.38], 5, 10, [0, 1, 2, 3], "lerobot-frames-in-order"),
+        (times(4) + 9000, 4, 10, [0, 1, 2, 3], "lerobot-frames-in-order"),
+        ([0, 0.103, 0.402, 0.499], 8, 10, [0, 1, 4, 5], "lerobot-frames-by-timestamp"),
+        (times(4) + 9000, 5, 10, [0, 1, 2, 3], "lerobot-frames-in-order"),
+        (times(4), 6, 10, [0, 1, 2, 3], "lerobot-unused-frames"),
     ],
 )
-def test_timestamps_pick_the_frames(build, converted, stamps, frames, fps, expected, told):
+def test_timestamps_pick_the_frames(build, converted, stamps, frames, fps, expected, code):
     store = converted(film(build([stamps], [(0, frames / fps)]), frames, fps))
-    assert shown(store) == [expected] and told in notes(store)
+    assert shown(store) == [expected] and code in codes(store)
+    assert codes(store).get("lerobot-unused-frames", 0) == frames - len(stamps)
 
 
-def test_timestamps_that_fit_no_frames_are_refused(build, out):
-    with pytest.raises(ReplayError, match="timestamps do not fit the 12 frames"):
+def test_timestamps_that_match_no_frames_are_refused(build, out):
+    with pytest.raises(ReplayError, match="12 frames.*4 rows.*'timestamp'"):
         convert(film(build([times(4) + 5], [(0, 1.2)]), 12), out)
 
 
 def test_an_episode_never_ends_on_the_next_ones_frames(build, converted, out):
     root = film(build([times(5), times(3)], [(0, 0.4), (0.4, 0.7)]), 7)
-    with pytest.raises(ReplayError, match="episode 0: its video span has 4 frames for 5 rows"):
+    with pytest.raises(ReplayError, match="episode 0: .*4 frames.*5 rows"):
         convert(root, out)
     assert shown(converted(root, skip_bad=True)) == [[4, 5, 6]]
 
 
 @pytest.mark.parametrize(
-    ("how", "told"), [({"rotation": 90}, "turned by 90"), ({"pix_fmt": "yuv420p10le"}, "10 bits")]
+    ("how", "code", "fact"),
+    [
+        ({"rotation": 90}, "video-rotation-ignored", "90"),
+        ({"pix_fmt": "yuv420p10le"}, "video-depth-reduced", "10"),
+    ],
 )
-def test_what_a_player_would_show_otherwise_is_mentioned(build, converted, how, told):
-    assert told in notes(converted(film(build([times(3)], [(0, 0.3)]), 3, **how)))
+def test_rotated_and_deep_videos_are_mentioned(build, converted, how, code, fact):
+    assert fact in message(converted(film(build([times(3)], [(0, 0.3)]), 3, **how)), code)
 
 
 def test_done_is_an_ending_only_with_success_and_no_column_hides_another(build, converted):
@@ -150,12 +159,13 @@ def test_done_is_an_ending_only_with_success_and_no_column_hides_another(build, 
     assert [each.ending for each in store.episodes] == ["terminated", "unfinished", "unfinished"]
     assert values(store, "info/next.success").tolist() == flags["next.success"]
     assert values(store, "info/success").tolist() == [False, False, True]
-    assert "'next.success' is stored as 'info/next.success'" in notes(store)
+    assert "'info/next.success'" in message(store, "field-name-taken")
+    assert codes(store)["lerobot-done-without-success"] == 1
 
 
 def test_an_episode_is_found_in_another_file_than_is_listed(build, converted):
     store = converted(build([times(2), times(3), times(1)], files=[0, 1, 1], listed=[0, 0, 1]))
-    assert lengths(store) == [2, 3, 1] and "another data file" in notes(store)
+    assert lengths(store) == [2, 3, 1] and codes(store)["lerobot-wrong-data-file"] == 1
 
 
 def test_depth_images_are_read_from_tiff(build, converted):
@@ -168,19 +178,22 @@ def test_depth_images_are_read_from_tiff(build, converted):
 
 
 @pytest.mark.parametrize(
-    ("info", "message"),
+    ("info", "pattern"),
     [
-        ({"features": {"speed": {"dtype": "float32", "shape": [1]}}}, "lacks the column 'speed'"),
-        ({"features": {"timestamp": {}}}, "lacks 'dtype'"),
-        ({"fps": "ten"}, "not laid out as"),
-        ({"data_path": "{video_key}"}, "needs video_key"),
+        (
+            {"features": {"speed": {"dtype": "float32", "shape": [1]}}},
+            "'speed'.*info.json.*--fields",
+        ),
+        ({"features": {"timestamp": {}}}, "info.json: .*'dtype'"),
+        ({"fps": "ten"}, "info.json: .*'ten'"),
+        ({"data_path": "{video_key}"}, "video_key.*'data_path'"),
     ],
 )
-def test_odd_metadata_is_named_and_not_called_damage(build, out, info, message):
+def test_odd_metadata_is_named_and_not_called_damage(build, out, info, pattern):
     root = build([times(2)])
     stated = json.loads((root / "meta/info.json").read_bytes())
     (root / "meta/info.json").write_text(json.dumps(stated | info))
-    with pytest.raises(ReplayError, match=message) as caught:
+    with pytest.raises(ReplayError, match=pattern) as caught:
         convert(root, out)
     assert "Download" not in str(caught.value)
 
@@ -189,5 +202,16 @@ def test_what_meta_does_not_list_is_mentioned(build, converted):
     root = build([times(2)])
     rows = {"episode_index": [0, 0, 5], "frame_index": [0, 1, 0], "timestamp": [0, 0.1, 0]}
     save(root / "data/0/0.parquet", rows | {"next.reward": [0, 1, 2]})
-    told = notes(converted(root))
-    assert "Left out 'next.reward'" in told and "Left out 'episode_5'" in told
+    left_out = message(converted(root), "left-out")
+    assert "'next.reward'" in left_out and "'episode_5'" in left_out
+
+
+def test_fields_is_suggested_only_if_it_can_replace_a_missing_file(build, converted, out):
+    root = build([times(2), times(2)], [(0, 0.2), (0.2, 0.4)])
+    with pytest.raises(ReplayError, match="2 of 2 episodes.*a.mp4.*--fields"):
+        convert(root, out)
+    assert lengths(converted(root, fields="info/timestamp")) == [2, 2]
+    (root / "data/0/0.parquet").unlink()
+    with pytest.raises(ReplayError, match="2 of 2 episodes.*0.parquet") as caught:
+        convert(root, out)
+    assert "--fields" not in str(caught.value)

@@ -1,4 +1,4 @@
-"""RLDS folders that the tests write with the protobuf library, whole and in every broken state."""
+"""RLDS folders that the tests write with the protobuf library, intact or broken in many ways."""
 
 import gzip
 import json
@@ -10,7 +10,7 @@ import google_crc32c
 import numpy as np
 import pytest
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
-from helpers import assert_identical, contents, lengths, notes, values
+from helpers import assert_identical, codes, contents, lengths, values
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
@@ -139,13 +139,13 @@ def test_values_are_those_that_protobuf_wrote(tmp_path_factory, data, rows, pack
     assert [store.fields["info/words"].categories[code] for code in episode["info/words"]] == words
 
 
-def test_the_last_row_is_decided_for_the_whole_data_set(tmp_path, converted):
+def test_the_last_row_is_decided_for_the_whole_dataset(tmp_path, converted):
     source = write_rlds(tmp_path / "toy", [[walk(0), walk(1)], [walk(2, last_action=5)]])
     assert lengths(converted(source)) == [4, 4, 4]
     assert lengths(converted(source, include="*_0")) == [4]
-    told = converted(source, options={"last_row": "filler"})
-    assert lengths(told) == [3, 3, 3] and "though not zero: 1" in notes(told)
-    assert told.episodes[2].final_observation["observation"] == 203
+    explicit = converted(source, options={"last_row": "filler"})
+    assert lengths(explicit) == [3, 3, 3] and codes(explicit)["rlds-nonzero-last-row"] == 1
+    assert explicit.episodes[2].final_observation["observation"] == 203
 
 
 def test_filler_rows_can_be_kept(source, converted):
@@ -159,21 +159,19 @@ def test_filler_rows_can_be_kept(source, converted):
 def test_a_real_last_row_that_the_sample_missed_stops_the_run(tmp_path, out, monkeypatch):
     monkeypatch.setattr(last_row, "_SAMPLED_EPISODES", 2)
     source = write_rlds(tmp_path / "toy", [[walk(0), walk(1), walk(2, last_action=5)]])
-    with pytest.raises(ReplayError, match="episode_2' has an action.*last_row=real"):
+    with pytest.raises(ReplayError, match="episode_2'.*last_row=real"):
         convert(source, out, skip_bad=True)
 
 
 def test_an_episode_of_only_filler_is_counted(tmp_path, converted):
     store = converted(write_rlds(tmp_path / "toy", [[walk(0), walk(1, rows=1)]]))
-    assert lengths(store) == [3] and "as they have no step: 1" in notes(store)
+    assert lengths(store) == [3] and codes(store)["empty-episodes"] == 1
 
 
 def test_a_few_shards_now_and_the_rest_later(source, tmp_path, out, converted):
     whole = contents(converted(source))
     shard(source, 1).rename(tmp_path / "aside")
-    with pytest.raises(
-        ReplayError, match="lacks 1 of its 3 shards, with 2 of its 6.*00001.*--skip-bad"
-    ):
+    with pytest.raises(ReplayError, match="1 of its 3 shards.*00001.*2 of its 6.*--skip-bad"):
         convert(source, out)
     assert convert(source, out, include="*_[014]", dry_run=True).num_episodes == 3
     assert len(convert(source, out, skip_bad=True).skipped) == 1 and ids(out) == [0, 1, 4, 5]
@@ -186,15 +184,15 @@ def test_a_few_shards_now_and_the_rest_later(source, tmp_path, out, converted):
     ("change", "cause", "left"),
     [
         (lambda data: data[:-9], "ends inside a record", [2]),
-        (lambda data: data[: len(record(walk(2)))], "holds 1 episode, and .* lists 2", [2]),
-        (lambda data: data + record(walk(9)), "holds 3 episodes, and .* lists 2", [2, 3]),
+        (lambda data: data[: len(record(walk(2)))], "1 episode, .*dataset_info.json.* 2", [2]),
+        (lambda data: data + record(walk(9)), "3 episodes, .*dataset_info.json.* 2", [2, 3]),
         (lambda data: data.replace(b"\1\2\3\0", b"\1\2\3\7", 1), "record 0: .*checksum", [3]),
-        (lambda data: b"\1" + data[1:], "no record starts at byte 0", []),
-        (lambda data: b"", "an empty file", []),
-        (lambda data: b"<html>403</html>", "an error page", []),
+        (lambda data: b"\1" + data[1:], "record.*byte 0", []),
+        (lambda data: b"", "empty", []),
+        (lambda data: b"<html>403</html>", "error page", []),
     ],
 )
-def test_a_damaged_shard_costs_only_its_own_episodes(source, out, change, cause, left):
+def test_a_damaged_shard_loses_only_its_own_episodes(source, out, change, cause, left):
     shard(source, 1).write_bytes(change(shard(source, 1).read_bytes()))
     with pytest.raises(ReplayError, match=f"00001-of-00003.*{cause}"):
         convert(source, out)
@@ -210,39 +208,45 @@ def restate(source, **changes):
 
 def test_a_shard_written_after_the_last_description_is_read(source, out):
     restate(source, shardLengths=["2", "2"])
-    assert "does not list" in convert(source, out).warnings[0] and ids(out) == list(range(6))
+    assert codes(convert(source, out))["rlds-unlisted-shards"] == 1 and ids(out) == list(range(6))
 
 
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"filepathTemplate": "{DATASET.__class__}-{SHARD_INDEX}"}, "is not understood"),
-        ({"filepathTemplate": "../toy/toy-train.tfrecord-{SHARD_X_OF_Y}"}, "is not named as any"),
-        ({"shardLengths": ["2", "2", str(10**15)]}, "holds 2 episodes"),
-        ({"shardLengths": ["two"]}, "is not laid out as"),
+        (
+            {"filepathTemplate": "{DATASET.__class__}-{SHARD_INDEX}"},
+            "'filepathTemplate'.*__class__",
+        ),
+        (
+            {"filepathTemplate": "../toy/toy-train.tfrecord-{SHARD_X_OF_Y}"},
+            "00000-of-00003: .*dataset_info.json.*'toy'",
+        ),
+        ({"shardLengths": ["2", "2", str(10**15)]}, "2 episodes.*1,000,000,000,000,000"),
+        ({"shardLengths": ["two"]}, "dataset_info.json: .*'two'"),
     ],
 )
-def test_a_description_that_does_not_fit(source, out, changes, cause):
+def test_dataset_info_that_does_not_match_the_shards(source, out, changes, cause):
     restate(source, **changes)
     with pytest.raises(ReplayError, match=cause):
         convert(source, out)
 
 
-@pytest.mark.parametrize(("dtype", "cause"), [("int8", "cannot hold"), ("float32", "another kind")])
-def test_features_that_do_not_fit(tmp_path, out, dtype, cause):
-    with pytest.raises(ReplayError, match=f"steps/observation.*{cause}.*says {dtype}"):
+@pytest.mark.parametrize(("dtype", "cause"), [("int8", "cannot hold"), ("float32", "integers")])
+def test_features_that_do_not_match_the_records(tmp_path, out, dtype, cause):
+    with pytest.raises(ReplayError, match=f"steps/observation.*{cause}.*features.json.*{dtype}"):
         convert(write_rlds(tmp_path / "toy", [[walk(3)]], observation=dtype), out)
 
 
-def test_look_alikes_are_named(source, tmp_path, out):
-    with pytest.raises(ReplayError, match="cannot be read without dataset_info.json"):
+def test_files_that_only_resemble_rlds_get_specific_errors(source, tmp_path, out):
+    with pytest.raises(ReplayError, match="00000-of-00003: .*dataset_info.json.*features.json"):
         convert(shard(source, 0), out)
     (folder := tmp_path / "own").mkdir()
     (folder / "run_1-00000-of-00100").write_bytes(gzip.compress(record(walk(0))))
     with pytest.raises(ReplayError, match="gzipped TFRecord"):
         convert(folder, out)
     (source / "features.json").write_text('{"featuresDict": {"features": {"label": {"text": {}}}}}')
-    with pytest.raises(ReplayError, match="is not RLDS"):
+    with pytest.raises(ReplayError, match="features.json: .*'steps'.*RLDS"):
         convert(source, out)
 
 
@@ -263,7 +267,7 @@ def test_a_long_record_is_never_held_whole(tmp_path, out):
     assert peak < steps["observation"].nbytes / 2
 
 
-def test_zero_rewards_make_no_filler_where_the_action_cannot_be_read(tmp_path, converted):
+def test_zero_rewards_do_not_imply_filler_if_the_action_cannot_be_read(tmp_path, converted):
     source = write_rlds(
         tmp_path / "toy", [[walk(0, last_action=7) | {"reward": np.zeros(4, "f4")}]]
     )

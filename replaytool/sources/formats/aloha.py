@@ -1,7 +1,14 @@
-"""ALOHA and ACT: an HDF5 file for each episode, with raw or JPEG cameras."""
+"""The `aloha` format: robot demonstrations from ALOHA and ACT, in one HDF5 file per episode.
 
-from collections.abc import Iterator, Sequence
+A file has `action`, `observations/qpos` and other observations, each with one row per step. Cameras
+are under `observations/images/`, as raw pixels or as one JPEG file per row, padded with zeros.
+ALOHA's recorder saves JPEG files with red and blue swapped, so they are swapped back unless
+`--option channels=rgb` is given. There is no final observation, and no flag for the ending.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +19,7 @@ from replaytool.sources.decoders.rows import AnyRows, Rows, length_of, steps, un
 from replaytool.sources.errors import MalformedError
 from replaytool.sources.files import File
 from replaytool.sources.naming import as_columns, as_metadata, field_for, left_out
+from replaytool.wording import short_repr
 
 _NAMES = {
     "observations": "observation",
@@ -19,16 +27,14 @@ _NAMES = {
     "reward": "reward",
     "rewards": "reward",
 }
-# Its rows follow a list of cameras that is not saved. A JPEG file shows its own end.
-_LENGTHS = "compress_len"
-_EXCHANGED = (
-    "Red and blue were exchanged, since ALOHA's recorder saves its JPEG files so. Check the "
-    "colours with `replaytool show`. If they are wrong, pass --option channels=rgb"
-)
-_UNCHANGED = "Red and blue are as in the JPEG files. ALOHA's own need --option channels=bgr"
+# This array is ignored, because its rows follow an order of cameras that the file does not record.
+# It is not needed either, because a JPEG file marks its own end.
+_JPEG_LENGTHS = "compress_len"
+_LEAVE_OUT_CAMERA = "Record the episode again, or leave out this camera with --fields"
 
 
 def find(files: Sequence[File], options: Options) -> Found:
+    """Yield a task for each HDF5 file that has `action` and `observations/qpos`."""
     for file in with_root_keys(files, {"action", "observations"}.issubset, bool(options.format)):
         yield from or_broken(_task(file, options), [file], file.stem)
 
@@ -43,67 +49,113 @@ def _task(file: File, options: Options) -> Found:
 
 
 def read(file: File, options: Options) -> Iterator[Event]:
+    """Yield the events of the file's one episode."""
     with open_hdf5(file) as root:
-        arrays = leaves(root, skip=(_LENGTHS,))
+        arrays = leaves(root, skip=(_JPEG_LENGTHS,))
         length = length_of(arrays["observations/qpos"])
-        wanted, beside = {}, {}
+        preferred = {}
+        per_episode = {}
         for key, rows in arrays.items():
             name = field_for(key, _NAMES)
             if length_of(rows) == length:
-                wanted[key] = name
+                preferred[key] = name
             elif key.partition("/")[0] not in _NAMES or not rows.shape:
-                beside[key] = rows
+                per_episode[key] = rows
             elif options.needs(name):
                 raise unequal_rows(arrays)
-        stored, renamed = as_columns(arrays, wanted)
-        told = options.switch("channels")
+        stored, rename_notes = as_columns(arrays, preferred)
         columns = {
-            name: _column(name, rows, options) if options.needs(name) else rows
+            name: _decode_if_images(name, rows, options) if options.needs(name) else rows
             for name, rows in stored.items()
         }
-        if any(isinstance(r, images.Images) and r.shape[3:] == (3,) for r in columns.values()):
-            yield Note(_UNCHANGED if told == "rgb" else _EXCHANGED, warning=not told)
-        elif told:
-            yield Note(
-                "--option channels has no effect, as no colour camera is compressed", warning=True
+        yield from _colour_notes(columns, options.switch("channels"))
+        metadata, metadata_notes = _metadata(root.attrs, per_episode)
+        yield from (*arrays.notes, *rename_notes, *metadata_notes)
+        if file.location.name.startswith("mirror_episode_"):
+            advice = "To leave out such copies, pass --exclude '*mirror_*'"
+            yield Note.counted(
+                "aloha-mirrored-episodes",
+                1,
+                f"episode is a mirrored copy of a recording. {advice}",
+                f"episodes are mirrored copies of recordings. {advice}",
             )
-        stated = {name: root.attrs[name] for name in names_in(root.attrs) if name != "compress"}
-        texts = {key: value for key, value in stated.items() if isinstance(value, str | bytes)}
-        others = {key: np.asarray(value) for key, value in stated.items() if key not in texts}
-        small, aside = as_metadata(beside)
-        numbers, _ = as_metadata(others)
-        aside += left_out(others.keys() - numbers.keys(), "attributes that metadata cannot hold")
-        yield from (*arrays.notes, *renamed, *aside)
-        is_mirrored = file.location.name.startswith("mirror_episode_")
-        yield Note(
-            "Mirrored copies of episodes, which --exclude '*mirror_*' leaves out", is_mirrored
-        )
         yield from steps(file.stem, columns, 0, length)
-        yield End(file.stem, metadata=small | numbers | texts)
+        yield End(file.stem, metadata=metadata)
 
 
-def _column(name: str, rows: Rows, options: Options) -> AnyRows:
-    """Whether a camera is compressed shows in its rows. The file's attribute may be wrong."""
-    is_padded = rows.dtype == np.uint8 and len(rows.shape) == 2
-    if not length_of(rows) or not (is_padded or (rows.dtype.kind in "OS" and not rows.shape[1:])):
+def _colour_notes(columns: Mapping[str, AnyRows], channels: str | None) -> Iterator[Note]:
+    """Yield a note on whether red and blue are swapped. `channels` is the option, if given."""
+    has_compressed_colour = any(
+        isinstance(rows, images.Images) and rows.shape[3:] == (3,) for rows in columns.values()
+    )
+    if has_compressed_colour and channels == "rgb":
+        yield Note(
+            "Red and blue were kept as they are in the JPEG files. Files from ALOHA's own "
+            "recorder have them swapped, and need --option channels=bgr",
+            code="aloha-channels-kept",
+            detail=True,
+        )
+    elif has_compressed_colour:
+        yield Note(
+            "Red and blue were swapped, because ALOHA's recorder saves its JPEG files in BGR "
+            "order. Check the colours with `replaytool show`. If they are wrong, pass "
+            "--option channels=rgb",
+            warning=not channels,
+            code="aloha-channels-swapped",
+        )
+    elif channels:
+        yield Note(
+            "--option channels had no effect, because it applies only to colour cameras that are "
+            "stored as image files. You can leave it out",
+            warning=True,
+            code="aloha-channels-unused",
+        )
+
+
+def _metadata(attributes: Any, arrays: Mapping[str, Rows]) -> tuple[dict[str, Any], list[Note]]:
+    """Return metadata from the file's attributes and its per-episode arrays, with notes."""
+    values = {name: attributes[name] for name in names_in(attributes) if name != "compress"}
+    texts = {key: value for key, value in values.items() if isinstance(value, str | bytes)}
+    others = {key: np.asarray(value) for key, value in values.items() if key not in texts}
+    small_arrays, notes = as_metadata(arrays)
+    numbers, _ = as_metadata(others)
+    notes += left_out(
+        others.keys() - numbers.keys(),
+        "only attributes that are text or small numeric arrays become episode metadata",
+    )
+    return small_arrays | numbers | texts, notes
+
+
+def _decode_if_images(name: str, rows: Rows, options: Options) -> AnyRows:
+    """Wrap an array that has an image file in each row, so that slicing it gives pixels.
+
+    Other arrays are returned unchanged. The first row decides, because the file's `compress`
+    attribute may be wrong.
+    """
+    is_padded_bytes = rows.dtype == np.uint8 and len(rows.shape) == 2
+    is_strings = rows.dtype.kind in "OS" and not rows.shape[1:]
+    if not length_of(rows) or not (is_padded_bytes or is_strings):
         return rows
 
-    def files(some: slice) -> list[bytes]:
-        return [bytes(row).rstrip(b"\0") for row in rows[some]]
+    def files(wanted: slice) -> list[bytes]:
+        return [bytes(row).rstrip(b"\0") for row in rows[wanted]]
 
     first = files(slice(1))[0] if isinstance(rows[:1][0], bytes | np.ndarray) else b""
     if not first.startswith((images.JPEG_MAGIC, images.PNG_MAGIC)):
         is_path = first.lower().endswith((b".jpg", b".jpeg", b".png"))
         if name.startswith("observation/images/") and not is_path:
-            raise MalformedError(f"image 0 of {name!r} is not a JPEG file")
+            cause = f"image 0 of {short_repr(name)} is not a JPEG or PNG file"
+            raise MalformedError(cause, _LEAVE_OUT_CAMERA)
         return rows
     try:
         shape, dtype = images.layout_of(first, "show")
     except (OSError, SyntaxError) as error:
-        raise MalformedError(f"image 0 of {name!r} is not a whole PNG or JPEG file") from error
-    other, is_bgr = partial(images.decode, extra="show"), options.switch("channels") != "rgb"
+        cause = f"image 0 of {short_repr(name)} is not a complete JPEG or PNG file"
+        raise MalformedError(cause, _LEAVE_OUT_CAMERA) from error
+    decode = partial(images.decode, extra="show")
+    is_bgr = options.switch("channels") != "rgb"
     return images.Images(
-        name, (length_of(rows), *shape), dtype, files, other, is_bgr, options.keeps_jpeg
+        name, (length_of(rows), *shape), dtype, files, decode, is_bgr, options.keeps_jpeg
     )
 
 

@@ -1,4 +1,10 @@
-"""d3rlpy 2: an HDF5 file with each episode's number in the names of its arrays."""
+"""The `d3rlpy` format: the HDF5 files that `ReplayBuffer.dump` writes in d3rlpy 2.
+
+The file has no groups. Each array's name ends in its episode's number, as in `observations_3`,
+`actions_3`, `rewards_3` and `terminated_3`; member 1 of a Tuple observation is `observations_3_1`.
+This module regroups the arrays by episode, and passes them to the general reader in
+`sources/plain`. Files from d3rlpy 0 and 1 have another layout, which `d4rl.py` reads.
+"""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -11,33 +17,60 @@ from replaytool.sources.decoders.views import whole
 from replaytool.sources.errors import MalformedError, expecting
 from replaytool.sources.files import File
 from replaytool.sources.plain.reader import Reader, read_hints
+from replaytool.wording import counted, short_repr
 
 _SETTINGS = frozenset({"columns", "num_episodes", "version"})
-_KEY = re.compile(r"(\D+)_(\d+)(?:_(\d+))?")
+_KEY = re.compile(r"(?P<column>\D+)_(?P<episode>\d+)(?:_(?P<member>\d+))?")
+# The layout is known, so the general reader must not guess at padding or at the time axis.
 _AS_STORED = Options(switches=(("filler", "keep"),), time_axis=0)
 
 
+def find(files: Sequence[File], options: Options) -> Found:
+    """Yield tasks only if --format names this format. Otherwise, `glean` finds the files."""
+    if options.format:
+        yield from glean(files, options)
+
+
 def glean(files: Sequence[File], options: Options) -> Found:
+    """Yield a task for each HDF5 file that has `columns`, `num_episodes` and `version`."""
     for file in with_root_keys(files, _SETTINGS.issubset, options.format is not None):
         yield Task(file.name, [file], partial(read, file))
 
 
 def read(file: File) -> Iterator[Event]:
+    """Yield the events of all the episodes in a file."""
     with HDF5.open(file, read_hints(_AS_STORED)) as arrays:
         with expecting("a d3rlpy buffer"):
-            version, count = (whole(arrays[key]).item() for key in ("version", "num_episodes"))
-            version = version.decode() if isinstance(version, bytes) else version
+            version = whole(arrays["version"]).item()
+            num_episodes = whole(arrays["num_episodes"]).item()
+            if isinstance(version, bytes):
+                version = version.decode()
         if version != "2.1":
-            cause = f"is in version {version!r} of d3rlpy's layout, and only 2.1 is known"
-            raise MalformedError(cause, "Load it with d3rlpy, and dump it again")
-        matches = [match for key in arrays if (match := _KEY.fullmatch(key))]
-        if (found := len({match[2] for match in matches})) != count:
-            raise MalformedError(f"counts {count} episodes, and holds {found}")
-        named = {"/".join(filter(None, (f"#{m[2]}", m[1], m[3]))): arrays[m[0]] for m in matches}
-        yield from Reader(named, _AS_STORED).events(file.stem, is_numbered=True)
-    yield Note("d3rlpy saves no final observations, and does not mark time limits")
+            raise MalformedError(
+                f"the file has version {short_repr(version)} of d3rlpy's layout, but only "
+                "'2.1' can be read",
+                "Load it with d3rlpy, and dump it again with a release that writes '2.1'",
+            )
+        matches = [match for match in map(_KEY.fullmatch, arrays) if match]
+        num_found = len({match["episode"] for match in matches})
+        if num_found != num_episodes:
+            raise MalformedError(
+                f"'num_episodes' is {short_repr(num_episodes)}, but the file has arrays for "
+                f"{counted(num_found, 'episode')}"
+            )
+        by_episode = {}
+        for match in matches:
+            path = f"#{match['episode']}/{match['column']}"
+            if match["member"]:
+                path += f"/{match['member']}"
+            by_episode[path] = arrays[match[0]]
+        yield from Reader(by_episode, _AS_STORED).events(file.stem, is_numbered=True)
+    yield Note(
+        "d3rlpy saves no final observations and does not mark time limits, so each episode is "
+        "either terminated or unfinished",
+        code="d3rlpy-endings",
+        detail=True,
+    )
 
 
-FORMAT = Format(
-    "d3rlpy", lambda files, options: glean(files, options) if options.format else (), glean=glean
-)
+FORMAT = Format("d3rlpy", find, glean=glean)

@@ -1,6 +1,13 @@
-"""D4RL: one HDF5 file with all episodes end to end, and flags that may or may not part them.
+"""The `d4rl` format: HDF5 files from the D4RL benchmark, and from d3rlpy 0 and 1.
 
-The files of d3rlpy 0 and 1 look the same, and differ in their flags and rewards.
+A file has all its episodes end to end in `observations`, `actions` and `rewards`. The flags
+`terminals` and `timeouts` usually mark each episode's last row, but not in every environment, so
+`--split-on` can choose which flags count. If there is a `next_observations`, it supplies the final
+observations.
+
+d3rlpy 0 and 1 use the same names, but mark the last rows with `episode_terminals`. In d3rlpy 0,
+each reward is also one row late, and each episode's last row only holds its final observation.
+A file that has these names in some other layout goes to the general reader in `sources/plain`.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,6 +15,7 @@ from functools import partial
 
 import numpy as np
 
+from replaytool.errors import BadReplayError
 from replaytool.fields import Array, is_under
 from replaytool.sources.base import Event, Format, Found, Note, Options, Task, or_broken
 from replaytool.sources.containers import HDF5
@@ -22,14 +30,16 @@ from replaytool.sources.plain import finding, indexes, names, reader
 from replaytool.sources.plain.bundles import Bundle
 
 _NEXT = "next_observations"
-_MARKS = ("terminals", "timeouts", "episode_terminals")
+_FLAGS = ("terminals", "timeouts", "episode_terminals")
 _REQUIRED = {"observations", "actions", "terminals"}
 _NAMES = {"observations": "observation", "actions": "action", "rewards": "reward", "infos": "info"}
-_NOT_STEPS = ("metadata", "virtual")  # though a first dimension in them may match by chance
+# These groups are left out by name, because an array in them may have a row per step by chance.
+_NOT_STEPS = ("metadata", "virtual")
 _D3RLPY_SETTINGS = ("create_mask", "mask_size", "discrete_action", "version")
 
 
 def find(files: Sequence[File], options: Options) -> Found:
+    """Yield a task for each HDF5 file that has `observations`, `actions` and `terminals`."""
     for file in filter(is_hdf5, files):
         yield from or_broken(_task(file, options), [file])
 
@@ -38,107 +48,192 @@ def _task(file: File, options: Options) -> Found:
     if options.format or root_keys(file) >= _REQUIRED:
         with open_hdf5(file) as root:
             arrays = leaves(root, skip=_NOT_STEPS)
-            length, is_own = length_of(arrays["terminals"]), _has_its_layout(arrays, options)
-        if is_own:
+            length = length_of(arrays["terminals"])
+            is_d4rl = _has_d4rl_layout(arrays, options)
+        if is_d4rl:
             yield Task(file.name, [file], partial(read, file, options), steps=length)
         else:
-            own = Bundle(file.stem, {"": file}, HDF5)
-            yield Task(file.name, [file], partial(finding.read, own, options), is_mapped=True)
+            bundle = Bundle(file.stem, {"": file}, HDF5)
+            yield Task(file.name, [file], partial(finding.read, bundle, options), is_mapped=True)
 
 
-def _has_its_layout(arrays: Mapping[str, Rows], options: Options) -> bool:
-    """People use the same three names for layouts of their own."""
-    length, others = length_of(arrays["terminals"]), arrays.keys() - {*_MARKS, *_D3RLPY_SETTINGS}
-    roles = set(map(names.role_of, others))
+def _has_d4rl_layout(arrays: Mapping[str, Rows], options: Options) -> bool:
+    """Return whether the arrays are laid out as in D4RL. People reuse its names in other ways."""
+    length = length_of(arrays["terminals"])
+    roles = {key: names.role_of(key) for key in arrays.keys() - {*_FLAGS, *_D3RLPY_SETTINGS}}
     is_flat = arrays["terminals"].shape[1:] in ((), (1,)) and options.time_axis != 1
-    has_spare = any(length_of(r) > length for k, r in arrays.items() if is_under(k, "observations"))
-    is_split = not arrays.keys().isdisjoint(_MARKS[1:]) or any(map(_is_successor, arrays))
-    has_borders = not roles.isdisjoint((*names.INDEXES, *names.FLAGS))
-    is_ring = any(names.role_of(key) in names.RING and not arrays[key].shape for key in others)
-    ids = (arrays[key] for key in others if names.role_of(key) == "ids")
-    is_tangled = any(rows.shape == (length,) and indexes.take_turns(rows[:]) for rows in ids)
-    is_odd = has_spare or is_ring or is_tangled
-    return is_flat and not is_odd and (is_split or not has_borders)
+    has_final_rows = any(
+        length_of(rows) > length for key, rows in arrays.items() if is_under(key, "observations")
+    )
+    is_ring_buffer = any(
+        role in names.RING and not arrays[key].shape for key, role in roles.items()
+    )
+    episode_ids = (arrays[key] for key, role in roles.items() if role == "ids")
+    is_interleaved = any(
+        rows.shape == (length,) and indexes.take_turns(rows[:]) for rows in episode_ids
+    )
+    if not is_flat or has_final_rows or is_ring_buffer or is_interleaved:
+        return False
+    has_d4rl_boundaries = (
+        "timeouts" in arrays
+        or "episode_terminals" in arrays
+        or any(map(_is_next_observation, arrays))
+    )
+    has_other_boundaries = any(role in (*names.INDEXES, *names.FLAGS) for role in roles.values())
+    return has_d4rl_boundaries or not has_other_boundaries
 
 
 def read(file: File, options: Options) -> Iterator[Event]:
+    """Yield the events of all the episodes in a file."""
     with open_hdf5(file) as root:
         arrays = leaves(root, skip=_NOT_STEPS)
         settings = {key for key in _D3RLPY_SETTINGS if key in arrays and not arrays[key].shape}
-        marks = {key: flags(arrays.take(key)) for key in _MARKS if key in arrays}
-        length = len(marks["terminals"])
-        essential = marks | {key: rows for key, rows in arrays.items() if _is_essential(key)}
+        flag_columns = {key: flags(arrays.take(key)) for key in _FLAGS if key in arrays}
+        length = len(flag_columns["terminals"])
+        essential = flag_columns | {key: rows for key, rows in arrays.items() if _is_essential(key)}
         if any(length_of(rows) != length for rows in essential.values()):
             raise unequal_rows(essential)
-        others = [key for key, rows in arrays.items() if length_of(rows) != length]
-        yield from left_out([*others, *(key for key in _NOT_STEPS if key in root)], "not per step")
-        following = {key: arrays.take(key) for key in list(arrays) if _is_successor(key)}
-        successors = {
-            "observation" + key.removeprefix(_NEXT): rows for key, rows in following.items()
+        not_per_step = [key for key, rows in arrays.items() if length_of(rows) != length]
+        skipped_groups = [key for key in _NOT_STEPS if key in root]
+        yield from left_out(
+            [*not_per_step, *skipped_groups], "only arrays with a row for each step are kept"
+        )
+        next_observations = {
+            "observation" + key.removeprefix(_NEXT): arrays.take(key)
+            for key in list(arrays)
+            if _is_next_observation(key)
         }
-        boundaries, notes, keep_terminals = _borders(file, marks, bool(successors), options)
-        wanted = {key: field_for(key, _NAMES) for key in arrays if key not in others}
+        boundaries, notes, keep_terminals = _find_boundaries(
+            file, flag_columns, bool(next_observations), options
+        )
+        preferred = {key: field_for(key, _NAMES) for key in arrays if key not in not_per_step}
         if keep_terminals:
-            arrays["terminals"], wanted = marks["terminals"], {"terminals": TERMINAL} | wanted
-        columns, renamed = as_columns(arrays, wanted)
-        yield from (*arrays.notes, *notes, *renamed)
-        may_be_late = "timeouts" not in marks and not successors and "reward" in columns
-        if may_be_late and _has_late_rewards(settings, columns["reward"], boundaries, options):
-            if options.max_episode_steps or options.split_on != "auto":
-                cause = "is from d3rlpy 0, whose own flags mark the rows of final observations"
-                raise bad(file, cause, "Drop --split-on and --max-episode-steps")
-            yield from episodes_with_final_rows(file.stem, columns, boundaries, {"reward": 1})
-            yield Note(
-                "Read as d3rlpy 0: rewards moved one row earlier, and last rows are final "
-                "observations. If the file is not, pass --option rewards=in_step",
-                warning="create_mask" not in settings and not options.switch("rewards"),
-            )
+            arrays["terminals"] = flag_columns["terminals"]
+            preferred = {"terminals": TERMINAL} | preferred
+        columns, rename_notes = as_columns(arrays, preferred)
+        yield from (*arrays.notes, *notes, *rename_notes)
+        may_be_d3rlpy_0 = (
+            "timeouts" not in flag_columns and not next_observations and "reward" in columns
+        )
+        if may_be_d3rlpy_0 and _has_late_rewards(settings, columns["reward"], boundaries, options):
+            yield from _read_d3rlpy_0(file, columns, boundaries, settings, options)
         else:
-            stream = transitions.from_columns(columns, successors, boundaries)
+            stream = transitions.from_columns(columns, next_observations, boundaries)
             yield from transitions.episodes(file.stem, stream)
 
 
-def _is_successor(key: str) -> bool:
+def _read_d3rlpy_0(
+    file: File,
+    columns: Mapping[str, Rows],
+    boundaries: Boundaries,
+    settings: set[str],
+    options: Options,
+) -> Iterator[Event]:
+    """Yield episodes whose rewards are one row late, and whose last rows are final observations."""
+    if options.max_episode_steps or options.split_on != "auto":
+        raise bad(
+            file,
+            "the file is read as d3rlpy 0, whose flags mark the rows of final observations, so it "
+            "cannot be split anywhere else",
+            "Leave out --split-on and --max-episode-steps. If the file is not from d3rlpy 0, pass "
+            "--option rewards=in_step",
+        )
+    yield from episodes_with_final_rows(file.stem, columns, boundaries, {"reward": 1})
+    yield Note(
+        "The data was read as d3rlpy 0, so rewards were moved one row earlier, and each episode's "
+        "last row became its final observation. If it is not from d3rlpy 0, pass "
+        "--option rewards=in_step",
+        warning="create_mask" not in settings and not options.switch("rewards"),
+        code="d3rlpy-late-rewards",
+    )
+
+
+def _is_next_observation(key: str) -> bool:
     return is_under(key, _NEXT)
 
 
 def _is_essential(key: str) -> bool:
-    return _is_successor(key) or not field_for(key, _NAMES).startswith("info")
+    """Return whether an array must have a row for each step. An info that does not is left out."""
+    return _is_next_observation(key) or not field_for(key, _NAMES).startswith("info")
 
 
-def _borders(
-    file: File, marks: Mapping[str, Array], has_successors: bool, options: Options
+def _find_boundaries(
+    file: File, flag_columns: Mapping[str, Array], has_next_observations: bool, options: Options
 ) -> tuple[Boundaries, list[Note], bool]:
-    terminals, timeouts = marks["terminals"], marks.get("timeouts")
-    if (ends := marks.get("episode_terminals")) is not None:
-        if options.split_on != "auto":
-            return transitions.choose_boundaries(terminals, ends & ~terminals, options, False)
-        # d3rlpy sets `terminals` on the row before an episode's last too.
-        boundaries, _, _ = transitions.choose_boundaries(
-            terminals & ends, ends & ~terminals, options, False
-        )
-        early = Note("Terminal flags dropped that end no episode", int((terminals & ~ends).sum()))
-        return boundaries, [Note("Episodes were split on 'episode_terminals' alone"), early], False
-    told = options.max_episode_steps or options.split_on != "auto"
-    if timeouts is None and not has_successors and not told:
-        raise bad(
-            file,
-            "has no 'timeouts', so nothing shows where episodes hit their time limit",
-            "Pass --max-episode-steps (1000 for locomotion), or --split-on terminals",
-        )
+    """Return the episodes' boundaries, notes, and whether to keep `terminals` as a field."""
+    terminals = flag_columns["terminals"]
+    if "episode_terminals" in flag_columns:
+        return _d3rlpy_boundaries(terminals, flag_columns["episode_terminals"], options)
+    timeouts = flag_columns.get("timeouts")
+    is_explicit = bool(options.max_episode_steps) or options.split_on != "auto"
+    if timeouts is None and not has_next_observations and not is_explicit:
+        raise _unknown_time_limit(file, bool(terminals.any()))
     return transitions.choose_boundaries(terminals, timeouts, options, goal_flags=True)
+
+
+def _unknown_time_limit(file: File, has_terminals: bool) -> BadReplayError:
+    cause = "the file has no 'timeouts', so nothing shows where episodes reached their time limit"
+    remedy = "Give the limit with --max-episode-steps (1000 for D4RL's locomotion tasks). "
+    if has_terminals:
+        remedy += "If there was no limit, pass --split-on terminals"
+    else:
+        remedy += "If the file is one long episode, pass --split-on none"
+    return bad(file, cause, remedy)
+
+
+def _d3rlpy_boundaries(
+    terminals: Array, episode_terminals: Array, options: Options
+) -> tuple[Boundaries, list[Note], bool]:
+    """Return what `_find_boundaries` does, for a file that has `episode_terminals`."""
+    timeouts = episode_terminals & ~terminals
+    if options.split_on != "auto":
+        boundaries, notes, keep_terminals = transitions.choose_boundaries(
+            terminals, timeouts, options, goal_flags=False
+        )
+        # The usual advice is another --split-on rule, but this file's own flag is better than any.
+        text = (
+            "Episodes end on consecutive rows, which gave one-step episodes. If those are not real "
+            "episodes, leave out --split-on, so that the file is split on 'episode_terminals'"
+        )
+        notes = [
+            note._replace(text=text) if note.code == "one-step-episodes" else note for note in notes
+        ]
+        return boundaries, notes, keep_terminals
+    # d3rlpy sets `terminals` on the row before an episode's last too.
+    boundaries, _, _ = transitions.choose_boundaries(
+        terminals & episode_terminals, timeouts, options, goal_flags=False
+    )
+    notes = [
+        Note(
+            "Episodes were split on 'episode_terminals', which d3rlpy sets on their last rows",
+            code="d3rlpy-episode-terminals",
+            detail=True,
+        ),
+        Note.counted(
+            "d3rlpy-early-terminals",
+            int((terminals & ~episode_terminals).sum()),
+            "terminal flag was dropped, because it is not on an episode's last row",
+            "terminal flags were dropped, because they are not on an episode's last row",
+        ),
+    ]
+    return boundaries, notes, False
 
 
 def _has_late_rewards(
     settings: set[str], rewards: Rows, boundaries: Boundaries, options: Options
 ) -> bool:
-    """d3rlpy 0's earliest files lack `create_mask`, but have a filler for each first reward."""
-    if told := options.switch("rewards"):
-        return told == "late"
-    if "version" in settings or not settings & {"create_mask", "discrete_action"}:
+    """Return whether the file is from d3rlpy 0. `settings` are the d3rlpy settings that it has."""
+    if given := options.switch("rewards"):
+        return given == "late"
+    if "version" in settings:
         return False
-    firsts = np.flatnonzero(np.r_[True, boundaries.last][:-1]).tolist()
-    return "create_mask" in settings or not any(rewards[n : n + 1].any() for n in firsts)
+    if "create_mask" in settings:
+        return True
+    if "discrete_action" not in settings:
+        return False
+    # The earliest files have no `create_mask`, but each episode starts with a padding reward of 0.
+    first_rows = np.flatnonzero(np.r_[True, boundaries.last][:-1]).tolist()
+    return not any(rewards[row : row + 1].any() for row in first_rows)
 
 
 FORMAT = Format(

@@ -1,4 +1,9 @@
-"""diffusion_policy: a Zarr group of flat arrays, with the episodes' ends beside them."""
+"""The `diffusion-policy` format: the Zarr replay buffers of the diffusion_policy codebase.
+
+Each array under `data/` holds the steps of all episodes, end to end. `meta/episode_ends` gives the
+index one past the last step of each episode. Actions and rewards keep their meaning, and every
+other array becomes an observation. There are no final observations, and no flags for the endings.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
@@ -21,81 +26,120 @@ from replaytool.sources.decoders.zarr_rows import MISSING_CHUNKS, ZarrRows, arra
 from replaytool.sources.errors import MalformedError, bad
 from replaytool.sources.files import File, files_under
 from replaytool.sources.naming import distinct, left_out
+from replaytool.wording import counted, short_repr
 
-_INDEX = "meta/episode_ends"
+_ENDS = "meta/episode_ends"
 _NAMES = {"action": "action", "actions": "action", "reward": "reward", "rewards": "reward"}
 
 
 def find(files: Sequence[File], options: Options) -> Found:
-    endings = f"/{_INDEX}/.zarray", f"/{_INDEX}/zarr.json"
-    indexes = {f.location.parents[2]: f for f in files if str(f.location).endswith(endings)}
-    for root, own in files_under(indexes, files).items():
-        every = [indexes[root], *own.values()]
-        yield from or_broken(_task(root.name.removesuffix(".zarr"), every, own, options), every)
+    """Yield a task for each Zarr group, of version 2 or 3, that has `meta/episode_ends`."""
+    suffixes = f"/{_ENDS}/.zarray", f"/{_ENDS}/zarr.json"
+    ends_files = {
+        file.location.parents[2]: file for file in files if str(file.location).endswith(suffixes)
+    }
+    for root, by_path in files_under(ends_files, files).items():
+        # Errors name a task's first file, so that is the Zarr metadata of `episode_ends`.
+        task_files = [ends_files[root], *by_path.values()]
+        prefix = root.name.removesuffix(".zarr")
+        yield from or_broken(_task(prefix, task_files, by_path, options), task_files)
 
 
-def _task(prefix: str, every: list[File], own: Mapping[str, File], options: Options) -> Found:
-    index = ZarrRows(own, _INDEX, missing_chunks="refuse")
-    if len(index.shape) != 1 or index.dtype.kind not in "iu" or not index.shape[0]:
+def _task(
+    prefix: str, task_files: list[File], by_path: Mapping[str, File], options: Options
+) -> Found:
+    array = ZarrRows(by_path, _ENDS, missing_chunks="refuse")
+    if len(array.shape) != 1 or array.dtype.kind not in "iu" or not array.shape[0]:
         raise MalformedError(
-            f"is {index.dtype} of shape {index.shape}, not a list of episodes' ends"
+            f"{_ENDS} must be a list of at least one integer, but it is {array.dtype} of shape "
+            f"{array.shape}"
         )
-    ends = [end for piece in pieces(index) for end in piece.tolist()]
+    ends = [end for piece in pieces(array) for end in piece.tolist()]
     if (np.diff([0, *ends]) < 0).any():
-        raise MalformedError("the episodes' ends do not rise")
+        raise MalformedError(
+            f"{_ENDS} has a value that is negative, or smaller than the one before it",
+            "Save the running total of the episodes' lengths there",
+        )
     episodes = [f"{prefix}/episode_{number}" for number in range(len(ends))]
-    yield Task(
-        prefix, every, partial(read, every[0], own, episodes, ends, options), episodes, ends[-1]
-    )
+    read_all = partial(read, task_files[0], by_path, episodes, ends, options)
+    yield Task(prefix, task_files, read_all, episodes, ends[-1])
 
 
 def read(
-    index: File,
-    files: Mapping[str, File],
+    ends_file: File,
+    by_path: Mapping[str, File],
     episodes: Sequence[str],
     ends: list[int],
     options: Options,
 ) -> Iterator[Event]:
-    names, renamed = distinct(_names(index, files))
+    """Yield the events of the wanted episodes. `by_path` has the group's files, by their paths."""
+    names, rename_notes = distinct(_preferred_names(ends_file, by_path))
     chosen = options.choose(names.values())
     columns: dict[str, Rows] = {}
     for key, name in names.items():
         if name in chosen:
-            rows = ZarrRows(files, f"data/{key}", options.switch("missing_chunks"))
+            rows = ZarrRows(by_path, f"data/{key}", options.switch("missing_chunks"))
             columns[name] = squeezed(rows) if name == "reward" else rows
-            text = (
-                f"Chunks of {key!r} with no file, read as its fill value (if the download may be "
-                "unfinished, pass --option missing_chunks=refuse)"
-            )
-            yield Note(text, rows.num_filled, warning=True)
-    if not columns or any(rows.shape[0] < ends[-1] for rows in columns.values()):
-        found = lengths_text(columns) or "no array is there"
-        raise bad(index, f"counts {ends[-1]} steps, but {found}")
-    surplus = max(rows.shape[0] for rows in columns.values()) - ends[-1]
-    yield Note("Rows dropped past the last episode, as a crash leaves them", surplus, warning=True)
-    others = set(array_paths(files, "meta/")) - {_INDEX}
-    yield from (*renamed, *left_out(others, "not per step"))
+            yield _missing_chunks_note(key, rows.num_filled)
+    if not columns:
+        raise bad(ends_file, "the Zarr group has no arrays under data/", "Finish the download")
+    num_steps = ends[-1]
+    if too_short := {name: rows for name, rows in columns.items() if rows.shape[0] < num_steps}:
+        cause = f"{_ENDS} counts {counted(num_steps, 'step')}, but {lengths_text(too_short)}"
+        raise bad(ends_file, cause)
+    advice = f"A crash while recording leaves such rows. If there was none, check {_ENDS}"
+    yield Note.counted(
+        "diffusion-policy-extra-rows",
+        max(rows.shape[0] for rows in columns.values()) - num_steps,
+        f"row after the end of the last episode was dropped. {advice}",
+        f"rows after the end of the last episode were dropped. {advice}",
+        warning=True,
+    )
+    yield from rename_notes
+    yield from left_out(
+        set(array_paths(by_path, "meta/")) - {_ENDS},
+        "only arrays with a row for each step are kept",
+    )
     for episode, start, stop in zip(episodes, [0, *ends], ends, strict=False):
         if options.wants(episode):
-            yield from or_bad(_episode(episode, columns, start, stop), index, "", episode)
+            yield from or_bad(_read_episode(episode, columns, start, stop), ends_file, "", episode)
 
 
-def _episode(episode: str, columns: Mapping[str, Rows], start: int, stop: int) -> Iterator[Event]:
+def _read_episode(
+    episode: str, columns: Mapping[str, Rows], start: int, stop: int
+) -> Iterator[Event]:
     yield from steps(episode, columns, start, stop)
     yield End(episode)
 
 
-def _names(index: File, files: Mapping[str, File]) -> dict[str, str]:
-    keys = [path.removeprefix("data/") for path in array_paths(files, "data/")]
+def _missing_chunks_note(key: str, count: int) -> Note:
+    advice = (
+        "Zarr may leave out chunks that hold only that value, but if the download could be "
+        "incomplete, pass --option missing_chunks=refuse"
+    )
+    return Note.counted(
+        "missing-chunks",
+        count,
+        f"chunk of {short_repr(key)} has no file, and was read as the fill value. {advice}",
+        f"chunks of {short_repr(key)} have no file, and were read as the fill value. {advice}",
+        warning=True,
+    )
+
+
+def _preferred_names(ends_file: File, by_path: Mapping[str, File]) -> dict[str, str]:
+    """Return the field name for each array under `data/`, and check that none is incomplete."""
+    keys = [path.removeprefix("data/") for path in array_paths(by_path, "data/")]
     folders = {
-        path.split("/")[1] for path in files if path.startswith("data/") and path.count("/") > 1
+        path.split("/")[1] for path in by_path if path.startswith("data/") and path.count("/") > 1
     }
-    if undescribed := sorted(folders - {key.split("/")[0] for key in keys}):
-        root = str(index).removesuffix(f"{_INDEX}/{index.location.name}")
-        raise bad(
-            f"{root}data/{undescribed[0]}/{index.location.name}", "missing", "Finish the download"
-        )
-    names = _NAMES | ({"obs": "observation"} if set(keys) - set(_NAMES) == {"obs"} else {})
+    if without_metadata := sorted(folders - {key.split("/")[0] for key in keys}):
+        metadata_name = ends_file.location.name
+        root = str(ends_file).removesuffix(f"{_ENDS}/{metadata_name}")
+        path = f"{root}data/{without_metadata[0]}/{metadata_name}"
+        raise bad(path, "the file is missing, so its array cannot be read", "Finish the download")
+    names = dict(_NAMES)
+    if set(keys) - set(_NAMES) == {"obs"}:
+        names["obs"] = "observation"
     return {key: names.get(key, f"observation/{key}") for key in keys}
 
 

@@ -1,8 +1,15 @@
-"""The imitation library: its older `.npz` files, and its folders of Arrow files."""
+"""The `imitation` format: trajectories saved by the `imitation` library.
+
+Older releases write an `.npz` file with all trajectories end to end, and `indices` to say where
+each new one starts. Newer releases write a folder of Arrow files, with one trajectory in each row.
+In both, a trajectory has T actions (`acts`) and T + 1 observations (`obs`), of which the last is
+the final observation. Its `terminal` flag is set at time limits too, so it only becomes metadata.
+"""
 
 import itertools
 from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -20,29 +27,51 @@ from replaytool.sources.plain.reader import read_hints, understand
 from replaytool.versions import to_array
 
 _KEYS = {"obs", "acts", "terminal"}
-_TERMINAL = Note("imitation sets 'terminal' at time limits too, so it is kept as metadata only")
+_TERMINAL_NOTE = Note(
+    "imitation sets 'terminal' at time limits too, so no episode is marked as terminated. The "
+    "flag is in each episode's metadata",
+    code="imitation-terminal-flag",
+    detail=True,
+)
+
+
+def _is_imitation_npz(file: File, keys: set[str]) -> bool:
+    return keys >= _KEYS | {"indices"}
 
 
 def read_npz(file: File, options: Options) -> Iterator[Event]:
+    """Yield the events of all the trajectories in an `.npz` file."""
     with NPZ.open(file, read_hints(Options())) as arrays:
-        cuts, ends = arrays.take("indices"), arrays.take("terminal")
-        found = understand(arrays)
+        indices = arrays.take("indices")
+        terminal_rows = arrays.take("terminal")
+        reading = understand(arrays)
         with expecting("a file of trajectories"):
-            stops = [*whole(cuts).astype(np.int64).reshape(-1).tolist(), found.length]
-            terminal = whole(ends).reshape(len(stops)).tolist()
-        rising = (np.diff([0, *stops]) > 0).all()
-        if not rising or arrays["obs"].shape[0] != found.length + len(stops):
-            raise bad(file, "'indices' does not fit the lengths of 'obs' and 'acts'")
+            stops = [*whole(indices).astype(np.int64).reshape(-1).tolist(), reading.length]
+            terminals = whole(terminal_rows).reshape(len(stops)).tolist()
+        if not (np.diff([0, *stops]) > 0).all():
+            cause = (
+                "the values of 'indices' must increase, and must be greater than 0 and less than "
+                f"the number of actions, {reading.length:,}"
+            )
+            raise bad(file, cause)
+        num_observations = arrays["obs"].shape[0]
+        if num_observations != reading.length + len(stops):
+            cause = (
+                f"'obs' needs a row for each action, and one more for each trajectory in 'indices' "
+                f"({reading.length + len(stops):,} in all), but it has {num_observations:,}"
+            )
+            raise bad(file, cause)
         for number, (start, stop) in enumerate(itertools.pairwise([0, *stops])):
             episode = f"{file.stem}/episode_{number}"
-            yield from steps(episode, found.columns, start, stop, {"observation": number})
-            final = observation_at(found.columns, stop + number)
-            metadata = found.metadata | {"terminal": terminal[number]}
+            # Each earlier trajectory's final observation moves the observations one row further on.
+            yield from steps(episode, reading.columns, start, stop, {"observation": number})
+            final = observation_at(reading.columns, stop + number)
+            metadata = reading.metadata | {"terminal": terminals[number]}
             yield End(episode, final=final, metadata=metadata)
-    yield from (found.note(), _TERMINAL)
+    yield from (reading.note(), _TERMINAL_NOTE)
 
 
-def _is_arrow(file: File) -> bool:
+def _is_imitation_arrow(file: File) -> bool:
     try:
         with open_batches(file, "tables") as batches:
             first = next(batches, None)
@@ -52,39 +81,41 @@ def _is_arrow(file: File) -> bool:
 
 
 def glean(files: Sequence[File], options: Options) -> Found:
-    shards = list(filter(ARROW.holds, files))
-    folders = {file.folder for file in shards if _is_arrow(file)}
-    for file in shards:
+    """Yield a task for every Arrow file in a folder where at least one has imitation's columns."""
+    arrow_files = list(filter(ARROW.holds, files))
+    folders = {file.folder for file in arrow_files if _is_imitation_arrow(file)}
+    for file in arrow_files:
         if file.folder in folders:
             yield Task(file.name, [file], partial(read_arrow, file))
 
 
 def read_arrow(file: File) -> Iterator[Event]:
-    """Each row is an episode."""
+    """Yield the events of an Arrow file, in which each row is one episode."""
     with open_batches(file, "tables") as batches:
-        rows = (
-            row_arrays(
-                batch.select([name for name in batch.schema.names if name != "infos"]), number
-            )
-            for batch in batches
-            for number in range(len(batch))
-        )
-        for number, row in enumerate(rows):
+        for number, row in enumerate(_rows_without_infos(batches)):
             with expecting("a trajectory"):
                 metadata = {"terminal": row.pop("terminal")}
-                found = understand({key: to_array(values) for key, values in row.items()})
-            if {rows.shape[0] for rows in found.observed.values()} != {found.length + 1}:
-                cause = (
-                    f"needs one more observation than actions, but {lengths_text(found.columns)}"
+                reading = understand({key: to_array(values) for key, values in row.items()})
+            if {rows.shape[0] for rows in reading.observed.values()} != {reading.length + 1}:
+                raise MalformedError(
+                    f"the trajectory in row {number + 1:,} needs one more observation than it has "
+                    f"actions, but {lengths_text(reading.columns)}"
                 )
-                raise MalformedError(f"row {number + 1} {cause}")
             episode = f"{file.stem}/episode_{number}"
-            yield from steps(episode, found.columns, 0, found.length)
-            final = observation_at(found.columns, found.length)
-            yield End(episode, final=final, metadata=found.metadata | metadata)
-    yield from (_TERMINAL, *left_out(["infos"], "Python objects, saved as text"))
+            yield from steps(episode, reading.columns, 0, reading.length)
+            final = observation_at(reading.columns, reading.length)
+            yield End(episode, final=final, metadata=reading.metadata | metadata)
+    yield _TERMINAL_NOTE
+    yield from left_out(
+        ["infos"], "imitation saves infos as serialised Python objects, which are not read"
+    )
 
 
-FORMAT = Format(
-    "imitation", npz_dialect(lambda _, keys: keys >= _KEYS | {"indices"}, read_npz), glean=glean
-)
+def _rows_without_infos(batches: Iterator[Any]) -> Iterator[dict[str, Any]]:
+    for batch in batches:
+        names = [name for name in batch.schema.names if name != "infos"]
+        for number in range(len(batch)):
+            yield row_arrays(batch.select(names), number)
+
+
+FORMAT = Format("imitation", npz_dialect(_is_imitation_npz, read_npz), glean=glean)

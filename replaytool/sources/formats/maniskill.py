@@ -1,4 +1,13 @@
-"""ManiSkill 2 and 3: a group `traj_<n>` for each episode, and a JSON file that describes them."""
+"""The `maniskill` format: trajectories recorded in the ManiSkill simulator, versions 2 and 3.
+
+An HDF5 file has a group `traj_<n>` for each episode, with T actions and T + 1 observations, of
+which the last is the final observation. The flags `terminated` and `truncated` may be set on many
+steps, so only those of the last step give the ending. An optional JSON file with the same stem
+describes each episode, and becomes its metadata.
+
+ManiSkill can replay a file with other observations or another controller, and writes the result
+beside the original. Those files hold the same episodes, so the user must choose one of them.
+"""
 
 import re
 from collections import defaultdict
@@ -33,125 +42,191 @@ from replaytool.sources.decoders.rows import (
 )
 from replaytool.sources.errors import MalformedError, bad, blaming, expecting
 from replaytool.sources.files import File, natural_key
-from replaytool.sources.naming import as_metadata, distinct, left_out
-from replaytool.wording import list_some
+from replaytool.sources.naming import as_metadata, distinct, field_for, left_out
+from replaytool.wording import counted, list_some, short_repr
 
 _GROUP = re.compile(r"traj_\d+")
-_REPLAYED = re.compile(r"\.[\w+]+\.\w*pd_\w+(\.\w+)*$")  # .<obs mode>.<control mode>.<backend>
+# A replayed file adds .<obs mode>.<control mode>.<backend> to the stem of the original.
+_REPLAY_SUFFIX = re.compile(r"\.[\w+]+\.\w*pd_\w+(\.\w+)*$")
 _NAMES = {"obs": "observation", "actions": "action", "rewards": "reward"}
 _EPISODES_PER_TASK = 25
 
 
 def find(files: Sequence[File], options: Options) -> Found:
-    described = {file.location.with_suffix(""): file for file in files if file.suffix == ".json"}
-    versions: dict[PurePosixPath, dict[File, None]] = defaultdict(dict)
-    modes: set[str] = set()
-    forced = bool(options.format)
-    for file in with_root_keys(files, lambda keys: any(map(_GROUP.fullmatch, keys)), forced):
-        description = described.get(file.location.with_suffix(""))
-        for item in or_broken(_tasks(file, description, modes, options), [file]):
+    """Yield the tasks of each HDF5 file that has groups named `traj_<n>`."""
+    json_files = {file.location.with_suffix(""): file for file in files if file.suffix == ".json"}
+    # Each original and its replays. The inner dicts serve as ordered sets.
+    variants: dict[PurePosixPath, dict[File, None]] = defaultdict(dict)
+    control_modes: set[str] = set()
+    is_forced = bool(options.format)
+    for file in with_root_keys(files, lambda keys: any(map(_GROUP.fullmatch, keys)), is_forced):
+        json_file = json_files.get(file.location.with_suffix(""))
+        for item in or_broken(_tasks(file, json_file, control_modes, options), [file]):
             if isinstance(item, Task) and not item.problem:
-                versions[file.folder / _REPLAYED.sub("", file.location.stem)][file] = None
+                original = file.folder / _REPLAY_SUFFIX.sub("", file.location.stem)
+                variants[original][file] = None
             yield item
-    for first, *others in versions.values():
+    for first, *others in variants.values():
         if others:
+            include = system.command_line(["--include", f"{first.stem}/*"])
             raise ReplayError(
-                f"{first}: its episodes are replayed in {list_some([f.name for f in others])}, "
-                "with "
-                "other observations or controls",
-                remedy="Give one of these files as the source, or choose it with "
-                + system.command_line(["--include", f"{first.stem}/*"]),
+                f"{first}: the same episodes are also in "
+                f"{list_some([file.name for file in others])}, with other observations or "
+                "another controller",
+                remedy=f"Give one of these files as the source, or choose one, as in {include}",
             )
-    if len(modes) > 1:
-        text = f"The actions are for different controllers: {list_some(sorted(modes))}"
-        yield Note(text, warning=True)
+    if len(control_modes) > 1:
+        modes = list_some([short_repr(mode) for mode in sorted(control_modes)])
+        yield Note(
+            f"The episodes use different controllers ({modes}), so their actions do not mean the "
+            "same thing. Convert them separately, or select episodes by 'control_mode' in their "
+            "metadata",
+            warning=True,
+            code="maniskill-mixed-controllers",
+        )
 
 
-def _tasks(file: File, description: File | None, modes: set[str], options: Options) -> Found:
-    """Adds the wanted episodes' control modes to `modes`."""
+def _tasks(file: File, json_file: File | None, control_modes: set[str], options: Options) -> Found:
+    """Yield one file's notes and tasks, and add its wanted episodes' modes to `control_modes`."""
     groups = sorted(filter(_GROUP.fullmatch, root_keys(file)), key=natural_key)
     if not groups:
-        raise bad(file, "has no group traj_<n>", "Choose another --format")
-    own = [file, description] if description else [file]
-    entries = _entries(description) if description else {}
-    yield from own
-    yield from left_out(root_keys(file) - set(groups), "not named as an episode", warning=True)
-    absent = sum(options.wants(f"{file.stem}/{name}") for name in entries.keys() - groups)
-    yield Note("Episodes that the JSON file lists, and the HDF5 file lacks", absent, warning=True)
-    wanted = [(g, entries.get(g, {})) for g in groups if options.wants(f"{file.stem}/{g}")]
-    modes.update(str(entry["control_mode"]) for _, entry in wanted if "control_mode" in entry)
+        cause = "the file has no group named traj_<n>, so it is not from ManiSkill"
+        raise bad(file, cause, "Leave out --format, or choose another format")
+    files = [file, json_file] if json_file else [file]
+    entries = _json_entries(json_file) if json_file else {}
+    yield from files
+    yield from left_out(
+        root_keys(file) - set(groups),
+        "only groups named traj_<n> are read. Rename any other that is an episode",
+        warning=True,
+    )
+    advice = "If you expected more episodes, check that the two files belong together"
+    yield Note.counted(
+        "maniskill-missing-episodes",
+        sum(options.wants(f"{file.stem}/{group}") for group in entries.keys() - groups),
+        f"episode is listed in a JSON file, but is missing from the HDF5 file. {advice}",
+        f"episodes are listed in a JSON file, but are missing from the HDF5 file. {advice}",
+        warning=True,
+    )
+    wanted = [
+        (group, entries.get(group, {})) for group in groups if options.wants(f"{file.stem}/{group}")
+    ]
+    control_modes.update(
+        str(entry["control_mode"]) for _, entry in wanted if "control_mode" in entry
+    )
     for start in range(0, len(wanted), _EPISODES_PER_TASK):
-        some = wanted[start : start + _EPISODES_PER_TASK]
-        ids = [f"{file.stem}/{group}" for group, _ in some]
-        counts: list[Any] = [entry.get("elapsed_steps") for _, entry in some]
-        stated = sum(counts) if all(isinstance(count, int) for count in counts) else None
-        each = [
-            {"environment": e.get("env_id"), "control_mode": e.get("control_mode")} for _, e in some
-        ]
-        known = {k: v for k, v in each[0].items() if v and all(other[k] == v for other in each)}
-        read_some = partial(read, file, some, options)
-        yield Task(ids[0], own, read_some, ids, stated, description=Description(known))
+        episodes = wanted[start : start + _EPISODES_PER_TASK]
+        ids = [f"{file.stem}/{group}" for group, _ in episodes]
+        lengths: list[Any] = [entry.get("elapsed_steps") for _, entry in episodes]
+        num_steps = sum(lengths) if all(isinstance(length, int) for length in lengths) else None
+        description = _shared_description([entry for _, entry in episodes])
+        read_episodes = partial(read, file, episodes, options)
+        yield Task(ids[0], files, read_episodes, ids, num_steps, description=description)
 
 
-def _entries(description: File) -> dict[str, dict[str, Any]]:
-    with blaming(description), expecting("the description of ManiSkill trajectories"):
-        stated = description.read_json()
-        shared = {"env_id": (stated.get("env_info") or {}).get("env_id")}
-        return {f"traj_{entry['episode_id']}": shared | entry for entry in stated["episodes"]}
+def _json_entries(json_file: File) -> dict[str, dict[str, Any]]:
+    """Return the JSON file's entry for each episode, with `env_id` added, by its group's name."""
+    with blaming(json_file), expecting("the description of ManiSkill trajectories"):
+        content = json_file.read_json()
+        shared = {"env_id": (content.get("env_info") or {}).get("env_id")}
+        return {f"traj_{entry['episode_id']}": shared | entry for entry in content["episodes"]}
+
+
+def _shared_description(entries: Sequence[Mapping[str, Any]]) -> Description:
+    """Return the environment and the control mode, each only if all the episodes agree on it."""
+    shared = {}
+    for name, key in (("environment", "env_id"), ("control_mode", "control_mode")):
+        value = entries[0].get(key)
+        if value and all(entry.get(key) == value for entry in entries):
+            shared[name] = value
+    return Description(shared)
 
 
 def read(
-    file: File, groups: Sequence[tuple[str, Mapping[str, Any]]], options: Options
+    file: File, episodes: Sequence[tuple[str, Mapping[str, Any]]], options: Options
 ) -> Iterator[Event]:
-    yield Note("Each trajectory is one episode, and the flags on its last step give its ending")
+    """Yield the events of episodes, each given by its group's name and its JSON entry."""
+    yield Note(
+        "Each trajectory is one episode. The flags on its last step say whether it was terminated "
+        "or truncated",
+        code="maniskill-endings",
+        detail=True,
+    )
     with open_hdf5(file) as root:
-        for group, entry in groups:
+        for group, entry in episodes:
             episode = f"{file.stem}/{group}"
-            events = _episode(episode, root, group, entry, options)
+            events = _read_episode(episode, root, group, entry, options)
             yield from or_bad(events, file, f", {group}", episode)
 
 
-def _episode(
+def _read_episode(
     episode: str, root: Any, group: str, entry: Mapping[str, Any], options: Options
 ) -> Iterator[Event]:
     arrays = leaves(child(root, group))
+    # With several robots, `actions` is a group that has an array for each.
     actions = [rows for key, rows in arrays.items() if is_under(key, "actions")]
     length = length_of(actions[0] if actions else arrays["actions"])
-    if isinstance(stated := entry.get("elapsed_steps"), int) and stated != length:
-        cause = f"has {length} steps, and its JSON file states {stated}"
-        raise MalformedError(cause, "Put the right JSON file beside it, or none")
-    heads = _NAMES
+    elapsed_steps = entry.get("elapsed_steps")
+    if isinstance(elapsed_steps, int) and elapsed_steps != length:
+        raise MalformedError(
+            f"the episode has {counted(length, 'step')}, but the JSON file gives its "
+            f"'elapsed_steps' as {elapsed_steps:,}",
+            "Put the JSON file that belongs to this file beside it, or move the JSON file away",
+        )
+    top_names = _NAMES
     if not any(is_under(key, "obs") and 0 not in rows.shape for key, rows in arrays.items()):
-        heads = _NAMES | {"env_states": "observation/env_states"}
-        has_states = any(is_under(key, "env_states") for key in arrays)
-        what = ", so that simulator states stand in" if has_states else " or states"
-        yield Note(f"Episodes with no observations{what}", 1, warning=True)
-    wanted, beside = {}, {}
+        top_names = _NAMES | {"env_states": "observation/env_states"}
+        yield _no_observations_note(any(is_under(key, "env_states") for key in arrays))
+    preferred = {}
+    per_episode = {}
     for key, rows in arrays.items():
-        head, slash, rest = key.partition("/")
-        name = heads.get(head, f"info/{head}") + slash + rest
-        counts = (length,) if head in ("actions", "rewards") else (length, length + 1)
+        head = key.partition("/")[0]
+        name = field_for(key, top_names)
+        valid_lengths = (length,) if head in ("actions", "rewards") else (length, length + 1)
         if 0 in rows.shape[1:] or (head == "obs" and 0 in rows.shape):
-            beside[key] = rows
-        elif rows.shape and length_of(rows) in counts:
-            wanted[key] = name
-        elif head not in heads:
-            beside[key] = rows
+            per_episode[key] = rows
+        elif rows.shape and length_of(rows) in valid_lengths:
+            preferred[key] = name
+        elif head not in top_names:
+            per_episode[key] = rows
         elif options.needs(name):
-            raise MalformedError(f"{length} steps do not fit its arrays: {lengths_text(arrays)}")
-    names, renamed = distinct(wanted)
-    columns = {n: squeezed(arrays[k]) if n == "reward" else arrays[k] for k, n in names.items()}
-    observed = {length_of(rows) for name, rows in columns.items() if is_observation(name)}
-    if len(observed) > 1:
-        raise MalformedError(f"its observations differ in their rows: {lengths_text(arrays)}")
-    small, aside = as_metadata(beside, entry)
-    yield from (*arrays.notes, *renamed, *aside)
+            raise MalformedError(
+                f"the episode has {counted(length, 'action')}, but {short_repr(key)} has "
+                f"{counted(length_of(rows), 'row')}",
+                "Record the episode again, or leave out that array with --fields",
+            )
+    names, rename_notes = distinct(preferred)
+    columns = {
+        name: squeezed(arrays[key]) if name == "reward" else arrays[key]
+        for key, name in names.items()
+    }
+    observations = {name: rows for name, rows in columns.items() if is_observation(name)}
+    observation_lengths = set(map(length_of, observations.values()))
+    if len(observation_lengths) > 1:
+        raise MalformedError(
+            f"the observations have different numbers of rows: {lengths_text(observations)}"
+        )
+    array_metadata, metadata_notes = as_metadata(per_episode, entry)
+    yield from (*arrays.notes, *rename_notes, *metadata_notes)
     yield from steps(episode, columns, 0, length)
-    terminated, truncated = (
-        key in wanted and any(flags(arrays[key])[-1:]) for key in ("terminated", "truncated")
+    terminated = "terminated" in preferred and any(flags(arrays["terminated"])[-1:])
+    truncated = "truncated" in preferred and any(flags(arrays["truncated"])[-1:])
+    final = observation_at(columns, length) if observation_lengths == {length + 1} else None
+    yield End(
+        episode, terminated, truncated and not terminated, final, array_metadata | dict(entry)
     )
-    final = observation_at(columns, length) if observed == {length + 1} else None
-    yield End(episode, terminated, truncated and not terminated, final, small | dict(entry))
+
+
+def _no_observations_note(has_states: bool) -> Note:
+    """Return the warning for an episode that was recorded with the observation mode "none"."""
+    if has_states:
+        code = "maniskill-states-as-observations"
+        problem = "no observations, so simulator states are stored as observation/env_states"
+    else:
+        code = "maniskill-no-observations"
+        problem = "neither observations nor simulator states"
+    text = f"{problem}. To get observations, run ManiSkill's replay_trajectory on the file first"
+    return Note.counted(code, 1, f"episode has {text}", f"episodes have {text}", warning=True)
 
 
 FORMAT = Format("maniskill", find, optional=("info",))

@@ -1,4 +1,9 @@
-"""OGBench: flat `.npz` files, whose `terminals` mark the rows of final observations."""
+"""The `ogbench` format: the `.npz` datasets of OGBench, a benchmark for goal-conditioned RL.
+
+A file has `observations`, `actions` and `terminals`, with all episodes end to end, and no rewards.
+Here `terminals` does not mean termination: it marks the row that holds an episode's final
+observation, and the action in that row is dropped. Episodes are neither terminated nor truncated.
+"""
 
 from collections.abc import Iterator
 
@@ -15,40 +20,52 @@ from replaytool.sources.errors import bad
 from replaytool.sources.files import File
 from replaytool.sources.plain import npz_dialect
 from replaytool.sources.plain.reader import read_hints, understand
+from replaytool.wording import counted
 
-_KEYS = {"observations", "actions", "terminals"}
+_REQUIRED_KEYS = {"observations", "actions", "terminals"}
+_OPTIONAL_KEYS = {"qpos", "qvel", "button_states"}
 
 
-def _fits(file: File, keys: set[str]) -> bool:
-    if not _KEYS <= keys <= _KEYS | {"qpos", "qvel", "button_states"}:
+def _is_ogbench(file: File, keys: set[str]) -> bool:
+    """Return whether a file has only OGBench's keys, in flat arrays of equal length."""
+    if not _REQUIRED_KEYS <= keys <= _REQUIRED_KEYS | _OPTIONAL_KEYS:
         return False
     try:
         with open_npz(file) as arrays:
             is_flat = arrays["terminals"].shape[1:] in ((), (1,))
             return is_flat and len({rows.shape[:1] for rows in arrays.values()}) == 1
     except BadReplayError:
-        return False  # the plain reader will report it
+        return False  # the npz format looks at the file later, and reports the problem
 
 
 def read(file: File, options: Options) -> Iterator[Event]:
+    """Yield the events of all the episodes in a file."""
     with NPZ.open(file, read_hints(Options())) as arrays:
-        found = understand(arrays)
+        reading = understand(arrays)
         last = flags(arrays["terminals"])
-        if len(last) != found.length:
-            raise bad(file, f"'terminals' has {len(last)} rows for {found.length} actions")
+        if len(last) != reading.length:
+            cause = (
+                f"'terminals' has {counted(len(last), 'row')}, but the file has "
+                f"{counted(reading.length, 'action')}"
+            )
+            raise bad(file, cause)
         split = "validation" if file.stem.endswith("-val") else "train"
         boundaries = Boundaries(last, np.zeros_like(last), np.zeros_like(last))
         yield from transitions.episodes_with_final_rows(
-            file.stem, found.columns, boundaries, None, found.metadata | {"split": split}
+            file.stem, reading.columns, boundaries, None, reading.metadata | {"split": split}
         )
-    yield found.note()
+    yield reading.note()
     yield Note(
-        "Read as OGBench, where 'terminals' marks the row of a final observation. If it marks "
-        "your last action instead, pass --format npz"
+        "The data was read as OGBench, in which 'terminals' marks the row of each final "
+        "observation. If it marks each episode's last action instead, pass --format npz",
+        code="ogbench-alignment",
     )
-    yield Note(
-        "Filler actions dropped, one in the row of each final observation", int(last[:-1].sum()) + 1
+    yield Note.counted(
+        "ogbench-actions-dropped",
+        int(last[:-1].sum()) + 1,  # the file's last row is a final observation, flagged or not
+        "action was dropped, because it is in the row of a final observation",
+        "actions were dropped, because they are in the rows of final observations",
     )
 
 
-FORMAT = Format("ogbench", npz_dialect(_fits, read))
+FORMAT = Format("ogbench", npz_dialect(_is_ogbench, read))

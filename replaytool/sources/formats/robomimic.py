@@ -1,21 +1,193 @@
-"""robomimic: one HDF5 file with a group for each demonstration."""
+"""The `robomimic` format: HDF5 files of robot demonstrations, from robomimic and its relatives.
 
-from collections.abc import Sequence
+Each group `data/demo_<n>` is one episode, with the arrays `actions`, `rewards`, `dones`, `states`,
+`obs/<key>` and sometimes `next_obs/<key>`, whose last row gives the final observation. `dones`
+marks success rather than the end of an episode, so episodes are neither terminated nor truncated.
+The arrays under `mask/` name subsets of the demos, such as "train", and become episode metadata.
 
-from replaytool.sources.base import Format, Found, Options, or_broken
-from replaytool.sources.decoders.hdf5 import is_hdf5, root_keys
-from replaytool.sources.files import File
-from replaytool.sources.formats import robomimic_demos
+LIBERO's files have the same layout, so `libero.py` reads them through `demo_tasks`.
+"""
+
+import json
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from replaytool.fields import is_observation, is_under
+from replaytool.sources.base import (
+    Description,
+    End,
+    Event,
+    Format,
+    Found,
+    Note,
+    Options,
+    Task,
+    or_bad,
+    or_broken,
+)
+from replaytool.sources.decoders.hdf5 import child, is_hdf5, leaves, names_in, open_hdf5, root_keys
+from replaytool.sources.decoders.rows import length_of, observation_at, steps, unequal_rows
+from replaytool.sources.errors import expecting
+from replaytool.sources.files import File, natural_key
+from replaytool.sources.naming import as_columns, as_metadata, field_for, left_out
+from replaytool.version_errors import tolerating
+
+_NAMES = {
+    "obs": "observation",
+    "next_obs": "observation",
+    "actions": "action",
+    "rewards": "reward",
+    "dones": "info/done",
+}
+_ALWAYS_PER_STEP = ("obs", "next_obs", "actions", "rewards")
+# MimicGen and Isaac Lab write these once for a demo, but their length may equal the demo's.
+_NEVER_PER_STEP = ("src_demo_inds", "initial_state")
+_DEMOS_PER_TASK = 25
+
+
+class DemoOptions(NamedTuple):
+    """How a relative of robomimic differs from it.
+
+    Attributes:
+        after_action: The fields that were recorded after the action in their row. If there are
+            any, each step takes all other fields from the next row.
+        instruction: A language instruction, which every step gets as `info/task`.
+    """
+
+    after_action: tuple[str, ...] = ()
+    instruction: str | None = None
 
 
 def find(files: Sequence[File], options: Options) -> Found:
+    """Yield the tasks of each HDF5 file that has groups named `data/demo_<n>`."""
     for file in filter(is_hdf5, files):
         yield from or_broken(_tasks(file, options), [file])
 
 
 def _tasks(file: File, options: Options) -> Found:
     if options.format or "data" in root_keys(file):
-        yield from robomimic_demos.tasks(file, options, robomimic_demos.DemoOptions())
+        yield from demo_tasks(file, options, DemoOptions())
+
+
+def demo_names(data: Any) -> list[str]:
+    """Return the names of the demos in the HDF5 group `data`, in numerical order."""
+    return sorted((name for name in names_in(data) if name.startswith("demo_")), key=natural_key)
+
+
+def demo_tasks(file: File, options: Options, demo_options: DemoOptions) -> Found:
+    """Yield tasks that read the wanted demos of a file, a few demos each."""
+    with open_hdf5(file) as root:
+        data = child(root, "data")
+        names = demo_names(data)
+        other_names = set(names_in(data)) - set(names)
+        masks = leaves(child(root, "mask")) if "mask" in root else {}
+        with expecting("a mask of demos"):
+            members = {mask: set(rows[:].astype(str).tolist()) for mask, rows in masks.items()}
+        shared = {}
+        fps = None
+        with tolerating(KeyError, TypeError, ValueError):  # trimmed files have no `env_args`
+            arguments = json.loads(data.attrs["env_args"])
+            shared["environment"] = arguments["env_name"]
+            fps = float(arguments["env_kwargs"]["control_freq"])
+    if names:
+        yield file
+        yield from left_out(
+            other_names,
+            "only groups named data/demo_<n> are read. Rename any other that is a demo",
+            warning=True,
+        )
+    demos = [
+        (name, {**shared, "masks": sorted(mask for mask in members if name in members[mask])})
+        for name in names
+        if options.wants(f"{file.stem}/{name}")
+    ]
+    for start in range(0, len(demos), _DEMOS_PER_TASK):
+        task_demos = demos[start : start + _DEMOS_PER_TASK]
+        episodes = [f"{file.stem}/{name}" for name, _ in task_demos]
+        read = partial(_read, file, task_demos, demo_options, options)
+        yield Task(episodes[0], [file], read, episodes, fps=fps, description=Description(shared))
+
+
+def _read(
+    file: File,
+    demos: Sequence[tuple[str, dict[str, Any]]],
+    demo_options: DemoOptions,
+    options: Options,
+) -> Iterator[Event]:
+    """Yield the events of demos, given by name and metadata. A bad one does not stop the rest."""
+    yield Note(
+        "Each demo is one episode. 'dones' marks success rather than the end of an episode, so it "
+        "is stored as info/done",
+        code="robomimic-dones",
+        detail=True,
+    )
+    with open_hdf5(file) as root:
+        data = child(root, "data")
+        for name, metadata in demos:
+            episode = f"{file.stem}/{name}"
+            events = _read_demo(episode, data, name, metadata, demo_options, options)
+            yield from or_bad(events, file, f", {name}", episode)
+
+
+def _read_demo(
+    episode: str,
+    data: Any,
+    group: str,
+    metadata: dict[str, Any],
+    demo_options: DemoOptions,
+    options: Options,
+) -> Iterator[Event]:
+    arrays = leaves(child(data, group))
+    length = length_of(arrays["actions"])
+    preferred = {}
+    next_observations = {}
+    per_demo = {}
+    for key, rows in arrays.items():
+        head = key.partition("/")[0]
+        name = field_for(key, _NAMES)
+        is_per_step = length_of(rows) == length
+        if head not in _ALWAYS_PER_STEP and (head in _NEVER_PER_STEP or not is_per_step):
+            per_demo[key] = rows
+        elif (not length or not is_per_step) and options.needs(name):
+            raise unequal_rows(arrays)
+        elif is_per_step and head == "next_obs":
+            next_observations[name] = rows
+        elif is_per_step:
+            preferred[key] = name
+    columns, rename_notes = as_columns(arrays, preferred)
+    array_metadata, metadata_notes = as_metadata(per_demo, metadata)
+    yield from (*arrays.notes, *rename_notes, *metadata_notes)
+    if not any(map(is_observation, columns)):
+        advice = (
+            "Simulator states, if any, are in info/states. To get observations, replay the states "
+            "in the simulator first, as robomimic's dataset_states_to_obs.py does"
+        )
+        yield Note.counted(
+            "robomimic-no-observations",
+            1,
+            f"demo has no observations. {advice}",
+            f"demos have no observations. {advice}",
+            warning=True,
+        )
+    if demo_options.instruction is not None:
+        instruction = np.array(demo_options.instruction, object)
+        columns.setdefault("info/task", np.broadcast_to(instruction, length))
+    if demo_options.after_action:
+        # What was recorded after one action is the observation for the next action.
+        shifts = {
+            name: 1
+            for name in columns
+            if not any(is_under(name, parent) for parent in demo_options.after_action)
+        }
+        yield from steps(episode, columns, 0, length - 1, shifts)
+        final = observation_at(columns, length - 1)
+    else:
+        yield from steps(episode, columns, 0, length)
+        final = observation_at(next_observations, length - 1)
+    yield End(episode, final=final, metadata=array_metadata | metadata)
 
 
 FORMAT = Format("robomimic", find, optional=("info",))

@@ -1,8 +1,13 @@
-"""Reading Minari episodes: T+1 observations and infos, and T of everything else."""
+"""Read Minari episodes from an HDF5 file, or from Arrow or Parquet tables.
+
+An episode of T steps has T + 1 observations and infos, and T actions, rewards and flags. The last
+observation becomes the episode's final observation, and the last info goes into its metadata.
+Workers run `read_hdf5` and `read_tables` for the episodes that `find` gave them.
+"""
 
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -26,26 +31,33 @@ from replaytool.sources.errors import MalformedError, bad, blaming, expecting
 from replaytool.sources.files import File
 from replaytool.sources.naming import distinct, left_out
 from replaytool.versions import to_array
+from replaytool.wording import counted, short_repr
 
+# The shape of one step of each field, as the dataset's spaces declare it.
 Shapes: TypeAlias = dict[str, tuple[int, ...]]
 
 _NAMES = {"observations": "observation", "actions": "action", "rewards": "reward", "infos": "info"}
 _FLAGS = ("terminations", "truncations")
-_TUPLE_MEMBER = re.compile(r"/_index_(?=\d+(/|$))")
+_TUPLE_MEMBER = re.compile(r"/_index_(?=\d+(/|$))")  # Minari calls member 0 of a Tuple "_index_0"
 _MAX_FINAL_INFO_VALUES = 16
 
 
 def leaf_shapes(space: Mapping[str, Any], name: str) -> Shapes:
-    """The shape of one step of each array in a serialised space."""
+    """Return the shape of each array in a Gymnasium space that Minari saved as JSON."""
     if "subspaces" in space:
         members = space["subspaces"]
         pairs = members.items() if isinstance(members, dict) else enumerate(members)
-        return {k: v for key, sub in pairs for k, v in leaf_shapes(sub, f"{name}/{key}").items()}
+        shapes: Shapes = {}
+        for key, subspace in pairs:
+            shapes |= leaf_shapes(subspace, f"{name}/{key}")
+        return shapes
     if space["type"] == "Box":
         return {name: tuple(space["shape"])}
     if space["type"] == "MultiBinary":
         return {name: tuple(np.atleast_1d(to_array(space["n"])).tolist())}
-    return {name: to_array(space["nvec"]).shape} if space["type"] == "MultiDiscrete" else {}
+    if space["type"] == "MultiDiscrete":
+        return {name: to_array(space["nvec"]).shape}
+    return {}
 
 
 def _field_name(key: str) -> str:
@@ -53,123 +65,178 @@ def _field_name(key: str) -> str:
     return _NAMES.get(head, head) + _TUPLE_MEMBER.sub("/", slash + rest)
 
 
-def _images(name: str, rows: Rows, shape: tuple[int, ...] | None) -> images.Images:
-    def files(some: slice) -> list[bytes]:
-        return list(map(bytes, rows[some]))
+def _as_images(name: str, rows: Rows, shape: tuple[int, ...] | None) -> images.Images:
+    """Wrap an array that has a JPEG file in each row, so that slicing it gives pixels."""
+
+    def files(wanted: slice) -> list[bytes]:
+        return list(map(bytes, rows[wanted]))
 
     shape = shape or images.layout_of(files(slice(1))[0], "minari")[0]
-    other = partial(images.decode, extra="minari")
-    return images.Images(name, (rows.shape[0], *shape), np.dtype(np.uint8), files, other)
+    decode = partial(images.decode, extra="minari")
+    return images.Images(name, (rows.shape[0], *shape), np.dtype(np.uint8), files, decode)
 
 
-def _decoded(name: str, rows: Rows, shapes: Shapes) -> AnyRows:
-    """Whether a leaf is JPEG shows in the leaf itself: old files do not say."""
+def _in_declared_shape(name: str, rows: Rows, shapes: Shapes) -> AnyRows:
+    """Return an array in the shape of its space, by decoding JPEG files or reshaping flat rows.
+
+    JPEG is recognised from the bytes, because old datasets do not say whether they use it.
+    """
     shape = shapes.get(name)
     if rows.shape[1:] == shape or not length_of(rows) or name.startswith("info/"):
         return rows
     if rows.dtype.hasobject or (rows.dtype == np.uint8 and len(rows.shape) == 2):
         first = rows[:1][0]
         if isinstance(first, bytes | np.ndarray) and bytes(first[:3]) == images.JPEG_MAGIC:
-            return _images(name, rows, shape)
+            return _as_images(name, rows, shape)
     if shape is not None and isinstance(rows, np.ndarray) and rows[0].size == math.prod(shape):
         return rows.reshape(-1, *shape)
     return rows
 
 
-def _end(
+def _end_episode(
     episode: str,
-    ends: Sequence[Array],
+    terminations: Array,
+    truncations: Array,
     columns: Mapping[str, AnyRows],
-    row: int | None,
+    final_row: int | None,
     metadata: dict[str, Any],
 ) -> Iterator[Event]:
-    """`row` of `columns` holds the final observation and info, if there are any."""
-    terminations, truncations = ends
+    """Yield an episode's `End`, after any notes about it.
+
+    `final_row` is the row of `columns` that holds the final observation and info, if there is one.
+    """
     if (terminations[:-1] | truncations[:-1]).any():
-        yield Note(
-            "Episodes with an ending flag before their last step, kept whole", 1, warning=True
+        advice = "Check that the recorder reset the environment when an episode ended"
+        yield Note.counted(
+            "minari-early-end-flag",
+            1,
+            f"episode is terminated or truncated before its last step, and was not split. {advice}",
+            "episodes are terminated or truncated before their last step, and were not split. "
+            + advice,
+            warning=True,
         )
     final = None
-    if row is not None:
-        final = observation_at(columns, row)
-        infos = {n: r for n, r in columns.items() if n.startswith("info/") and r.shape[0] > row}
-        large = [
-            n for n, rows in infos.items() if math.prod(rows.shape[1:]) > _MAX_FINAL_INFO_VALUES
-        ]
-        yield from left_out(large, "only at the final observation, as too large for metadata")
-        last_info = {
-            name.removeprefix("info/"): np.asarray(rows[row : row + 1])[0]
-            for name, rows in infos.items()
-            if name not in large
+    if final_row is not None:
+        final = observation_at(columns, final_row)
+        infos = {
+            name: rows
+            for name, rows in columns.items()
+            if name.startswith("info/") and rows.shape[0] > final_row
         }
-        metadata |= {"final_info": last_info} if last_info else {}
+        too_large = [
+            name
+            for name, rows in infos.items()
+            if math.prod(rows.shape[1:]) > _MAX_FINAL_INFO_VALUES
+        ]
+        yield from left_out(
+            too_large,
+            "only the value after the last step is lost, because it is too large for metadata",
+        )
+        final_info = {
+            name.removeprefix("info/"): np.asarray(rows[final_row : final_row + 1])[0]
+            for name, rows in infos.items()
+            if name not in too_large
+        }
+        if final_info:
+            metadata["final_info"] = final_info
     yield End(episode, terminations[-1], truncations[-1], final, metadata)
 
 
 def read_hdf5(file: File, episodes: Sequence[str], shapes: Shapes) -> Iterator[Event]:
+    """Yield the events of the episodes with these ids. A bad episode does not stop the others."""
     with open_hdf5(file) as root:
         for episode in episodes:
-            name = episode.rpartition("/")[2]
-            yield from or_bad(
-                _hdf5_episode(episode, root, name, shapes), file, f", {name}", episode
-            )
+            group_name = episode.rpartition("/")[2]
+            events = _read_hdf5_episode(episode, root, group_name, shapes)
+            yield from or_bad(events, file, f", {group_name}", episode)
 
 
-def _hdf5_episode(episode: str, root: Any, name: str, shapes: Shapes) -> Iterator[Event]:
-    arrays = leaves(group := child(root, name))
-    ends = [flags(arrays.take(key)) for key in _FLAGS]
-    length, wanted = len(ends[0]), {}
+def _read_hdf5_episode(episode: str, root: Any, group_name: str, shapes: Shapes) -> Iterator[Event]:
+    group = child(root, group_name)
+    arrays = leaves(group)
+    terminations = flags(arrays.take("terminations"))
+    truncations = flags(arrays.take("truncations"))
+    length = len(terminations)
+    preferred = {}
     for key, rows in arrays.items():
         name = _field_name(key)
         if name.split("/")[0] not in _NAMES.values():
             name = f"info/{name}"
-        per_step = length_of(rows) in (length, length + 1) and 0 not in rows.shape
-        if per_step or not name.startswith("info/"):
-            wanted[key] = name
-    names, renamed = distinct(wanted)
-    yield from (*arrays.notes, *renamed, *left_out(arrays.keys() - wanted.keys(), "not per step"))
-    columns = {name: _decoded(name, arrays[key], shapes) for key, name in names.items()}
-    observed = {length_of(rows) for name, rows in columns.items() if is_observation(name)}
-    taken = {length_of(r) for name, r in columns.items() if name.startswith(("action", "reward"))}
-    if not length or {len(ends[1]), *taken} != {length} or observed not in ({length}, {length + 1}):
-        raise MalformedError(f"{length} steps do not fit its arrays: {lengths_text(columns)}")
+        is_per_step = length_of(rows) in (length, length + 1) and 0 not in rows.shape
+        if is_per_step or not name.startswith("info/"):
+            preferred[key] = name
+    names, rename_notes = distinct(preferred)
+    yield from arrays.notes
+    yield from rename_notes
+    yield from left_out(
+        arrays.keys() - preferred.keys(), "only arrays with a row for each step are kept"
+    )
+    columns = {name: _in_declared_shape(name, arrays[key], shapes) for key, name in names.items()}
+    if not length:
+        raise MalformedError("the episode has no steps, because 'terminations' is empty")
+    observation_lengths = {
+        length_of(rows) for name, rows in columns.items() if is_observation(name)
+    }
+    step_lengths = {len(truncations)} | {
+        length_of(rows) for name, rows in columns.items() if name.startswith(("action", "reward"))
+    }
+    if step_lengths != {length} or observation_lengths not in ({length}, {length + 1}):
+        raise MalformedError(
+            f"'terminations' has {counted(length, 'row')}, so the other arrays need as many "
+            f"(observations may have one more), but "
+            f"{lengths_text(columns | {'truncations': truncations})}"
+        )
     yield from steps(episode, columns, 0, length)
     attributes = group.attrs
     metadata = {
         key: attributes[key] for key in names_in(attributes) if key.startswith(("seed", "options"))
     }
-    yield from _end(episode, ends, columns, length if observed != {length} else None, metadata)
+    final_row = length if observation_lengths == {length + 1} else None
+    yield from _end_episode(episode, terminations, truncations, columns, final_row, metadata)
 
 
 def read_tables(
-    parts: Sequence[File], described: File | None, episode: str, shapes: Shapes
+    parts: Sequence[File], metadata_file: File | None, episode: str, shapes: Shapes
 ) -> Iterator[Event]:
-    """Every column has T+1 rows, and the last action, reward and flags are filler."""
-    held: Any = None  # the last row so far, which may be the filler
-    ends: list[list[Array]] = [[], []]
+    """Yield the events of one episode, whose table is in the Arrow or Parquet files `parts`.
+
+    Every column has T + 1 rows. In the last row, the action, reward and flags are only padding.
+    """
+    last_row: Any = None  # held back until more rows show that it is a step
+    terminations: list[Array] = []
+    truncations: list[Array] = []
     for file in parts:
         with blaming(file):
             for batch in _record_batches(file):
-                for rows in (held, batch.slice(0, len(batch) - 1)):
+                for rows in (last_row, batch.slice(0, len(batch) - 1)):
                     if rows is not None and len(rows):
                         columns = _table_columns(rows, rows.schema.names, shapes)
-                        for flags_so_far, key in zip(ends, _FLAGS, strict=True):
-                            flags_so_far.append(flags(columns.take(key)))
+                        terminations.append(flags(columns.take("terminations")))
+                        truncations.append(flags(columns.take("truncations")))
                         yield from steps(episode, columns, 0, len(rows))
-                held = batch.slice(len(batch) - 1)
-    with blaming(described or parts[0]), expecting("an episode's metadata"):
-        description = dict(described.read_json()) if described else {}
-    length = sum(map(len, ends[0]))
-    if not length or description.get("total_steps", length) != length:
+                last_row = batch.slice(len(batch) - 1)
+    with blaming(metadata_file or parts[0]), expecting("an episode's metadata"):
+        saved = dict(metadata_file.read_json()) if metadata_file else {}
+    length = sum(map(len, terminations))
+    if saved.get("total_steps", length) != length:
         raise bad(
-            parts[0], f"holds {length} steps, not the {description.get('total_steps')} stated"
+            parts[0],
+            f"the episode has {counted(length, 'step')}, but its metadata.json gives "
+            f"'total_steps' as {short_repr(saved['total_steps'])}",
+            "Check that the folder has all of the episode's part files, and no others",
         )
-    last = _table_columns(held, {"observations", "infos"} & set(held.schema.names), shapes)
-    metadata = {key: description[key] for key in ("seed", "options") if key in description}
-    yield from _end(episode, [np.concatenate(pieces) for pieces in ends], last, 0, metadata)
+    if not length:
+        raise bad(parts[0], "the episode has no steps", "Remove its folder")
+    final_keys = {"observations", "infos"} & set(last_row.schema.names)
+    final = _table_columns(last_row, final_keys, shapes)
+    metadata = {key: saved[key] for key in ("seed", "options") if key in saved}
+    yield from _end_episode(
+        episode, np.concatenate(terminations), np.concatenate(truncations), final, 0, metadata
+    )
 
 
 def _record_batches(file: File) -> Iterator[Any]:
+    """Yield the record batches of a Parquet or Arrow file, apart from empty ones."""
     if file.suffix == ".parquet":
         with arrow.open_parquet(file, "minari") as table:
             yield from filter(len, arrow.record_batches(table))
@@ -178,9 +245,10 @@ def _record_batches(file: File) -> Iterator[Any]:
             yield from filter(len, batches)
 
 
-def _table_columns(batch: Any, keys: Any, shapes: Shapes) -> Arrays[AnyRows]:
+def _table_columns(batch: Any, keys: Iterable[str], shapes: Shapes) -> Arrays[AnyRows]:
+    """Return the arrays in the given columns of a record batch, by field name."""
     columns: Arrays[AnyRows] = Arrays()
     for key in keys:
-        found = arrow.arrays(batch.column(key), batch.schema.field(key), _field_name(key))
-        columns |= {name: _decoded(name, rows, shapes) for name, rows in found.items()}
+        arrays = arrow.arrays(batch.column(key), batch.schema.field(key), _field_name(key))
+        columns |= {name: _in_declared_shape(name, rows, shapes) for name, rows in arrays.items()}
     return columns

@@ -1,4 +1,9 @@
-"""A feature's list of values, seen as the rows that `features.json` describes."""
+"""Turn a feature's flat list of values into an array with one row for each step.
+
+An RLDS record holds only flat lists of floats, integers or byte strings. The feature's `Leaf`, from
+features.json, gives the real dtype and shape. The arrays that `column` returns to `episodes.py`
+read and decode their rows only when they are sliced.
+"""
 
 import math
 import zlib
@@ -12,89 +17,120 @@ from replaytool.sources.decoders.rows import AnyRows, row_bytes
 from replaytool.sources.errors import MalformedError
 from replaytool.sources.formats.rlds.features import Leaf
 from replaytool.sources.formats.rlds.records import BYTES, FLOATS, INTEGERS, ValueList
+from replaytool.wording import counted, short_repr
 
-_MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
+_PILLOW_MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}  # by the number of channels
+_LIST_CONTENTS = {BYTES: "byte strings", FLOATS: "floats", INTEGERS: "integers"}
 
 
-def column(leaf: Leaf, values: ValueList, is_lazy: bool) -> AnyRows:
-    in_bytes = leaf.kind != "array" or leaf.encoding != "none"
-    kind = BYTES if in_bytes else FLOATS if leaf.dtype.startswith("float") else INTEGERS
-    if len(values) and values.kind != kind:
-        raise _unlike_its_description(leaf, "is another kind of list")
-    return _images(leaf, values, is_lazy) if leaf.kind == "image" else _Tensor(leaf, values)
+def column(leaf: Leaf, values: ValueList, keeps_jpeg: bool) -> AnyRows:
+    """Return a feature's values as rows. `keeps_jpeg` is as in `Options`."""
+    if leaf.kind != "array" or leaf.encoding != "none":
+        expected_kind = BYTES
+    elif leaf.dtype.startswith("float"):
+        expected_kind = FLOATS
+    else:
+        expected_kind = INTEGERS
+    if len(values) and values.kind != expected_kind:
+        raise _mismatch(leaf, f"is stored as {_LIST_CONTENTS[values.kind]}")
+    if leaf.kind == "image":
+        return _images(leaf, values, keeps_jpeg)
+    return _Tensor(leaf, values)
 
 
 class _Tensor:
+    """The rows of a numeric or text feature."""
+
     def __init__(self, leaf: Leaf, values: ValueList) -> None:
-        self._leaf, self._values = leaf, values
-        self._per_row = math.prod(leaf.shape) if leaf.encoding == "none" else 1
-        count, spare = divmod(len(values), self._per_row)
-        if spare:
-            raise _unlike_its_description(leaf, f"has {len(values)} values")
-        self.shape, self.dtype = (count, *leaf.shape), np.dtype(leaf.dtype)
+        self._leaf = leaf
+        self._values = values
+        self._values_per_row = math.prod(leaf.shape) if leaf.encoding == "none" else 1
+        num_rows, remainder = divmod(len(values), self._values_per_row)
+        if remainder:
+            raise _mismatch(leaf, f"has {counted(len(values), 'value')}, which leaves a row short")
+        self.shape = (num_rows, *leaf.shape)
+        self.dtype = np.dtype(leaf.dtype)
 
     def __getitem__(self, rows: slice) -> Array:
-        start, stop = (row * self._per_row for row in rows.indices(self.shape[0])[:2])
+        start, stop = (row * self._values_per_row for row in rows.indices(self.shape[0])[:2])
         if self._leaf.kind == "text":
             flat = np.array(self._values.strings(slice(start, stop)), object)
         elif self._leaf.encoding == "none":
-            flat = self._narrowed(self._values.numbers(start, stop))
+            flat = self._cast(self._values.numbers(start, stop))
         else:
-            data = b"".join(map(self._row, self._values.strings(slice(start, stop))))
+            data = b"".join(map(self._unpack_row, self._values.strings(slice(start, stop))))
             flat = np.frombuffer(data, self.dtype)
         return flat.reshape(-1, *self.shape[1:])
 
-    def _narrowed(self, values: Array) -> Array:
-        narrowed = values.astype(self.dtype, copy=False)
+    def _cast(self, values: Array) -> Array:
+        """Cast float32 or int64 values to the declared dtype, and check that a smaller one fits."""
+        cast = values.astype(self.dtype, copy=False)
         may_change = self.dtype.itemsize < values.itemsize
-        if may_change and not np.array_equal(narrowed, values, equal_nan=self.dtype.kind == "f"):
-            raise _unlike_its_description(self._leaf, "has values that its dtype cannot hold")
-        return narrowed
+        if may_change and not np.array_equal(cast, values, equal_nan=self.dtype.kind == "f"):
+            raise _mismatch(self._leaf, "has values that its dtype cannot hold")
+        return cast
 
-    def _row(self, data: bytes) -> bytes:
+    def _unpack_row(self, data: bytes) -> bytes:
+        """Return the raw bytes of a row that was saved as a byte string, perhaps compressed."""
         size = row_bytes(self)
         if self._leaf.encoding == "zlib":
             try:
+                # One byte more than a row shows that it is too long, without expanding all of it.
                 data = zlib.decompressobj().decompress(data, size + 1)
             except zlib.error:
-                raise _unlike_its_description(self._leaf, "is not zlib data") from None
+                raise _mismatch(self._leaf, "is not compressed with zlib") from None
         if len(data) != size:
-            raise _unlike_its_description(self._leaf, "has a row of another size")
+            raise _mismatch(self._leaf, f"has a row whose size is not {counted(size, 'byte')}")
         return data
 
 
-def _images(leaf: Leaf, values: ValueList, is_lazy: bool) -> images.Images:
+def _images(leaf: Leaf, values: ValueList, keeps_jpeg: bool) -> images.Images:
+    """Return the rows of an image feature. The first image gives any size that is not declared."""
     shape = leaf.shape
     if -1 in shape:
-        found = (
-            (*images.layout_of(values.strings(slice(1))[0], "rlds")[0], 1) if values else (1,) * 3
-        )
-        shape = tuple(found[axis] if size < 0 else size for axis, size in enumerate(shape))
+        first_shape: tuple[int, ...] = (1, 1, 1)
+        if values:
+            # A greyscale image has no axis of channels, so the 1 stands in for it.
+            first_shape = (*images.layout_of(values.strings(slice(1))[0], "rlds")[0], 1)
+        shape = tuple(first_shape[axis] if size < 0 else size for axis, size in enumerate(shape))
     if leaf.dtype == "float32":
-        other = _floats_in_png
+        decode = _decode_float_image
     else:
-        mode = _MODES.get((*shape, 1)[2]) if leaf.dtype == "uint8" else None
-        other = partial(_integers, mode=mode)
-    layout = (len(values), *shape), np.dtype(leaf.dtype)
-    return images.Images(leaf.key, *layout, values.strings, other, is_lazy=is_lazy)
+        mode = _pillow_mode(shape) if leaf.dtype == "uint8" else None
+        decode = partial(_decode_integer_image, mode=mode)
+    dtype = np.dtype(leaf.dtype)
+    return images.Images(
+        leaf.key, (len(values), *shape), dtype, values.strings, decode, is_lazy=keeps_jpeg
+    )
 
 
-def _integers(file: bytes, mode: str | None) -> Array:
-    """As in TFDS, an 8-bit image gets the channels that were declared. Deeper ones must fit."""
+def _pillow_mode(shape: tuple[int, ...]) -> str | None:
+    return _PILLOW_MODES.get(shape[2] if len(shape) > 2 else 1)
+
+
+def _decode_integer_image(file: bytes, mode: str | None) -> Array:
+    """Decode an image. As in TFDS, an 8-bit image is converted to the declared channels, `mode`.
+
+    An image with more bits is not converted, so it must already have those channels.
+    """
     image = images.decode(file, "rlds")
     if mode and image.dtype in (np.uint8, bool):
-        is_right = image.dtype == np.uint8 and _MODES[(*image.shape, 1)[2]] == mode
-        return image if is_right else images.decode(file, "rlds", mode)
+        has_mode = image.dtype == np.uint8 and _pillow_mode(image.shape) == mode
+        return image if has_mode else images.decode(file, "rlds", mode)
     # Pillow gives 32 bits for a TIFF file of signed 16-bit numbers.
     return image.astype(np.uint16) if image.dtype == np.int32 and not mode else image
 
 
-def _floats_in_png(file: bytes) -> Array:
-    """Each pixel's four channels are the bytes of one number."""
+def _decode_float_image(file: bytes) -> Array:
+    """Decode a float32 image, which TFDS saves as a PNG whose 4 channels are a float's bytes."""
     image = images.decode(file, "rlds")
     return image.view("<f4") if image.shape[2:] == (4,) else image
 
 
-def _unlike_its_description(leaf: Leaf, how: str) -> MalformedError:
-    cause = f"{leaf.key!r} {how}, and features.json says {leaf.dtype} {leaf.shape}"
-    return MalformedError(cause, "Use the features.json that was written with these shards")
+def _mismatch(leaf: Leaf, problem: str) -> MalformedError:
+    """Return the error for a feature that is not as features.json describes it."""
+    return MalformedError(
+        f"{short_repr(leaf.key)} {problem}, although features.json describes it as {leaf.dtype} of "
+        f"shape {short_repr(leaf.shape)}",
+        "Use the features.json that was written with these shards",
+    )

@@ -1,4 +1,10 @@
-"""Reading RLDS episodes: one from each record of a shard."""
+"""Read RLDS episodes: one from each record of a shard (a TFRecord file).
+
+`Dataset` sorts the features into step fields, flags and metadata. `Record` gives access to one
+episode's arrays, and `read` is what a worker runs for each shard. The flags in an episode's last
+row give its ending. That row is either a real step or "filler", which only holds the final
+observation; `last_row.py` decides which.
+"""
 
 import itertools
 import math
@@ -15,9 +21,9 @@ from replaytool.sources.decoders.rows import (
     AnyRows,
     flags,
     length_of,
-    lengths_text,
     observation_at,
     steps,
+    unequal_rows,
 )
 from replaytool.sources.errors import MalformedError
 from replaytool.sources.files import File
@@ -26,137 +32,209 @@ from replaytool.sources.formats.rlds.columns import column
 from replaytool.sources.formats.rlds.features import STEPS, Leaf
 from replaytool.sources.formats.rlds.records import Span, ValueList
 from replaytool.sources.naming import MAX_METADATA_VALUES, distinct, left_out
+from replaytool.wording import short_repr
 
 _FLAGS = ("is_first", "is_last", "is_terminal")
 
 
 @dataclass(frozen=True)
-class DataSet:
-    """The leaves by their use.
+class Dataset:
+    """The features of an RLDS dataset, sorted by how they are used.
 
-    `taken` are the action's and the reward's, wanted or not. `hides_action` says that a part of
-    the action cannot be read, so that zeros in the rest prove nothing.
+    Attributes:
+        fields: The wanted per-step features, by field name.
+        action_and_reward: The features of the action and the reward, whether wanted or not. They
+            are all zero in a last row that is filler.
+        flags: Whichever of `is_first`, `is_last` and `is_terminal` the dataset has.
+        metadata: The small features that describe a whole episode.
+        keys: The key of every feature in features.json.
+        has_unreadable_action: Whether part of the action cannot be read. If so, zeros in the rest
+            of it do not show that a row is filler.
     """
 
     fields: Mapping[str, Leaf]
-    taken: Sequence[Leaf]
+    action_and_reward: Sequence[Leaf]
     flags: Mapping[str, Leaf]
     metadata: Sequence[Leaf]
     keys: frozenset[str]
-    hides_action: bool
+    has_unreadable_action: bool
 
     @classmethod
-    def of(cls, leaves: Sequence[Leaf], options: Options) -> tuple["DataSet", list[Note]]:
-        per_step = {
-            "/".join(leaf.path[1:]): leaf
-            for leaf in leaves
-            if leaf.path[0] == STEPS and leaf.is_readable
-        }
-        marks = {key: per_step.pop(key) for key in _FLAGS if key in per_step}
-        names, renamed = distinct({key: _field_name(key) for key in per_step})
+    def from_leaves(cls, leaves: Sequence[Leaf], options: Options) -> tuple["Dataset", list[Note]]:
+        """Return the dataset, and notes on the features that were renamed or left out."""
+        readable = [leaf for leaf in leaves if leaf.is_readable]
+        per_step = {"/".join(leaf.path[1:]): leaf for leaf in readable if leaf.path[0] == STEPS}
+        flag_leaves = {key: per_step.pop(key) for key in _FLAGS if key in per_step}
+        names, rename_notes = distinct({key: _field_name(key) for key in per_step})
         fields = {name: per_step[key] for key, name in names.items()}
-        taken = [
-            leaf for n, leaf in fields.items() if is_under(n, "action") or is_under(n, "reward")
+        per_episode = [leaf for leaf in readable if leaf.path[0] != STEPS]
+        too_large = [
+            leaf
+            for leaf in per_episode
+            if leaf.kind == "image" or math.prod(leaf.shape) > MAX_METADATA_VALUES
         ]
-        outer = [leaf for leaf in leaves if leaf.path[0] != STEPS and leaf.is_readable]
-        large = [e for e in outer if e.kind == "image" or math.prod(e.shape) > MAX_METADATA_VALUES]
-        notes = [*renamed, *left_out((leaf.key for leaf in large), "too large for metadata")]
-        for kind, why in (
-            ("ragged", "of no fixed size"),
-            ("unknown", "of a kind that is not read"),
-        ):
-            notes += left_out((leaf.key for leaf in leaves if leaf.kind == kind), why, warning=True)
-        wanted = {name: fields[name] for name in options.choose(fields)}
-        metadata = [leaf for leaf in outer if leaf not in large]
-        hidden = any(leaf.path[:2] == (STEPS, "action") and not leaf.is_readable for leaf in leaves)
-        keys = frozenset(leaf.key for leaf in leaves)
-        return cls(wanted, taken, marks, metadata, keys, hidden), notes
+        ragged = [leaf.key for leaf in leaves if leaf.kind == "ragged"]
+        unknown = [leaf.key for leaf in leaves if leaf.kind == "unknown"]
+        notes = [
+            *rename_notes,
+            *left_out(
+                (leaf.key for leaf in too_large),
+                "images and large arrays outside 'steps' do not fit in episode metadata",
+            ),
+            *left_out(
+                ragged,
+                "features without a fixed shape cannot be stored. Keep the source if you need them",
+                warning=True,
+            ),
+            *left_out(
+                unknown,
+                "features of this type cannot be read. Keep the source if you need them",
+                warning=True,
+            ),
+        ]
+        dataset = cls(
+            fields={name: fields[name] for name in options.choose(fields)},
+            action_and_reward=[
+                leaf
+                for name, leaf in fields.items()
+                if is_under(name, "action") or is_under(name, "reward")
+            ],
+            flags=flag_leaves,
+            metadata=[leaf for leaf in per_episode if leaf not in too_large],
+            keys=frozenset(leaf.key for leaf in leaves),
+            has_unreadable_action=any(
+                leaf.path[:2] == (STEPS, "action") and not leaf.is_readable for leaf in leaves
+            ),
+        )
+        return dataset, notes
 
 
 def _field_name(key: str) -> str:
-    is_own = key.partition("/")[0] in ("observation", "action", "reward", "info")
-    return key if is_own else f"info/{key}"
+    is_standard = key.partition("/")[0] in ("observation", "action", "reward", "info")
+    return key if is_standard else f"info/{key}"
 
 
 class Record:
-    """One episode as it is stored."""
+    """One episode as it is stored. Indexing it with a `Leaf` gives that feature's rows."""
 
     def __init__(self, stream: IO[bytes], span: Span, keeps_jpeg: bool = False) -> None:
-        self._stream, self._keeps_jpeg = stream, keeps_jpeg
-        self._features = records.features(stream, span)
+        self._stream = stream
+        self._keeps_jpeg = keeps_jpeg
+        self._features = records.feature_spans(stream, span)
         self._columns: dict[str, AnyRows] = {}
 
     def __getitem__(self, leaf: Leaf) -> AnyRows:
-        if (key := leaf.key) not in self._columns:
+        key = leaf.key
+        if key not in self._columns:
             if key not in self._features:
-                raise MalformedError(f"lacks {key!r}, which features.json lists")
+                raise MalformedError(
+                    f"the record has no {short_repr(key)}, although features.json lists it",
+                    "Use the features.json that was written with these shards",
+                )
             values = ValueList(self._stream, self._features[key])
             self._columns[key] = column(leaf, values, self._keeps_jpeg)
         return self._columns[key]
 
-    def unlisted(self, keys: frozenset[str]) -> list[str]:
-        """A ragged leaf is stored under keys that extend its own."""
-        return [key for key in self._features.keys() - keys if key.rpartition("/")[0] not in keys]
+    def unlisted_keys(self, listed: frozenset[str]) -> list[str]:
+        """Return the record's keys that are not among the `listed` ones."""
+        # A ragged feature is stored under several keys, which are children of its listed key.
+        others = self._features.keys() - listed
+        return [key for key in others if key.rpartition("/")[0] not in listed]
 
     def ends_in_zeros(self, leaves: Sequence[Leaf]) -> bool:
-        lasts = (self[leaf][max(0, length_of(self[leaf]) - 1) :] for leaf in leaves)
-        return not any(np.asarray(last).astype(bool).any() for last in lasts)
+        """Return whether the last row of each of these features is all zeros."""
+        last_rows = (self[leaf][max(0, length_of(self[leaf]) - 1) :] for leaf in leaves)
+        return not any(np.asarray(row).astype(bool).any() for row in last_rows)
 
 
 @dataclass(frozen=True)
 class Shard:
-    """`ids` are those of its first records. `is_sure` says that the user chose `has_filler`."""
+    """One TFRecord file, and how to read it.
+
+    Attributes:
+        file: The file.
+        ids: The episode id of each record. Any records beyond these are not read.
+        split: The name of the split that it belongs to, such as "train".
+        has_filler: Whether each episode's last row only holds the final observation.
+        is_explicit: Whether the user chose `has_filler`, with `--option last_row`.
+    """
 
     file: File
     ids: Sequence[str]
     split: str
     has_filler: bool
-    is_sure: bool
+    is_explicit: bool
 
 
-def read(dataset: DataSet, shard: Shard, options: Options) -> Iterator[Event]:
+def read(dataset: Dataset, shard: Shard, options: Options) -> Iterator[Event]:
+    """Yield the events of a shard's wanted episodes. A bad record does not stop the others."""
     file = shard.file
     with file.open_seekable() as stream:
-        spans = itertools.islice(records.records(stream, file.size), len(shard.ids))
+        spans = itertools.islice(records.record_spans(stream, file.size), len(shard.ids))
         for number, (episode, span) in enumerate(zip(shard.ids, spans, strict=False)):
             if options.wants(episode):
-                events = _episode(dataset, shard, episode, stream, span, options)
+                events = _read_episode(dataset, shard, episode, stream, span, options)
                 yield from or_bad(events, file, f", record {number}", episode)
 
 
-def _episode(
-    dataset: DataSet, shard: Shard, episode: str, stream: IO[bytes], span: Span, options: Options
+def _read_episode(
+    dataset: Dataset, shard: Shard, episode: str, stream: IO[bytes], span: Span, options: Options
 ) -> Iterator[Event]:
-    records.check(stream, span)
+    records.verify_checksum(stream, span)
     record = Record(stream, span, options.keeps_jpeg)
     columns = {name: record[leaf] for name, leaf in dataset.fields.items()}
-    marks = {key: flags(record[leaf]) for key, leaf in dataset.flags.items()}
-    rows, *others = set(map(length_of, (*columns.values(), *marks.values())))
-    if others:
-        raise MalformedError(
-            f"its steps need equally many rows, but {lengths_text(columns | marks)}"
-        )
-    if shard.has_filler and not record.ends_in_zeros(dataset.taken):
-        if not shard.is_sure:
+    flag_columns = {key: flags(record[leaf]) for key, leaf in dataset.flags.items()}
+    num_rows, *other_lengths = set(map(length_of, (*columns.values(), *flag_columns.values())))
+    if other_lengths:
+        raise unequal_rows(columns | flag_columns)
+    if shard.has_filler and not record.ends_in_zeros(dataset.action_and_reward):
+        if not shard.is_explicit:
+            # The record is valid, so this is not an error that --skip-bad may skip.
             raise ReplayError(
-                f"{shard.file}: the last row of {episode!r} has an action or a reward, where the "
-                "episodes that were sampled have only zeros",
-                remedy="Pass --option last_row=real to keep all last rows, or last_row=filler",
+                f"{shard.file}: the last row of {episode!r} has an action or a reward, but last "
+                "rows were being read as final observations, because they are zero in the "
+                "episodes that were sampled",
+                remedy="Pass --option last_row=real to keep every last row as a step, or "
+                "--option last_row=filler to drop their actions and rewards",
             )
-        yield Note("Last rows whose action or reward was dropped, though not zero", 1, warning=True)
-    length = rows - shard.has_filler
+        advice = "To keep last rows as steps, pass --option last_row=real"
+        yield Note.counted(
+            "rlds-nonzero-last-row",
+            1,
+            f"episode had a non-zero action or reward in its last row, which was dropped. {advice}",
+            "episodes had a non-zero action or reward in their last row, which was dropped. "
+            + advice,
+            warning=True,
+        )
+    length = num_rows - 1 if shard.has_filler else num_rows
     yield from steps(episode, columns, 0, length)
-    terminal, last = (marks.get(key, np.zeros(0, bool)) for key in ("is_terminal", "is_last"))
-    is_early = bool(terminal[:-1].any() or last[:-1].any())
-    yield Note("Episodes with is_terminal or is_last before their last row, kept whole", is_early)
-    yield from left_out(record.unlisted(dataset.keys), "not in features.json", warning=True)
+    is_terminal = flag_columns.get("is_terminal", np.zeros(0, bool))
+    is_last = flag_columns.get("is_last", np.zeros(0, bool))
+    if is_terminal[:-1].any() or is_last[:-1].any():
+        yield Note.counted(
+            "rlds-early-end-flag",
+            1,
+            "episode has 'is_terminal' or 'is_last' set before its last row, and was not split",
+            "episodes have 'is_terminal' or 'is_last' set before their last row, and were not "
+            "split",
+        )
+    yield from left_out(
+        record.unlisted_keys(dataset.keys),
+        "only what features.json lists is read. Check that it belongs to these shards",
+        warning=True,
+    )
     final = observation_at(columns, length) if shard.has_filler and length > 0 else None
-    terminated, is_last = any(terminal[-1:]), any(last[-1:])
-    metadata = {"split": shard.split} | _metadata(record, dataset.metadata)
-    yield End(episode, terminated, is_last and not terminated, final, metadata)
+    terminated = any(is_terminal[-1:])
+    truncated = any(is_last[-1:]) and not terminated
+    metadata = {"split": shard.split} | _episode_metadata(record, dataset.metadata)
+    yield End(episode, terminated, truncated, final, metadata)
 
 
-def _metadata(record: Record, leaves: Sequence[Leaf]) -> dict[str, Any]:
-    found = ((leaf.path, np.asarray(record[leaf][:MAX_METADATA_VALUES])) for leaf in leaves)
-    tree: dict[str, Any] = nest((path, rows[0] if len(rows) == 1 else rows) for path, rows in found)
+def _episode_metadata(record: Record, leaves: Sequence[Leaf]) -> dict[str, Any]:
+    """Return the values of features that describe the whole episode, as nested dicts."""
+    pairs = []
+    for leaf in leaves:
+        rows = np.asarray(record[leaf][:MAX_METADATA_VALUES])
+        pairs.append((leaf.path, rows[0] if len(rows) == 1 else rows))
+    tree: dict[str, Any] = nest(pairs)
     return tree

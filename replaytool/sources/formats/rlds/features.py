@@ -1,4 +1,9 @@
-"""`features.json`: what each key of a record holds."""
+"""Parse an RLDS dataset's `features.json`, which says what each key of a record holds.
+
+The file describes a tree of nested features. This module flattens the tree into its leaves: one
+`Leaf` for each array, text or image, with its dtype and shape. The features under `steps` have a
+value for each step, and the others describe the whole episode.
+"""
 
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
@@ -7,8 +12,8 @@ from replaytool.schema import DTYPES
 from replaytool.sources.errors import MalformedError
 
 STEPS = "steps"
-# Older files name a Python class, where newer ones have these keys.
-_KEYS = {
+# Older files name the Python class of a feature, and newer ones use the corresponding JSON key.
+_KEY_OF_CLASS = {
     "FeaturesDict": "featuresDict",
     "Dataset": "sequence",
     "Sequence": "sequence",
@@ -22,7 +27,15 @@ _MAX_DEPTH = 32
 
 
 class Leaf(NamedTuple):
-    """An axis of unknown size is -1. `encoding` is that of an array saved as bytes."""
+    """A feature that contains no other features.
+
+    Attributes:
+        path: The names that lead to it, such as `("steps", "observation", "image")`.
+        kind: What it holds. "ragged" (of varying size) and "unknown" features cannot be read.
+        dtype: The name of its NumPy dtype.
+        shape: The shape of one value. An image's axis of unknown size is -1.
+        encoding: "bytes" or "zlib" if each value of an array is saved as a byte string.
+    """
 
     path: tuple[str, ...]
     kind: Literal["array", "text", "image", "ragged", "unknown"]
@@ -32,6 +45,7 @@ class Leaf(NamedTuple):
 
     @property
     def key(self) -> str:
+        """The key under which a record stores this feature."""
         return "/".join(self.path)
 
     @property
@@ -40,43 +54,53 @@ class Leaf(NamedTuple):
 
 
 def leaves(node: Any, path: tuple[str, ...] = ()) -> Iterator[Leaf]:
+    """Yield the leaves under a node of features.json. `path` is the node's own path."""
     if len(path) > _MAX_DEPTH:
-        raise MalformedError("its features nest without end")
-    kind, content = _unwrapped(node)
-    if kind == "sequence" and path == (STEPS,):
-        kind, content = _unwrapped(content["feature"])
-    elif path == (STEPS,):
-        return
+        raise MalformedError(f"the features are nested more than {_MAX_DEPTH} levels deep")
+    kind, content = _kind_and_content(node)
+    if path == (STEPS,):
+        if kind != "sequence":
+            return
+        kind, content = _kind_and_content(content["feature"])
     if kind == "featuresDict":
         for name, member in content.items():
             yield from leaves(member, (*path, name))
     elif kind in ("tensor", "image"):
-        yield _shaped(path, kind, content)
+        yield _tensor_or_image(path, kind, content)
     elif kind == "classLabel":
         yield Leaf(path, "array", "int64")
+    elif kind == "text":
+        yield Leaf(path, "text")
+    elif kind == "sequence":
+        yield Leaf(path, "ragged")
     else:
-        yield Leaf(
-            path, "text" if kind == "text" else "ragged" if kind == "sequence" else "unknown"
-        )
+        yield Leaf(path, "unknown")
 
 
-def _unwrapped(node: Any) -> tuple[str | None, Any]:
+def _kind_and_content(node: Any) -> tuple[str | None, Any]:
+    """Return a node's kind, or None if that is unknown, and its details, in either file style."""
     if "content" in node:
-        return _KEYS.get(node["type"].rpartition(".")[2]), node["content"]
+        return _KEY_OF_CLASS.get(node["type"].rpartition(".")[2]), node["content"]
     if "featuresDict" in node:
         return "featuresDict", node["featuresDict"].get("features", {})
-    return next(((key, node[key]) for key in _KEYS.values() if key in node), (None, None))
+    for key in _KEY_OF_CLASS.values():
+        if key in node:
+            return key, node[key]
+    return None, None
 
 
-def _shaped(path: tuple[str, ...], kind: str, content: Any) -> Leaf:
+def _tensor_or_image(path: tuple[str, ...], kind: str, content: Any) -> Leaf:
     sizes = content.get("shape") or []
-    sizes = sizes.get("dimensions", []) if isinstance(sizes, dict) else sizes
+    if isinstance(sizes, dict):
+        sizes = sizes.get("dimensions", [])
     shape = tuple(-1 if size is None else max(-1, int(size)) for size in sizes)
     if kind == "image":
-        dtype, shape = content.get("dtype") or "uint8", shape or (-1, -1, 3)
+        dtype = content.get("dtype") or "uint8"
+        shape = shape or (-1, -1, 3)
         is_known = dtype in ("uint8", "uint16", "float32") and len(shape) in (2, 3)
         return Leaf(path, "image", dtype, shape) if is_known else Leaf(path, "unknown")
-    dtype, encoding = content["dtype"], (content.get("encoding") or "none").lower()
+    dtype = content["dtype"]
+    encoding = (content.get("encoding") or "none").lower()
     if min(shape, default=1) < 1:
         return Leaf(path, "ragged")
     if dtype in ("string", "str", "object"):

@@ -1,9 +1,13 @@
-"""Telling whether a data set's last rows are steps, or only hold the final observations.
+"""Decide whether the last row of each RLDS episode is a real step, or only filler.
 
-RLDS says that they are filler. Most robot data sets have a real action there, and their reward.
+The RLDS specification says that the last row holds the final observation, and that its action and
+reward are meaningless filler. However, most robot datasets have a real action there, and often the
+episode's only reward. So `find` samples some episodes, and treats last rows as filler only if the
+action and the reward are zero in all of them. The same sample estimates the number of steps.
 """
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -14,57 +18,73 @@ from replaytool.sources.decoders.rows import length_of
 from replaytool.sources.errors import blaming
 from replaytool.sources.files import File
 from replaytool.sources.formats.rlds import records
-from replaytool.sources.formats.rlds.episodes import DataSet, Record
+from replaytool.sources.formats.rlds.episodes import Dataset, Record
+from replaytool.wording import short_repr
 
 _SAMPLED_SHARDS = 16
 _SAMPLED_EPISODES = 512
-_LEAST_EPISODES = 8  # for the estimate of the steps
+_MIN_EPISODES = 8  # read even if the first one decides, so that the steps can be estimated
 
 
-class Sampled(NamedTuple):
+class SampleResult(NamedTuple):
+    """Whether the last rows are filler, and the average number of rows in a byte of a shard."""
+
     has_filler: bool
     rows_per_byte: float
 
 
-def sample(dataset: DataSet, files: Sequence[File]) -> Sampled:
-    some = files[:: -(-len(files) // _SAMPLED_SHARDS)]
+def sample(dataset: Dataset, files: Sequence[File]) -> SampleResult:
+    """Look at the first episodes of shards that are spread evenly among `files`."""
+    shards = files[:: math.ceil(len(files) / _SAMPLED_SHARDS)]
+    episodes_per_shard = _SAMPLED_EPISODES // len(shards)
     episodes = (
         episode
-        for file in some
-        for episode in itertools.islice(_episodes(dataset, file), _SAMPLED_EPISODES // len(some))
+        for file in shards
+        for episode in itertools.islice(_measure_episodes(dataset, file), episodes_per_shard)
     )
-    has_filler, rows, size = bool(dataset.taken) and not dataset.hides_action, 0, 0
-    for number, (is_filler, own_rows, own_size) in enumerate(episodes, 1):
-        has_filler, rows, size = has_filler and is_filler, rows + own_rows, size + own_size
-        if not has_filler and number >= _LEAST_EPISODES:
+    has_filler = bool(dataset.action_and_reward) and not dataset.has_unreadable_action
+    total_rows = total_bytes = 0
+    for count, (ends_in_zeros, num_rows, num_bytes) in enumerate(episodes, 1):
+        if not ends_in_zeros:
+            has_filler = False
+        total_rows += num_rows
+        total_bytes += num_bytes
+        if not has_filler and count >= _MIN_EPISODES:
             break
-    return Sampled(has_filler, rows / max(1, size))
+    return SampleResult(has_filler, total_rows / max(1, total_bytes))
 
 
-def _episodes(dataset: DataSet, file: File) -> Iterator[tuple[bool, int, int]]:
-    """Whether each ends in zeros, its rows and its bytes. Faults wait until it is read."""
-    counted, *_ = *dataset.flags.values(), *dataset.taken, *dataset.fields.values()
+def _measure_episodes(dataset: Dataset, file: File) -> Iterator[tuple[bool, int, int]]:
+    """Yield, for each episode, whether it ends in zeros, and its numbers of rows and bytes.
+
+    Bad records are skipped here, and reported when the shard is read.
+    """
+    any_leaf, *_ = *dataset.flags.values(), *dataset.action_and_reward, *dataset.fields.values()
     with suppress(BadReplayError), blaming(file), file.open_seekable() as stream:
-        is_settled = False
-        for span in records.records(stream, file.size):
+        found_real_last_row = False
+        for span in records.record_spans(stream, file.size):
             with suppress(BadReplayError), blaming(file):
                 record = Record(stream, span)
-                is_filler = record.ends_in_zeros(dataset.taken)
-                if not is_filler and not is_settled:
-                    records.check(stream, span)  # damage must not decide for all
-                    is_settled = True
-                yield is_filler, length_of(record[counted]), span.stop - span.start
+                ends_in_zeros = record.ends_in_zeros(dataset.action_and_reward)
+                if not ends_in_zeros and not found_real_last_row:
+                    # This record decides for the whole dataset, so it must not be damaged.
+                    records.verify_checksum(stream, span)
+                    found_real_last_row = True
+                yield ends_in_zeros, length_of(record[any_leaf]), span.stop - span.start
 
 
-def note(name: str, has_filler: bool, is_sure: bool) -> Note:
+def decision_note(name: str, has_filler: bool, is_explicit: bool) -> Note:
+    """Return the note that says how the dataset called `name` is read, and how to change that."""
     if has_filler:
-        why = "" if is_sure else ", as its action and reward are zero"
+        reason = "" if is_explicit else ", because its action and reward are zero"
         return Note(
-            f"In {name}, an episode's last row only gives the final observation{why}. To keep it "
-            "as a step, pass --option last_row=real"
+            f"In {short_repr(name)}, each episode's last row was used only as the final "
+            f"observation{reason}. To keep it as a step, pass --option last_row=real",
+            code="rlds-last-row-filler",
         )
-    why = "" if is_sure else ", as nothing shows that it is filler"
+    reason = "" if is_explicit else ", because its action and reward may be real"
     return Note(
-        f"In {name}, an episode's last row is kept as a step{why}. If it only holds the final "
-        "observation, pass --option last_row=filler"
+        f"In {short_repr(name)}, each episode's last row was kept as a step{reason}. If it only "
+        "holds the final observation, pass --option last_row=filler",
+        code="rlds-last-row-real",
     )
