@@ -16,8 +16,14 @@ STEPS = (system, "pwrite"), (system, "sync"), (os, "replace"), (system, "exchang
 
 @contextmanager
 def before_each_step(action):
+    """Call `action` before every write, sync and rename in the `with` block."""
+
     def preceded(function):
-        return lambda *arguments: (action(), function(*arguments))[1]
+        def call(*arguments):
+            action()
+            return function(*arguments)
+
+        return call
 
     with pytest.MonkeyPatch.context() as patch:
         for module, name in STEPS:
@@ -26,7 +32,7 @@ def before_each_step(action):
 
 
 def full_disk(step):
-    """A full disk stays full, so everything from this step on fails."""
+    """Make every write, sync and rename fail from this step on, because a full disk stays full."""
     counter = itertools.count()
 
     def fail():
@@ -37,7 +43,7 @@ def full_disk(step):
 
 
 def after_each_full_disk(folder, operate):
-    """Put `folder` in each state that a full disk leaves, and yield."""
+    """Fill the disk at each step of `operate` in turn, and yield with `folder` as that left it."""
     start = shutil.copytree(folder, folder.with_name("start"))
     for step in itertools.count():
         try:
@@ -51,11 +57,15 @@ def after_each_full_disk(folder, operate):
 
 
 def after_each_death(folder, operate):
-    """Likewise for a kill. Nothing is buffered, so that leaves the files as they are just then."""
+    """Put `folder` in the state that a kill at each step of `operate` would leave, and yield.
+
+    Nothing is buffered, so a kill leaves the files exactly as they are at that moment.
+    """
     states = []
 
     def remember():
-        if [files := files_of(folder)] != [state[1] for state in states[-1:]]:
+        files = files_of(folder)
+        if not states or files != states[-1][1]:
             states.append(([path for path in folder.rglob("*") if path.is_dir()], files))
 
     with before_each_step(remember):

@@ -10,7 +10,16 @@ import gymnasium
 import numpy as np
 import probes
 import pytest
-from helpers import assert_identical, cli, contents, files_of, notes, pictures, tries, values
+from helpers import (
+    assert_identical,
+    cli,
+    contents,
+    files_of,
+    message,
+    pictures,
+    tries,
+    values,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
@@ -18,6 +27,7 @@ from PIL import Image
 from replaytool import ReplayError, convert, create_store, jpeg, open_store, verify
 from replaytool.compat.gymnasium import RecordEpisodes
 from replaytool.conversion import estimate, pipeline, plan
+from replaytool.errors import ReplayWarning
 from replaytool.layout.shards import Shard
 from replaytool.reader import decoding
 from replaytool.reader.index import index_of
@@ -85,7 +95,7 @@ COLOUR = {"rgb": "jpeg:90", "chw": "jpeg:90"}
         ({"observation": "jpeg"}, COLOUR | {"grey": "jpeg:90"}),
     ],
 )
-def test_which_fields_a_codec_takes(out, codec, expected):
+def test_which_fields_a_codec_applies_to(out, codec, expected):
     with create_store(out, codec=codec) as writer:
         writer.add_episode(ASSORTED)
     assert codecs(out) == {f"observation/{name}": text for name, text in expected.items()}
@@ -94,25 +104,32 @@ def test_which_fields_a_codec_takes(out, codec, expected):
 
 
 @pytest.mark.parametrize(
-    ("codec", "message"),
+    ("codec", "pattern"),
     [
         ("png", "no codec 'png'"),
         ("jpeg:0", "from 1 to 100"),
         ("jpeg:101", "from 1 to 100"),
-        (["raw", "zstd"], "both raw and zstd"),
+        (["raw", "zstd"], "raw and zstd"),
         ({"action": "jpeg"}, "'action' is int64"),
         ({"observation/camra": "jpeg"}, "Did you mean 'observation/camera'"),
-        ({CAMERA: 90}, "takes a dict like"),
+        ({CAMERA: 90}, f"'{CAMERA}' to 90"),
     ],
 )
-def test_a_codec_that_cannot_work(data, out, codec, message):
-    with pytest.raises(ReplayError, match=message):
+def test_a_codec_that_cannot_work(data, out, codec, pattern):
+    with pytest.raises(ReplayError, match=pattern):
         convert(data, out, codec=codec)
     assert not out.exists()
 
 
-def test_a_codec_that_takes_nothing_is_mentioned(data, out):
-    assert "jpeg takes none" in convert(data, out, codec="jpeg", fields="action").warnings[0]
+def test_a_conflict_with_compress_names_that_option(out):
+    with pytest.raises(ReplayError, match="raw and zstd.*compress"):
+        create_store(out, codec="raw", compress=True)
+
+
+def test_a_codec_that_applies_to_no_field_is_mentioned(data, out):
+    report = convert(data, out, codec="jpeg", fields="action")
+    assert "FIELD=jpeg" in message(report, "unused-codec")
+    assert len(report.warnings) == 1
 
 
 @pytest.mark.parametrize(
@@ -236,7 +253,7 @@ def test_the_psnr_is_measured(data, out, converted):
     true = decibels(values(open_store(out), CAMERA), values(converted(data), CAMERA))
     assert report.psnr == {CAMERA: pytest.approx(true, abs=0.5)}
     assert verify(out, data).psnr == {CAMERA: pytest.approx(true, abs=0.05)}
-    assert f"PSNR of {report.psnr[CAMERA]:.1f} dB" in notes(open_store(out))
+    assert f"{report.psnr[CAMERA]:.1f} dB" in message(open_store(out), "lossy-jpeg")
 
 
 @pytest.mark.parametrize("quality", [30, 90])
@@ -254,7 +271,7 @@ def test_verify_catches_a_frame_that_is_off_by_one(data, out, quality, row, chan
     arrays[CAMERA][row] = change(arrays[CAMERA])
     np.savez(data / "ep0.npz", **arrays)
     [finding] = verify(out, data).damage
-    assert ("step 5 differs" if row == 5 else "final observation differs") in finding.message
+    assert ("step 5" if row == 5 else "final observation") in finding.message
 
 
 def test_merging_and_appending_never_encode_again(data, tmp_path, out, small_shards, monkeypatch):
@@ -283,7 +300,7 @@ def test_an_append_follows_the_store(data, tmp_path, out, small_shards):
     convert(data, out, codec="jpeg:60")
     write_replays(data, [90], first=4)
     (data / "ep0.npz").touch()
-    with pytest.raises(ReplayError, match="as jpeg:60, and an append cannot change that to zstd"):
+    with pytest.raises(ReplayError, match="jpeg:60.*append.*zstd"):
         convert(data, out, append=True, codec="zstd")
     assert convert(data, out, append=True).num_episodes == 1
     convert(data, whole := tmp_path / "whole.zarr", codec="jpeg:60", jobs=2)
@@ -321,21 +338,22 @@ def test_a_dry_run_estimates_each_codec(data, out):
     assert ", jpeg " in cli("convert", data, out, "--overwrite", "--dry-run").output
 
 
-@pytest.mark.parametrize("states_its_steps", [True, False])
-def test_a_large_raw_store_is_announced_first(corpus, tmp_path, out, monkeypatch, states_its_steps):
+@pytest.mark.parametrize("has_step_counts", [True, False])
+def test_a_large_raw_store_is_announced_first(corpus, tmp_path, out, monkeypatch, has_step_counts):
     monkeypatch.setattr(estimate, "_WORTH_ADVICE_BYTES", 1)
     monkeypatch.setattr(pipeline, "ROUND_BYTES", 8)
-    path = "samples/rlds/mt_opt_rlds" if states_its_steps else "generated/libero/regenerated"
-    monkeypatch.setattr(estimate, "_FAR_LARGER", 5 if states_its_steps else 0.5)
-    source, heard = corpus / "collections" / path, []
+    path = "samples/rlds/mt_opt_rlds" if has_step_counts else "generated/libero/regenerated"
+    monkeypatch.setattr(estimate, "_FAR_LARGER", 5 if has_step_counts else 0.5)
+    source, advice = corpus / "collections" / path, []
 
     def listen(warning):
         assert not list(tmp_path.rglob("c.0*"))
-        heard.append(warning)
+        advice.append(warning)
 
-    assert convert(source, out, on_advice=listen).warnings == heard
-    assert "times its source" in heard[0] and "with --codec jpeg" in heard[0]
-    assert cli("convert", source, out, "--overwrite").output.count("times its source") == 1
+    report = convert(source, out, on_advice=listen)
+    assert report.warnings == advice
+    assert "--codec jpeg" in message(report, "large-raw-store")
+    assert cli("convert", source, out, "--overwrite").output.count("--codec jpeg") == 1
     assert convert(source, out, overwrite=True, codec="raw").warnings == []
 
 
@@ -379,26 +397,27 @@ def test_an_append_knows_its_episodes_whatever_was_mixed_in(corpus, tmp_path, ou
             path.touch()
         assert convert(source, out, append=True, codec=codec).already_present == count
     assert verify(out, source).damage == []
-    with pytest.raises(ReplayError, match="cannot change that to jpeg:70"):
+    with pytest.raises(ReplayError, match="append.*jpeg:70"):
         convert(source, out, append=True, codec="jpeg:70")
 
 
-def test_a_jpeg_store_is_never_decoded_unmentioned(data, tmp_path, out):
+def test_a_jpeg_store_is_never_decoded_without_a_warning(data, tmp_path, out):
     convert(data, lossy := tmp_path / "lossy.zarr", codec="jpeg")
     convert(write_replays(tmp_path / "more", [3], first=5), raw := tmp_path / "raw.zarr")
     convert(lossy, out, resize="16x16")
     assert codecs(out) == {CAMERA: "jpeg:90"}
     for source, options in (([lossy, raw], {}), (lossy, {"compress": True})):
-        [warning] = convert(source, out, overwrite=True, **options).warnings
-        assert "is JPEG in a source" in warning
+        report = convert(source, out, overwrite=True, **options)
+        assert len(report.warnings) == 1 and CAMERA in message(report, "jpeg-expanded")
     assert convert(lossy, out, overwrite=True, codec="raw").warnings == []
 
 
-def test_images_that_jpeg_passes_over_are_named(tmp_path, out):
+def test_images_that_jpeg_skips_are_named(tmp_path, out):
     with (
-        pytest.warns(UserWarning, match="jpeg takes none"),
+        pytest.warns(ReplayWarning, match="FIELD=jpeg") as caught,
         create_store(source := tmp_path / "source.zarr", codec="jpeg") as writer,
     ):
         writer.add_episode({"observation/depth_camera": pictures(3)})
+    assert caught.pop(ReplayWarning).message.code == "unused-codec"
     convert(source, out, codec="jpeg")
-    assert "--codec observation/depth_camera=jpeg" in notes(open_store(out))
+    assert "--codec observation/depth_camera=jpeg" in message(open_store(out), "jpeg-not-applied")

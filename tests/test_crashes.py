@@ -1,4 +1,4 @@
-"""Kills, interrupts and full disks: the old store or the new one, and a rerun that carries on."""
+"""After a kill, Ctrl-C or a full disk, the store is the old or the new one, and a rerun resumes."""
 
 import os
 import shutil
@@ -11,7 +11,7 @@ import numpy as np
 import probes
 import psutil
 import pytest
-from helpers import WINDOWS, cli, contents, files_of, posix_only, python, write_npz, write_stream
+from helpers import WINDOWS, contents, files_of, posix_only, python, write_npz, write_stream
 
 from replaytool import ReplayError, add_field, convert, create_store, open_store, system, verify
 from replaytool.conversion import pipeline, plan
@@ -69,7 +69,7 @@ def test_failing_each_write_sync_and_rename(tmp_path, monkeypatch, scenario, fai
             convert(tmp_path / "new", path, **options)
         elif not path.exists() or "sum" not in open_store(path).fields:
             add_field(path, "sum", lambda episode: episode["action"].sum(1))
-        else:  # any later writer tidies up
+        else:  # any later writer cleans up
             create_store(path, append=True).close()
 
     def state(path=out):
@@ -96,7 +96,7 @@ def test_failing_each_write_sync_and_rename(tmp_path, monkeypatch, scenario, fai
 @posix_only("syncs folders")
 @pytest.mark.parametrize("mode", ["convert", "overwrite", "append"])
 def test_data_is_synced_before_the_commit_that_names_it(tmp_path, out, monkeypatch, mode):
-    """A kill spares the page cache and a power cut does not, so the order itself is checked."""
+    """Check the order of syncs, because a test cannot lose the page cache as a power cut does."""
     if mode != "convert":
         convert(write_npz(tmp_path / "old", [5]), out)
     synced, unsynced_folders, commits = set(), set(), []
@@ -147,14 +147,14 @@ def interrupted(tmp_path, out, monkeypatch):
     return data
 
 
-def test_a_rerun_carries_on(interrupted, tmp_path, out):
+def test_a_rerun_resumes(interrupted, tmp_path, out):
     assert convert(interrupted, out).resumed_episodes == 4
     convert(interrupted, tmp_path / "unbroken.zarr")
     assert contents(out) == contents(tmp_path / "unbroken.zarr")
     assert sorted(os.listdir(tmp_path)) == ["data", "out.zarr", "unbroken.zarr"]
 
 
-def spoil_spools(work):
+def corrupt_spools(work):
     for path in work.glob("scratch/*/*"):
         if len(path.name) == 16:
             path.write_bytes(bytes(path.stat().st_size))
@@ -170,7 +170,7 @@ def spoil_spools(work):
         (lambda data, work: None, {"resize": "8x8"}, 0),
         (lambda data, work: None, {"compress": True}, 0),
         (lambda data, work: None, {"codec": {"observation/frame": "jpeg"}}, 0),
-        (lambda data, work: spoil_spools(work), {}, 3),
+        (lambda data, work: corrupt_spools(work), {}, 3),
         (lambda data, work: shutil.rmtree(work / "store/steps/reward"), {}, 1),
     ],
 )
@@ -202,10 +202,10 @@ def test_a_bad_file_does_not_cost_the_work_already_done(interrupted, out):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("blow", "status"), [("Ctrl-C", 130), ("stop", 130), ("kill", None), ("kill a worker", 1)]
+    ("stop_by", "status"), [("Ctrl-C", 130), ("stop", 130), ("kill", None), ("kill a worker", 1)]
 )
-def test_signals_leave_no_worker_and_no_store(tmp_path, out, blow, status):
-    if blow == "stop" and WINDOWS:
+def test_signals_leave_no_worker_and_no_store(tmp_path, out, stop_by, status):
+    if stop_by == "stop" and WINDOWS:
         pytest.skip("Windows has no SIGTERM to send")
     data = tmp_path / "MineRLTreechop-v0"
     stream = write_stream(data / "v3_copy_0-0", length=1500)
@@ -222,12 +222,12 @@ def test_signals_leave_no_worker_and_no_store(tmp_path, out, blow, status):
             "stop": process.terminate,
             "kill": process.kill,
             "kill a worker": psutil.Process(workers[0]).kill,
-        }[blow]()
+        }[stop_by]()
         assert "Traceback" not in process.stderr.read()  # which ends when the workers have, too
     while any(map(probes.is_alive, workers)):
-        assert blow == "kill"
+        assert stop_by == "kill"
     assert status in (None, process.returncode) and len(workers) == 2 and not out.exists()
-    assert "Resumed: an earlier run had done" in cli(*arguments).stdout
+    assert convert(data, out, jobs=2).resumed_episodes > 0
     assert open_store(out).num_episodes == 24
 
 
@@ -248,7 +248,7 @@ def test_a_resumed_run_without_skip_bad_does_not_inherit_a_skip(tmp_path, out, m
         convert(data, out)
 
 
-def test_a_run_that_died_before_publishing_takes_in_files_added_since(tmp_path, out, monkeypatch):
+def test_a_run_that_died_before_publishing_includes_files_added_since(tmp_path, out, monkeypatch):
     data = write_npz(tmp_path / "data", [10] * 2)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Transaction, "commit", lambda _: signal.default_int_handler(2, None))

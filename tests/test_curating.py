@@ -1,9 +1,10 @@
-"""What a store says of itself, subsets as sources, and fields that are added later."""
+"""A store's metadata and names, converting a subset of a store, and `add_field`."""
 
 import errno
 import json
 import os
 import pickle
+import sys
 
 import gymnasium
 import numpy as np
@@ -13,7 +14,7 @@ from helpers import (
     contents,
     episode,
     files_of,
-    notes,
+    message,
     pictures,
     posix_only,
     values,
@@ -24,6 +25,7 @@ from numpy.testing import assert_array_equal
 
 from replaytool import ReplayError, add_field, convert, create_store, open_store, verify
 from replaytool.compat.gymnasium import RecordEpisodes, RecordVectorEpisodes
+from replaytool.errors import ArgumentError, ReplayWarning
 
 ARM = {"action": np.arange(6.0).reshape(3, 2)}
 JOINTS = {"action": ["wrist", "elbow"]}
@@ -35,7 +37,7 @@ def write_arm(path, **options):
     return open_store(path)
 
 
-def test_a_writer_states_metadata_and_names(out):
+def test_a_writer_records_metadata_and_names(out):
     store = write_arm(out, metadata={"robot_type": "[red]arm", "high": np.inf}, names=JOINTS)
     assert store.metadata == {"robot_type": "[red]arm", "high": np.inf}
     assert store.fields["action"].names == JOINTS["action"]
@@ -46,36 +48,38 @@ def test_a_writer_states_metadata_and_names(out):
     )
     assert json.loads(cli("stats", out, "--json").output)["metadata"]["high"] is None
     assert "action[elbow]" in (shown := cli("show", out).output) and "in [red]arm" in shown
-    with pytest.raises(ReplayError, match="2 elements, and 1 names"):
+    with pytest.raises(ReplayError, match="'action' has 2 elements.* 1 name\\."):
         write_arm(out, overwrite=True, names={"action": ["wrist"]})
 
 
-def test_an_append_keeps_what_still_holds(out):
+def test_an_append_keeps_the_metadata_that_is_still_true(out):
     write_arm(out)
     write_arm(out, append=True, metadata={"robot_type": "arm", "site": "a"}, names=JOINTS)
     assert write_arm(out, append=True).metadata == {"robot_type": "arm", "site": "a"}
-    with pytest.warns(UserWarning, match="differs between its episodes: 'site'"):
+    with pytest.warns(ReplayWarning, match="'site'") as caught:
         store = write_arm(out, append=True, metadata={"site": "b"})
+    assert caught.pop(ReplayWarning).message.code == "metadata-differs"
     assert (
         store.metadata == {"robot_type": "arm"} and store.fields["action"].names and verify(out).ok
     )
 
 
-def test_a_merge_keeps_what_holds_for_all(tmp_path, out):
+def test_a_merge_keeps_the_metadata_that_all_sources_share(tmp_path, out):
     first = write_arm(
         tmp_path / "a.zarr", metadata={"robot_type": "arm", "site": "a"}, names=JOINTS
     )
     second = write_arm(tmp_path / "b.zarr", metadata={"robot_type": "arm"})
     convert([first.path, second.path], out, map={"info/command": "action"})
     store = open_store(out)
-    assert store.metadata == {"robot_type": "arm"} and "as episodes differ: 'site'" in notes(store)
+    assert store.metadata == {"robot_type": "arm"}
+    assert "'site'" in message(store, "metadata-differs")
     assert store.fields["info/command"].names == JOINTS["action"]
     convert(write_arm(tmp_path / "c.zarr").path, out, append=True)
     assert open_store(out).metadata == {}
 
 
 @pytest.mark.parametrize("is_vector", [False, True])
-def test_the_recorders_state_the_spaces(out, is_vector):
+def test_the_recorders_record_the_spaces(out, is_vector):
     if is_vector and not hasattr(gymnasium.vector, "AutoresetMode"):
         pytest.skip("needs Gymnasium 1.1")
     make = gymnasium.make_vec if is_vector else gymnasium.make
@@ -101,7 +105,7 @@ def test_the_recorders_state_the_spaces(out, is_vector):
         ("minerl/composed/v1/MineRLObtainDiamond-v0", "environment"),
     ],
 )
-def test_what_sources_know(corpus, converted, path, keys):
+def test_metadata_is_read_from_sources(corpus, converted, path, keys):
     assert converted(corpus / path).metadata.keys() >= set(keys.split())
 
 
@@ -120,10 +124,10 @@ def test_a_subset_is_a_source(tmp_path, out):
     convert(subset := store.select([3, 1]), out, jobs=2)
     assert contents(out) == contents(subset) and open_store(out).metadata == {"site": "a"}
     assert verify(out, store.path).ok and verify(out, subset).ok
-    assert "lacks 1 episode" in verify(out, store.select([3, 1, 0])).damage[0].message
+    assert "1 episode" in verify(out, store.select([3, 1, 0])).damage[0].message
     report = convert([store.select([1]), store.select([0, 0])], out, append=True)
     assert (report.num_episodes, report.already_present) == (1, 2)
-    with pytest.raises(ReplayError, match="is, or holds, the input"):
+    with pytest.raises(ReplayError, match="all.zarr.*(input|source)"):
         convert(subset, store.path, overwrite=True)
 
 
@@ -191,30 +195,38 @@ def test_a_file_system_without_links(out, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("name", "function", "message"),
+    ("name", "function", "pattern"),
     [
-        ("reward", len, "already has 'reward'"),
-        ("reward/new", len, "already has 'reward'"),
-        ("observation", len, "already has 'observation/frame'"),
-        ("terminated", len, "a field that the reader computes"),
+        ("reward", len, "field 'reward'.*--map"),
+        ("info//x", len, "'info//x'.*empty"),
+        ("reward/new", len, "'reward'.*'reward/new'"),
+        ("observation", len, "'observation/frame'.*'observation'"),
+        ("terminated", len, "info/terminated"),
         ("x", lambda each: each["reward"][1:], r"'run/0'.*shape \(2,\) for 3 steps"),
-        ("x", lambda each: np.zeros((len(each), len(each))), "'run/1'.*Return one dtype and shape"),
-        ("x", lambda each: [None] * len(each), "holds object values"),
-        ("observation/x", lambda each: each["reward"], "made from 'reward'"),
-        ("observation/x", lambda each: np.zeros(3), "no row for the final observation"),
+        ("x", lambda each: np.zeros((len(each), len(each))), "'run/1'.*dtype and row shape"),
+        ("x", lambda each: [None] * len(each), "'x'.*object"),
+        ("observation/x", lambda each: each["reward"], "reads 'reward'"),
+        ("observation/x", lambda each: np.zeros(3), "'run/0'.*final observation"),
     ],
 )
-def test_a_field_that_cannot_be_added_changes_nothing(tmp_path, out, name, function, message):
+def test_a_field_that_cannot_be_added_changes_nothing(tmp_path, out, name, function, pattern):
     write_store(out, [3, 4])
     before = files_of(tmp_path)
-    with pytest.raises(ReplayError, match=message):
+    with pytest.raises(ReplayError, match=pattern):
         add_field(out, name, function)
     assert files_of(tmp_path) == before and os.listdir(tmp_path) == ["out.zarr"]
 
 
-def test_adding_waits_for_no_writer(out):
+def test_a_full_store_is_not_told_to_choose_another_name(out, monkeypatch):
     write_arm(out)
-    with create_store(out, append=True), pytest.raises(ReplayError, match="another"):
+    monkeypatch.setattr(sys.modules[add_field.__module__], "MAX_FIELDS", 1)
+    with pytest.raises(ArgumentError, match="--fields"):
+        add_field(out, "x", len)
+
+
+def test_adding_is_refused_while_a_writer_is_open(out):
+    write_arm(out)
+    with create_store(out, append=True), pytest.raises(ReplayError, match="another writer"):
         add_field(out, "x", lambda each: each["action"])
 
 
@@ -222,17 +234,17 @@ def test_adding_waits_for_no_writer(out):
 def test_adding_keeps_permissions_and_refuses_a_linked_folder(tmp_path, out):
     write_store(out, [3])
     out.chmod(0o700)
-    room = np.zeros(4)
+    reused = np.zeros(4)
 
     def reusing(each):
-        room[: len(each)] = len(each)
-        return room[: len(each)]
+        reused[: len(each)] = len(each)
+        return reused[: len(each)]
 
     add_field(out, "observation/count", reusing)
     assert open_store(out).array("observation/count").tolist() == [3, 3, 3]
     assert out.stat().st_mode & 0o777 == 0o700
     (out / "steps/observation").rename(tmp_path / "elsewhere")
     (out / "steps/observation").symlink_to(tmp_path / "elsewhere")
-    with pytest.raises(ReplayError, match="observation: is a link"):
+    with pytest.raises(ReplayError, match="observation: .*symbolic link"):
         add_field(out, "x", reusing)
     assert verify(out).ok

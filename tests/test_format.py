@@ -1,4 +1,4 @@
-"""The store as other tools, and later releases, see it."""
+"""The format on disk: other Zarr libraries can read it, and it stays compatible across releases."""
 
 import json
 import os
@@ -85,7 +85,7 @@ def test_the_reader_in_the_docs_reads_a_store(out, small_shards):
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
-def test_a_store_of_every_released_format_opens_whole_and_grows(tmp_path, version):
+def test_a_store_of_every_released_format_opens_intact_and_can_be_appended_to(tmp_path, version):
     path = shutil.copytree(ROOT / f"tests/stores/v{version}.zarr", tmp_path / "old.zarr")
     assert verify(path).ok
     store = open_store(path)
@@ -117,7 +117,7 @@ def test_zarr_reads_jpeg_arrays_through_its_plug_in(out, small_shards):
 
 
 @needs_zarr_3
-def test_a_jpeg_arrays_neighbours_need_no_plug_in():
+def test_the_other_arrays_of_a_jpeg_store_need_no_plug_in():
     group = zarr.open_group(path := ROOT / "tests/stores/v2.zarr", mode="r")
     assert_array_equal(group["steps/reward"][:], values(open_store(path), "reward"))
 
@@ -127,7 +127,7 @@ def test_a_newer_format_is_refused(out):
     root = json.loads((out / "zarr.json").read_bytes())
     root["attributes"]["replaytool"]["format_version"] = FORMAT_VERSION + 1
     (out / "zarr.json").write_text(json.dumps(root))
-    with pytest.raises(ReplayError, match="Upgrade replaytool"):
+    with pytest.raises(ReplayError, match=f"version {FORMAT_VERSION + 1}.*Upgrade"):
         open_store(out)
 
 

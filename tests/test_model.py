@@ -1,4 +1,4 @@
-"""Write, append, crash, reopen and read, against an in-memory model."""
+"""Random sequences of writes, appends, crashes and reads, compared with an in-memory model."""
 
 import os
 import shutil
@@ -28,6 +28,7 @@ class Killed(BaseException):
 
 
 def read(store):
+    """Check every episode's values, and return each one's number and length."""
     found = [(int(each.id), len(each)) for each in store.episodes]
     for each, key in zip(store.episodes, found, strict=True):
         expected = episode(*key)
@@ -69,7 +70,10 @@ class Machine(RuleBasedStateMachine):
     @precondition(lambda self: self.writer)
     @rule(close=st.booleans())
     def commit(self, close):
-        self.writer.close() if close else self.writer.commit()
+        if close:
+            self.writer.close()
+        else:
+            self.writer.commit()
         self.published()
         self.writer = None if close else self.writer
 
@@ -93,7 +97,7 @@ class Machine(RuleBasedStateMachine):
                 self.published()
             except Killed:
                 pass
-        # A dead process tidies nothing. The kernel only closes its files.
+        # A killed process cleans up nothing. The kernel only closes its files.
         session = self.writer._recording
         session.closed, self.writer = True, None
         session._spool.close()

@@ -39,12 +39,13 @@ from replaytool import (
     system,
     verify,
 )
-from replaytool.errors import InUseError
+from replaytool.errors import DiskError, InUseError, ReplayWarning
 from replaytool.layout.names import field_paths, is_inside
 from replaytool.store import recording
 from replaytool.store.transaction import Transaction, has_waiting_episodes, work_folder
 
-IN_USE = "a program has it open, and Windows cannot replace"
+# The advice that an error gives when episodes are left waiting.
+HOW_TO_COMMIT = r"create_store\(path, append=True\)"
 
 
 def test_names_that_windows_forbids_are_escaped_on_every_system(out):
@@ -61,7 +62,7 @@ def test_names_that_windows_forbids_are_escaped_on_every_system(out):
 
 
 @pytest.mark.parametrize("path", ["C:/x", "c:x", "//host/share/x", "a\\..\\..", "/x", "a/../.."])
-def test_no_system_is_led_outside_a_store(path):
+def test_paths_that_leave_a_store_on_any_system_are_rejected(path):
     assert not is_inside(path)
 
 
@@ -152,30 +153,31 @@ def test_a_path_past_the_limit_is_not_called_damaged(out, monkeypatch):
     write_store(out, [3])
     (out / "steps/reward/zarr.json").unlink()
     monkeypatch.setattr(system, "is_too_long", lambda path: "reward" in str(path))
-    with pytest.raises(ReplayError, match="longer than Windows allows. Use a shorter folder"):
+    with pytest.raises(DiskError, match="LongPathsEnabled"):
         open_store(out)
 
 
 @windows_only
 @pytest.mark.parametrize("mmap", [True, False])
 @pytest.mark.parametrize("flag", ["--append", "--overwrite"])
-def test_a_reader_blocks_a_conversion_which_then_carries_on(tmp_path, out, flag, mmap):
+def test_a_reader_blocks_a_conversion_which_then_resumes(tmp_path, out, flag, mmap):
     convert(write_npz(tmp_path / "old", [5]), out)
     reader = open_store(out, mmap=mmap)
     before = contents(reader)
     result = cli("convert", new := write_npz(tmp_path / "new", [7], first=1), out, flag)
-    assert result.exit_code == 1 and IN_USE in result.stderr and str(out) in result.stderr
+    assert result.exit_code == 1 and "Windows" in result.stderr and str(out) in result.stderr
     assert contents(reader) == contents(out) == before and verify(out).ok
     del reader
-    assert "Resumed" in cli("convert", new, out, flag).stdout
-    assert lengths(open_store(out)) == [5, 7][flag == "--overwrite" :] and verify(out).ok
+    assert convert(new, out, **{flag.removeprefix("--"): True}).resumed_episodes == 1
+    assert lengths(open_store(out)) == ([7] if flag == "--overwrite" else [5, 7])
+    assert verify(out).ok
 
 
 @windows_only
 def test_a_view_blocks_add_field_before_any_work(out):
     view = write_store(out, [5]).episodes[0]["reward"]
     before = files_of(out)
-    with pytest.raises(ReplayError, match=IN_USE):
+    with pytest.raises(InUseError):
         add_field(out, "twice", pytest.fail)
     assert files_of(out) == before and os.listdir(out.parent) == ["out.zarr"]
     del view
@@ -186,18 +188,19 @@ def test_a_view_blocks_add_field_before_any_work(out):
 @windows_only
 @pytest.mark.parametrize("mode", ["append", "overwrite"])
 @pytest.mark.parametrize("reader_stays", [False, True])
-def test_a_recording_outlasts_a_reader(out, monkeypatch, mode, reader_stays):
+def test_a_recording_survives_being_blocked_by_a_reader(out, monkeypatch, mode, reader_stays):
     monkeypatch.setattr(recording, "COMMIT_BYTES", 1)
     view = write_store(out, [5]).episodes[0]["reward"]
     writer = create_store(out, **{mode: True})
     for length in (6, 7):
-        with pytest.warns(UserWarning, match="new episodes have to wait"):
+        with pytest.warns(ReplayWarning) as caught:
             writer.add_episode(episode(length, length))
+        assert caught.pop(ReplayWarning).message.code == "commit-postponed"
     assert lengths(open_store(out)) == [5] and verify(out).ok
     if reader_stays:
-        with pytest.raises(ReplayError, match=f"{IN_USE}.*safe beside the store"):
+        with pytest.raises(InUseError, match=HOW_TO_COMMIT):
             writer.close()
-        with pytest.raises(ReplayError, match=IN_USE):
+        with pytest.raises(InUseError):
             create_store(out, append=True)
     del view
     (create_store(out, append=True) if reader_stays else writer).close()
@@ -206,16 +209,17 @@ def test_a_recording_outlasts_a_reader(out, monkeypatch, mode, reader_stays):
 
 
 def waiting(out, **mode):
-    """A writer with an episode that a reader holds up, and a list that holds the reader."""
+    """Return a writer whose commit a reader has blocked, and a list that keeps that reader open."""
     views = [write_store(out, [5]).episodes[0]["reward"]]
     writer = create_store(out, **mode or {"append": True})
     writer.add_episode(episode(6, 6))
-    with pytest.raises(ReplayError, match=IN_USE):
+    with pytest.raises(InUseError):
         writer.commit()
     return writer, views
 
 
 def committed(out):
+    """Publish any waiting episodes, and return the lengths of the store's episodes."""
     create_store(out, append=True).close()
     assert verify(out).remarks == [] and os.listdir(out.parent) == [out.name]
     return lengths(open_store(out))
@@ -256,7 +260,7 @@ def test_a_damaged_record_of_waiting_episodes_stops_the_next_writer(out):
     leave_waiting_episodes_as_0_2_0_did(out, "append")
     (work_folder(out) / "postponed").write_text("{")
     before = files_of(out.parent)
-    with pytest.raises(ReplayError, match="partial: recorded episodes"):
+    with pytest.raises(ReplayError, match="partial: recorded episodes.*'postponed'"):
         create_store(out, append=True)
     assert files_of(out.parent) == before
 
@@ -281,19 +285,19 @@ def test_waiting_episodes_are_recorded_where_release_0_2_0_looks_for_them(out, m
 
 
 @windows_only
-def test_waiting_episodes_outlast_ctrl_c(out, monkeypatch):
+def test_waiting_episodes_survive_ctrl_c(out, monkeypatch):
     writer, views = waiting(out)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(system.time, "sleep", lambda _: signal.default_int_handler(2, None))
         writer.close()
-    assert "recorded episodes wait here" in cli("verify", out).stdout
+    assert str(work_folder(out)) in [remark.file for remark in verify(out).remarks]
     views.clear()
     assert committed(out) == [5, 6]
 
 
 @windows_only
 @pytest.mark.parametrize("ending", ["os._exit(0)", "sys.exit()"])
-def test_waiting_episodes_outlast_their_program(out, ending):
+def test_waiting_episodes_survive_their_program(out, ending):
     view = write_store(out, [5]).episodes[0]["reward"]
     code = f"""
         import contextlib, os, sys, warnings, helpers, replaytool
@@ -318,7 +322,7 @@ def test_a_program_that_works_in_a_store_only_postpones_its_overwrite(out):
     command = [sys.executable, "-c", "print(flush=True); input()"]
     with subprocess.Popen(command, cwd=out, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as shell:
         shell.stdout.readline()
-        with pytest.raises(ReplayError, match=f"{IN_USE}.*safe beside the store"):
+        with pytest.raises(InUseError, match=HOW_TO_COMMIT):
             write_store(out, [6], overwrite=True)
         shell.communicate(b"\n")
     assert committed(out) == [6]
@@ -329,7 +333,7 @@ def test_a_program_that_works_in_a_store_only_postpones_its_overwrite(out):
 @pytest.mark.parametrize("obstacle", ["another store", "a missing file"])
 def test_waiting_episodes_are_neither_dropped_nor_forced_in(tmp_path_factory, out, mode, obstacle):
     writer, views = waiting(out, **{mode: True})
-    with pytest.raises(ReplayError, match=IN_USE):
+    with pytest.raises(InUseError):
         writer.close()
     views.clear()
     moved = out.with_name(".out.zarr.partial") / "store/steps/reward/c.0"
@@ -339,7 +343,8 @@ def test_waiting_episodes_are_neither_dropped_nor_forced_in(tmp_path_factory, ou
         write_store(aside / "other.zarr", [9])
         (aside / "other.zarr").rename(out)
     before = contents(out)
-    with pytest.raises(ReplayError, match="recorded episodes wait here, but"):
+    advice = "original store" if obstacle == "another store" else "c.0.*Restore"
+    with pytest.raises(ReplayError, match=f"partial: recorded episodes.*{advice}"):
         create_store(out, append=True)
     assert contents(out) == before
     if obstacle == "another store":
@@ -349,7 +354,7 @@ def test_waiting_episodes_are_neither_dropped_nor_forced_in(tmp_path_factory, ou
 
 
 @windows_only
-def test_brackets_are_no_wildcards(tmp_path, out):
+def test_brackets_are_not_wildcards(tmp_path, out):
     write_npz(tmp_path / "run[1]", [3]), write_npz(tmp_path / "run1", [4])
     assert cli("convert", tmp_path / "run[1]/*.npz", out).exit_code == 0
     assert lengths(open_store(out)) == [3]

@@ -1,3 +1,5 @@
+"""`create_store` and `Writer`: dtypes, rejected input, appends, commits, threads and forks."""
+
 import gc
 import subprocess
 import sys
@@ -20,8 +22,13 @@ from helpers import (
 )
 
 from replaytool import ReplayError, create_store, open_store, verify
+from replaytool.errors import ArgumentError, DamagedStoreError, ExistsError, ReplayWarning
 from replaytool.schema import DTYPES
 from replaytool.store import recording, spool
+
+
+def warning_codes(caught):
+    return [warning.message.code for warning in caught if warning.category is ReplayWarning]
 
 
 @pytest.mark.parametrize("compress", [False, "action"])
@@ -45,10 +52,10 @@ def test_steps_and_episodes_give_the_same_store(tmp_path, monkeypatch):
             frame = np.empty((32, 32), np.uint8)  # reused, as environments do
             for t in range(length):
                 frame[:] = data["observation/frame"][t]
-                seen = {"frame": frame, "mark": data["observation/mark"][t]}
+                observation = {"frame": frame, "mark": data["observation/mark"][t]}
                 writer.add_step(
                     {
-                        "observation": seen,
+                        "observation": observation,
                         "action": str(data["action"][t]),
                         "reward": data["reward"][t],
                     }
@@ -72,7 +79,7 @@ def test_python_numbers_take_their_fields_dtype_only_if_nothing_is_lost(out):
         writer.add_step({"action": np.int8(1), "reward": 0})
         writer.add_step({"action": 100, "reward": 0.1})
         for action in (300, 0.5, np.int64(1)):
-            with pytest.raises(ReplayError, match="'action' as .*64 .*, not int8"):
+            with pytest.raises(ReplayError, match="'action'.*64.*int8"):
                 writer.add_step({"action": action, "reward": 0})
     store = open_store(out)
     assert_identical(values(store, "action"), np.array([1, 100], np.int8))
@@ -94,19 +101,19 @@ def test_metadata_and_no_reward(out):
 @pytest.mark.parametrize(
     ("change", "options", "message"),
     [
-        ({"reward": np.zeros(5)}, {}, "'reward' as float64 .*, not float32"),
-        ({"extra": np.zeros(5)}, {}, "adds 'extra'"),
+        ({"reward": np.zeros(5)}, {}, "'reward'.*float64.*float32"),
+        ({"extra": np.zeros(5)}, {}, "'extra'"),
         ({"reward": np.zeros(3, np.float32)}, {}, "'reward' has 3"),
-        ({"reward": 1.0}, {}, "single value"),
-        ({"reward": [[1], [1, 2]]}, {}, "cannot be made into an array"),
-        ({"reward": np.array([None] * 5)}, {}, "holds object values"),
-        ({}, {"final_observation": {"mark": 1}}, "given twice"),
-        ({}, {"metadata": {"f": print}}, "JSON values"),
-        ({}, {"id": "run/0"}, "already has a different episode 'run/0'"),
-        ({}, {"id": 3}, "must be a string"),
-        ({}, {"terminated": [False] * 5}, "one True or False"),
-        ({}, {"truncated": "False"}, "one True or False"),
-        ({"action": [2**63 + 1, -1, 0, 0, 0]}, {}, "NumPy would round"),
+        ({"reward": 1.0}, {}, "'reward'.*metadata"),
+        ({"reward": [[1], [1, 2]]}, {}, "'reward'.* array"),
+        ({"reward": np.array([None] * 5)}, {}, "'reward'.*object"),
+        ({}, {"final_observation": {"mark": 1}}, "final_observation"),
+        ({}, {"metadata": {"f": print}}, "metadata.*JSON"),
+        ({}, {"id": "run/0"}, "id 'run/0'"),
+        ({}, {"id": 3}, "id .*string.* 3"),
+        ({}, {"terminated": [False] * 5}, "terminated.*True or False"),
+        ({}, {"truncated": "False"}, "truncated.*True or False"),
+        ({"action": [2**63 + 1, -1, 0, 0, 0]}, {}, "'action'.*explicit dtype"),
     ],
 )
 def test_a_refused_episode_leaves_the_store_untouched(out, change, options, message):
@@ -121,9 +128,9 @@ def test_a_refused_episode_leaves_the_store_untouched(out, change, options, mess
     ("steps", "message"),
     [
         ({"terminated": [True]}, "info/terminated"),
-        ({"a": [1], "a/b": [1]}, "also holds 'a/b'"),
-        ({"a": {"b": [1]}, "a/b": [1]}, "given twice"),
-        ({"a": np.zeros((1, 0))}, "empty shape"),
+        ({"a": [1], "a/b": [1]}, "'a'.*'a/b'"),
+        ({"a": {"b": [1]}, "a/b": [1]}, "'a/b'.*twice"),
+        ({"a": np.zeros((1, 0))}, r"'a'.*\(0,\)"),
         ({"a": []}, "no steps"),
     ],
 )
@@ -134,8 +141,26 @@ def test_fields_that_no_store_can_hold(out, steps, message):
 
 
 def test_closing_with_no_episode_says_so(out):
-    with pytest.warns(UserWarning, match="no store was written"):
+    with pytest.warns(ReplayWarning) as caught:
         create_store(out).close()
+    assert warning_codes(caught) == ["nothing-recorded"]
+
+
+def test_an_error_about_lengths_is_short_and_names_the_odd_field(out):
+    steps = {f"info/{number}": [0, 1] for number in range(200)} | {"reward": [0]}
+    with (
+        pytest.raises(ArgumentError, match="'reward' has 1") as caught,
+        create_store(out) as writer,
+    ):
+        writer.add_episode(steps)
+    assert len(str(caught.value)) < 400
+
+
+def test_the_current_directory_cannot_become_a_store(tmp_path, monkeypatch):
+    (tmp_path / "here").mkdir()
+    monkeypatch.chdir(tmp_path / "here")
+    with pytest.raises(ExistsError, match="current directory"):
+        create_store(".")
 
 
 def test_append_adds_only_what_the_store_lacks_and_rewrites_only_last_shards(out, small_shards):
@@ -148,7 +173,7 @@ def test_append_adds_only_what_the_store_lacks_and_rewrites_only_last_shards(out
     ]
 
 
-def test_codes_never_change(out):
+def test_text_codes_never_change(out):
     for words in (["b", "a"], ["c", "a", "b"]):
         with create_store(out, append=True) as writer:
             writer.add_episode({"action": words})
@@ -157,11 +182,11 @@ def test_codes_never_change(out):
     assert [each["action"].tolist() for each in store.episodes] == [[0, 1], [2, 1, 0]]
 
 
-def test_an_append_does_not_vouch_for_damage(out):
+def test_an_append_does_not_give_damaged_rows_a_new_checksum(out):
     write_store(out, [4])
     with open(out / "steps/reward/c.0", "r+b") as file:
         file.write(b"\1")
-    with pytest.raises(ReplayError, match="steps.reward.c.0: its bytes do not match"):
+    with pytest.raises(DamagedStoreError, match="steps.reward.c.0: .*checksum"):
         write_store(out, [4], first=1, append=True)
     assert open_store(out).num_episodes == 1
 
@@ -188,7 +213,7 @@ def test_finished_episodes_survive_a_writer_that_is_never_closed(out):
     assert values(open_store(out), "action").tolist() == [1, 2]
 
 
-def test_commits_come_by_themselves(out, monkeypatch):
+def test_commits_happen_automatically(out, monkeypatch):
     monkeypatch.setattr(recording, "COMMIT_BYTES", 20_000)
     with create_store(out) as writer:
         for number in range(3):
@@ -214,11 +239,11 @@ def test_one_writer_at_a_time_and_a_dead_one_does_not_block(out):
         [sys.executable, "-c", code, out], stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as other:
         other.stdout.readline()
-        with pytest.raises(ReplayError, match="another writer has it open"):
+        with pytest.raises(ReplayError, match="another writer"):
             create_store(out, append=True)
         other.kill()
     with create_store(out, append=True) as writer:
-        with pytest.raises(ReplayError, match="another writer has it open"):
+        with pytest.raises(ReplayError, match="another writer"):
             create_store(out, overwrite=True)
         writer.add_episode({"action": [3]})
     assert values(open_store(out), "action").tolist() == [1, 3]
@@ -316,7 +341,7 @@ def test_a_child_forked_during_a_write_is_refused_and_does_not_hang(out):
             if not (child := os.fork()):
                 signal.alarm(20)
                 for use in (writer.commit, writer.end_episode, lambda: writer.add_step({"a": 1})):
-                    with pytest.raises(ReplayError, match="after a fork"):
+                    with pytest.raises(ReplayError, match="fork"):
                         use()
                 writer.close()
                 os._exit(0)
@@ -328,22 +353,25 @@ def test_a_child_forked_during_a_write_is_refused_and_does_not_hang(out):
     assert lengths(open_store(out)) == [3]
 
 
-def test_an_episode_that_ends_otherwise_is_a_different_one(out):
+def test_an_episode_with_another_ending_is_a_different_one(out):
     with create_store(out) as writer:
         writer.add_episode({"action": [1]}, id="a", terminated=True)
         assert not writer.add_episode({"action": [1]}, id="a", terminated=True)
-        with pytest.raises(ReplayError, match="a different episode 'a'"):
+        with pytest.raises(ReplayError, match="id 'a'"):
             writer.add_episode({"action": [1]}, id="a", truncated=True)
 
 
-def test_a_store_states_a_frame_rate_only_while_it_is_true(out):
+def test_a_store_has_a_frame_rate_only_while_all_episodes_share_it(out):
     write_store(out, [2], fps=20)
     assert write_store(out, [2], first=1, append=True).fps == 20
-    with pytest.warns(UserWarning, match="fps=20.0, so with episodes at fps=60.0"):
+    with pytest.warns(ReplayWarning, match="fps=20.0.*fps=60.0") as caught:
         assert write_store(out, [2], first=2, append=True, fps=60).fps is None
+    assert warning_codes(caught) == ["frame-rates-differ"]
+    with pytest.warns(ReplayWarning, match="fps=30.0 is ignored"):
+        assert write_store(out, [2], first=3, append=True, fps=30).fps is None
 
 
-def test_threads_that_follow_one_another_carry_on_one_episode(out):
+def test_threads_that_follow_one_another_continue_one_episode(out):
     with create_store(out) as writer:
         for action in range(3):
             (thread := threading.Thread(target=writer.add_step, args=({"action": action},))).start()
@@ -354,9 +382,10 @@ def test_threads_that_follow_one_another_carry_on_one_episode(out):
 
 
 def test_live_threads_that_take_turns_at_one_episode_are_warned(out):
-    with ThreadPoolExecutor(1) as other, pytest.warns(UserWarning, match="took turns"):
+    with ThreadPoolExecutor(1) as other, pytest.warns(ReplayWarning) as caught:
         writer = create_store(out)
         other.submit(writer.add_step, {"action": 0}).result()
         writer.add_step({"action": 1})
         writer.end_episode()
         writer.close()
+    assert warning_codes(caught) == ["unended-thread-episode"]

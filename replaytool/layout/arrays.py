@@ -1,4 +1,9 @@
-"""One Zarr array of a store: its geometry, its file names and its `zarr.json`."""
+"""The description of one Zarr array in a store: its shape, its file names and its `zarr.json`.
+
+An array's rows are grouped into chunks, which are the unit of compression. Consecutive chunks are
+grouped into shards, and each shard is one file. The reader and the writer both use `ArraySpec` to
+work out which file and which bytes hold a row.
+"""
 
 import math
 from dataclasses import dataclass
@@ -16,7 +21,11 @@ MAX_CHUNKS_PER_SHARD = 1024
 
 @dataclass(frozen=True)
 class ArraySpec:
-    """An array that is chunked and sharded along its first axis only."""
+    """An array that is divided into chunks and shards along its first axis only.
+
+    `path` is its folder within the store, and `rows` is its current length. Sizes in bytes are
+    those of the uncompressed rows.
+    """
 
     path: str
     dtype: str
@@ -30,12 +39,18 @@ class ArraySpec:
     def plan(
         cls, path: str, dtype: str, row_shape: tuple[int, ...], codec: Codec, max_chunk: int
     ) -> "ArraySpec":
-        """Choose the geometry of a new array. It depends on the row alone, never on the count."""
+        """Return a new, empty array, with chunk and shard sizes that suit its rows and codec.
+
+        The sizes never depend on the number of rows, so they remain suitable as the array grows.
+        `max_chunk` limits the rows in a chunk, unless the codec chooses otherwise.
+        """
         row_bytes = np.dtype(dtype).itemsize * math.prod(row_shape)
-        chunk = _power_of_two(codec.chunk_rows(row_bytes, min(CHUNK_BYTES // row_bytes, max_chunk)))
+        default_rows = min(CHUNK_BYTES // row_bytes, max_chunk)
+        chunk_rows = _power_of_two(codec.chunk_rows(row_bytes, default_rows))
         # A power of two makes most shards whole pages, which can be mapped side by side.
-        shard = max(chunk, _power_of_two(SHARD_BYTES * codec.least_gain // row_bytes))
-        return cls(path, dtype, row_shape, chunk, min(shard, chunk * MAX_CHUNKS_PER_SHARD), codec)
+        shard_rows = max(chunk_rows, _power_of_two(SHARD_BYTES * codec.least_gain // row_bytes))
+        shard_rows = min(shard_rows, chunk_rows * MAX_CHUNKS_PER_SHARD)
+        return cls(path, dtype, row_shape, chunk_rows, shard_rows, codec)
 
     @cached
     def row_bytes(self) -> int:
@@ -62,16 +77,19 @@ class ArraySpec:
         return -(-self.rows // self.shard_rows)
 
     def rows_in_shard(self, number: int) -> int:
+        """Return how many rows a shard holds. The result is 0 or less for one past the end."""
         return min(self.shard_rows, self.rows - number * self.shard_rows)
 
     def padded_bytes(self, rows: int) -> int:
-        """The size of the whole, uncompressed chunks that hold this many rows."""
+        """Return the size of the whole, uncompressed chunks that hold this many rows."""
         return -(-rows // self.chunk_rows) * self.chunk_bytes
 
     def shard_name(self, number: int) -> str:
+        """Return a shard's file name, which is Zarr's chunk key, such as "c.3.0.0"."""
         return f"c.{number}" + ".0" * len(self.row_shape)
 
     def zarr_metadata(self) -> dict[str, Any]:
+        """Return the content of the array's `zarr.json`."""
         dtype = np.dtype(self.dtype)
         sharding = {
             "chunk_shape": [self.chunk_rows, *self.row_shape],
@@ -106,5 +124,5 @@ class ArraySpec:
 
 
 def _power_of_two(limit: int) -> int:
-    """The largest power of two that is at most `limit`, and at least 1."""
+    """Return the largest power of two that is at most `limit`, or 1 if there is none."""
     return 1 << (max(limit, 1).bit_length() - 1)

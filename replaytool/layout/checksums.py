@@ -1,4 +1,8 @@
-"""The checksums of shards and of episodes."""
+"""The CRC-32C checksums that a store keeps for each shard file, and for each field of an episode.
+
+The writer computes them and `verify` checks them. Appends also use the episode checksums to
+recognise episodes that a store already has.
+"""
 
 from collections.abc import Iterable
 from functools import cache
@@ -12,12 +16,17 @@ from replaytool.schema import CODE_DTYPE
 
 
 def crc32c(data: Any, running: int = 0) -> int:
-    plain = data if type(data) is bytes else np.frombuffer(data, np.uint8)
-    return int(_library().extend(running, plain))
+    """Return the checksum of a buffer, continuing from the `running` checksum of earlier bytes."""
+    buffer = data if type(data) is bytes else np.frombuffer(data, np.uint8)
+    return int(_library().extend(running, buffer))
 
 
 def word_hashes(words: Iterable[str]) -> Array:
-    """What an episode's checksum covers in place of codes, which differ from store to store."""
+    """Return a 32-bit hash of each string in a text field.
+
+    Text is stored as integer codes, which differ from store to store. An episode's checksum covers
+    these hashes instead, so that equal episodes have equal checksums in any store.
+    """
     return np.array([crc32c(word.encode(errors="surrogatepass")) for word in words], "<u4")
 
 

@@ -1,4 +1,8 @@
-"""What is known of all a store's episodes: their metadata, and the names of fields' elements."""
+"""A store's description: metadata that is true of all its episodes, and labels for fields.
+
+Readers see it as `Store.metadata` and `Field.names`. When episodes from several sources enter one
+store, writers and conversions keep only the part on which the sources agree.
+"""
 
 import json
 import math
@@ -14,7 +18,15 @@ from replaytool.schema import Schema
 
 @dataclass(frozen=True)
 class Description:
-    """`metadata` has JSON values. `names` has, by field, a label for each element of a step."""
+    """Metadata that applies to a whole set of episodes, and labels for the elements of fields.
+
+    A description is false if it is empty.
+
+    Attributes:
+        metadata: JSON values by key, such as `{"robot_type": "arm"}`.
+        names: For each field that has them, one label for each element of a step, such as
+            `{"action": ["wrist", "elbow"]}`.
+    """
 
     metadata: Mapping[str, Any] = field(default_factory=dict)
     names: Mapping[str, Sequence[str]] = field(default_factory=dict)
@@ -23,47 +35,73 @@ class Description:
         return bool(self.metadata or self.names)
 
     def to_json(self) -> dict[str, Any]:
+        """Return the description in the form that a store saves.
+
+        Returns:
+            A dict with the keys "metadata" and "names".
+        """
         return {
             "metadata": dict(self.metadata),
-            "names": {k: list(v) for k, v in self.names.items()},
+            "names": {name: list(labels) for name, labels in self.names.items()},
         }
 
     def fitting(self, schema: Schema) -> "Description":
-        """Without the names of fields that are absent, or have another size."""
+        """Return a copy without the labels that do not match a schema.
+
+        Args:
+            schema: The dtype and shape of each field, by name.
+
+        Returns:
+            A description with the same metadata. It has a field's labels only if the schema has
+                that field, with one element for each label.
+        """
         sizes = {name: math.prod(kind.shape) for name, kind in schema.items()}
-        names = {name: own for name, own in self.names.items() if sizes.get(name) == len(own)}
+        names = {
+            name: labels for name, labels in self.names.items() if sizes.get(name) == len(labels)
+        }
         return Description(self.metadata, names)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Description) and _text(self.to_json()) == _text(other.to_json())
+        return isinstance(other, Description) and _canonical_json(
+            self.to_json()
+        ) == _canonical_json(other.to_json())
 
 
 def common_description(descriptions: Sequence[Description]) -> tuple[Description, list[str]]:
-    """What holds for them all, and what was left out since it does not.
+    """Return what all the descriptions agree on, and phrases that name what was dropped.
 
-    One that has no names for a field contradicts none.
+    A metadata key is kept only if every description has the same value for it. A field's labels are
+    kept unless two descriptions give different ones.
     """
-    distinct = list({id(each): each for each in descriptions}.values())
-    metadata = dict(_agreed([each.metadata for each in distinct], len(distinct)))
-    names = dict(_agreed([each.names for each in distinct], 1))
-    lost = {repr(key) for each in distinct for key in each.metadata if key not in metadata}
-    lost |= {f"the names of {key!r}" for each in distinct for key in each.names if key not in names}
-    return Description(metadata, names), sorted(lost)
+    distinct = list({id(description): description for description in descriptions}.values())
+    all_metadata = [description.metadata for description in distinct]
+    all_names = [description.names for description in distinct]
+    metadata = dict(_shared_items(all_metadata, min_count=len(distinct)))
+    names = dict(_shared_items(all_names, min_count=1))
+    dropped = {repr(key) for table in all_metadata for key in table if key not in metadata}
+    dropped |= {f"the names of {key!r}" for table in all_names for key in table if key not in names}
+    return Description(metadata, names), sorted(dropped)
 
 
 def bounds(values: npt.ArrayLike) -> Any:
-    """A space's `low` or `high`, as one number if all are equal, since an image has many."""
+    """Return a Gymnasium space's `low` or `high` as a JSON value.
+
+    If all the elements are equal, the result is one number, because an image has very many.
+    """
     array = np.asarray(values)
-    return array.flat[0].item() if array.size and (array == array.flat[0]).all() else array.tolist()
+    if array.size and (array == array.flat[0]).all():
+        return array.flat[0].item()
+    return array.tolist()
 
 
-def _agreed(tables: Sequence[Mapping[str, Any]], least: int) -> Iterator[tuple[str, Any]]:
+def _shared_items(tables: Sequence[Mapping[str, Any]], min_count: int) -> Iterator[tuple[str, Any]]:
+    """Yield the items whose key is in at least `min_count` tables, always with the same value."""
     for key in dict.fromkeys(key for table in tables for key in table):
         values = [table[key] for table in tables if key in table]
-        if len(values) >= least and len(set(map(_text, values))) == 1:
+        if len(values) >= min_count and len(set(map(_canonical_json, values))) == 1:
             yield key, values[0]
 
 
-def _text(value: Any) -> str:
-    """Equal for equal values, even if they hold NaN."""
+def _canonical_json(value: Any) -> str:
+    """Return text that is equal for equal values, even if they contain NaN."""
     return json.dumps(value, sort_keys=True)

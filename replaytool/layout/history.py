@@ -1,4 +1,9 @@
-"""The accounts that conversions leave in a store."""
+"""A store's conversion log, which has one entry for each conversion that added to the store.
+
+An entry records the sources, the options and the messages of that run. Users see the entries as
+`Store.conversions`. Appends and `verify --against` use them to find which episodes came from which
+source, and how that source was read.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -10,7 +15,16 @@ from replaytool.version import VERSION
 
 
 class Contribution(NamedTuple):
-    """What one source gave in one conversion. `episodes` are numbers in the store."""
+    """The episodes that one source added to a store in one conversion.
+
+    Attributes:
+        path: The source's path.
+        format: The name of the format that it was read as.
+        episodes: The indices of its episodes in the store.
+        options: The conversion's options.
+        skipped_any: Whether the conversion skipped bad input, in this source or another.
+        is_subset: Whether the source was a selection of another store's episodes.
+    """
 
     path: Path
     format: str
@@ -21,13 +35,20 @@ class Contribution(NamedTuple):
 
 
 def contributions(tables: Tables) -> Iterator[Contribution]:
-    for account in tables.lines(CONVERSION_LOG):
-        first = account["first_episode"]
-        for source in account["sources"]:
-            episodes = range(first, first := first + source["episodes"])
-            path, skipped = Path(source["path"]), bool(account["skipped"])
-            read = source["format"], episodes, account["options"]
-            yield Contribution(path, *read, skipped, source.get("subset", False))
+    """Yield the contribution of each source in the conversion log, oldest first."""
+    for entry in tables.lines(CONVERSION_LOG):
+        start = entry["first_episode"]
+        for source in entry["sources"]:
+            stop = start + source["episodes"]
+            yield Contribution(
+                path=Path(source["path"]),
+                format=source["format"],
+                episodes=range(start, stop),
+                options=entry["options"],
+                skipped_any=bool(entry["skipped"]),
+                is_subset=source.get("subset", False),
+            )
+            start = stop
 
 
 def log_entry(
@@ -40,15 +61,21 @@ def log_entry(
     skipped: list[str],
     messages: list[dict[str, Any]],
 ) -> dict[str, Any]:
-    """`sources` are each one's path, format, count of episodes, and whether it was a subset."""
+    """Return the log entry for one conversion, as JSON values.
+
+    Each item of `sources` is a path, a format name, a number of episodes, and whether the source
+    was a subset of a store.
+    """
+    source_entries = []
+    for path, format, count, is_subset in sources:
+        source = {"path": str(path), "format": format, "episodes": count}
+        if is_subset:
+            source["subset"] = True
+        source_entries.append(source)
     return {
         "replaytool": VERSION,
         "first_episode": first_episode,
-        "sources": [
-            {"path": str(path), "format": format, "episodes": count}
-            | ({"subset": True} if is_subset else {})
-            for path, format, count, is_subset in sources
-        ],
+        "sources": source_entries,
         "options": options,
         "num_steps": num_steps,
         "notes": notes,

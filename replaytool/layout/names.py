@@ -1,4 +1,8 @@
-"""Turning field names, which come from replays, into paths that are safe in any store."""
+"""Turning field names into folder paths that are safe on every file system.
+
+Field names come from users' files, so they can contain anything. The writer calls `field_paths` to
+name a new store's arrays, and `is_inside` guards against paths that would lead out of a folder.
+"""
 
 import re
 import unicodedata
@@ -6,15 +10,15 @@ from collections.abc import Iterable
 from pathlib import PureWindowsPath
 
 _UNSAFE = re.compile(r'[\x00-\x1f\x7f\\:*?"<>|%~\ud800-\udfff]|^[.]|^_(?=_)|[. ]$')
-# Windows takes these for devices, whatever their case or extension.
+# Windows treats these names as devices, whatever their case or extension.
 _DEVICE = re.compile(r"(?i)(con|prn|aux|nul|(com|lpt)[0-9¹²³]|conin\$|conout\$) *(\.|$)")
 _MAX_PART_BYTES = 120
 
 
 def field_paths(names: Iterable[str]) -> dict[str, str]:
-    """A distinct relative path for each name, equal to the name wherever that is harmless.
+    """Return a distinct relative path for each name, which is the name itself if that is safe.
 
-    Paths stay distinct on file systems that fold case or Unicode forms.
+    The paths stay distinct on file systems that ignore case or Unicode normalisation.
     """
     assigned: dict[tuple[str, ...], str] = {(): ""}
     taken: set[str] = set()
@@ -24,11 +28,12 @@ def field_paths(names: Iterable[str]) -> dict[str, str]:
         for depth in range(1, len(parts) + 1):
             if parts[:depth] in assigned:
                 continue
-            plain = f"{assigned[parts[: depth - 1]]}/{_escape(parts[depth - 1])}"
-            path, copies = plain, 1
+            preferred = f"{assigned[parts[: depth - 1]]}/{_escape(parts[depth - 1])}"
+            path = preferred
+            copies = 1
             while _folded(path) in taken:
                 copies += 1
-                path = f"{plain}~{copies}"
+                path = f"{preferred}~{copies}"
             taken.add(_folded(path))
             assigned[parts[:depth]] = path
         paths[name] = assigned[parts][1:]
@@ -36,13 +41,14 @@ def field_paths(names: Iterable[str]) -> dict[str, str]:
 
 
 def is_inside(path: str) -> bool:
-    """Whether a relative path stays inside the folder that it is joined to."""
+    """Return whether a relative path stays inside the folder it is joined to, on any system."""
     if "\\" in path or "\0" in path or PureWindowsPath(path).drive:
         return False
     return not {"", ".", ".."} & set(path.split("/"))
 
 
 def _escape(part: str) -> str:
+    """Return one component of a name, shortened and with unsafe characters written as %XX."""
     part = _UNSAFE.sub(lambda match: f"%{ord(match[0]):02X}", part)
     part = re.sub(r"(?i)\.(?=jsonl?$)", "%2E", part)
     if _DEVICE.match(part):
@@ -51,4 +57,5 @@ def _escape(part: str) -> str:
 
 
 def _folded(path: str) -> str:
+    """Return the form in which a case-insensitive file system would compare a path."""
     return unicodedata.normalize("NFKC", path).casefold()

@@ -1,6 +1,7 @@
-"""What a store holds so far, and the rules for adding to it.
+"""Deciding whether a store already has an episode, and which id a new episode gets.
 
-Writers, conversions, dry runs and `verify` all ask here whether an episode is new.
+Writers, conversions, dry runs and `verify` all use `Catalog`, so they always agree. It compares
+episodes by id and by digest, which is a hash of an episode's content.
 """
 
 import itertools
@@ -15,12 +16,18 @@ from replaytool.schema import Schema
 
 
 def digest(length: int, ending: int, checksums: Sequence[int]) -> int:
-    """Equal for episodes with equal steps, endings and final observations."""
+    """Return a hash that is equal for episodes with equal steps, endings and final observations."""
     return hash((length, ending, *checksums))
 
 
 class IdLookup(NamedTuple):
-    """The id that an episode has or would get, and those that different episodes have taken."""
+    """The result of looking an episode up in a `Catalog`.
+
+    Attributes:
+        id: The id that the episode has in the store, or would get if it were added.
+        is_new: Whether the store does not have this episode yet.
+        rivals: The ids that it would have preferred, but which belong to different episodes.
+    """
 
     id: str
     is_new: bool
@@ -28,9 +35,11 @@ class IdLookup(NamedTuple):
 
 
 class Catalog:
-    """`tables` are those of the store as staged, and `published` counts its older episodes.
+    """The id and digest of every episode in a store, including those that are not committed yet.
 
-    The `ignored` fields have no say in which episodes are equal.
+    `tables` are the store's tables, or None for a new store. `published` is how many of their
+    episodes were there before this run, and defaults to all. Fields in `ignored` do not count when
+    episodes are compared. In the methods, `content` is an episode's `digest`.
     """
 
     def __init__(
@@ -38,88 +47,106 @@ class Catalog:
     ) -> None:
         self.schema: Schema = {}
         self._tables = tables
-        self._contents: dict[str, int] = {}
+        self._digests: dict[str, int] = {}
         self._num_published = published
         self._long_chains: dict[tuple[str, str], tuple[list[str], dict[int, str]]] = {}
         if tables is None:
             return
-        self.schema = {k: kind for k, kind in tables.manifest.schema.items() if k not in ignored}
-        sums = tables.checksums[:, [name in self.schema for name in tables.manifest.fields]]
-        columns = tables.lengths.tolist(), tables.endings.tolist(), sums
-        for episode_id, length, ending, row in zip(tables.ids, *columns, strict=True):
-            self._contents[episode_id] = digest(length, ending, row.tolist())
+        self.schema = {
+            name: kind for name, kind in tables.manifest.schema.items() if name not in ignored
+        }
+        checksums = tables.checksums[:, [name in self.schema for name in tables.manifest.fields]]
+        lengths = tables.lengths.tolist()
+        endings = tables.endings.tolist()
+        for episode_id, length, ending, row in zip(
+            tables.ids, lengths, endings, checksums, strict=True
+        ):
+            self._digests[episode_id] = digest(length, ending, row.tolist())
 
     def __len__(self) -> int:
-        return len(self._contents)
+        return len(self._digests)
 
     def __contains__(self, episode_id: str) -> bool:
-        return episode_id in self._contents
+        return episode_id in self._digests
 
     def enter(self, episode_id: str, content: int) -> None:
-        self._contents[episode_id] = content
+        """Record that an episode has been added to the store."""
+        self._digests[episode_id] = content
 
     def place_named(self, episode_id: str | None, content: int) -> IdLookup:
-        """For an episode that must have the id that its writer gives, or else gets a number."""
+        """Look up a writer's episode, which must keep its id. If that is None, it is numbered."""
         if episode_id is None:
             names = (f"episode_{number}" for number in itertools.count(len(self)))
             return IdLookup(next(name for name in names if name not in self), True)
-        is_new = self._contents.get(episode_id) != content
+        is_new = self._digests.get(episode_id) != content
         return IdLookup(episode_id, is_new, [episode_id] if is_new and episode_id in self else ())
 
     def place_from(self, source: Path, file_id: str, episode_id: str, content: int) -> IdLookup:
-        """For a source's episode, which gets the source's name in front if its id is taken."""
-        place = self._walk(source, episode_id, content)
-        # A file's only episode has the file's id, and is its episode 0 once the file has grown.
+        """Look up a converted episode. If its id is taken, the source's name is put in front."""
+        lookup = self._search(source, episode_id, content)
+        # A file's only episode has the file's id. If the file later gains episodes, that same
+        # episode is called "FILE/episode_0", so it must be recognised under either id.
         first = f"{file_id}/episode_0"
-        twin = {file_id: first, first: file_id}.get(episode_id)
-        if place.is_new and twin is not None and twin in self._published:
-            other = self._walk(source, twin, content)
+        alias = {file_id: first, first: file_id}.get(episode_id)
+        if lookup.is_new and alias is not None and alias in self._published_ids:
+            other = self._search(source, alias, content)
             if not other.is_new:
                 return other
-            return place._replace(rivals=[*place.rivals, *other.rivals])
-        return place
+            return lookup._replace(rivals=[*lookup.rivals, *other.rivals])
+        return lookup
 
-    def has_changed(self, source: Path, place: IdLookup) -> bool:
-        """Whether this source gave a different episode under that id in an earlier conversion."""
-        earlier = self._given_by.get(source) if place.rivals else None
-        return earlier is not None and not earlier.isdisjoint(place.rivals)
+    def has_changed(self, source: Path, lookup: IdLookup) -> bool:
+        """Return whether an earlier conversion of this source stored other data under the id."""
+        earlier = self._ids_by_source.get(source) if lookup.rivals else None
+        return earlier is not None and not earlier.isdisjoint(lookup.rivals)
 
     def is_contested(self, source: Path, episode_id: str) -> bool:
-        """Whether it takes an episode's content to tell which id it has."""
+        """Return whether an episode's content is needed to tell which id it has in the store."""
         return episode_id not in self or _prefixed(source, episode_id, 1) in self
 
-    def _walk(self, source: Path, episode_id: str, content: int) -> IdLookup:
+    def _search(self, source: Path, episode_id: str, content: int) -> IdLookup:
+        """Try each candidate id in turn, and return the one that has this content or is free."""
         if episode_id not in self:
             return IdLookup(episode_id, True)
-        # Long chains are remembered, or merging many stores with equal ids would be quadratic.
+        # Long chains of taken ids are cached. Otherwise, merging many stores that use the same ids
+        # would take quadratic time.
         key = source.stem, episode_id
         taken, by_content = self._long_chains.get(key) or ([], {})
-        while (name := _prefixed(source, episode_id, len(taken))) in self:
+        name = _prefixed(source, episode_id, len(taken))
+        while name in self:
             taken.append(name)
-            by_content.setdefault(self._contents[name], name)
+            by_content.setdefault(self._digests[name], name)
+            name = _prefixed(source, episode_id, len(taken))
         if len(taken) > 4:
             self._long_chains[key] = taken, by_content
         known = by_content.get(content)
         return IdLookup(name, True, taken) if known is None else IdLookup(known, False)
 
     @cached
-    def _published(self) -> frozenset[str]:
+    def _published_ids(self) -> frozenset[str]:
         return frozenset(self._tables.ids[: self._num_published] if self._tables else ())
 
     @cached
-    def _given_by(self) -> dict[Path, set[str]]:
-        given: dict[Path, set[str]] = {}
+    def _ids_by_source(self) -> dict[Path, set[str]]:
+        """The ids of the episodes that each source contributed, from the conversion log."""
+        by_source: dict[Path, set[str]] = {}
         if self._tables is not None:
             ids = self._tables.ids
-            for each in contributions(self._tables):
-                given.setdefault(each.path, set()).update(ids[n] for n in each.episodes)
-        return given
+            for contribution in contributions(self._tables):
+                source_ids = by_source.setdefault(contribution.path, set())
+                source_ids.update(ids[index] for index in contribution.episodes)
+        return by_source
 
 
 def joint_fps(rates: Sequence[float | None]) -> float | None:
-    """A store has a frame rate only if all its episodes have the same."""
+    """Return the frame rate that all the episodes share, or None if their rates differ."""
     return rates[0] if len(set(rates)) == 1 else None
 
 
-def _prefixed(source: Path, episode_id: str, copy: int) -> str:
-    return f"{source.stem}{f'~{copy}' * (copy > 1)}/{episode_id}" if copy else episode_id
+def _prefixed(source: Path, episode_id: str, attempt: int) -> str:
+    """Return a candidate id: first "ID", then "SOURCE/ID", then "SOURCE~2/ID", and so on."""
+    if attempt == 0:
+        return episode_id
+    if attempt == 1:
+        return f"{source.stem}/{episode_id}"
+    return f"{source.stem}~{attempt}/{episode_id}"

@@ -1,4 +1,9 @@
-"""Which codec each field gets: what the user asked for, or what the store already has."""
+"""Choosing the codec (raw, Zstd or JPEG) for each field of a store.
+
+`Codecs.parse` turns the user's `codec` and `compress` arguments into rules. Writers and conversions
+then ask it how to encode each field. A field that no rule applies to is stored raw, and an append
+always keeps the codecs that the store already has.
+"""
 
 import itertools
 import re
@@ -13,18 +18,22 @@ from replaytool.jpeg import DEFAULT_QUALITY, picture_shape
 from replaytool.layout.codecs import Codec, Jpeg, Raw, Zstd
 from replaytool.layout.manifest import Manifest
 from replaytool.schema import TEXT, Kind, Schema
+from replaytool.wording import short_repr
 
 Compress: TypeAlias = bool | Names | None
 CodecArgument: TypeAlias = str | Mapping[str, str] | Iterable[str] | None
 
-LARGE_STEP_BYTES = 1024
-_LEAST_SIDE = 8  # smaller frames are grids of symbols, and JPEG would only enlarge them
+LARGE_STEP_BYTES = 1024  # Zstd compresses a smaller field only if the user names it
+_MIN_PHOTO_SIDE = 8  # smaller frames are grids of symbols, and JPEG would only enlarge them
 _NOT_A_PHOTO = re.compile(r"depth|mask|(?<![a-z])seg|seg(?![a-z])|segment", re.IGNORECASE)
-_CHOICE = re.compile(r"(raw|zstd)|jpe?g(?::0*([1-9][0-9]?|100))?")
+_CODEC_PATTERN = re.compile(r"(raw|zstd)|jpe?g(?::0*([1-9][0-9]?|100))?")
 
 
 class CodecRule(NamedTuple):
-    """A codec as the user spelled it. `field` is a field or a group of them, or None for any."""
+    """One request from the user, such as "jpeg:80" or "observation/depth=zstd".
+
+    `field` names a field or a group of fields. If it is None, the rule is for every suitable field.
+    """
 
     field: str | None
     codec: str
@@ -33,7 +42,13 @@ class CodecRule(NamedTuple):
     def __str__(self) -> str:
         return f"{self.codec}:{self.quality}" if self.quality else self.codec
 
-    def takes(self, name: str, kind: Kind) -> bool:
+    def applies_to(self, name: str, kind: Kind) -> bool:
+        """Return whether this rule selects a field that has this name, dtype and shape.
+
+        Zstd skips small fields unless they are named. JPEG accepts any uint8 image that is named
+        exactly. Otherwise it skips tiny images, and those whose names suggest depth or a mask, and
+        a rule with no name skips grey images too.
+        """
         if self.field is not None and not is_under(name, self.field):
             return False
         if self.codec != Jpeg.name:
@@ -42,16 +57,19 @@ class CodecRule(NamedTuple):
         picture = picture_shape(kind.shape) if kind.dtype == "uint8" else None
         if picture is None or name == self.field:
             return picture is not None
-        is_photo = min(picture[:2]) >= _LEAST_SIDE and not _NOT_A_PHOTO.search(name)
+        is_photo = min(picture[:2]) >= _MIN_PHOTO_SIDE and not _NOT_A_PHOTO.search(name)
         return is_photo and (picture[2] == 3 or self.field is not None)
 
 
 class Encoding(NamedTuple):
-    """How a field is written.
+    """How one field is written.
 
-    One that goes `by_frame` has a chunk for each row, and so is encoded before it is spooled.
-    `keeps` says which frames that are JPEG files already stay as they are: any, those from a store,
-    or those from a store that have the codec's quality.
+    Attributes:
+        codec: The field's codec.
+        by_frame: Whether each row is its own chunk, so that it is encoded as soon as it arrives.
+        keeps: Which of a source's JPEG files are copied instead of being encoded again: "any", only
+            those from a store ("stored"), or only those from a store that have the codec's quality
+            ("equal").
     """
 
     codec: Codec
@@ -61,141 +79,194 @@ class Encoding(NamedTuple):
 
 @dataclass(frozen=True)
 class Codecs:
-    """`choices` are in order of precedence. `fixed` are the encodings of a store's fields."""
+    """The rules that decide the codec of every field.
+
+    `choices` are the rules, in order of precedence. For an append, `fixed` has the name, kind and
+    encoding of each field that the store already has, and overrides the rules.
+    """
 
     choices: tuple[CodecRule, ...] = ()
     fixed: tuple[tuple[str, Kind, Encoding], ...] = ()
 
     @classmethod
     def parse(cls, codec: CodecArgument = None, compress: Compress = False) -> "Codecs":
-        packed = [None] if compress is True else as_names("compress", compress or ())
-        choices = {*_choices(codec), *(CodecRule(name, Zstd.name) for name in packed)}
-        ranked = sorted(choices, key=lambda c: (-len(c.field or ""), c.field or "", str(c)))
+        """Return the rules for the user's arguments, or raise `ArgumentError` if they conflict."""
+        compressed = [None] if compress is True else as_names("compress", compress or ())
+        rules = {*_parse_rules(codec), *(CodecRule(name, Zstd.name) for name in compressed)}
+        # The most specific name comes first. Among rules with no name, JPEG sorts first.
+        ranked = sorted(
+            rules, key=lambda rule: (-len(rule.field or ""), rule.field or "", str(rule))
+        )
         for first, second in itertools.pairwise(ranked):
-            go_together = first.field is None and first.codec == Jpeg.name != second.codec
-            if first.field == second.field and not go_together:
-                whose = "All fields are" if first.field is None else f"{first.field!r} is"
-                raise ArgumentError(f"{whose} given both {first} and {second}. Choose one.")
+            # JPEG for the cameras can be combined with another codec for the remaining fields.
+            are_compatible = (
+                first.field is None and first.codec == Jpeg.name and second.codec != Jpeg.name
+            )
+            if first.field == second.field and not are_compatible:
+                target = "all fields" if first.field is None else short_repr(first.field)
+                advice = "Choose one of them."
+                if compress and Zstd.name in (first.codec, second.codec):
+                    advice += " The compress option counts as a request for zstd."
+                raise ArgumentError(
+                    f"The codecs {first} and {second} were both requested for {target}. {advice}"
+                )
         return cls(tuple(ranked))
 
     @property
     def keeps_jpeg(self) -> bool:
-        return any(choice.codec == Jpeg.name and not choice.quality for choice in self.choices)
+        """Whether JPEG was requested with no quality, so a source's own files can be copied."""
+        return any(rule.codec == Jpeg.name and not rule.quality for rule in self.choices)
 
     def inheriting(self, jpeg_fields: Iterable[str]) -> "Codecs":
-        """With these fields as JPEG, unless another codec was asked for."""
+        """Return rules that also store these fields as JPEG, unless the user chose otherwise."""
         inherited = (CodecRule(name, Jpeg.name) for name in sorted(jpeg_fields))
-        if any(choice.field is None and choice.codec != Jpeg.name for choice in self.choices):
+        if any(rule.field is None and rule.codec != Jpeg.name for rule in self.choices):
             return self
         return replace(self, choices=(*self.choices, *inherited))
 
     def following(self, manifest: Manifest) -> "Codecs":
-        """For an append, which cannot change a field's codec."""
-        self.check(schema := manifest.schema)
+        """Return the rules for an append, or raise an error if they would change a codec."""
+        schema = manifest.schema
+        self.check(schema)
         fixed = []
         for name, kind in schema.items():
-            array, choice = manifest.arrays[manifest.fields[name].steps], self._choice(name, kind)
+            array = manifest.arrays[manifest.fields[name].steps]
+            rule = self._rule_for(name, kind)
             codec = array.codec
-            if choice is not None and not _agrees(choice, codec):
-                made = (
-                    replace(codec, quality=codec.asked or codec.quality)
-                    if isinstance(codec, Jpeg)
-                    else codec
-                )
-                held = "uncompressed" if codec.is_plain else f"as {made}"
-                raise ArgumentError(
-                    f"The store holds {name!r} {held}, and an append cannot change that to "
-                    f"{choice}. Append with no codec, or convert the store into a new one."
-                )
-            encoding = Encoding(codec, _goes_by_frame(codec, kind, array.chunk_rows))
+            if rule is not None and not _matches(rule, codec):
+                raise _cannot_change_codec(name, codec, rule)
+            encoding = Encoding(codec, _is_encoded_by_frame(codec, kind, array.chunk_rows))
             if isinstance(codec, Jpeg):
                 encoding = _encoding(CodecRule(name, Jpeg.name, codec.asked), kind)
-                if codec.asked and not (choice and choice.quality):
+                if codec.asked and not (rule and rule.quality):
                     encoding = encoding._replace(keeps="stored")
             fixed.append((name, kind, encoding))
         return replace(self, fixed=tuple(fixed))
 
     def encodings(self, schema: Schema) -> dict[str, Encoding]:
+        """Return the encoding of each field in `schema`."""
         fixed = {(name, kind): encoding for name, kind, encoding in self.fixed}
         return {
-            name: fixed.get((name, kind)) or _encoding(self._choice(name, kind), kind)
+            name: fixed.get((name, kind)) or _encoding(self._rule_for(name, kind), kind)
             for name, kind in schema.items()
         }
 
     def check(self, schema: Schema) -> None:
-        """Refuse a name that is no field's, or whose codec cannot take it."""
-        for choice in self.choices:
-            if choice.field is None:
+        """Raise an error if a rule names an unknown field, or one that its codec cannot store."""
+        for rule in self.choices:
+            if rule.field is None:
                 continue
-            names = select_fields([choice.field], schema)
-            if not any(choice.takes(name, schema[name]) for name in names):
-                what = f"is {schema[choice.field]}" if choice.field in schema else "has no camera"
+            names = select_fields([rule.field], schema)
+            if not any(rule.applies_to(name, schema[name]) for name in names):
+                if rule.field in schema:
+                    problem = f"is {schema[rule.field]}"
+                else:
+                    problem = "contains no field that looks like a camera image"
                 raise ArgumentError(
-                    f"{choice.field!r} {what}, and JPEG takes uint8 frames of 1 or 3 channels",
-                    remedy="Name a field of such frames, or use zstd",
+                    f"{short_repr(rule.field)} {problem}, so it cannot be stored as JPEG, "
+                    "which needs uint8 images with 1 or 3 channels",
+                    remedy="Give the full name of a field that has such images, or use zstd",
                 )
 
     def idle(self, schema: Schema) -> dict[str, str]:
-        """For each codec that was asked for with no name and takes no field, why."""
+        """Return a warning for each codec that was requested for all fields, but applies to none.
+
+        The keys are codec names. The texts have no final full stop.
+        """
         reasons = {
-            Zstd.name: "No field has 1 KiB a step, so none is compressed",
-            Jpeg.name: "No field is a colour camera, so jpeg takes none. To make a grey image "
-            "lossy, give its name: FIELD=jpeg",
+            Zstd.name: (
+                "No field has at least 1 KiB per step, so zstd was not applied to any. To compress "
+                "a smaller field, name it in the codec option, as FIELD=zstd"
+            ),
+            Jpeg.name: (
+                "No field looks like a colour camera image, so jpeg was not applied to any. To use "
+                "it for another image, such as a grey one, name that field in the codec option, "
+                "as FIELD=jpeg"
+            ),
         }
         return {
-            choice.codec: reasons[choice.codec]
-            for choice in self.choices
-            if choice.field is None and not any(choice.takes(*pair) for pair in schema.items())
+            rule.codec: reasons[rule.codec]
+            for rule in self.choices
+            if rule.field is None
+            and not any(rule.applies_to(name, kind) for name, kind in schema.items())
         }
 
     def passed_over(self, schema: Schema) -> list[str]:
-        """The colour images that `jpeg` leaves alone, only because of their names."""
+        """Return the colour images that JPEG skips only because of their names."""
         return [
             name
             for name, kind in schema.items()
-            if self._choice(name, kind) is None
+            if self._rule_for(name, kind) is None
             and any(
-                each.codec == Jpeg.name and each.takes(_NOT_A_PHOTO.sub("", name), kind)
-                for each in self.choices
+                rule.codec == Jpeg.name and rule.applies_to(_NOT_A_PHOTO.sub("", name), kind)
+                for rule in self.choices
             )
         ]
 
-    def _choice(self, name: str, kind: Kind) -> CodecRule | None:
-        return next((choice for choice in self.choices if choice.takes(name, kind)), None)
+    def _rule_for(self, name: str, kind: Kind) -> CodecRule | None:
+        """Return the first rule that applies to a field, if any does."""
+        return next((rule for rule in self.choices if rule.applies_to(name, kind)), None)
 
 
-def _choices(codec: CodecArgument) -> Iterator[CodecRule]:
+def _parse_rules(codec: CodecArgument) -> Iterator[CodecRule]:
+    """Yield a rule for each item of the `codec` argument: a string, strings, or a dict."""
+    pairs: list[tuple[str | None, str]] = []
     if isinstance(codec, Mapping):
-        pairs = list(codec.items())
-    else:
-        texts = as_names("codec", () if codec is None else codec)
-        pairs = [text.rsplit("=", 1) if "=" in text else (None, text) for text in texts]  # type: ignore[misc]
+        pairs.extend(codec.items())
+    elif codec is not None:
+        for item in as_names("codec", codec):
+            field, equals, text = item.rpartition("=")
+            pairs.append((field if equals else None, text))
     for name, text in pairs:
         if not isinstance(name, str | None) or not isinstance(text, str):
-            raise ArgumentTypeError(f'codec takes a dict like {{"image": "jpeg"}}, not {codec!r}.')
-        if not (match := _CHOICE.fullmatch(text.strip().lower())):
-            raise ArgumentError(
-                f"There is no codec {text!r}",
-                remedy="Choose raw, zstd, jpeg, or jpeg:Q with a quality from 1 to 100",
+            raise ArgumentTypeError(
+                'codec must map field names to codec names, such as {"image": "jpeg:90"}, but it '
+                f"maps {short_repr(name)} to {short_repr(text)}."
             )
-        yield CodecRule(name, match[1] or Jpeg.name, int(match[2]) if match[2] else None)
+        match = _CODEC_PATTERN.fullmatch(text.strip().lower())
+        if not match:
+            raise ArgumentError(
+                f"There is no codec {short_repr(text)}",
+                remedy="Choose raw, zstd, jpeg, or jpeg:Q, where Q is a quality from 1 to 100",
+            )
+        quality = int(match[2]) if match[2] else None
+        yield CodecRule(name, match[1] or Jpeg.name, quality)
 
 
-def _encoding(choice: CodecRule | None, kind: Kind) -> Encoding:
-    if choice is None or choice.codec == Raw.name:
+def _encoding(rule: CodecRule | None, kind: Kind) -> Encoding:
+    """Return the encoding that a rule gives a field. With no rule, the field is stored raw."""
+    if rule is None or rule.codec == Raw.name:
         return Encoding(Raw())
-    if choice.codec == Zstd.name:
-        return Encoding(Zstd(), _goes_by_frame(Zstd(), kind, Zstd().chunk_rows(kind.nbytes, 1)))
-    codec = Jpeg(kind.shape, choice.quality or DEFAULT_QUALITY, choice.quality)
-    return Encoding(codec, True, "equal" if choice.quality else "any")
+    if rule.codec == Zstd.name:
+        return Encoding(
+            Zstd(), _is_encoded_by_frame(Zstd(), kind, Zstd().chunk_rows(kind.nbytes, 1))
+        )
+    codec = Jpeg(kind.shape, rule.quality or DEFAULT_QUALITY, rule.quality)
+    return Encoding(codec, True, "equal" if rule.quality else "any")
 
 
-def _goes_by_frame(codec: Codec, kind: Kind, chunk_rows: int) -> bool:
-    """Text cannot, as its codes change on their way from the spool to the store."""
+def _is_encoded_by_frame(codec: Codec, kind: Kind, chunk_rows: int) -> bool:
+    """Return whether a field's rows can be compressed one by one, as soon as they arrive.
+
+    Text cannot be, because its integer codes change between the spool and the store.
+    """
     return not codec.is_plain and chunk_rows == 1 and kind.dtype != TEXT
 
 
-def _agrees(choice: CodecRule, codec: Codec) -> bool:
-    if isinstance(codec, Jpeg) and choice.codec == Jpeg.name:
-        return choice.quality in (None, codec.asked or codec.quality)
-    return choice.codec == codec.name
+def _matches(rule: CodecRule, codec: Codec) -> bool:
+    """Return whether a rule asks for the codec that a store already uses."""
+    if isinstance(codec, Jpeg) and rule.codec == Jpeg.name:
+        return rule.quality in (None, codec.asked or codec.quality)
+    return rule.codec == codec.name
+
+
+def _cannot_change_codec(name: str, codec: Codec, rule: CodecRule) -> ArgumentError:
+    """Return the error for an append that asks for a different codec than the store has."""
+    if isinstance(codec, Jpeg):
+        codec = replace(codec, quality=codec.asked or codec.quality)
+    stored_as = "uncompressed" if codec.is_plain else f"as {codec}"
+    return ArgumentError(
+        f"The store holds {short_repr(name)} {stored_as}, and an append cannot change that to "
+        f"{rule}. Append without the codec and compress options, or convert the store into a new "
+        "one with the codec that you want."
+    )

@@ -1,7 +1,8 @@
-"""One writer for each store.
+"""The file lock that allows only one writer at a time for each store or replay buffer.
 
-The filelock package would not keep the guarantees: its `flock` does not exclude the `lockf` of an
-earlier release, and where that is missing it falls back on a file that a dead writer leaves behind.
+The filelock package would not keep the guarantees. Its `flock` does not exclude the `lockf` that
+earlier releases use, and where `flock` is missing it falls back on a marker file, which a crashed
+writer would leave behind.
 """
 
 import os
@@ -12,27 +13,35 @@ from replaytool import system
 from replaytool.errors import ReplayError
 from replaytool.store import disk
 
-# POSIX locks belong to a process, so writers within one are told apart here.
-_held: dict[tuple[int, Path], "Lock"] = {}
+# A POSIX lock belongs to a whole process, so this table keeps out a second writer in the same one.
+_active_locks: dict[tuple[int, Path], "Lock"] = {}
 
 
 class Lock:
-    """A lock on a store's work folder. The kernel releases it when its process dies."""
+    """An exclusive lock on `folder`, taken on creation. The kernel releases it if the process dies.
+
+    If another writer has the lock, this does not wait, but raises a `ReplayError` that names
+    `store`.
+    """
 
     def __init__(self, folder: Path, store: Path) -> None:
         self.path = folder / "lock"
         self._key = os.getpid(), folder
-        busy = ReplayError(f"{store}: another writer has it open. Wait for that one, or stop it.")
-        if _held.setdefault(self._key, self) is not self:
+        busy = ReplayError(
+            f"{store}: another writer has it open, and only one can write at a time. "
+            "Wait for that writer to finish, or close it, then try again."
+        )
+        if _active_locks.setdefault(self._key, self) is not self:
             raise busy
         try:
             with disk.writing(store):
                 self._fd = self._acquire(busy)
         except BaseException:
-            del _held[self._key]
+            del _active_locks[self._key]
             raise
 
     def _acquire(self, busy: ReplayError) -> int:
+        """Return the descriptor of the locked file, or raise `busy` if another process has it."""
         while True:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             fd = system.open_file(self.path, os.O_RDWR | os.O_CREAT)
@@ -46,10 +55,10 @@ class Lock:
             os.close(fd)
 
     def release(self) -> None:
-        """Unlock, and remove the work folder if nothing else is in it."""
-        if _held.get(self._key) is not self:
+        """Unlock, and remove the folder if nothing else is in it."""
+        if _active_locks.get(self._key) is not self:
             return
         system.unlock(self._fd, self.path)
-        del _held[self._key]
+        del _active_locks[self._key]
         with suppress(OSError):
             self.path.parent.rmdir()

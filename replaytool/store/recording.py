@@ -1,4 +1,9 @@
-"""A store that is written episode by episode, and committed as it grows."""
+"""Writing a store episode by episode, and committing it regularly as it grows.
+
+`Recording` does the work behind `Writer` and the environment recorders. Steps go to a spool (a
+temporary file) as they arrive. Every few seconds, the finished episodes are copied into the store
+and committed, which makes them durable and visible to new readers.
+"""
 
 import math
 import os
@@ -12,7 +17,13 @@ from numbers import Real
 from typing import Any
 
 from replaytool.arguments import as_path
-from replaytool.errors import ArgumentError, ArgumentTypeError, InUseError, ReplayError
+from replaytool.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    InUseError,
+    ReplayError,
+    ReplayWarning,
+)
 from replaytool.layout.codecs import Jpeg
 from replaytool.layout.descriptions import Description, common_description
 from replaytool.layout.manifest import DESCRIPTIONS, ending_of
@@ -25,21 +36,23 @@ from replaytool.store.spooled import Admitted
 from replaytool.store.staging import Staging
 from replaytool.store.transaction import Transaction
 from replaytool.store.user_metadata import check_names, checked_description
-from replaytool.wording import list_some
+from replaytool.wording import list_some, short_repr
 
 COMMIT_SECONDS = 5.0
 COMMIT_BYTES = 512 << 20
 _IDLE_PER_COMMIT = 20  # on a slow disk, commits take at most a twentieth of the time
 _HOW_TO_PUBLISH = (
-    "The new episodes are safe beside the store. Once nothing reads it, commit them with "
+    "The new episodes are safe in a hidden folder beside the store. Close every program that is "
+    "reading the store (in this one, `del` the store and its arrays), then commit them with "
     "create_store(path, append=True).close()"
 )
 
 
 class Recording:
-    """The state behind `Writer` and the recorders. Several episodes may be open at once.
+    """A store that is open for writing, in which several episodes may be in progress at once.
 
-    Callers hold `exclusive()` around each use, which makes it safe to share between threads.
+    The arguments are those of `create_store`. Callers hold `exclusive()` around each use, which
+    makes a recording safe to share between threads.
     """
 
     def __init__(
@@ -55,60 +68,77 @@ class Recording:
         names: Mapping[str, Iterable[str]] | None = None,
     ) -> None:
         if fps is not None and not (isinstance(fps, Real) and 0 < fps < math.inf):
-            raise ArgumentError(f"fps must be a positive number or None, not {fps!r}.")
+            raise ArgumentError(f"fps must be a positive number or None, not {short_repr(fps)}.")
         self.path = as_path(path).resolve()
         self.closed = False
-        self._codecs, self._fps = Codecs.parse(codec, compress), None if fps is None else float(fps)
-        self._description, self._stored_description = (
-            checked_description(metadata, names),
-            Description(),
-        )
-        self._pid, self._lock = os.getpid(), threading.RLock()
-        self._transaction = transaction = Transaction(self.path, overwrite, append)
+        self._codecs = Codecs.parse(codec, compress)
+        self._fps = None if fps is None else float(fps)
+        self._description = checked_description(metadata, names)
+        self._stored_description = Description()
+        self._pid = os.getpid()
+        self._lock = threading.RLock()
+        transaction = Transaction(self.path, overwrite, append)
+        self._transaction = transaction
         try:
             transaction.begin()
             base = transaction.base
             self._catalog = Catalog(transaction.tables() if base else None)
             if base:
                 self._codecs = self._codecs.following(base)
-                self._fps = self._fps_beside(base.fps)
+                self._fps = self._fps_after_append(base.fps)
                 check_names(self._description, base.schema)
                 if DESCRIPTIONS in base.arrays:
-                    self._carry_on_from(transaction.tables().description)
+                    self._merge_description(transaction.tables().description)
             transaction.forget(spools_too=True)
         except BaseException:
             transaction.close(keep_work=transaction.has_work)
             raise
-        self._spool, self._staging = Spool(transaction.scratch, self._codecs), Staging(transaction)
+        self._spool = Spool(transaction.scratch, self._codecs)
+        self._staging = Staging(transaction)
         self._unstaged: list[Admitted] = []
         self._commit_due = time.monotonic() + COMMIT_SECONDS
 
-    def _fps_beside(self, stored: float | None) -> float | None:
-        """A writer that states no rate is taken to carry on at the store's."""
+    def _fps_after_append(self, stored: float | None) -> float | None:
+        """Return the frame rate that the store will have, and warn if it is not the given one.
+
+        If the user gave no rate, the new episodes are assumed to have the store's.
+        """
         if self._fps not in (None, stored):
-            warnings.warn(
-                f"{self.path}: has fps={stored}, so with episodes at fps={self._fps} it will "
-                "state no frame rate.",
-                stacklevel=4,
-            )
+            if stored is None:
+                text = (
+                    f"{self.path}: the store has no frame rate, and an append cannot give it one, "
+                    f"so fps={self._fps} is ignored. Leave out fps, or write to a new store."
+                )
+            else:
+                text = (
+                    f"{self.path}: the store has fps={stored} and the new episodes have "
+                    f"fps={self._fps}, so it will no longer have a frame rate. To keep both rates, "
+                    "write the new episodes to another store."
+                )
+            warnings.warn(ReplayWarning(text, code="frame-rates-differ"), stacklevel=4)
         return joint_fps([stored, self._fps or stored])
 
-    def _carry_on_from(self, stored: Description) -> None:
-        """What the writer does not state is taken to hold for its episodes too."""
+    def _merge_description(self, stored: Description) -> None:
+        """Combine the user's metadata and names with the store's, and warn about any conflicts.
+
+        Stored values that the user did not mention are assumed to apply to the new episodes too.
+        """
         given = self._description
-        own = Description({**stored.metadata, **given.metadata}, given.names)
-        self._stored_description, (self._description, lost) = (
-            stored,
-            common_description([stored, own]),
-        )
-        if lost:
+        new = Description({**stored.metadata, **given.metadata}, given.names)
+        self._stored_description = stored
+        self._description, dropped = common_description([stored, new])
+        if dropped:
+            listed = list_some([phrase[:100] for phrase in dropped])
             text = (
-                f"{self.path}: will not state what differs between its episodes: {list_some(lost)}."
+                f"{self.path}: the store keeps only the metadata and names that all its episodes "
+                f"share, so it will not keep {listed}. Give values that vary as each episode's own "
+                "metadata, or write the new episodes to another store."
             )
-            warnings.warn(text, stacklevel=4)
+            warnings.warn(ReplayWarning(text, code="metadata-differs"), stacklevel=4)
 
     @property
     def schema(self) -> Schema:
+        """The dtype and shape of each field. It is empty until a new store gets its first step."""
         return self._catalog.schema
 
     @property
@@ -117,10 +147,14 @@ class Recording:
 
     @property
     def is_forked(self) -> bool:
+        """Whether this process is a forked child of the one that opened the store."""
         return os.getpid() != self._pid
 
     def exclusive(self) -> "threading.RLock":
-        """The lock. A forked child is refused it, since it may have inherited it held."""
+        """Return the lock to hold while using the recording.
+
+        In a forked child this raises an error, because the child may have inherited a held lock.
+        """
         if self.is_forked:
             raise ReplayError(
                 f"{self.path}: a writer cannot be used after a fork. Give each process its own "
@@ -129,23 +163,27 @@ class Recording:
         return self._lock
 
     def add(self, episode: OpenEpisode | None, block: Mapping[str, Values]) -> OpenEpisode:
+        """Add a block of steps to an episode, or to a new one if that is None, and return it."""
         self._check_open()
         if episode is None:
             if not self.schema:
-                self._codecs.check(schema := schema_of(block))
+                schema = schema_of(block)
+                self._codecs.check(schema)
                 check_names(self._description, schema)
                 if reason := self._codecs.idle(schema).get(Jpeg.name):
-                    warnings.warn(f"{self.path}: {reason}.", stacklevel=4)
+                    text = f"{self.path}: {reason}."
+                    warnings.warn(ReplayWarning(text, code="unused-codec"), stacklevel=4)
             elif mismatch := difference(kinds_of(block), self.schema):
                 raise ArgumentError(
                     f"{self.path}: the new episode {mismatch}, unlike the store's other episodes. "
-                    "Give it the same fields, or write another store."
+                    "Give it the same fields, dtypes and shapes, or write it to another store."
                 )
         episode = self._spool.add(episode, block)
         self._catalog.schema = episode.schema
         return episode
 
     def discard(self, episode: OpenEpisode) -> None:
+        """Drop an open episode. If it was the store's only one, the next may have other fields."""
         self._spool.discard(episode)
         if not self._catalog and not self._spool.has_open_episodes:
             self._catalog.schema = {}
@@ -159,38 +197,52 @@ class Recording:
         episode_id: str | None = None,
         metadata: Mapping[str, Any] | None = None,
     ) -> bool:
-        """Finish an episode. False if the store already has it. On error it stays open."""
+        """Finish an episode, and return False if the store already has it.
+
+        `final` is the final observation, as a block of one row. After an error the episode stays
+        open.
+        """
         self._check_open()
         if episode_id is not None and not isinstance(episode_id, str):
-            raise ArgumentTypeError(f"An id must be a string, not {episode_id!r}.")
-        text, ending = metadata_text(metadata), ending_of(terminated, truncated)
-        settled = self._spool.finalize(episode, final)
-        content = digest(settled.length, ending, settled.checksums)
-        place = self._catalog.place_named(episode_id, content)
-        if place.rivals:
-            raise ArgumentError(
-                f"{self.path}: already has a different episode {episode_id!r}. Choose another id."
+            raise ArgumentTypeError(
+                f"An episode's id must be a string, not {short_repr(episode_id)}."
             )
-        if place.is_new:
-            self._spool.finish(settled, place.id, ending, text)
-            self._catalog.enter(place.id, content)
+        metadata_json = metadata_text(metadata)
+        ending = ending_of(terminated, truncated)
+        finalized = self._spool.finalize(episode, final)
+        content = digest(finalized.length, ending, finalized.checksums)
+        lookup = self._catalog.place_named(episode_id, content)
+        if lookup.rivals:
+            raise ArgumentError(
+                f"{self.path}: the store already has a different episode with the id "
+                f"{short_repr(episode_id)}. Choose another id, or give none to have one generated."
+            )
+        if lookup.is_new:
+            self._spool.finish(finalized, lookup.id, ending, metadata_json)
+            self._catalog.enter(lookup.id, content)
         else:
             self._spool.discard(episode)
-        return place.is_new
+        return lookup.is_new
 
     def commit_if_due(self) -> None:
+        """Commit if enough time has passed or enough data is waiting. If it is blocked, warn."""
         if time.monotonic() >= self._commit_due or self._spool.finished_bytes >= COMMIT_BYTES:
             try:
                 self.commit()
             except InUseError:
-                text = f"{self.path}: is being read, so on Windows its new episodes have to wait."
-                warnings.warn(text, stacklevel=4)
+                text = (
+                    f"{self.path}: the new episodes cannot be committed yet, because Windows "
+                    "cannot replace files that a reader has open. They are safe, and recording "
+                    "continues. Close the store's readers, and a later commit will add them."
+                )
+                warnings.warn(ReplayWarning(text, code="commit-postponed"), stacklevel=4)
 
     def commit(self) -> None:
+        """Publish the finished episodes, and schedule the next automatic commit."""
         self._check_open()
         began = time.monotonic()
         with suppress(InUseError):
-            # One that failed halfway is finished before more is added.
+            # Finish any commit that failed halfway, before more episodes are staged.
             self._transaction.commit_or_postpone()
         self._stage()
         try:
@@ -200,23 +252,27 @@ class Recording:
             self._commit_due = now + max(COMMIT_SECONDS, _IDLE_PER_COMMIT * (now - began))
 
     def _stage(self) -> None:
-        transaction, sealed = self._transaction, self._spool.seal()
+        """Copy the finished episodes from the spool into staged shard files."""
+        transaction = self._transaction
+        sealed = self._spool.seal()
         self._unstaged += [
-            Admitted(sealed, t, list(range(len(t.ids))), t.ids) for t in sealed.tables
+            Admitted(sealed, table, list(range(len(table.ids))), table.ids)
+            for table in sealed.tables
         ]
         if self._unstaged:
             if transaction.manifest is None:
                 transaction.manifest = empty_store(self.schema, self._codecs, self._fps)
-            is_new = self._description != self._stored_description
-            self._staging.add(
-                self._unstaged, {DESCRIPTIONS: [self._description.to_json()] * is_new}
-            )
-            self._unstaged, self._stored_description = [], self._description
+            lines = {}
+            if self._description != self._stored_description:
+                lines[DESCRIPTIONS] = [self._description.to_json()]
+            self._staging.add(self._unstaged, lines)
+            self._unstaged = []
+            self._stored_description = self._description
             transaction.manifest = replace(transaction.manifest, fps=self._fps)
-        self._spool.remove_spent_files()
+        self._spool.remove_unneeded_files()
 
     def close(self) -> None:
-        """Commit the finished episodes and release the store. A forked child does nothing."""
+        """Commit the finished episodes and release the store. In a forked child, do nothing."""
         if self.is_forked:
             return
         with self._lock:
@@ -235,4 +291,7 @@ class Recording:
 
     def _check_open(self) -> None:
         if self.closed:
-            raise ReplayError(f"{self.path}: the writer is closed. Reopen it with append=True.")
+            raise ReplayError(
+                f"{self.path}: the writer is closed. To add more episodes, open a new one with "
+                "append=True."
+            )

@@ -1,14 +1,19 @@
 """Collecting episodes of unknown length, several at a time, in bounded memory.
 
-Nobody knows where an episode will lie in the store until those before it are finished. So its
-bytes first go to a spool file, and only their places are remembered.
+An episode's position in the store is unknown until all the episodes before it have finished. So its
+bytes are first appended to a temporary "spool" file, and only their locations, called extents, are
+kept in memory. Writers and conversion workers each fill a `Spool`, and `Staging` later copies the
+finished episodes into the store.
+
+Steps arrive in blocks. A block is a dict of arrays that each have one row for each step. An
+episode's final observation is the one that follows its last action.
 """
 
 import copy
 import json
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sized
 from pathlib import Path
 from typing import Any
 
@@ -26,16 +31,21 @@ from replaytool.store.spooled import ZEROS, EpisodeTable, Spooled
 from replaytool.store.value_range import ValueRange
 from replaytool.store.vocabulary import Vocabulary
 from replaytool.versions import sum_rows
+from replaytool.wording import list_some, short_repr
 
 MAX_BUFFERED_BYTES = 8 << 20
 _WRITE_BYTES = 256 << 10
 
 
 class OpenEpisode:
-    """An episode that has not ended yet."""
+    """The state of an episode that has not ended yet.
+
+    `encodings` and `frames` cover only the fields that are encoded frame by frame. `buffers` and
+    `checksums` have an entry for every field. `order` counts the episodes that began before this
+    one.
+    """
 
     def __init__(self, schema: Schema, encodings: Mapping[str, Encoding], order: int) -> None:
-        """`encodings` are those of the fields that go by frame."""
         self.schema = schema
         self.encodings = encodings
         self.frames = dict.fromkeys(encodings, FrameStats())
@@ -43,18 +53,25 @@ class OpenEpisode:
         self.length = 0
         self.total_reward = 0.0
         self.has_final = False
-        self.torn = False  # a write was interrupted, so the fields may be out of step
+        self.is_broken = False  # an interrupted write may have left the fields with unequal lengths
         self.buffers = [bytearray() for _ in schema]
         self.checksums = [0] * len(schema)
-        self.extents = array("q")  # stream, file, offset and size, in turn
+        self.extents = array("q")  # four numbers for each: stream, file, offset and size
 
-    def check_whole(self) -> None:
-        if self.torn:
-            raise ReplayError("An earlier error interrupted this episode. Start a new one.")
+    def check_intact(self) -> None:
+        """Raise an error if an interrupted write has left the episode unusable."""
+        if self.is_broken:
+            raise ReplayError(
+                "An earlier error interrupted a write to this episode, so it cannot be stored. "
+                "Start a new episode. With a Writer, first call end_episode, which discards this "
+                "one and raises this error once more."
+            )
 
 
 def metadata_text(metadata: Mapping[str, Any] | None) -> str:
-    def plain(value: Any) -> Any:
+    """Return metadata as one line of JSON, converting NumPy values, paths and bytes."""
+
+    def to_json_value(value: Any) -> Any:
         if isinstance(value, np.floating):
             return float(value)  # a long double has no Python type
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind != "c":
@@ -63,24 +80,45 @@ def metadata_text(metadata: Mapping[str, Any] | None) -> str:
             return str(value)
         if isinstance(value, bytes):
             return value.decode(errors="replace")
-        raise TypeError(f"it holds a {type(value).__name__}")
+        raise TypeError(f"it contains a value of type {type(value).__name__}")
 
     try:
-        return json.dumps(dict(metadata or {}), default=plain, separators=(",", ":"))
+        return json.dumps(dict(metadata or {}), default=to_json_value, separators=(",", ":"))
     except (TypeError, ValueError) as error:
-        remedy = "Give a dict of JSON values"
-        raise ArgumentError(f"The metadata cannot be saved: {error}", remedy=remedy) from error
+        raise ArgumentError(
+            f"The metadata cannot be saved as JSON: {error}",
+            remedy="Give a dict that contains only strings, numbers, booleans, lists and dicts",
+        ) from error
+
+
+def describe_lengths(block: Mapping[str, Sized]) -> str:
+    """Return a short list of fields and their lengths, for an error about unequal lengths.
+
+    One field of each length comes first, so that the mismatch shows even if the list is cut short.
+    """
+    examples: dict[int, str] = {}
+    for name, values in block.items():
+        examples.setdefault(len(values), name)
+    names = dict.fromkeys([*examples.values(), *block])
+    return list_some([f"{short_repr(name)} has {len(block[name]):,}" for name in names], limit=6)
 
 
 class Spool:
-    """Takes blocks of steps. A call that refuses its input changes nothing.
+    """Writes blocks of steps to temporary files, and keeps track of the finished episodes.
 
-    With no folder it keeps only what describes the episodes, which is all that a dry run needs.
+    For each episode, call `add` any number of times, then `finalize`, and then `finish` or
+    `discard`. `seal` hands over the finished episodes. A call that rejects its input changes
+    nothing. If `folder` is None, no data is written and the episodes are only described, which is
+    all that a dry run needs.
+
+    Attributes:
+        checksum: The checksum of all the bytes written so far.
+        finished_bytes: The size of the episodes that have finished since the last `seal`.
     """
 
     def __init__(self, folder: Path | None, codecs: Codecs) -> None:
-        self.checksum = 0  # of all bytes written so far
-        self.finished_bytes = 0  # since the last seal
+        self.checksum = 0
+        self.finished_bytes = 0
         self._folder = folder
         self._codecs = codecs
         self._file: disk.NewFile | None = None
@@ -88,7 +126,7 @@ class Spool:
         self._pending = bytearray()
         self._buffered = 0
         self._open: dict[int, OpenEpisode] = {}
-        self._begun = 0
+        self._num_started = 0
         self._last_schema: Schema = {}
         self._last_encodings: dict[str, Encoding] = {}
         self._tables: dict[tuple[Any, ...], EpisodeTable] = {}
@@ -99,35 +137,37 @@ class Spool:
         return bool(self._open)
 
     def add(self, episode: OpenEpisode | None, block: Mapping[str, Values]) -> OpenEpisode:
-        """Add steps to an episode, or to a new one if `episode` is None."""
+        """Add a block of steps to an episode, or to a new one if that is None, and return it."""
         kinds = kinds_of(block)
         if episode is not None:
-            episode.check_whole()
+            episode.check_intact()
             if kinds != episode.schema:
                 raise ArgumentError(
                     f"Step {episode.length} {difference(kinds, episode.schema)}, unlike the steps "
-                    "before it",
-                    remedy="Give every step the same fields",
+                    "before it in the episode",
+                    remedy="Give every step the same fields, with the same dtypes and shapes",
                 )
         elif kinds != self._last_schema or not kinds:
-            encodings = self._codecs.encodings(schema := schema_of(block))
-            self._last_encodings = {name: e for name, e in encodings.items() if e.by_frame}
+            schema = schema_of(block)
+            encodings = self._codecs.encodings(schema)
+            self._last_encodings = {
+                name: encoding for name, encoding in encodings.items() if encoding.by_frame
+            }
             self._last_schema = schema
         lengths = set(map(len, block.values()))
         if len(lengths) > 1:
-            found = ", ".join(f"{name!r} has {len(values)}" for name, values in block.items())
             raise ArgumentError(
-                f"The fields differ in their rows: {found}",
+                f"The fields have different numbers of rows: {describe_lengths(block)}",
                 remedy="Give each field one row for each step",
             )
         if self._buffered > MAX_BUFFERED_BYTES:
             for other in self._open.values():
                 self._spill(other)
         if episode is None:
-            episode = OpenEpisode(self._last_schema, self._last_encodings, self._begun)
-            self._open[self._begun] = episode
-            self._begun += 1
-        episode.torn = True
+            episode = OpenEpisode(self._last_schema, self._last_encodings, self._num_started)
+            self._open[self._num_started] = episode
+            self._num_started += 1
+        episode.is_broken = True
         for number, name in enumerate(episode.schema):
             if name in episode.encodings:
                 self._store_frames(episode, name, 2 * number, block[name])
@@ -139,11 +179,15 @@ class Spool:
                 episode.buffers[number] += data
                 self._buffered += len(data)
         episode.length += lengths.pop()
-        episode.torn = False
+        episode.is_broken = False
         return episode
 
     def finalize(self, episode: OpenEpisode, final: Mapping[str, Values] | None) -> OpenEpisode:
-        """The episode wholly written, with its final observation: a block of one row."""
+        """Write out an episode, and return a copy that has its final observation and checksums.
+
+        `final` is a block of one row, or None. The original episode stays open, so the caller can
+        examine the copy before deciding whether to `finish` it.
+        """
         expected = {name: kind for name, kind in episode.schema.items() if is_observation(name)}
         if final is not None:
             kinds = kinds_of(final)
@@ -151,20 +195,25 @@ class Spool:
                 raise ArgumentError(
                     f"The final observation {difference(kinds, expected)}, unlike the episode's "
                     "other observations",
-                    remedy="Give it the same fields",
+                    remedy="Give it the same fields, dtypes and shapes as those observations",
                 )
             if any(len(values) != 1 for values in final.values()):
-                raise ArgumentError("The final observation is not one row", remedy="Give just one")
+                raise ArgumentError(
+                    "The final observation does not have exactly one row",
+                    remedy="Give only the observation that follows the episode's last action",
+                )
         self._spill(episode)
-        episode.check_whole()
+        episode.check_intact()
         episode = copy.copy(episode)
         episode.has_final = bool(final)
-        episode.extents, episode.checksums = episode.extents[:], list(episode.checksums)
+        episode.extents = episode.extents[:]
+        episode.checksums = list(episode.checksums)
         episode.frames = dict(episode.frames)
         for number, (name, kind) in enumerate(episode.schema.items()):
             if name not in expected:
                 continue
-            stream, by_frame = 2 * number + 1, name in episode.encodings
+            stream = 2 * number + 1
+            by_frame = name in episode.encodings
             if final is None:
                 episode.extents.extend((stream, ZEROS, 0, 0 if by_frame else kind.nbytes))
             elif by_frame:
@@ -177,15 +226,21 @@ class Spool:
     def finish(
         self, episode: OpenEpisode, episode_id: str, ending: int, metadata: str, task: int = 0
     ) -> None:
-        """Enter a settled copy among the finished episodes."""
+        """Record the result of `finalize` as a finished episode. `metadata` is JSON text."""
         key = tuple(episode.schema.items())
-        table = self._tables.get(key) or self._tables.setdefault(key, EpisodeTable(episode.schema))
+        table = self._tables.get(key)
+        if table is None:
+            table = EpisodeTable(episode.schema)
+            self._tables[key] = table
         number = len(table.ids)
         if table.metadata and table.metadata[-1] == metadata:
-            metadata = table.metadata[-1]  # one string for a run of equal ones
-        extents = zip(*[iter(episode.extents)] * 4, strict=True)
+            metadata = table.metadata[-1]  # equal metadata shares one string, to save memory
+        extents = zip(*[iter(episode.extents)] * 4, strict=True)  # in groups of four
         additions: list[tuple[Any, Iterable[Any]]] = [
-            *((table.frames.setdefault(name, []), [each]) for name, each in episode.frames.items()),
+            *(
+                (table.frames.setdefault(name, []), [stats])
+                for name, stats in episode.frames.items()
+            ),
             (table.flat_extents, (n for extent in extents for n in (number, *extent))),
             (table.flat_records, [episode.length, ending, episode.has_final, episode.order, task]),
             (table.flat_checksums, episode.checksums),
@@ -205,20 +260,26 @@ class Spool:
         self.discard(episode)
 
     def discard(self, episode: OpenEpisode) -> None:
+        """Stop tracking an open episode. Any bytes that were written for it stay in the file."""
         if dropped := self._open.pop(episode.order, None):
             self._buffered -= sum(map(len, dropped.buffers))
 
     def seal(self) -> Spooled:
-        """The episodes finished since the last call. Open episodes carry on in a new file."""
+        """Close the current file, and return the episodes that have finished since the last call.
+
+        Episodes that are still open continue in a new file.
+        """
         self._flush()
         self.close()
         words = {name: list(vocabulary.words) for name, vocabulary in self._vocabularies.items()}
-        sealed = Spooled(list(self._files), [t for t in self._tables.values() if t.ids], words)
-        self._tables, self.finished_bytes = {}, 0
+        tables = [table for table in self._tables.values() if table.ids]
+        sealed = Spooled(list(self._files), tables, words)
+        self._tables = {}
+        self.finished_bytes = 0
         return sealed
 
-    def remove_spent_files(self) -> None:
-        """Delete the files that no open episode needs. All that was sealed must be stored."""
+    def remove_unneeded_files(self) -> None:
+        """Delete the files that no open episode uses. All sealed episodes must be staged first."""
         needed = {file for episode in self._open.values() for file in episode.extents[1::4]}
         for number, path in enumerate(self._files):
             if path and number not in needed:
@@ -226,11 +287,13 @@ class Spool:
                 self._files[number] = ""
 
     def close(self) -> None:
-        file, self._file = self._file, None
+        file = self._file
+        self._file = None
         if file is not None:
             file.close()
 
     def _encode(self, episode: OpenEpisode, name: str, values: Values) -> Array:
+        """Return values as a contiguous array of the stored dtype, with text as integer codes."""
         dtype = episode.schema[name].dtype
         if dtype == TEXT or isinstance(values, Coded):
             text = values if isinstance(values, Coded) else np.asarray(values)
@@ -238,15 +301,18 @@ class Spool:
         return np.ascontiguousarray(values, dtype)
 
     def _spill(self, episode: OpenEpisode) -> None:
-        torn, episode.torn = episode.torn, True
+        """Move an episode's buffered bytes from memory to the spool file."""
+        was_broken = episode.is_broken
+        episode.is_broken = True
         for number, name in enumerate(episode.schema):
             if buffer := episode.buffers[number]:
                 self._store(episode, name, 2 * number, memoryview(buffer))
                 self._buffered -= len(buffer)
                 episode.buffers[number] = bytearray()
-        episode.torn = torn
+        episode.is_broken = was_broken
 
     def _store(self, episode: OpenEpisode, name: str, stream: int, data: memoryview) -> None:
+        """Write a field's bytes, and update the episode's extents, checksum and total reward."""
         if not data:
             return
         offset = self._write(data)
@@ -261,6 +327,7 @@ class Spool:
         episode.checksums[column] = extend_episode_checksum(episode.checksums[column], data, hashes)
 
     def _store_frames(self, episode: OpenEpisode, name: str, stream: int, values: Values) -> None:
+        """Encode and write each frame, and update the episode's extents and statistics."""
         assert not isinstance(values, Coded)
         if not len(values):
             return
@@ -271,11 +338,13 @@ class Spool:
         column = stream // 2
         for data in content:
             episode.checksums[column] = extend_episode_checksum(episode.checksums[column], data)
-        is_final = stream % 2
-        frames = frames._replace(range=ValueRange()) if is_final else frames
+        is_final = stream % 2 == 1
+        if is_final:  # a field's recorded range covers only its steps
+            frames = frames._replace(range=ValueRange())
         episode.frames[name] = episode.frames[name].join(frames)
 
     def _write(self, data: bytes | memoryview) -> int:
+        """Append bytes to the spool file, batching small writes, and return their offset."""
         if self._folder is None:
             return 0
         if self._file is None:

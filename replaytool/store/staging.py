@@ -1,4 +1,10 @@
-"""From admitted episodes to what each array gains, to shard jobs, to a new manifest."""
+"""Turning spooled episodes into the shard files of a store, ready to be committed.
+
+Finished episodes wait in temporary spool files, and an extent is a range of bytes in one of those.
+`Staging` works out which extents each array gains, runs one job for each shard (an array's file)
+that changes, and updates the transaction's manifest. Readers see none of this until the transaction
+commits. Conversions, writers and `add_field` all add their data this way.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -27,14 +33,16 @@ Runner: TypeAlias = Callable[[Sequence[ShardJob]], Iterable[tuple[Path, ValueRan
 
 
 def _run_here(jobs: Sequence[ShardJob]) -> list[tuple[Path, ValueRange]]:
+    """Run the jobs one after another in this process."""
     return [job() for job in jobs]
 
 
 class Staging:
-    """Adds to the store that a transaction has staged."""
+    """Adds episodes to a transaction's staged store. `run` runs the jobs that write its shards."""
 
     def __init__(self, transaction: Transaction, run: Runner = _run_here) -> None:
-        self._transaction, self._run = transaction, run
+        self._transaction = transaction
+        self._run = run
         self._vocabularies: dict[str, Vocabulary] | None = None
 
     def add(
@@ -43,52 +51,89 @@ class Staging:
         lines: Mapping[str, Sequence[Any]],
         rows: Mapping[str, bytes] | None = None,
     ) -> None:
-        """Stage these episodes, lines of history and rows of tables. A failure changes nothing."""
-        transaction, manifest = self._transaction, self._transaction.manifest
+        """Stage a batch of episodes. If this fails, the transaction's manifest is unchanged.
+
+        `lines` has values to append to `.jsonl` arrays, by path. `rows` has raw bytes to append to
+        other arrays, by path, and is used only if the batch is empty.
+        """
+        transaction = self._transaction
+        manifest = transaction.manifest
         assert manifest is not None
-        absent = (path for path, new in lines.items() if new and path not in manifest.arrays)
-        manifest = replace(manifest, arrays=manifest.arrays | {p: lines_array(p) for p in absent})
-        worded = {name: f.categories for name, f in manifest.fields.items() if f.categories}
-        vocabularies, self._vocabularies = self._vocabularies, None
+        new_arrays = {
+            path: lines_array(path)
+            for path, values in lines.items()
+            if values and path not in manifest.arrays
+        }
+        manifest = replace(manifest, arrays=manifest.arrays | new_arrays)
+        category_paths = {
+            name: stored.categories for name, stored in manifest.fields.items() if stored.categories
+        }
+
+        # The cache is restored only on success, because a failure may leave unstored words in it.
+        vocabularies = self._vocabularies
+        self._vocabularies = None
         if vocabularies is None:
-            stored = transaction.tables()
-            vocabularies = {name: Vocabulary(stored.lines(path)) for name, path in worded.items()}
-        known = {name: len(vocabulary.words) for name, vocabulary in vocabularies.items()}
+            stored_tables = transaction.tables()
+            vocabularies = {
+                name: Vocabulary(stored_tables.lines(path)) for name, path in category_paths.items()
+            }
+        old_sizes = {name: len(vocabulary.words) for name, vocabulary in vocabularies.items()}
         growth = _step_growth(manifest, batch, vocabularies)
-        words = {path: vocabularies[name].words[known[name] :] for name, path in worded.items()}
-        tables = {path: b"".join(map(format_line, new)) for path, new in {**lines, **words}.items()}
-        tables |= _episode_tables(manifest, batch) if batch else rows or {}
+        new_words = {
+            path: vocabularies[name].words[old_sizes[name] :]
+            for name, path in category_paths.items()
+        }
+
+        tables = {
+            path: b"".join(map(format_line, new)) for path, new in {**lines, **new_words}.items()
+        }
+        if batch:
+            tables |= _episode_tables(manifest, batch)
+        elif rows:
+            tables |= rows
         tables_path = disk.unique_path(transaction.scratch)
         growth |= _table_growth(tables, tables_path)
+
         ranges = self._write_shards(manifest, growth)
         disk.remove(tables_path)
-        transaction.manifest, self._vocabularies = _grown(manifest, growth, ranges), vocabularies
+        transaction.manifest = _grown_manifest(manifest, growth, ranges)
+        self._vocabularies = vocabularies
 
     def _write_shards(
         self, manifest: Manifest, growth: Mapping[str, "Growth"]
     ) -> dict[str, ValueRange]:
-        """Returns the range of each array's new values."""
-        transaction, jobs = self._transaction, []
+        """Write and stage the shards that grow, and return the range of each array's new values."""
+        transaction = self._transaction
+        jobs = []
         for path, added in growth.items():
-            array, job_class = manifest.arrays[path], FrameShardJob if added.frames else ShardJob
+            array = manifest.arrays[path]
+            job_class = FrameShardJob if added.frames else ShardJob
             for number, extents in added.by_shard(array):
                 files = {n: added.files[n] for n in set(extents["file"].tolist()) - {ZEROS}}
-                place = manifest.store_id, array, number, transaction.root_of(array, number)
-                jobs.append(job_class(*place, files, extents, transaction.scratch))
+                root = transaction.root_of(array, number)
+                jobs.append(
+                    job_class(
+                        manifest.store_id, array, number, root, files, extents, transaction.scratch
+                    )
+                )
         ranges = {path: added.frames.range for path, added in growth.items() if added.frames}
         shards = {}
-        for job, (written, found) in zip(jobs, self._run(jobs), strict=True):
+        for job, (written, new_range) in zip(jobs, self._run(jobs), strict=True):
             shards[f"{job.array.path}/{job.array.shard_name(job.number)}"] = written
-            ranges[job.array.path] = found.join(ranges.get(job.array.path, ValueRange()))
+            ranges[job.array.path] = new_range.join(ranges.get(job.array.path, ValueRange()))
         transaction.adopt(shards)
         return ranges
 
 
 @dataclass
 class Growth:
-    """The bytes to append to one array, as extents of numbered files.
+    """The bytes to append to one array, described as extents of spool files.
 
-    It has `frames` if each extent is one encoded row.
+    Attributes:
+        files: For each file number, its path and, for text, an array that translates its codes into
+            the store's.
+        pieces: Arrays of extents, in order.
+        frames: If each extent is one encoded frame, the statistics of those frames.
     """
 
     files: dict[int, tuple[str, Array | None]] = field(default_factory=dict)
@@ -96,42 +141,46 @@ class Growth:
     frames: FrameStats | None = None
 
     def add(self, extents: Array, paths: Sequence[str], lookup: Array | None = None) -> None:
-        """Append extents whose file numbers index `paths`."""
+        """Append extents whose file numbers index `paths`, renumbering them to index `files`."""
         extents = extents.copy()
-        real = extents["file"] != ZEROS
-        used, numbers = np.unique(extents["file"][real], return_inverse=True)
-        extents["file"][real] = numbers + len(self.files)
+        in_file = extents["file"] != ZEROS
+        used, numbers = np.unique(extents["file"][in_file], return_inverse=True)
+        extents["file"][in_file] = numbers + len(self.files)
         for number in used.tolist():
             self.files[len(self.files)] = paths[number], lookup
         self.pieces.append(extents)
 
-    def onto(self, array: ArraySpec) -> ArraySpec:
-        """The array as it will be."""
+    def applied_to(self, array: ArraySpec) -> ArraySpec:
+        """Return the array as it will be once these bytes are appended."""
         if self.frames is None:
             size = sum(int(piece["size"].sum()) for piece in self.pieces)
             return replace(array, rows=array.rows + size // array.row_bytes)
-        codec, quality = array.codec, self.frames.quality
+        codec = array.codec
+        quality = self.frames.quality
         if isinstance(codec, Jpeg):
             is_shared = not array.rows or codec.quality == quality
             codec = replace(codec, quality=quality if is_shared else None)
         return replace(array, rows=array.rows + sum(map(len, self.pieces)), codec=codec)
 
     def by_shard(self, array: ArraySpec) -> Iterator[tuple[int, Array]]:
-        """The extents that each shard of `array` gains, cut at the shards' borders."""
+        """Yield the number of each shard that grows, with its extents, cut at shard boundaries."""
         extents = np.concatenate(self.pieces)
         if self.frames:
-            first, taken = divmod(array.rows, array.shard_rows)
+            first, occupied = divmod(array.rows, array.shard_rows)
             boundaries = np.arange(
-                array.shard_rows - taken, len(extents), array.shard_rows, dtype=np.int64
+                array.shard_rows - occupied, len(extents), array.shard_rows, dtype=np.int64
             )
             yield from enumerate(np.split(extents, boundaries), first)
             return
+        # `stops` has the byte offset in the array at which each extent will end.
         stops = array.nbytes + np.cumsum(extents["size"])
-        shard_bytes, end = array.shard_bytes, int(stops[-1])
+        shard_bytes = array.shard_bytes
+        end = int(stops[-1])
         for number in range(array.nbytes // shard_bytes, -(-end // shard_bytes)):
             low = max(number * shard_bytes, array.nbytes)
             high = min((number + 1) * shard_bytes, end)
-            first, last = stops.searchsorted(low, "right"), stops.searchsorted(high, "left")
+            first = stops.searchsorted(low, "right")
+            last = stops.searchsorted(high, "left")
             cut = extents[first : last + 1].copy()
             skipped = low - (stops[first] - cut["size"][0])
             cut["offset"][0] += skipped
@@ -143,9 +192,13 @@ class Growth:
 def _step_growth(
     manifest: Manifest, batch: Sequence[Admitted], vocabularies: Mapping[str, Vocabulary]
 ) -> dict[str, Growth]:
-    """The steps and final observations of the batch. New words are added to `vocabularies`."""
+    """Return what the arrays of steps and final observations gain from a batch, by path.
+
+    Strings that the store has not seen before are added to `vocabularies`.
+    """
     growth: dict[str, Growth] = {}
     for admitted in batch:
+        # Keep the extents of the admitted episodes, sorted by stream and then by episode order.
         ranks = np.full(len(admitted.table.ids), -1, np.int64)
         ranks[admitted.episodes] = np.arange(len(admitted.episodes), dtype=np.int64)
         extents = admitted.table.extents
@@ -159,7 +212,8 @@ def _step_growth(
             lookup = None
             if stored.categories:
                 lookup = vocabularies[name].lookup(admitted.spooled.words[name])
-            for path, stream in ((stored.steps, next(streams)), (stored.final, next(streams))):
+            for path in (stored.steps, stored.final):
+                stream = next(streams)
                 if path:
                     added = growth.setdefault(path, Growth())
                     added.add(stream, admitted.spooled.files, lookup)
@@ -169,16 +223,22 @@ def _step_growth(
 
 
 def _episode_tables(manifest: Manifest, batch: Sequence[Admitted]) -> dict[str, bytes]:
-    """The new rows of each array that describes episodes."""
+    """Return the bytes of the new rows for each array that describes episodes, by path."""
     records = np.concatenate([admitted.table.records[admitted.episodes] for admitted in batch])
-    metadata = [f"{c.table.metadata[episode]}\n".encode() for c in batch for episode in c.episodes]
+    metadata = [
+        f"{admitted.table.metadata[episode]}\n".encode()
+        for admitted in batch
+        for episode in admitted.episodes
+    ]
     metadata_ends = np.cumsum([len(line) for line in metadata], dtype=np.int64)
+    returns = [np.array(admitted.table.returns)[admitted.episodes] for admitted in batch]
+    checksums = [admitted.table.checksums[admitted.episodes] for admitted in batch]
     tables = {
         layout.ENDS: manifest.num_steps + np.cumsum(records["length"]),
         layout.ENDINGS: records["ending"],
         layout.HAS_FINAL: records["has_final"],
-        layout.RETURNS: np.concatenate([np.array(c.table.returns)[c.episodes] for c in batch]),
-        layout.CHECKSUMS: np.concatenate([c.table.checksums[c.episodes] for c in batch]),
+        layout.RETURNS: np.concatenate(returns),
+        layout.CHECKSUMS: np.concatenate(checksums),
         layout.METADATA_ENDS: manifest.arrays[layout.EPISODE_METADATA].rows + metadata_ends,
     }
     return {
@@ -192,8 +252,9 @@ def _episode_tables(manifest: Manifest, batch: Sequence[Admitted]) -> dict[str, 
 
 
 def _table_growth(tables: Mapping[str, bytes], path: Path) -> dict[str, Growth]:
-    """Put small tables in a file, so that they become shards as everything else does."""
-    growth, offset = {}, 0
+    """Write small tables to the file `path`, so that shard jobs can copy them like other data."""
+    growth = {}
+    offset = 0
     for name, data in tables.items():
         if data:
             growth[name] = Growth()
@@ -203,16 +264,23 @@ def _table_growth(tables: Mapping[str, bytes], path: Path) -> dict[str, Growth]:
     return growth
 
 
-def _grown(
+def _grown_manifest(
     manifest: Manifest, growth: Mapping[str, Growth], ranges: Mapping[str, ValueRange]
 ) -> Manifest:
-    arrays, fields = dict(manifest.arrays), {}
+    """Return the manifest with the new lengths, counts and value ranges."""
+    arrays = dict(manifest.arrays)
+    fields = {}
     for path, added in growth.items():
-        arrays[path] = added.onto(arrays[path])
+        arrays[path] = added.applied_to(arrays[path])
     for name, stored in manifest.fields.items():
         before = ValueRange(stored.min, stored.max, stored.non_finite)
-        fields[name] = replace(
-            stored, **before.join(ranges.get(stored.steps, ValueRange()))._asdict()
-        )
-    episodes, steps = arrays[layout.ENDS].rows, arrays[next(iter(fields.values())).steps].rows
-    return replace(manifest, num_episodes=episodes, num_steps=steps, fields=fields, arrays=arrays)
+        after = before.join(ranges.get(stored.steps, ValueRange()))
+        fields[name] = replace(stored, min=after.min, max=after.max, non_finite=after.non_finite)
+    any_field = next(iter(fields.values()))
+    return replace(
+        manifest,
+        num_episodes=arrays[layout.ENDS].rows,
+        num_steps=arrays[any_field.steps].rows,
+        fields=fields,
+        arrays=arrays,
+    )

@@ -51,12 +51,8 @@ class Journal(NamedTuple):
 
 
 def work_folder(path: Path) -> Path:
+    """Return the hidden folder beside a store in which changes to it are prepared."""
     return path.with_name(f".{path.name}.partial")
-
-
-def postponement(path: Path) -> Path:
-    """The file that exists while recorded episodes wait for a store's readers to let go."""
-    return work_folder(path) / _WAITING_FILE
 
 
 def has_waiting_episodes(path: Path) -> bool:
@@ -65,39 +61,59 @@ def has_waiting_episodes(path: Path) -> bool:
 
 
 def check_output(path: Path, overwrite: bool, append: bool) -> bool:
-    """Refuse an output that may not be written. Returns whether a store is there."""
+    """Return whether a store exists at `path`, or raise an error if it may not be written."""
     if overwrite and append:
-        raise ArgumentError("Overwriting and appending exclude each other. Choose one.")
+        raise ArgumentError(
+            "A store cannot be both overwritten and appended to. Pass only one of --overwrite and "
+            "--append (overwrite=True and append=True in Python)."
+        )
     if os.path.ismount(path) or path == Path.cwd():
-        raise ExistsError(f"{path}: this folder cannot be replaced. Name a new folder inside it.")
+        what = "a mount point" if os.path.ismount(path) else "the current directory"
+        raise ExistsError(
+            f"{path}: this folder is {what}, so a store cannot replace it. "
+            "Give the path of a new folder inside it."
+        )
     if not os.path.lexists(path) or (path.is_dir() and not any(path.iterdir())):
         return False
     if not is_store(path):
         raise ExistsError(
-            f"{path}: exists and is not a replaytool store, so it is left alone. "
-            "Choose another output, or remove it yourself."
+            f"{path}: this path exists and is not a replaytool store, so it was left unchanged. "
+            "Choose another output path, or remove this one yourself."
         )
     if not (overwrite or append):
         raise ExistsError(
-            f"{path}: a store is already there. Pass --overwrite or --append "
-            "(overwrite=True or append=True), or choose another output."
+            f"{path}: a store already exists here. Pass --append to add to it or --overwrite to "
+            "replace it (append=True or overwrite=True in Python), or choose another output path."
         )
     return True
 
 
 class Transaction:
-    """Holds a store's lock. `manifest` is the store as staged, and `base` as published."""
+    """One writer's exclusive access to a store, and the changes that it has staged.
+
+    Creating a transaction takes the store's lock, and completes whatever an earlier writer left
+    half published. The caller then calls `begin`, stages shards through `Staging`, calls `commit`
+    any number of times, and must finally call `close`.
+
+    Attributes:
+        path: The store's path.
+        scratch: The folder for temporary files.
+        base: The manifest of the published store that is being extended. It is None for a new store
+            or an overwrite, until the first commit.
+        manifest: The manifest of the store including the staged changes, or None if it is empty.
+    """
 
     def __init__(self, path: Path, overwrite: bool, append: bool) -> None:
         self.path = path
-        self._overwrite, self._append = overwrite, append
-        if not path.name:
+        self._overwrite = overwrite
+        self._append = append
+        if not path.name:  # a root folder has no work folder beside it, so refuse it now
             check_output(path, overwrite, append)
         work = work_folder(path)
         self.scratch = work / "scratch"
         self._staged = work / "store"
-        self._aside = work / "old"
-        self._successor = work / "new"
+        self._old_store = work / "old"
+        self._new_store = work / "new"
         self._checkpoint_file = work / _CHECKPOINT_FILE
         self._waiting_file = work / _WAITING_FILE
         self._lock = Lock(work, path)
@@ -110,16 +126,19 @@ class Transaction:
             raise
 
     def _recover(self) -> None:
-        """Settle an overwrite that died between two renames, and a commit that was postponed."""
-        if self._aside.exists() and not os.path.lexists(self.path):
-            disk.rename(self._aside, self.path)
-        if self._successor.exists():
+        """Repair an overwrite that died between two renames, and publish waiting episodes."""
+        if self._old_store.exists() and not os.path.lexists(self.path):
+            disk.rename(self._old_store, self.path)
+        if self._new_store.exists():
             self._replace_in_place()
         if has_waiting_episodes(self.path):
             self._publish_waiting_episodes()
 
     def commit_or_postpone(self) -> None:
-        """If a reader is in the way, the staged store is kept for this writer or the next."""
+        """Commit, or record the staged episodes as waiting if a reader prevents it.
+
+        In that case `InUseError` is raised, and this writer or the next one publishes them later.
+        """
         if has_waiting_episodes(self.path):
             # The record must describe whatever the commit below publishes, in case we then die.
             self._record_waiting_episodes()
@@ -132,42 +151,59 @@ class Transaction:
             disk.remove(self._waiting_file)
 
     def _record_waiting_episodes(self) -> None:
-        self._record(self._waiting_file, _checksum_of(self.path))
+        self._write_journal(self._waiting_file, _checksum_of(self.path))
 
     def _publish_waiting_episodes(self) -> None:
-        """Any doubt is an error, since these episodes exist nowhere else."""
-        journal, overwrite = _read_journal(self._waiting_file), self._overwrite
-        if not (journal and self.is_published(journal.manifest)):
-            if not journal:
-                raise self._stranded("their record cannot be read")
-            # An overwrite may also find that the store it would have replaced is gone.
+        """Commit the episodes that an earlier writer left waiting.
+
+        Any doubt is an error that leaves them in place, because they exist nowhere else.
+        """
+        journal = _read_journal(self._waiting_file)
+        if journal is None:
+            raise self._cannot_publish(
+                f"the file {_WAITING_FILE!r} that describes them cannot be read",
+                "Check that file's permissions, or restore it from a copy",
+            )
+        overwrite = self._overwrite
+        if not self.is_published(journal.manifest):
+            # An overwrite's `base_checksum` is None, so the old store is allowed to be gone.
             if _checksum_of(self.path) not in (journal.progress, journal.base_checksum):
-                raise self._stranded("the store that they were meant for has changed")
+                raise self._cannot_publish(
+                    "the store that they were recorded for has changed",
+                    f"Put the original store back at {self.path}",
+                )
             self.base = None if journal.base_checksum is None else read_manifest(self.path)
             try:
                 self._check_staged(journal.manifest)
             except ReplayError as error:
-                raise self._stranded(error.cause.rstrip(".")) from error
-            self.manifest, self._overwrite = journal.manifest, True
+                raise self._cannot_publish(
+                    f"one of their files cannot be used ({error.cause.rstrip('.')})",
+                    "Restore that file",
+                ) from error
+            self.manifest = journal.manifest
+            self._overwrite = True
             self.commit()
-        self.base, self.manifest, self._overwrite = None, None, overwrite
+        self.base = None
+        self.manifest = None
+        self._overwrite = overwrite
         disk.remove(self._waiting_file)
 
-    def _stranded(self, reason: str) -> ReplayError:
+    def _cannot_publish(self, reason: str, fix: str) -> ReplayError:
         return ReplayError(
-            f"{self._waiting_file.parent}: recorded episodes wait here, but {reason}",
-            remedy="Mend that and run again, or delete this folder to give them up",
+            f"{self._waiting_file.parent}: recorded episodes are waiting in this folder to be "
+            f"committed, but {reason}",
+            remedy=f"{fix}, then try again. To discard the episodes instead, delete this folder",
         )
 
     @property
     def has_work(self) -> bool:
-        """Whether anything is here that a later run could use."""
+        """Whether the work folder holds anything that a later run could reuse."""
         return self._checkpoint_file.exists() or (
             self.scratch.is_dir() and any(self.scratch.iterdir())
         )
 
     def begin(self) -> None:
-        """Check the output, and take the published store as the starting point of an append."""
+        """Check that the output may be written and, for an append, load the published store."""
         if check_output(self.path, self._overwrite, self._append) and self._append:
             self.base = self.manifest = read_manifest(self.path)
             for array in self.base.arrays.values():
@@ -176,24 +212,29 @@ class Transaction:
             self.scratch.mkdir(exist_ok=True)
 
     def checkpoint(self, progress: Any) -> None:
-        """Record the staged store with the caller's progress, for `journal` to find."""
-        self._record(self._checkpoint_file, progress)
+        """Save the staged manifest and the caller's progress, so that a later run can resume."""
+        self._write_journal(self._checkpoint_file, progress)
 
-    def _record(self, path: Path, progress: Any) -> None:
+    def _write_journal(self, path: Path, progress: Any) -> None:
         record = {
-            "base": self.base and self.base.checksum,
-            "manifest": self.manifest and self.manifest.to_json(),
+            "base": self.base.checksum if self.base else None,
+            "manifest": self.manifest.to_json() if self.manifest else None,
             "progress": progress,
         }
         disk.put(path, json.dumps(record).encode(), self.scratch)
         disk.sync_folders(path.parent)
 
     def journal(self) -> Journal | None:
+        """Return an earlier run's last checkpoint, or None if there is no readable one."""
         return _read_journal(self._checkpoint_file)
 
     def resume(self, journal: Journal) -> bool:
-        """Carry on from a journal, if its base and all its files are still there."""
-        if journal.base_checksum != (self.base and self.base.checksum):
+        """Continue from a checkpoint, and return whether that was possible.
+
+        It is possible if the published store is unchanged and all the staged shards still exist.
+        """
+        base_checksum = self.base.checksum if self.base else None
+        if journal.base_checksum != base_checksum:
             return False
         try:
             self._check_staged(journal.manifest)
@@ -203,55 +244,62 @@ class Transaction:
         return True
 
     def _check_staged(self, manifest: Manifest) -> None:
+        """Raise an error unless every shard that `manifest` adds or extends can be opened."""
         for array in manifest.arrays.values():
-            old = _rows_of(self.base, array.path)
-            for number in range(old // array.shard_rows, array.num_shards):
+            old_rows = _rows_of(self.base, array.path)
+            for number in range(old_rows // array.shard_rows, array.num_shards):
                 Shard(self.root_of(array, number), array, manifest.store_id, number)
 
     def forget(self, spools_too: bool = False) -> None:
-        """Drop whatever is staged."""
+        """Delete the checkpoint and the staged files and, with `spools_too`, the scratch files."""
         spools = list(self.scratch.iterdir()) if spools_too else []
-        for path in (self._checkpoint_file, self._staged, self._aside, *spools):
+        for path in (self._checkpoint_file, self._staged, self._old_store, *spools):
             disk.remove(path)
         self.manifest = self.base
 
     def tables(self) -> Tables:
-        """The tables of the staged store."""
+        """Return the tables of the store, including the staged changes."""
         manifest = self.manifest
         assert manifest is not None
         # Until something is staged or resumed, the work folder may hold another run's files.
         is_published = manifest is self.base
-
         return checked_tables(self.path, manifest, None if is_published else self.root_of)
 
     def adopt(self, shards: Mapping[str, Path]) -> None:
-        """Stage finished files under these names.
+        """Move finished shard files into the staged store. The keys are their paths within it.
 
-        Only the lock's holder names shards, so a worker that outlives its run is harmless.
+        Workers write shards under random names, and only the lock's holder gives them their real
+        ones. A worker that outlives its run therefore cannot damage a store.
         """
         for name, written in shards.items():
             disk.rename(written, self._staged / name)
         disk.sync_folders(self._staged, shards)
 
-    def take_over(self, own: Collection[str], dropped: Collection[str]) -> None:
-        """Stage the published files too, beside the `own` arrays and without the `dropped` ones."""
+    def link_published_files(self, new: Collection[str], dropped: Collection[str]) -> None:
+        """Hard-link the published files into the staged store, so that it can replace them.
+
+        Of the arrays that are already staged, only the `new` ones are kept. Published arrays that
+        are in `new` or `dropped` are not linked.
+        """
         assert self.manifest is not None
-        for path in self.manifest.arrays.keys() - own:
+        for path in self.manifest.arrays.keys() - new:
             disk.remove(self._staged / path)
-        for folder, inside, names in os.walk(self.path):
-            if linked := [name for name in inside if Path(folder, name).is_symlink()]:
-                cause = (
-                    f"{Path(folder, linked[0])}: is a link, so the store cannot be swapped whole"
+        for folder, subfolders, names in os.walk(self.path):
+            if links := [name for name in subfolders if Path(folder, name).is_symlink()]:
+                raise ReplayError(
+                    f"{Path(folder, links[0])}: this folder is a symbolic link, so the store "
+                    "cannot be replaced in one step",
+                    remedy="Replace the link with the folder that it points to, then try again",
                 )
-                raise ReplayError(cause, remedy="Put the folder itself there")
-            if (inner := Path(folder).relative_to(self.path)).as_posix() not in {*own, *dropped}:
+            relative = Path(folder).relative_to(self.path)
+            if relative.as_posix() not in {*new, *dropped}:
                 for name in names:
-                    disk.link(self.path / inner / name, self._staged / inner / name)
-            if (self._staged / inner).exists():
-                shutil.copymode(folder, self._staged / inner)
+                    disk.link(self.path / relative / name, self._staged / relative / name)
+            if (self._staged / relative).exists():
+                shutil.copymode(folder, self._staged / relative)
 
     def root_of(self, array: ArraySpec, number: int) -> Path:
-        """The folder that has the newest copy of a shard."""
+        """Return the root, staged or published, that has the newest copy of a shard."""
         staged = (self._staged / array.path / array.shard_name(number)).exists()
         return self._staged if staged or self.base is None else self.path
 
@@ -268,21 +316,23 @@ class Transaction:
         if self.base is None:
             disk.remove(self._staged)  # after a swap, this is the old store
             with suppress(InUseError):  # `close` tries again
-                disk.remove(self._aside)
+                disk.remove(self._old_store)
         self.base = manifest
 
     def is_published(self, manifest: Manifest) -> bool:
+        """Return whether the store at the path has exactly this manifest."""
         try:
             return read_manifest(self.path) == manifest
         except ReplayError:
             return False
 
     def _publish_whole(self, manifest: Manifest) -> None:
+        """Complete the staged store's metadata, and move it into place over any old store."""
         files = manifest.metadata_files()
         for name, content in files.items():
             disk.put(self._staged / name, content, self.scratch)
         for array in manifest.arrays.values():
-            _remove_surplus(self._staged, array)
+            _remove_surplus_shards(self._staged, array)
         disk.sync_folders(self._staged, files)
         if not check_output(self.path, self._overwrite, append=False):
             disk.rename(self._staged, self.path)
@@ -290,42 +340,52 @@ class Transaction:
             self._replace_by_renames()
 
     def _replace_by_renames(self) -> None:
-        disk.remove(self._aside)
-        if not disk.move_folder(self.path, self._aside):
+        """Replace the old store on a system that cannot swap two folders in one step."""
+        disk.remove(self._old_store)
+        if not disk.move_folder(self.path, self._old_store):
             # From this rename on, the overwrite is completed by whichever run comes next.
-            disk.rename(self._staged, self._successor)
-            disk.sync_folders(self._successor.parent)
+            disk.rename(self._staged, self._new_store)
+            disk.sync_folders(self._new_store.parent)
             self._replace_in_place()
             return
         try:
             disk.rename(self._staged, self.path)
         except BaseException:
-            disk.rename(self._aside, self.path)
+            disk.rename(self._old_store, self.path)
             raise
 
     def _replace_in_place(self) -> None:
-        """The old root goes last, so that what is left can always be told from a user's folder."""
+        """Delete an old store that cannot be moved, and put the new one at its path.
+
+        The old root `zarr.json` is deleted last, so that after a crash the remains are still
+        recognised as a store, and not mistaken for a user's own folder.
+        """
         if check_output(self.path, overwrite=True, append=False):
             for path in sorted(self.path.iterdir(), key=lambda path: path.name == METADATA):
                 disk.remove(path)
         disk.remove(self.path)
-        disk.rename(self._successor, self.path)
+        disk.rename(self._new_store, self.path)
 
     def _publish_additions(self, manifest: Manifest, base: Manifest) -> None:
-        """Until the root is replaced, the new rows lie past the counts, where no reader looks."""
-        files, committed = manifest.metadata_files(), base.metadata_files()
+        """Move an append's shards into the published store, and then replace its manifest.
+
+        Until that last step, the new rows are beyond the manifest's counts, so readers ignore them.
+        """
+        files = manifest.metadata_files()
+        committed = base.metadata_files()
         changed = []
         for path, array in manifest.arrays.items():
-            metadata, old = f"{path}/{METADATA}", _rows_of(base, path)
+            metadata = f"{path}/{METADATA}"
+            old_rows = _rows_of(base, path)
             # An append that died may have left a length that the shards below will not have.
             if metadata in committed and (self.path / metadata).read_bytes() != committed[metadata]:
                 disk.put(self.path / metadata, committed[metadata], self.scratch)
-            for number in range(old // array.shard_rows, array.num_shards):
+            for number in range(old_rows // array.shard_rows, array.num_shards):
                 name = f"{path}/{array.shard_name(number)}"
                 if (self._staged / name).exists():
                     disk.rename(self._staged / name, self.path / name)
-            _remove_surplus(self.path, array)
-            if array.rows != old:
+            _remove_surplus_shards(self.path, array)
+            if array.rows != old_rows:
                 disk.put(self.path / metadata, files[metadata], self.scratch)
                 changed.append(metadata)
         disk.sync_folders(self.path, changed)
@@ -333,17 +393,21 @@ class Transaction:
         disk.sync_folders(self.path)
 
     def close(self, keep_work: bool) -> None:
-        """Release the lock. The journal goes last, so that it outlives all it describes."""
+        """Release the lock, and delete the work files unless they are wanted or still needed.
+
+        The checkpoint is deleted last, so that it outlives all the files that it describes.
+        """
         try:
-            is_between_renames = self._aside.exists() and not os.path.lexists(self.path)
+            is_between_renames = self._old_store.exists() and not os.path.lexists(self.path)
             if not (keep_work or is_between_renames or has_waiting_episodes(self.path)):
-                for path in (self.scratch, self._staged, self._aside, self._checkpoint_file):
+                for path in (self.scratch, self._staged, self._old_store, self._checkpoint_file):
                     disk.remove(path)
         finally:
             self._lock.release()
 
 
 def _read_journal(path: Path) -> Journal | None:
+    """Return the record in a checkpoint or waiting file, or None if it cannot be read."""
     try:
         record = json.loads(path.read_bytes())
         return Journal(Manifest.from_json(record["manifest"]), record["progress"], record["base"])
@@ -352,15 +416,20 @@ def _read_journal(path: Path) -> Journal | None:
 
 
 def _checksum_of(path: Path) -> int | None:
+    """Return the manifest checksum of the store at `path`, or None if there is no store."""
     return read_manifest(path).checksum if is_store(path) else None
 
 
 def _rows_of(manifest: Manifest | None, path: str) -> int:
+    """Return the length of an array, or 0 if there is no manifest or it lacks the array."""
     return manifest.arrays[path].rows if manifest and path in manifest.arrays else 0
 
 
-def _remove_surplus(root: Path, array: ArraySpec) -> None:
-    """Delete the shards that a run which died left past an array's end, last first."""
+def _remove_surplus_shards(root: Path, array: ArraySpec) -> None:
+    """Delete the shards that a crashed run left beyond the end of an array.
+
+    The last goes first, so that an interruption leaves no gap that would hide the rest.
+    """
     stop = array.num_shards
     while (root / array.path / array.shard_name(stop)).exists():
         stop += 1

@@ -1,4 +1,7 @@
-"""The range of a field's values, which the manifest states."""
+"""The minimum and maximum of a field's values, which the store's manifest records.
+
+They are measured while the data is written, so that `stats` can show them without reading it again.
+"""
 
 from typing import NamedTuple
 
@@ -8,7 +11,10 @@ from replaytool.fields import Array
 
 
 class ValueRange(NamedTuple):
-    """The extremes of some finite values, and how many others there were."""
+    """The smallest and largest finite values in some data, and a count of NaNs and infinities.
+
+    `min` and `max` are None if no value is finite, or if the values are complex.
+    """
 
     min: float | None = None
     max: float | None = None
@@ -16,20 +22,22 @@ class ValueRange(NamedTuple):
 
     @classmethod
     def of(cls, values: Array) -> "ValueRange":
+        """Return the range of a flat array that is not empty."""
         if values.dtype.kind == "c":
             return cls(non_finite=int(np.count_nonzero(~np.isfinite(values))))
         if values.dtype.kind == "b":
             values = values.view(np.uint8)
         with np.errstate(invalid="ignore"):
-            least, most = values.min(), values.max()
-        if np.isfinite(least) and np.isfinite(most):
+            smallest, largest = values.min(), values.max()
+        if np.isfinite(smallest) and np.isfinite(largest):
             # Adding 0 turns -0.0 into 0.0. Which of the two NumPy finds depends on its version.
-            return cls(least.item() + 0, most.item() + 0)
+            return cls(smallest.item() + 0, largest.item() + 0)
         finite = values[np.isfinite(values)]
         extremes = cls.of(finite) if len(finite) else cls()
         return extremes._replace(non_finite=len(values) - len(finite))
 
     def join(self, other: "ValueRange") -> "ValueRange":
-        known = [value for value in (*self[:2], *other[:2]) if value is not None]
+        """Return the range of both sets of values together."""
+        known = [value for value in (self.min, self.max, other.min, other.max) if value is not None]
         non_finite = self.non_finite + other.non_finite
         return ValueRange(min(known, default=None), max(known, default=None), non_finite)

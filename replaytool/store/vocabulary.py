@@ -1,4 +1,8 @@
-"""Giving text its integer codes."""
+"""Assigning integer codes to the strings in a text field.
+
+A store holds text as integers, together with the list of distinct strings (the categories) that
+they index. Each spool assigns codes of its own, and staging translates those into the store's.
+"""
 
 from collections.abc import Iterable
 
@@ -10,25 +14,27 @@ from replaytool.schema import CODE_DTYPE
 
 
 class Vocabulary:
-    """Codes in order of first appearance. A code never changes once given."""
+    """A field's distinct strings. Each one's code is its index in `words`, and never changes."""
 
     def __init__(self, words: Iterable[str] = ()) -> None:
         self.words: list[str] = []
         self._codes: dict[str, int] = {}
-        self._hashes = word_hashes([])  # which grows by doubling, so its end may be unused
-        self._last: tuple[tuple[str, ...], Array] | None = None
+        self._hashes = word_hashes([])  # grows by doubling, so its end may be unused
+        # Consecutive blocks usually share their categories, so the last lookup is cached.
+        self._last_lookup: tuple[tuple[str, ...], Array] | None = None
         self.lookup(words)
 
     def lookup(self, words: Iterable[str]) -> Array:
-        """The code of each word; new words are added."""
+        """Return the code of each string, adding any that are new."""
         return np.array([self._code(word) for word in words], CODE_DTYPE)
 
     def encode(self, values: Array | Coded) -> Array:
+        """Return the codes for an array of strings, or for text that has a source's own codes."""
         if not isinstance(values, Coded):
             return self.lookup(map(as_text, values.ravel().tolist())).reshape(values.shape)
-        if self._last is None or self._last[0] is not values.categories:
-            self._last = values.categories, self.lookup(values.categories)
-        codes: Array = self._last[1][values.codes]
+        if self._last_lookup is None or self._last_lookup[0] is not values.categories:
+            self._last_lookup = values.categories, self.lookup(values.categories)
+        codes: Array = self._last_lookup[1][values.codes]
         return codes
 
     def hashes(self) -> Array:
@@ -47,4 +53,5 @@ class Vocabulary:
 
 
 def as_text(word: str | bytes) -> str:
+    """Return a string or bytes as a `str`. Bytes that are not UTF-8 are preserved as surrogates."""
     return word.decode(errors="surrogateescape") if isinstance(word, bytes) else str(word)

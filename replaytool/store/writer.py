@@ -1,4 +1,8 @@
-"""`create_store`: writing your own episodes."""
+"""`create_store` and `Writer`, with which users write episodes to a store from their own code.
+
+This module turns the user's dicts, lists and numbers into arrays, and tracks which thread is
+building which episode. `Recording` does the writing.
+"""
 
 import os
 import threading
@@ -12,13 +16,14 @@ import numpy as np
 
 from replaytool.arguments import as_array, flag
 from replaytool.casts import exact_cast
-from replaytool.errors import ArgumentError, ArgumentTypeError, close_or_warn
+from replaytool.errors import ArgumentError, ArgumentTypeError, ReplayWarning, close_or_warn
 from replaytool.fields import BLOCK_BYTES, Array, flatten, is_observation
 from replaytool.schema import TEXT
 from replaytool.store.codec_selection import CodecArgument, Compress
 from replaytool.store.recording import Recording
-from replaytool.store.spool import OpenEpisode
+from replaytool.store.spool import OpenEpisode, describe_lengths
 from replaytool.versions import Self
+from replaytool.wording import short_repr
 
 
 def create_store(
@@ -32,12 +37,32 @@ def create_store(
     metadata: Mapping[str, Any] | None = None,
     names: Mapping[str, Iterable[str]] | None = None,
 ) -> "Writer":
-    """Open a store for writing; use it in a `with` block.
+    """Open a store for writing, and return its writer. Use it in a `with` block.
 
-    `codec` is "raw", "zstd", "jpeg" or "jpeg:Q", or a dict that gives fields theirs. `compress` is
-    Zstd, for all large fields or for those named. `append=True` adds to the store at `path`, or
-    creates it. `overwrite=True` replaces it at the first commit. `metadata` is what holds for every
-    episode, and `names` gives fields a label for each element of a step.
+    Args:
+        path: The store's folder. By convention its name ends in ".zarr".
+        append: Whether to add to the store at `path`. If there is none, it is created.
+        overwrite: Whether to replace the store at `path`. The old one remains until the first
+            commit.
+        compress: True to use Zstd for every field of at least 1 KiB per step, or the names of the
+            fields to use it for.
+        fps: The number of steps per second, if it is known.
+        codec: "raw", "zstd", "jpeg" or "jpeg:Q" with a quality from 1 to 100, for every field that
+            suits it, or a dict of those by field name. Fields are raw by default. An append keeps
+            the store's codecs.
+        metadata: JSON values that describe all the episodes, such as the robot's type.
+        names: A label for each element of a field, such as `{"action": ["wrist", "elbow"]}`.
+
+    Returns:
+        A `Writer`, which is the only one that can write to the store until it is closed.
+
+    Raises:
+        FileExistsError: `path` holds something other than a store, or holds a store and neither
+            `append` nor `overwrite` is set.
+        ValueError: An argument is invalid, or asks an append to change a field's codec.
+        TypeError: An argument has the wrong type.
+        ReplayError: Another writer has the store open, or it is damaged or cannot be written. The
+            errors above are also instances of this class.
     """
     return Writer(
         Recording(
@@ -54,21 +79,26 @@ def create_store(
 
 
 class Writer:
-    """Streams episodes into a store.
+    """Writes episodes to a store, either whole or step by step. Get one from `create_store`.
 
-    Finished episodes are committed every few seconds, and when the writer is closed, dropped or
-    left open at exit. Arrays keep their dtype. Plain Python numbers have none, so they take
-    their field's if that changes no value; a reward given that way starts as float64.
+    Finished episodes are committed every few seconds while the writer is in use, and also when it
+    is closed, garbage collected or left open at exit. If an exception ends the `with` block, the
+    finished episodes are kept and any open one is discarded.
 
-    Threads may share a writer. Each has its own open episode for `add_step`.
+    The first step decides the store's fields, dtypes and shapes. Arrays keep their dtype. Python
+    numbers have none, so they take their field's dtype if that changes no value. A reward that is
+    first given as a Python number is stored as float64.
+
+    Threads may share a writer, and each has its own open episode for `add_step`. A forked process
+    cannot use it.
     """
 
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
         self._open: dict[threading.Thread, OpenEpisode | None] = {}
-        self._is_concurrent = False
-        self._enders: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
-        self._has_ended = False
+        self._is_concurrent = False  # whether two threads have had episodes open at the same time
+        self._threads_that_ended_episodes: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+        self._has_ended_episode = False
         weakref.finalize(self, close_or_warn, recording.close, recording.path.parent)
 
     def add_episode(
@@ -81,20 +111,56 @@ class Writer:
         id: str | None = None,
         metadata: Mapping[str, Any] | None = None,
     ) -> bool:
-        """Add a whole episode, given as a flat or nested dict of arrays with a row for each step.
+        """Add a whole episode.
 
-        Observations with one row more than the other fields supply the final observation.
-        Returns False, adding nothing, if the store has this very episode under this `id`.
+        Args:
+            steps: A flat or nested dict of arrays, each with one row for each step. Nested keys are
+                joined with "/". If the observations have one more row than the other fields, that
+                row is the final observation.
+            terminated: Whether the episode ended in a terminal state.
+            truncated: Whether it was cut short, such as by a time limit. If both flags are true it
+                counts as terminated, and if neither is, as unfinished.
+            final_observation: The observation after the last action, as the environment returned
+                it, or as a dict with full field names such as "observation/image".
+            id: A unique name for the episode. The default is "episode_N", with the next free
+                number.
+            metadata: JSON values that describe this episode.
+
+        Returns:
+            True if the episode was added, or False if the store already has an identical episode
+                with this `id`.
+
+        Raises:
+            ValueError: The fields have different lengths or do not match the store's, the final
+                observation is given twice, or a different episode has this `id`. Nothing is added.
+            TypeError: An argument has the wrong type.
+            ReplayError: The writer is closed, or the store cannot be written. The errors above are
+                also instances of this class.
         """
-        ending = _flag("terminated", terminated), _flag("truncated", truncated)
+        terminated = _flag("terminated", terminated)
+        truncated = _flag("truncated", truncated)
         with self._recording.exclusive():
-            return self._add_whole(self._arrays(steps), ending, final_observation, id, metadata)
+            return self._add_whole(
+                self._arrays(steps), terminated, truncated, final_observation, id, metadata
+            )
 
     def add_step(self, step: Mapping[str, Any]) -> None:
-        """Add one step to the open episode: the observation, the action taken, its reward."""
+        """Add one step to this thread's open episode, starting an episode if there is none.
+
+        Args:
+            step: A flat or nested dict, usually of an "observation", the "action" taken after
+                seeing it, and the "reward" for that action. The values are copied.
+
+        Raises:
+            ValueError: The fields, dtypes or shapes differ from those of earlier steps. The step is
+                not added, and the episode stays open.
+            TypeError: `step` is not a dict.
+            ReplayError: The writer is closed, or the store cannot be written. The errors above are
+                also instances of this class.
+        """
         with self._recording.exclusive():
             block = {name: value[None] for name, value in self._arrays(step).items()}
-            thread = self._claim()
+            thread = self._thread_to_add_to()
             self._open[thread] = self._recording.add(self._open.get(thread), block)
             self._recording.commit_if_due()
 
@@ -107,52 +173,98 @@ class Writer:
         id: str | None = None,
         metadata: Mapping[str, Any] | None = None,
     ) -> bool:
-        """Finish the episode that `add_step` built. Returns what `add_episode` would."""
+        """Finish the episode that `add_step` built.
+
+        Args:
+            terminated: Whether the episode ended in a terminal state.
+            truncated: Whether it was cut short, such as by a time limit. If both flags are true it
+                counts as terminated, and if neither is, as unfinished.
+            final_observation: The observation after the last action, as the environment returned
+                it, or as a dict with full field names such as "observation/image".
+            id: A unique name for the episode. The default is "episode_N", with the next free
+                number.
+            metadata: JSON values that describe this episode.
+
+        Returns:
+            True if the episode was added, or False if the store already has an identical episode
+                with this `id`.
+
+        Raises:
+            ValueError: No episode is open, the final observation does not match the other
+                observations, or a different episode has this `id`. An open episode stays open.
+            TypeError: An argument has the wrong type.
+            ReplayError: The writer is closed, or the store cannot be written. The errors above are
+                also instances of this class.
+        """
         with self._recording.exclusive():
             thread = self._thread_to_end()
             episode = self._open.get(thread)
             if episode is None:
-                raise ArgumentError("No episode is open. Call add_step before end_episode.")
-            ending = _flag("terminated", terminated), _flag("truncated", truncated)
+                raise ArgumentError(
+                    "This thread has no open episode to end. Call add_step before end_episode."
+                )
+            terminated = _flag("terminated", terminated)
+            truncated = _flag("truncated", truncated)
             final = self._final(final_observation)
             try:
-                added = self._recording.end(episode, *ending, final, id, metadata)
-                self._open[thread], self._has_ended = None, True
-                self._enders.add(thread)
+                added = self._recording.end(episode, terminated, truncated, final, id, metadata)
+                self._open[thread] = None
+                self._has_ended_episode = True
+                self._threads_that_ended_episodes.add(thread)
             finally:
-                self._drop_spent_episodes()
+                self._drop_unusable_episodes()
             self._recording.commit_if_due()
             return added
 
     def commit(self) -> None:
-        """Make every finished episode durable and visible to readers that open the store now."""
+        """Make every finished episode durable, and visible to readers that open the store later.
+
+        Raises:
+            ReplayError: The writer is closed, or the store cannot be written. On Windows, that
+                includes a reader having it open, in which case a later commit adds the episodes.
+        """
         with self._recording.exclusive():
             self._recording.commit()
 
     def close(self) -> None:
-        """Commit and release the store. Steps of an open episode are kept, as an unfinished one."""
+        """Commit, and release the store for other writers. Closing again does nothing.
+
+        The steps of an open episode are kept, as an unfinished episode.
+
+        Raises:
+            ReplayError: The store cannot be written. If the cause is a reader on Windows, the
+                episodes are kept beside the store, and its next writer commits them.
+        """
         if self._recording.is_forked:
             return
         with self._recording.exclusive():
             if self._recording.closed:
                 return
             try:
-                self._drop_spent_episodes()
+                self._drop_unusable_episodes()
                 for episode in filter(None, self._open.values()):
                     self._recording.end(episode)
             finally:
                 self._recording.close()
-        strays = [t for t, episode in self._open.items() if episode and t not in self._enders]
-        if strays and self._is_concurrent and self._has_ended:
-            warnings.warn(
-                f"{self._recording.path}: the steps of {strays[0].name} were never ended, and are "
-                "an episode of their own. If threads took turns at one episode, it is now split: "
-                "add all its steps from one thread.",
-                stacklevel=2,
+        unended = [
+            thread
+            for thread, episode in self._open.items()
+            if episode and thread not in self._threads_that_ended_episodes
+        ]
+        if unended and self._is_concurrent and self._has_ended_episode:
+            text = (
+                f"{self._recording.path}: the thread {short_repr(unended[0].name)} added steps "
+                "but never called end_episode, so they were stored as a separate, unfinished "
+                "episode. If several threads took turns adding to one episode, that episode is now "
+                "split. Add all the steps of an episode from one thread."
             )
+            warnings.warn(ReplayWarning(text, code="unended-thread-episode"), stacklevel=2)
         if not self._recording.num_episodes:
-            message = f"{self._recording.path}: no episode was added, so no store was written."
-            warnings.warn(message, stacklevel=2)
+            text = (
+                f"{self._recording.path}: no episode was added, so no store was written. "
+                "Call add_episode or add_step before closing the writer."
+            )
+            warnings.warn(ReplayWarning(text, code="nothing-recorded"), stacklevel=2)
 
     def __enter__(self) -> Self:
         return self
@@ -174,27 +286,31 @@ class Writer:
     def _add_whole(
         self,
         arrays: dict[str, Array],
-        ending: tuple[bool, bool],
+        terminated: bool,
+        truncated: bool,
         final_observation: Any,
         id: str | None,
         metadata: Mapping[str, Any] | None,
     ) -> bool:
+        """Write an episode in blocks of bounded size, and discard it if any part fails."""
         length = _episode_length(arrays)
         extra = {name: rows[length:] for name, rows in arrays.items() if len(rows) > length}
         if extra and final_observation is not None:
             raise ArgumentError(
-                "The final observation is given twice: as an extra row and as an argument. "
-                "Drop one of them."
+                "The final observation is given twice: the observations have one more row than the "
+                "other fields, and final_observation was passed too. Remove one of them."
             )
-        step = max(1, BLOCK_BYTES // max(1, sum(rows[:1].nbytes for rows in arrays.values())))
+        step_bytes = sum(rows[:1].nbytes for rows in arrays.values())
+        block_steps = max(1, BLOCK_BYTES // max(1, step_bytes))
         episode = None
         try:
-            for start in range(0, length, step):
-                rows = slice(start, min(start + step, length))
-                episode = self._recording.add(episode, {k: v[rows] for k, v in arrays.items()})
+            for start in range(0, length, block_steps):
+                rows = slice(start, min(start + block_steps, length))
+                block = {name: array[rows] for name, array in arrays.items()}
+                episode = self._recording.add(episode, block)
             assert episode is not None
             final = extra or self._final(final_observation)
-            added = self._recording.end(episode, *ending, final, id, metadata)
+            added = self._recording.end(episode, terminated, truncated, final, id, metadata)
         except BaseException:
             if episode is not None:
                 self._recording.discard(episode)
@@ -202,11 +318,15 @@ class Writer:
         self._recording.commit_if_due()
         return added
 
-    def _claim(self) -> threading.Thread:
-        """This thread. One that ended while it alone added steps hands its episode on to it."""
+    def _thread_to_add_to(self) -> threading.Thread:
+        """Return the current thread, after giving it any episode that it should continue.
+
+        If threads have only ever added steps one at a time, and the last one exited with its
+        episode open, the current thread takes that episode over.
+        """
         thread = threading.current_thread()
         if self._open.get(thread) is None:
-            busy = [each for each, episode in self._open.items() if episode]
+            busy = [owner for owner, episode in self._open.items() if episode]
             if busy and not self._is_concurrent and not busy[0].is_alive():
                 self._open[thread] = self._open.pop(busy[0])
             elif busy:
@@ -214,47 +334,64 @@ class Writer:
         return thread
 
     def _thread_to_end(self) -> threading.Thread:
-        """This one, unless it is not one of several actors and only one has an open episode."""
+        """Return the thread whose episode `end_episode` should finish.
+
+        This is normally the current thread. If exactly one episode is open, another thread may end
+        it, unless that thread is itself one of several that record concurrently.
+        """
         thread = threading.current_thread()
-        busy = [each for each, episode in self._open.items() if episode]
+        busy = [owner for owner, episode in self._open.items() if episode]
         may_end_any = thread not in self._open or not self._is_concurrent
         return busy[0] if may_end_any and len(busy) == 1 else thread
 
-    def _drop_spent_episodes(self) -> None:
-        """Those that an error tore, and the empty places of threads that have ended."""
+    def _drop_unusable_episodes(self) -> None:
+        """Discard episodes that an error interrupted, and forget exited threads that have none."""
         for thread, episode in list(self._open.items()):
-            if episode is not None and episode.torn:
+            if episode is not None and episode.is_broken:
                 self._recording.discard(episode)
                 self._open[thread] = None
             if self._open[thread] is None and not thread.is_alive():
                 del self._open[thread]
 
     def _arrays(self, tree: Mapping[str, Any]) -> dict[str, Array]:
+        """Return a nested dict of values as a flat dict of arrays."""
         if not isinstance(tree, Mapping):
-            raise ArgumentTypeError(f"Expected a dict of fields, not a {type(tree).__name__}.")
+            raise ArgumentTypeError(
+                "A step or an episode must be a dict of fields, such as "
+                f'{{"observation": ..., "action": ...}}, not {type(tree).__name__}.'
+            )
         return {name: self._array(name, value) for name, value in flatten(tree).items()}
 
     def _final(self, observation: Any) -> dict[str, Array] | None:
-        """A final observation as a block of one row, given bare or under its full names."""
+        """Return a final observation as a block of one row, keyed by full field names."""
         if observation is None:
             return None
-        given, bare = flatten(observation), flatten(observation, "observation")
-        is_known = bare.keys() <= self._recording.schema.keys()
-        leaves = given if all(map(is_observation, given)) and not is_known else bare
+        as_given = flatten(observation)
+        prefixed = flatten(observation, "observation")
+        is_known = prefixed.keys() <= self._recording.schema.keys()
+        has_full_names = all(map(is_observation, as_given)) and not is_known
+        leaves = as_given if has_full_names else prefixed
         return {name: self._array(name, value)[None] for name, value in leaves.items()}
 
     def _array(self, name: str, value: Any) -> Array:
+        """Return a value as an array. Python numbers take the field's dtype if that is exact."""
         if isinstance(value, np.ndarray | np.generic):
             return np.asarray(value)
         array = as_array(name, value)
-        if array.dtype.kind not in "bif" or not _is_plain(value):
+        if array.dtype.kind not in "bif" or not _is_python_numbers(value):
             return array
         if array.ndim and _was_rounded(value, array):
             raise ArgumentError(
-                f"{name!r} has whole numbers that NumPy would round. Pass an array, with a dtype."
+                f"{short_repr(name)} has large integers that NumPy would round to floats. "
+                "Pass a NumPy array with an explicit dtype instead of a list."
             )
         kind = self._recording.schema.get(name)
-        dtype = kind.dtype if kind else "float64" if name == "reward" else array.dtype
+        if kind:
+            dtype = kind.dtype
+        elif name == "reward":
+            dtype = "float64"  # a first reward of 0 must not make the field an integer one
+        else:
+            return array
         if dtype == TEXT or dtype == array.dtype:
             return array
         cast = exact_cast(array, dtype)
@@ -262,36 +399,45 @@ class Writer:
 
 
 def _flag(name: str, value: Any) -> bool:
-    remedy = "It says how the whole episode ended. If you have a flag for each step, pass the last"
+    """Return `terminated` or `truncated` as a bool. None counts as False."""
+    remedy = "It says how the whole episode ended, so if you have one for each step, pass the last"
     return value is not None and flag(name, value, remedy)
 
 
 def _was_rounded(numbers: Any, array: Array) -> bool:
-    large = array.dtype.kind == "f" and np.abs(array) >= 2**53
+    """Return whether making `array` from a list rounded any of its large integers."""
+    if array.dtype.kind != "f":
+        return False
+    large = np.abs(array) >= 2**53
     return bool(np.any(large) and (np.array(numbers, object) != array.astype(object))[large].any())
 
 
-def _is_plain(value: Any) -> bool:
+def _is_python_numbers(value: Any) -> bool:
+    """Return whether a value, or the first item in nested lists, is a Python number or bool."""
     while isinstance(value, list | tuple) and value:
         value = value[0]
     return type(value) in (bool, int, float)
 
 
 def _episode_length(arrays: Mapping[str, Array]) -> int:
+    """Return the number of steps, or raise `ArgumentError` if the fields' lengths disagree."""
     for name, rows in arrays.items():
         if not rows.ndim:
             raise ArgumentError(
-                f"{name!r} is a single value, not a row for each step. Pass it in metadata=."
+                f"{short_repr(name)} is a single value, but a field needs one row for each step. "
+                "If it describes the whole episode, pass it in metadata instead."
             )
-    observed = {len(rows) for name, rows in arrays.items() if is_observation(name)}
-    others = {len(rows) for name, rows in arrays.items() if not is_observation(name)} or observed
-    length = min(others, default=0)
-    if len(others) > 1 or observed not in (set(), {length}, {length + 1}):
-        found = ", ".join(f"{name!r} has {len(rows)}" for name, rows in arrays.items())
+    observation_lengths = {len(rows) for name, rows in arrays.items() if is_observation(name)}
+    step_lengths = {len(rows) for name, rows in arrays.items() if not is_observation(name)}
+    if not step_lengths:
+        step_lengths = observation_lengths
+    length = min(step_lengths, default=0)
+    if len(step_lengths) > 1 or observation_lengths not in (set(), {length}, {length + 1}):
         raise ArgumentError(
-            "Every field needs one row for each step, and observations may have one more, "
-            f"but {found}."
+            f"The episode's fields have different numbers of rows: {describe_lengths(arrays)}. "
+            "Give every field one row for each step. The observations may all have one more row, "
+            "for the final observation."
         )
     if not length:
-        raise ArgumentError("The episode has no steps. Give it at least one.")
+        raise ArgumentError("The episode has no steps. Give every field at least one row.")
     return length
