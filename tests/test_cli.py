@@ -1,5 +1,8 @@
+"""The command line: its output, its exit statuses, and the `stats`, `show` and `demo` commands."""
+
 import json
 import os
+import re
 import subprocess
 import sys
 from contextlib import suppress
@@ -11,8 +14,12 @@ import pytest
 from helpers import cli, posix_only, write_npz, write_store, write_stream
 from PIL import Image
 
-from replaytool import __version__, create_store
+from replaytool import Format, __version__, create_store
+from replaytool.demo_data import write_replays
+from replaytool.layout import history
 from replaytool.show.sheet import position
+from replaytool.sources import FORMATS
+from replaytool.sources.base import End, Note, Steps, Task
 
 
 def on_a_terminal(*arguments):
@@ -53,7 +60,7 @@ def test_wrong_usage_exits_with_2(arguments):
 
 
 @pytest.mark.slow
-def test_the_demo_runs_twice_and_spares_other_files(tmp_path):
+def test_the_demo_runs_twice_and_does_not_overwrite_other_files(tmp_path):
     for _ in range(2):
         assert "observation/pov (8, 50, 64, 64, 3)" in cli("demo", tmp_path / "demo").stdout
     write_npz(tmp_path / "data", [3])
@@ -71,8 +78,77 @@ def test_a_terminal_gets_a_bar_and_colours(tmp_path, out):
 def test_a_pipe_gets_no_bar(tmp_path, out):
     result = cli("convert", write_stream(tmp_path / "MineRLTreechop-v0" / "v3_a_1-2"), out)
     assert result.stdout.startswith("Wrote 1 episode and 20 steps")
-    assert result.stderr == "Converting about 20 steps, into about 246 kB.\n"
+    assert re.fullmatch(r"Converting about 20 steps.* 246 kB\.\n", result.stderr)
     assert "duration 0:00:01 at 20 fps" in cli("stats", out).stdout
+
+
+def test_converting_the_demo_data_prints_only_a_few_lines(tmp_path, out):
+    (tmp_path / "data").mkdir()
+    write_replays(tmp_path / "data")
+    result = cli("convert", tmp_path / "data", out, "--jobs", 1)
+    assert result.exit_code == 0
+    assert len(result.output.splitlines()) <= 5, result.output
+
+
+@pytest.fixture
+def noisy(tmp_path, monkeypatch):
+    """Return a function that makes a source whose format yields the given notes."""
+
+    def make(*notes):
+        def read():
+            yield from (Steps("a", {"action": [1]}), End("a", terminated=True), *notes)
+
+        format = Format("noisy", lambda files, _: [Task("a", files, read)])
+        monkeypatch.setitem(FORMATS, "noisy", format)
+        (tmp_path / "a.bin").write_text("steps")
+        return tmp_path / "a.bin"
+
+    return make
+
+
+def test_details_are_left_to_inspect_and_stats(noisy, out):
+    source = noisy(Note("Plain", code="plain"), Note("Minor", code="minor", detail=True))
+    printed = cli("convert", source, out).output
+    assert "Plain." in printed and "Minor" not in printed and "replaytool stats" not in printed
+    assert "Minor." in cli("stats", out).stdout and "Minor." in cli("inspect", source).stdout
+
+
+@pytest.mark.parametrize("texts", [["long " * 4000 + "end"], [f"Note {n}" for n in range(30)]])
+def test_convert_limits_its_notes_but_not_its_warnings(noisy, out, texts):
+    warnings = [Note(f"Look at {n}", warning=True, code="look", detail=True) for n in range(30)]
+    source = noisy(*(Note(text, code="plain") for text in texts), *warnings)
+    dry_run = cli("convert", source, out, "--dry-run").stdout
+    assert texts[-1] in dry_run and "replaytool stats" not in dry_run
+    result = cli("convert", source, out)
+    lines = result.stdout.splitlines()
+    assert len(lines) <= 11 and max(map(len, lines)) < 500 and texts[-1] not in result.stdout
+    assert "replaytool stats" in lines[-1]
+    assert result.stderr.count("Warning: Look at") == 30
+    assert texts[-1] in cli("stats", out).stdout
+
+
+def test_json_output_has_the_codes(tmp_path, out):
+    np.savez(source := tmp_path / "a.npz", obs=np.arange(4.0), act=np.arange(3))
+    inspected = json.loads(cli("inspect", source, "--json").stdout)["messages"]
+    [meanings] = [note["text"] for note in inspected if note["code"] == "key-meanings"]
+    assert meanings not in cli("inspect", source).stdout  # its table says the same
+    printed = cli("convert", source, out).output
+    [entry] = json.loads(cli("stats", out, "--json").stdout)["conversions"]
+    [unfinished] = [note for note in entry["messages"] if note["code"] == "unfinished-episodes"]
+    assert (unfinished["count"], unfinished["detail"]) == (1, True)
+    assert unfinished["text"] not in printed and unfinished["text"] in cli("stats", out).stdout
+
+
+def test_stats_shows_a_history_that_has_no_messages(tmp_path, out, monkeypatch):
+    log_entry = history.log_entry
+
+    def old_log_entry(*arguments):
+        return {key: value for key, value in log_entry(*arguments).items() if key != "messages"}
+
+    monkeypatch.setattr(history, "log_entry", old_log_entry)
+    cli("convert", write_npz(tmp_path / "data", [3]), out)
+    [entry] = json.loads(cli("stats", out, "--json").stdout)["conversions"]
+    assert "messages" not in entry and entry["notes"][-1] in cli("stats", out).stdout
 
 
 def test_stats(out, monkeypatch):

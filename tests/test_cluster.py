@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 import subprocess
 import sys
 import time
@@ -88,14 +89,14 @@ def test_jpeg_is_encoded_on_a_cluster(cluster, tmp_path, out):
     assert contents(out) == contents(convert(data, tmp_path / "local.zarr", codec=codec).output)
 
 
-def test_a_bad_replay_on_a_cluster_is_reported_as_anywhere(cluster, tmp_path, out):
+def test_a_bad_replay_on_a_cluster_is_reported_as_it_is_locally(cluster, tmp_path, out):
     data = write_npz(tmp_path / "data", [300] * 4)
     (data / "ep1.npz").write_bytes(b"PK")
     command = [sys.executable, "-m", "replaytool", "convert", data, out, "--scheduler", cluster[0]]
     done = subprocess.run(command, capture_output=True, text=True)
     assert (
         done.returncode == 1
-        and "ep1.npz: cut off" in done.stderr
+        and re.search("ep1.npz: .*damaged", done.stderr)
         and "Traceback" not in done.stderr
     )
     assert not list(tmp_path.glob("*out.zarr*"))
@@ -105,7 +106,7 @@ def test_a_malformed_address(tmp_path, out):
     result = cli(
         "convert", write_npz(tmp_path / "data", [3]), out, "--scheduler", "nonsense://127.0.0.1:1"
     )
-    assert result.exit_code == 1 and "no Dask scheduler answers there" in result.stderr
+    assert result.exit_code == 1 and re.search("nonsense://127.0.0.1:1: .*Dask", result.stderr)
 
 
 def test_a_stopped_run_waits_for_the_jobs_that_are_writing(cluster, tmp_path, out):

@@ -1,9 +1,11 @@
-"""What a conversion does whatever the format."""
+"""The behaviour of `convert` that is the same for every format."""
 
 import errno
 import io
+import json
 import os
 import pickle
+import re
 import shutil
 import tarfile
 import tracemalloc
@@ -18,11 +20,13 @@ from helpers import (
     WINDOWS,
     bound_by_permissions,
     cli,
+    codes,
     contents,
     episode,
     files_of,
     lengths,
-    notes,
+    message,
+    messages,
     python,
     values,
     write_npz,
@@ -33,7 +37,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from replaytool import ReplayError, convert, create_store, open_store, verify
-from replaytool.conversion import pipeline, plan
+from replaytool.conversion import estimate, pipeline, plan
+from replaytool.conversion.jobs import OUTCOME
 from replaytool.errors import BadReplayError
 from replaytool.images import resize
 from replaytool.sources.errors import explained
@@ -46,7 +51,7 @@ def data(tmp_path):
 
 
 def ids(store):
-    return [each.id for each in store.episodes]
+    return [stored.id for stored in store.episodes]
 
 
 @pytest.mark.slow
@@ -73,7 +78,7 @@ def test_a_failing_worker_is_reported_and_none_is_left(tmp_path, out):
     data = write_npz(tmp_path / "data", [300] * 5)
     (data / "ep2.npz").write_bytes(b"PK")
     before = probes.children()
-    with pytest.raises(ReplayError, match="ep2.npz: cut off or damaged"):
+    with pytest.raises(BadReplayError, match="ep2.npz: .*damaged"):
         convert(data, out, jobs=2)
     assert (probes.children(), os.listdir(tmp_path)) == (before, ["data"])
 
@@ -118,11 +123,9 @@ def test_resize_finds_the_channels_and_the_final_observation(tmp_path, converted
     assert_array_equal(only.final_observation["observation/hwc"], cv2.resize(frames[2], (12, 10)))
 
 
-def test_the_odd_episode_is_blamed_even_if_it_comes_first(data, out):
+def test_the_episode_that_differs_is_reported_even_if_it_comes_first(data, out):
     np.savez(data / "ep0.npz", **episode(0, 4) | {"reward": np.zeros((4, 2), np.float32)})
-    with pytest.raises(
-        ReplayError, match=r"ep0.npz: .*'reward' as float32 \(2,\), not float32 \(\)"
-    ):
+    with pytest.raises(BadReplayError, match=r"ep0.npz: .*'reward'.*float32 \(2,\).*float32 \(\)"):
         convert(data, out)
     result = cli("convert", data, out, "--skip-bad")
     assert ids(open_store(out)) == ["ep1", "ep2"]
@@ -131,32 +134,32 @@ def test_the_odd_episode_is_blamed_even_if_it_comes_first(data, out):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "message"),
+    ("arguments", "facts"),
     [
-        ("missing new.zarr", "missing: no such file or folder"),
-        ("empty new.zarr", "empty: is empty"),
-        ("other new.zarr", "known formats: replaytool, buffer, lerobot"),
-        ("data out.zarr", "a store is already there. Pass --overwrite"),
-        ("data other --overwrite", "not a replaytool store, so it is left alone"),
-        ("data other/notes.txt --overwrite", "not a replaytool store"),
-        ("data data --overwrite", "is, or holds, the input"),
-        ("data . --overwrite", "is, or holds, the input"),
-        ("out.zarr out.zarr --append", "is, or holds, the input"),
-        ("data other/notes.txt/new.zarr", "cannot be written"),
-        ("data new.zarr --include nothing", "gives no episode"),
+        ("missing new.zarr", "missing: .*(no such|not exist|no file)"),
+        ("empty new.zarr", "empty: .*empty"),
+        ("other new.zarr", "other: .*replaytool, buffer, lerobot"),
+        ("data out.zarr", "out.zarr: .*--append.*--overwrite"),
+        ("data other --overwrite", "other: .*not a replaytool store"),
+        ("data other/notes.txt --overwrite", "notes.txt: .*not a replaytool store"),
+        ("data data --overwrite", "data: .*output.*source.*data"),
+        ("data . --overwrite", "output.*source.*data"),
+        ("out.zarr out.zarr --append", "out.zarr: .*output.*source.*out.zarr"),
+        ("data other/notes.txt/new.zarr", "notes.txt.new.zarr: .*permissions"),
+        ("data new.zarr --include nothing", "data: .*no episode.*'nothing'.*--include"),
         ("data new.zarr --fields rewrd", "Did you mean 'reward'"),
         ("out.zarr new.zarr --fields rewrd", "Did you mean 'reward'"),
-        ("data new.zarr --fields reward --resize 8x8", "no image field"),
+        ("data new.zarr --fields reward --resize 8x8", "ep0.npz: .*image.*--resize"),
         ("data new.zarr --compress-field obs", "no field 'obs'"),
-        ("data new.zarr --format minerl", "holds no minerl replays"),
-        ("data out.zarr --append --fields reward", "lacks 'observation/frame'"),
-        ("data out.zarr --append --compress", "an append cannot change that"),
-        ("broken out.zarr --overwrite", "ep0.npz: cut off or damaged"),
-        ("broken new.zarr --skip-bad", "no replay is sound"),
+        ("data new.zarr --format minerl", "data: .*no minerl"),
+        ("data out.zarr --append --fields reward", "ep0.npz: .*'ep0'.*'observation/frame'"),
+        ("data out.zarr --append --compress", "'observation/frame'.*append.*zstd"),
+        ("broken out.zarr --overwrite", "ep0.npz: .*damaged"),
+        ("broken new.zarr --skip-bad", "broken: .*no valid.*ep0.npz"),
     ],
 )
 def test_a_refusal_is_one_clear_message_and_changes_nothing(
-    data, out, monkeypatch, arguments, message
+    data, out, monkeypatch, arguments, facts
 ):
     monkeypatch.chdir(out.parent)
     write_store(out, [3])
@@ -168,7 +171,7 @@ def test_a_refusal_is_one_clear_message_and_changes_nothing(
     result = cli("convert", *arguments.split())
     assert (result.exit_code, result.stdout) == (1, "")
     assert result.stderr.startswith("Error: ") and result.stderr.count("\n") == 1
-    assert message in result.stderr
+    assert re.search(facts, result.stderr)
     assert (files_of(out.parent), sorted(os.listdir())) == (before, names)
 
 
@@ -176,25 +179,25 @@ def test_a_refusal_is_one_clear_message_and_changes_nothing(
     "suffix", ["npz", "hdf5", "demo", "parquet", "msh", "pkl", "tar", "zip", "json"]
 )
 @pytest.mark.parametrize(
-    ("content", "message"),
+    ("content", "facts"),
     [
         (
             b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n",
-            "a Git LFS pointer",
+            "Git LFS",
         ),
-        (b"\n<!DOCTYPE html><title>404</title>", "an error page"),
-        (b'<?xml version="1.0"?><Error><Code>BlobNotFound</Code></Error>', "an error page"),
-        (b"", "an empty file"),
+        (b"\n<!DOCTYPE html><title>404</title>", "error page"),
+        (b'<?xml version="1.0"?><Error><Code>BlobNotFound</Code></Error>', "error page"),
+        (b"", "empty"),
     ],
 )
-def test_a_failed_download_is_called_that(tmp_path, out, suffix, content, message):
+def test_a_failed_download_is_called_that(tmp_path, out, suffix, content, facts):
     (tmp_path / f"replay.{suffix}").write_bytes(content)
-    with pytest.raises(ReplayError, match=f"replay.{suffix}: {message}"):
+    with pytest.raises(ReplayError, match=f"replay.{suffix}: .*{facts}"):
         convert(tmp_path / f"replay.{suffix}", out)
 
 
 @pytest.mark.parametrize(
-    ("arguments", "message"),
+    ("arguments", "facts"),
     [
         ({"source": "x" * 300}, "name too long|longer than Windows allows"),
         ({"output": "x" * 300}, "name too long|longer than Windows allows"),
@@ -203,8 +206,8 @@ def test_a_failed_download_is_called_that(tmp_path, out, suffix, content, messag
         ({"format": 2}, "no format 2"),
     ],
 )
-def test_impossible_arguments_are_replay_errors(data, out, arguments, message):
-    with pytest.raises(ReplayError, match=message):
+def test_impossible_arguments_are_replay_errors(data, out, arguments, facts):
+    with pytest.raises(ReplayError, match=facts):
         convert(**{"source": data, "output": out} | arguments)
 
 
@@ -212,7 +215,7 @@ def test_a_file_that_may_not_be_read_is_not_called_damaged(data, out):
     (data / "ep1.npz").chmod(0)
     code = "import sys, helpers; print(helpers.cli('convert', *sys.argv[1:]).stderr)"
     printed = python(code, data, out, prefix=bound_by_permissions())
-    assert "ep1.npz: you may not read it. Check its permissions." in printed
+    assert re.search("ep1.npz: .*permission", printed) and "damaged" not in printed
     assert not out.exists()
 
 
@@ -223,7 +226,7 @@ def test_running_out_of_files_is_not_blamed_on_a_replay(data):
     assert not isinstance(caught.value, BadReplayError)
 
 
-def test_litter_and_odd_names_change_nothing(data, tmp_path, converted):
+def test_system_files_and_unusual_names_change_nothing(data, tmp_path, converted):
     odd = tmp_path / "mes données [1] (copy)" / "mes données [1] (copy)"
     shutil.copytree(data, odd)
     (odd / "ep1.npz").rename(odd / "ep1.NPZ")
@@ -254,26 +257,28 @@ STRAYS = {
 
 
 @pytest.mark.parametrize("name", STRAYS)
-def test_what_else_a_run_saves_is_passed_over(data, converted, name):
+def test_other_files_that_a_training_run_saves_are_ignored(data, converted, name):
     expected = contents(converted(data))
     STRAYS[name](data / name)
     store = converted(data)
     assert contents(store) == expected
-    assert (f"not npz replays: {name}" in notes(store)) == (name != "means.json")
+    assert any(name in note.text for note in messages(store) if note.warning) == (
+        name != "means.json"
+    )
 
 
 @pytest.mark.parametrize(
-    ("name", "message"),
+    ("name", "facts"),
     [
-        ("evaluations.npz", "evaluations.npz holds 'timesteps'"),
-        ("config.pkl", "config.pkl holds 'seed'"),
-        ("recording.mp4", "rendered.npz: missing"),
-        ("means.json", "holds no known replays"),
+        ("evaluations.npz", "evaluations.npz.*'timesteps'"),
+        ("config.pkl", "config.pkl.*'seed'"),
+        ("recording.mp4", "rendered.npz: .*missing"),
+        ("means.json", "(?s)means.json: .*known.*replaytool inspect"),
     ],
 )
-def test_given_alone_such_a_file_is_explained(tmp_path, out, name, message):
+def test_given_alone_such_a_file_is_explained(tmp_path, out, name, facts):
     STRAYS[name](tmp_path / name)
-    with pytest.raises(ReplayError, match=message):
+    with pytest.raises(ReplayError, match=facts):
         convert(tmp_path / name, out)
 
 
@@ -302,7 +307,7 @@ def test_archive_members_never_become_paths(data, tmp_path, converted):
     assert not list(tmp_path.parent.glob("up*"))
 
 
-def test_the_output_may_lie_inside_the_source(data):
+def test_the_output_may_be_inside_the_source(data):
     for name in ("a.zarr", "b.zarr", "b.zarr"):
         assert convert(data, data / name, overwrite=True).num_episodes == 3
 
@@ -321,20 +326,20 @@ def test_a_dry_run_predicts_the_size_both_ways_and_writes_nothing(tmp_path, out)
         )  # the padding of four last chunks, and their indexes
 
 
-@pytest.mark.parametrize("stated", [True, False])
-def test_a_small_disk_is_refused_early(tmp_path, out, monkeypatch, stated):
+@pytest.mark.parametrize("declares_steps", [True, False])
+def test_a_small_disk_is_refused_early(tmp_path, out, monkeypatch, declares_steps):
     source = (
         write_store(tmp_path / "a.zarr", [300] * 9).path
-        if stated
+        if declares_steps
         else write_npz(tmp_path / "a", [300] * 9)
     )
     usage = shutil.disk_usage(tmp_path)._replace(free=10**6)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
     monkeypatch.setattr(pipeline, "ROUND_BYTES", 10**6)
-    seen = [0]
-    with pytest.raises(ReplayError, match=r"needs about .* MB .* disk has 1 MB free"):
-        convert(source, out, on_progress=lambda progress: seen.append(progress.steps))
-    assert max(seen) <= 300 and os.listdir(tmp_path) == [source.name]
+    reported = [0]
+    with pytest.raises(ReplayError, match=r"out.zarr: .* MB .* 1 MB free"):
+        convert(source, out, on_progress=lambda progress: reported.append(progress.steps))
+    assert max(reported) <= 300 and os.listdir(tmp_path) == [source.name]
 
 
 def test_the_spools_of_an_interrupted_run_do_not_count_against_the_disk(tmp_path, out, monkeypatch):
@@ -362,7 +367,7 @@ def test_append_reads_only_new_files(data, out, converted):
     assert verify(out, data).compared_episodes == 4
 
 
-def test_append_tells_a_copy_from_a_change_from_another_source(data, tmp_path, out):
+def test_append_distinguishes_copies_changes_and_other_sources(data, tmp_path, out):
     convert(data, out)
     assert convert(shutil.copytree(data, tmp_path / "copy"), out, append=True).already_present == 3
     other = write_npz(tmp_path / "other", [9])
@@ -371,7 +376,7 @@ def test_append_tells_a_copy_from_a_change_from_another_source(data, tmp_path, o
         convert(other, out, append=True)
     assert ids(open_store(out)) == ["ep0", "ep1", "ep2", "other/ep0"]
     assert verify(out, [data, other]).ok and verify(out, other).ok
-    with pytest.raises(ReplayError, match="'ep1' has changed since it was converted"):
+    with pytest.raises(ReplayError, match="ep1.npz: .*'ep1' has changed"):
         convert(write_npz(data, [6], first=1), out, append=True)
 
 
@@ -381,7 +386,7 @@ def test_stores_merge_subset_and_recompress(tmp_path, converted):
     merged = converted([first.path, second.path, first.path], compress=True)
     assert ids(merged) == ["run/0", "run/1", "b/run/1", "run/2"]
     assert contents(merged, ids=False) == contents(first, ids=False) + contents(second, ids=False)
-    assert "Ids prefixed" in notes(merged)
+    assert codes(merged)["prefixed-ids"] == 1
     plain = converted(merged.path, include="b/*", resize=(8, 8))
     assert (lengths(plain), values(plain, "observation/frame").shape) == ([9], (9, 8, 8))
     assert (
@@ -391,9 +396,9 @@ def test_stores_merge_subset_and_recompress(tmp_path, converted):
 
 def test_progress_rises_to_the_end(data, out, monkeypatch):
     monkeypatch.setattr(plan, "_GROUP_BYTES", 1)
-    seen = []
-    convert(data, out, on_progress=seen.append)
-    assert seen == sorted(seen) and seen[-1] == (47, 1.0) and len(seen) > 3
+    reported = []
+    convert(data, out, on_progress=reported.append)
+    assert reported == sorted(reported) and reported[-1] == (47, 1.0) and len(reported) > 3
 
 
 def test_a_file_saved_again_with_more_episodes_keeps_its_first_once(tmp_path, out):
@@ -418,13 +423,12 @@ def test_many_stores_with_the_same_ids_merge_and_verify(tmp_path, converted):
 
 
 @pytest.mark.parametrize("jobs", [1, 2])
-def test_a_glob_that_fits_nothing_is_a_warning(tmp_path, out, jobs):
+def test_a_glob_that_matches_nothing_is_a_warning(tmp_path, out, jobs):
     data = write_npz(tmp_path / "data", [300] * 3)
     report = convert(data, out, include=["ep*", "run"], exclude=["ep1", "ep1.npz"], jobs=jobs)
-    assert report.warnings == [
-        "--include 'run' fits no episode's id.",
-        "--exclude 'ep1.npz' fits no episode's id.",
-    ]
+    assert message(report, "unmatched-glob").splitlines() == report.warnings
+    first, second = report.warnings
+    assert "--include 'run'" in first and "--exclude 'ep1.npz'" in second
 
 
 @pytest.mark.parametrize("argument", ["include", "fields"])
@@ -433,7 +437,7 @@ def test_an_empty_choice_is_not_taken_for_everything(data, out, argument):
         convert(data, out, **{argument: []})
 
 
-def test_one_formats_rules_for_archives_do_not_reach_anothers(data, tmp_path, converted):
+def test_one_formats_archive_rules_do_not_affect_another_format(data, tmp_path, converted):
     expected = contents(converted(data), ids=False)
     (data / "config").write_text("lr=3e-4")
     shutil.make_archive(str(tmp_path / "runs/a"), "zip", data)
@@ -444,12 +448,12 @@ def test_one_formats_rules_for_archives_do_not_reach_anothers(data, tmp_path, co
 @pytest.mark.parametrize("name", ["a.parquet", "a.msh", "a.pkl", "a.hdf5", "a.demo"])
 def test_a_failed_download_of_any_type_does_not_make_a_mixture(data, out, name):
     (data / name).write_text("<html>404</html>")
-    with pytest.raises(ReplayError, match=f"{name}: an error page"):
+    with pytest.raises(ReplayError, match=f"{name}: .*error page"):
         convert(data, out)
     assert convert(data, out, skip_bad=True).num_episodes == 3
 
 
-def test_whatever_is_passed_over_is_mentioned(data, tmp_path, converted):
+def test_every_ignored_file_is_mentioned(data, tmp_path, converted):
     with tarfile.open(data / "more.tar", "w") as tar:
         for name in ("ep0.npz", "ep0.npz", "ep1.npz"):
             tar.add(data / name, name)
@@ -459,22 +463,20 @@ def test_whatever_is_passed_over_is_mentioned(data, tmp_path, converted):
     for name in ("ep3.npz.part", "rest.tar.xz"):
         (data / name).write_bytes(b"PK")
     write_store(data / "earlier.zarr", [2])
-    told = notes(converted(data))
-    for words in (
-        "ep3.npz.part",
-        "rest.tar.xz",
-        "'ep7.npz'",
-        "earlier.zarr",
-        "copies: 2",
-        "name: 1",
-    ):
-        assert words in told
+    store = converted(data)
+    text = "\n".join(note.text for note in messages(store))
+    for name in ("ep3.npz.part", "rest.tar.xz", "ep7.npz", "earlier.zarr"):
+        assert name in text
+    assert (codes(store)["archive-members-unpacked"], codes(store)["archive-members-replaced"]) == (
+        2,
+        1,
+    )
 
 
 def test_frame_rates_that_differ_are_mentioned(tmp_path, converted):
     stores = [write_store(tmp_path / f"{n}.zarr", [2], first=n, fps=n).path for n in (20, 60)]
     merged = converted(stores)
-    assert merged.fps is None and "differ (20, 60)" in notes(merged)
+    assert merged.fps is None and "20, 60" in message(merged, "frame-rates-differ")
 
 
 @pytest.mark.slow
@@ -491,7 +493,7 @@ def test_growing_images_takes_no_more_memory_than_shrinking_them(tmp_path, out):
     )
 
 
-def test_a_new_file_is_not_taken_for_a_change_of_one_with_a_like_id(data, out):
+def test_a_new_file_is_not_mistaken_for_a_changed_one_with_a_similar_id(data, out):
     convert(data, out)
     (data / "ep0").mkdir()
     np.savez(data / "ep0/episode_0.npz", **episode(7, 4))
@@ -500,13 +502,81 @@ def test_a_new_file_is_not_taken_for_a_change_of_one_with_a_like_id(data, out):
 
 def test_a_store_is_read_in_pieces_however_small_its_files(tmp_path, out, monkeypatch):
     monkeypatch.setattr("replaytool.sources.formats.store._TASK_BYTES", 300_000)
-    seen = []
-    convert(write_store(tmp_path / "a.zarr", [300] * 4).path, out, on_progress=seen.append)
-    assert {300, 600, 900} <= {progress.steps for progress in seen}
+    reported = []
+    convert(write_store(tmp_path / "a.zarr", [300] * 4).path, out, on_progress=reported.append)
+    assert {300, 600, 900} <= {progress.steps for progress in reported}
 
 
 def test_equal_steps_under_other_metadata_merge_with_a_note_and_verify(tmp_path, converted):
     for name in "ab":
         with create_store(tmp_path / f"runs/{name}.zarr") as writer:
             writer.add_episode({"action": [1]}, metadata={"run": name})
-    assert "Already in the store, so not added: 1" in notes(converted(tmp_path / "runs"))
+    assert codes(converted(tmp_path / "runs"))["already-in-store"] == 1
+
+
+def offers_skip_bad(source, out, **options):
+    """Return whether a conversion, which must fail on a bad replay, suggests --skip-bad."""
+    with pytest.raises(BadReplayError) as caught:
+        convert(source, out, **options)
+    return "--skip-bad" in str(caught.value)
+
+
+def test_skip_bad_is_offered_only_if_another_file_could_be_converted(data, out):
+    (data / "ep1.npz").write_bytes(b"PK")
+    assert offers_skip_bad(data, out)
+    assert not offers_skip_bad(data / "ep1.npz", out)
+    for name in ("ep0.npz", "ep2.npz"):
+        (data / name).write_bytes(b"PK")
+    assert not offers_skip_bad(data, out)
+
+
+def test_an_append_does_not_offer_skip_bad_if_its_only_new_file_is_bad(data, out):
+    convert(data, out)
+    np.savez(data / "ep3.npz", **episode(3, 4) | {"reward": np.zeros((4, 2), np.float32)})
+    assert not offers_skip_bad(data, out, append=True)
+    (data / "ep3.npz").write_bytes(b"PK")
+    assert not offers_skip_bad(data, out, append=True)
+    assert offers_skip_bad(write_npz(data, [2], first=4), out, append=True)
+
+
+def test_every_note_and_warning_has_a_message_with_a_code(data, tmp_path, out, monkeypatch):
+    monkeypatch.setattr(estimate, "_WORTH_ADVICE_BYTES", 1)
+    monkeypatch.setattr(estimate, "_FAR_LARGER", 0)
+    monkeypatch.setattr(pipeline, "ROUND_BYTES", 8)
+    copy = shutil.copytree(data, tmp_path / "copy")
+    advice = []
+    report = convert([data, copy], out, exclude="nothing", on_advice=advice.append)
+    assert advice == [message(report, "large-raw-store")]
+    store = open_store(out)
+    assert (codes(store)["already-in-store"], codes(store)["unfinished-episodes"]) == (3, 3)
+    [entry] = store.conversions
+    for result, lines in ((report, vars(report)), (store, entry)):
+        found = messages(result)
+        assert all(note.code for note in found)
+        assert [note.text for note in found if not note.warning] == lines["notes"]
+        assert [note.text for note in found if note.warning] == lines["warnings"]
+
+
+def test_work_saved_with_the_three_item_notes_of_release_0_2_is_resumed(data, out, monkeypatch):
+    monkeypatch.setattr(plan, "_GROUP_BYTES", 1)
+    monkeypatch.setattr(pipeline, "ROUND_BYTES", 1)
+    monkeypatch.setattr(pipeline, "_NEW_PER_REWRITTEN", 0)
+
+    def stop(progress):
+        if progress.steps == 35:  # the first file is checkpointed, and the second is spooled
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        convert(data, out, on_progress=stop)
+    work = out.with_name(f".{out.name}.partial")
+    journal = json.loads((work / "journal").read_bytes())
+    journal["progress"]["tally"]["notes"] = [["From a checkpoint", 2, False]]
+    (work / "journal").write_text(json.dumps(journal))
+    [outcome] = work.rglob(OUTCOME)
+    header, body = outcome.read_text().split("\n", 1)
+    checksum, _, skipped, matched = json.loads(header)
+    header = json.dumps([checksum, [["From an outcome", None, True]], skipped, matched])
+    outcome.write_text(f"{header}\n{body}")
+    report = convert(data, out)
+    assert report.resumed_episodes == 2
+    assert "From a checkpoint: 2." in report.notes and report.warnings == ["From an outcome."]

@@ -1,4 +1,4 @@
-"""A user's own format, and what the conversion holds every format to."""
+"""Formats that users write themselves, and the rules that a conversion enforces on any format."""
 
 import os
 import re
@@ -9,11 +9,11 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from helpers import ROOT, lengths, python, write_npz
+from helpers import ROOT, codes, lengths, message, python, write_npz
 
 from replaytool import Format, ReplayError, convert, open_store, verify
 from replaytool.conversion import plan
-from replaytool.errors import BadReplayError, ReaderError
+from replaytool.errors import ArgumentError, BadReplayError, ReaderError
 from replaytool.sources import FORMATS
 from replaytool.sources.base import Bad, End, Note, Options, Steps, Task
 
@@ -64,11 +64,12 @@ def test_an_installed_format_is_detected_and_a_broken_one_is_named(tmp_path, out
     run = install(tmp_path, CODE, entries)
     data = write_logs(tmp_path / "data", range(3), rows=50_000)
     printed = run("convert", data, out, "--jobs", 2, "--option", "ending=terminated")
-    assert "Format: log" in printed and "'broken' cannot be used" in printed
+    assert "Format: log" in printed and re.search("Warning: .*'broken'", printed)
     write_logs(data, [3])
     printed = run("convert", data, out, "--append", "--option", "ending=terminated")
-    assert "Wrote 1 episode" in printed and "all their episodes: 3" in printed
-    assert "Equal to the replays: 4" in run("verify", out, "--against", data, "--jobs", 2)
+    assert "Wrote 1 episode" in printed
+    assert codes(open_store(out))["unchanged-files"] == 3
+    assert "Compared 4 episodes" in run("verify", out, "--against", data, "--jobs", 2)
     assert all(each.terminated for each in open_store(out).episodes)
 
 
@@ -77,7 +78,7 @@ def test_a_format_in_the_running_script_works_with_several_jobs(tmp_path, out):
     data = write_logs(tmp_path / "data", range(3), rows=50_000)
     use = """
 import sys, replaytool
-assert replaytool.convert(*sys.argv[1:], format=LOG, jobs=2).notes[0].endswith("each: 3.")
+assert replaytool.convert(*sys.argv[1:], format=LOG, jobs=2).messages[0].code == "log-one-episode"
 assert replaytool.verify(*sys.argv[:0:-1], format=LOG, jobs=2).compared_episodes == 3
 """
     python(CODE + use, data, out)
@@ -105,30 +106,33 @@ def test_a_bare_function_in_the_list_is_a_format(log, tmp_path, converted, monke
 
 
 @pytest.mark.parametrize(
-    ("options", "message"),
-    [({"endin": "x"}, "no option 'endin'. Its options are: ending"), ({"ending": 1}, "Choose one")],
+    ("options", "facts"),
+    [
+        ({"endin": "x"}, "no option 'endin'.*: ending"),
+        ({"ending": 1}, "ending.*'1'.*unknown, terminated"),
+    ],
 )
-def test_options_are_checked(log, tmp_path, out, options, message):
-    with pytest.raises(ReplayError, match=message):
+def test_options_are_checked(log, tmp_path, out, options, facts):
+    with pytest.raises(ArgumentError, match=facts):
         convert(write_logs(tmp_path / "data", [0]), out, format=log, options=options)
 
 
 def test_a_flag_that_the_format_does_not_read_is_mentioned_and_changes_nothing(tmp_path, out):
     convert(data := write_npz(tmp_path / "data", [3]), out)
     report = convert(data, out, append=True, policy="a")
-    assert report.warnings == ["--policy has no effect on npz replays."]
-    assert "passed over" in report.notes[0]
+    assert report.warnings == [message(report, "ignored-flag")] and "--policy" in report.warnings[0]
+    assert codes(report)["unchanged-files"] == 1
 
 
-def test_options_of_a_later_release_are_passed_over():
+def test_options_of_a_later_release_are_ignored():
     options = Options(resize=(2, 3), switches=(("a", "b"),))
     assert Options.from_json(options.to_json() | {"later": 1}) == options
 
 
 @pytest.fixture
 def scripted(tmp_path, out):
-    """Convert a format whose task yields these events after a sound episode, or raises them."""
-    (tmp_path / "a.bin").write_text("sound")
+    """Convert a format whose task yields these events after a valid episode, or raises them."""
+    (tmp_path / "a.bin").write_text("valid")
 
     def run(*events, **options):
         def read():
@@ -149,30 +153,65 @@ STEP = Steps("odd", {"observation": np.array([7])})
 
 
 @pytest.mark.parametrize(
-    ("events", "message"),
+    ("events", "facts"),
     [
-        ([STEP], "episode 'odd': has steps and no end"),
-        ([STEP, End("odd", final={"observation": [1, 2]})], "not one row"),
+        ([STEP], "episode 'odd': .*no End"),
+        (
+            [STEP, End("odd", final={"observation": [1, 2]})],
+            "episode 'odd': .*final observation.*row",
+        ),
         ([STEP, Bad("torn", ["odd"]), STEP, End("odd")], "torn"),
-        ([STEP, lambda: float("word")], "cannot be parsed"),
-        ([lambda: np.loadtxt(["word"])], "cannot be parsed"),
+        ([STEP, lambda: float("word")], "a.bin: .*'word'"),
+        ([lambda: np.loadtxt(["word"])], "a.bin: .*'word'"),
     ],
 )
-def test_a_bad_episode_is_reported_and_can_be_skipped(scripted, events, message):
-    with pytest.raises(BadReplayError, match=message):
+def test_a_bad_episode_is_reported_and_can_be_skipped(scripted, events, facts):
+    with pytest.raises(BadReplayError, match=facts):
         scripted(*events)
     [reason] = scripted(*events, skip_bad=True).skipped
-    assert message in reason and "damaged" not in reason and "Download" not in reason
+    assert re.search(facts, reason) and "damaged" not in reason and "Download" not in reason
 
 
-def test_numpys_numbers_serve_as_amounts(scripted):
+VALID = [Steps("good", {"observation": [1, 2]}), End("good")]
+UNSTORABLE = {"observation": np.zeros((1, 0))}
+
+
+@pytest.mark.parametrize(
+    ("events", "helps"),
+    [
+        ([STEP, Bad("torn", ["odd"])], False),
+        ([Bad("torn", ["odd"]), Bad("torn", ["other"])], False),
+        ([Steps("a", UNSTORABLE), End("a"), Steps("b", UNSTORABLE), End("b")], False),
+        ([*VALID, STEP, Bad("torn", ["odd"])], True),
+        ([STEP, Bad("torn", ["odd"]), *VALID], True),
+        ([Steps("a", UNSTORABLE), End("a"), *VALID], True),
+        ([*VALID, Steps("odd", {"action": [1]}), End("odd")], True),
+    ],
+)
+def test_skip_bad_is_offered_for_one_file_only_if_it_has_a_valid_episode(
+    tmp_path, out, events, helps
+):
+    (source := tmp_path / "a.bin").write_text("steps")
+    format = Format("scripted", lambda files, _: [Task("a", files, lambda: iter(events))])
+    with pytest.raises(BadReplayError) as caught:
+        convert(source, out, format=format)
+    assert ("--skip-bad" in str(caught.value)) == helps
+    if helps:
+        assert convert(source, out, format=format, skip_bad=True).num_episodes == 1
+    else:
+        with pytest.raises(ReplayError, match="no valid episode"):
+            convert(source, out, format=format, skip_bad=True)
+
+
+def test_a_notes_amount_may_be_a_numpy_integer(scripted):
     assert "Seen: 2." in scripted(Note("Seen", np.int64(2))).notes
 
 
 def test_an_episode_of_no_steps_is_mentioned_and_an_excluded_one_is_not(scripted):
     empty = Steps("empty", {"observation": np.zeros(0, int)}), End("empty")
     report = scripted(*empty, Bad("torn", ["odd"]), exclude="odd")
-    assert report.warnings == ["Episodes dropped, as they have no step: 1."]
+    assert report.warnings == [message(report, "empty-episodes")]
+    assert codes(report)["empty-episodes"] == 1
 
 
 @pytest.mark.parametrize(
@@ -188,7 +227,7 @@ def test_an_episode_of_no_steps_is_mentioned_and_an_excluded_one_is_not(scripted
     ],
 )
 def test_a_fault_of_the_format_is_not_blamed_on_the_file(scripted, event):
-    with pytest.raises(ReaderError, match=r"the code that reads it failed \(\w+Error") as caught:
+    with pytest.raises(ReaderError, match=r"a.bin: .*\w+Error") as caught:
         scripted(event, skip_bad=True)
     assert "damaged" not in str(caught.value) and "--skip-bad" not in str(caught.value)
 
@@ -196,7 +235,7 @@ def test_a_fault_of_the_format_is_not_blamed_on_the_file(scripted, event):
 @pytest.mark.parametrize(
     "where", ["plain.episodes.borders_of", "plain.is_npz", "decoders.npy.NpyRows"]
 )
-def test_nor_is_a_fault_of_replaytool(tmp_path, out, monkeypatch, where):
+def test_a_fault_of_replaytool_is_not_blamed_on_the_file(tmp_path, out, monkeypatch, where):
     monkeypatch.setattr(f"replaytool.sources.{where}", None)
-    with pytest.raises(ReaderError, match="TypeError.*may well be sound"):
+    with pytest.raises(ReaderError, match="TypeError"):
         convert(write_npz(tmp_path / "data", [3]), out, skip_bad=True)

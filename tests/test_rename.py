@@ -11,7 +11,7 @@ from helpers import (
     contents,
     files_of,
     lengths,
-    notes,
+    message,
     values,
     words_of,
     write_npz,
@@ -20,6 +20,7 @@ from helpers import (
 from numpy.testing import assert_array_equal
 
 from replaytool import ReplayError, convert, inspect, open_store, system, verify
+from replaytool.errors import ArgumentError
 
 T = np.arange(6)
 ODD = {"x": T / 2, "y": T / 4, "my cmd": T % 3, "pay": T * 1.0, "fin": T % 3 == 2}
@@ -48,7 +49,7 @@ def test_slices_of_a_bare_matrix(tmp_path, out):
     assert_array_equal(episode["reward"], matrix[:, 4])
 
 
-def test_tuple_items_go_by_position(tmp_path, converted):
+def test_tuple_items_are_mapped_by_position(tmp_path, converted):
     (path := tmp_path / "a.pkl").write_bytes(pickle.dumps([(t % 2, 0.5, [t, t]) for t in range(4)]))
     store = converted(path, map={"observation": 2, "action": 0, "reward": 1})
     assert values(store, "observation")[:, 0].tolist() == [0, 1, 2, 3]
@@ -56,16 +57,16 @@ def test_tuple_items_go_by_position(tmp_path, converted):
 
 
 @pytest.mark.parametrize(
-    ("change", "message"),
+    ("change", "facts"),
     [
-        ({"reward": "pey"}, "no 'pey' for --map reward=pey.*Did you mean 'pay'"),
-        ({"observation": "x[:2]"}, "Give a slice of its last axis"),
-        ({"terminated": "pay"}, "a flag is 2.0"),
-        ({"observation": ""}, "map"),
+        ({"reward": "pey"}, "--map reward=pey.*Did you mean 'pay'"),
+        ({"observation": "x[:2]"}, r"x\[:2\].*'x'.*\(6,\)"),
+        ({"terminated": "pay"}, r"pay.*2\.0"),
+        ({"observation": ""}, "--map 'observation='"),
     ],
 )
-def test_a_map_that_does_not_fit(odd, out, change, message):
-    with pytest.raises(ReplayError, match=f"(?s){message}"):
+def test_a_map_that_does_not_match_the_file_is_refused(odd, out, change, facts):
+    with pytest.raises(ReplayError, match=f"(?s){facts}"):
         convert(odd, out, map=MAP | change)
 
 
@@ -78,7 +79,7 @@ def test_append_and_verify_honour_what_the_store_records(odd, out):
     assert len(verify(out, odd).damage) == 2
 
 
-def test_renaming_lets_two_data_sets_be_merged(tmp_path, out):
+def test_renaming_lets_two_datasets_be_merged(tmp_path, out):
     ours = write_store(tmp_path / "ours.zarr", [3])
     rename = {"observation/image": "observation/frame"}
     convert(
@@ -89,8 +90,9 @@ def test_renaming_lets_two_data_sets_be_merged(tmp_path, out):
     convert([ours.path, theirs], out, map=rename)
     store = open_store(out)
     assert lengths(store) == [3, 4] and "observation/image" in store.episodes[0].final_observation
-    assert "'observation/frame' was renamed" in notes(store) and verify(out, [ours.path, theirs]).ok
-    with pytest.raises(ReplayError, match="gives two fields the name"):
+    assert "'observation/frame'" in message(store, "renamed-field")
+    assert verify(out, [ours.path, theirs]).ok
+    with pytest.raises(ArgumentError, match="--map.*two fields.*'observation/mark'"):
         convert(ours.path, out, overwrite=True, map={"observation/mark": "observation/frame"})
 
 
@@ -107,7 +109,7 @@ def test_renaming_lets_two_data_sets_be_merged(tmp_path, out):
 )
 def test_a_dtype_that_would_change_a_value(tmp_path, out, value, dtype):
     np.savez(path := tmp_path / "a.npz", obs=np.r_[0, 1, value], actions=[0, 1])
-    with pytest.raises(ReplayError, match=f"a.npz: 'observation' holds .*which {dtype} cannot"):
+    with pytest.raises(ArgumentError, match=f"a.npz: 'observation' .*{dtype}.*--dtype"):
         convert(path, out, dtype={"observation": dtype})
 
 
@@ -118,7 +120,7 @@ def test_a_dtype_for_a_group(tmp_path, converted):
     assert contents(store)[0][4]["observation/mark"][0] == "int16"
 
 
-def test_inspect_shows_the_reading_and_writes_nothing(odd, tmp_path):
+def test_inspect_shows_how_a_file_is_read_and_writes_nothing(odd, tmp_path):
     before = files_of(tmp_path)
     flags = [f"--map={target}={source}" for target, source in MAP.items()]
     printed = cli("inspect", odd, *flags).stdout
@@ -142,7 +144,7 @@ def test_inspect_suggests_setting_an_unusable_array_aside(tmp_path, monkeypatch,
     monkeypatch.chdir(tmp_path)
     np.savez("a.npz", obs=T / 2, action=T % 3, **{key: T})
     found = inspect("a.npz", map={"done": key})
-    assert "not 0 or 1" in found.problem and f"info/{key}={key}" in words_of(found.command)
+    assert "0 or 1" in found.problem and f"info/{key}={key}" in words_of(found.command)
     assert cli(*words_of(found.command)[1:]).exit_code == 0
     assert_array_equal(values(open_store("out.zarr"), f"info/{key}"), T)
 

@@ -1,4 +1,4 @@
-"""Episodes that differ only in how they were saved, and dry runs that say what a run will do."""
+"""Merging episodes that differ only in their dtypes, and dry runs that predict a real run."""
 
 import os
 import shutil
@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from helpers import episode, files_of, lengths, notes, values, write_npz, write_store
+from helpers import episode, files_of, lengths, message, values, write_npz, write_store
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
@@ -14,6 +14,7 @@ from hypothesis.extra.numpy import arrays
 from replaytool import ReplayError, convert, open_store, verify
 from replaytool.conversion import pipeline, plan
 from replaytool.conversion.schema_merge import SchemaMerger
+from replaytool.errors import BadReplayError
 from replaytool.schema import DTYPES, Kind
 
 
@@ -44,11 +45,11 @@ def write_rewards(folder, *rewards, first=0):
     ],
 )
 @pytest.mark.slow
-def test_numbers_are_widened_however_late_that_shows(
+def test_numbers_are_widened_even_if_the_difference_appears_late(
     tmp_path, converted, many_rounds, rewards, dtype, jobs
 ):
     store = converted(write_rewards(tmp_path / "data", *rewards), skip_bad=True, jobs=jobs)
-    assert store.fields["reward"].dtype == dtype and f"to {dtype}, with equal" in notes(store)
+    assert store.fields["reward"].dtype == dtype and f"to {dtype}" in message(store, "merged-dtype")
     assert [e["reward"].tolist() for e in store.episodes] == [np.array(r).tolist() for r in rewards]
 
 
@@ -64,7 +65,7 @@ def test_no_value_ever_changes(rows, dtype):
 
 
 def test_a_value_that_no_dtype_shares_is_refused(tmp_path, out):
-    with pytest.raises(ReplayError, match=r"0.npz: .* 'reward' as int64 \(\), not float64"):
+    with pytest.raises(BadReplayError, match=r"0.npz: .*'reward'.*int64.*float64"):
         convert(write_rewards(tmp_path / "data", [2**53 + 1], [0.5], [0.25]), out)
 
 
@@ -74,30 +75,34 @@ def test_a_final_observation_of_another_dtype_widens_the_rest(tmp_path, converte
     assert only["next_observation"].tolist() == [1, 2.1]
 
 
-def test_an_append_takes_the_stores_dtype_and_never_skips_for_want_of_it(tmp_path, out):
+def test_an_append_uses_the_stores_dtype_and_refuses_values_that_need_a_wider_one(tmp_path, out):
     convert(data := write_rewards(tmp_path / "data", [1, 2]), out)
     convert(write_rewards(data, [3.0], first=1), out, append=True)
     assert values(open_store(out), "reward").tolist() == [1, 2, 3] and verify(out, data).ok
-    with pytest.raises(ReplayError, match="cannot widen.*into a new store"):
+    with pytest.raises(ReplayError, match="2.npz: .*'reward'.*float64.*int64.*append.*new store"):
         convert(write_rewards(data, [0.9], first=2), out, append=True, skip_bad=True)
     convert([out, data], tmp_path / "new.zarr")
     assert values(open_store(tmp_path / "new.zarr"), "reward").tolist() == [1, 2, 3, 0.9]
 
 
-def test_nor_where_only_an_episodes_last_block_needs_more(tmp_path, out, monkeypatch):
+def test_an_append_refuses_an_episode_whose_last_block_needs_a_wider_dtype(
+    tmp_path, out, monkeypatch
+):
     monkeypatch.setattr("replaytool.sources.decoders.rows._MAX_BLOCK_ROWS", 2)
     convert(data := write_rewards(tmp_path / "data", np.float32([1])), out)
-    with pytest.raises(ReplayError, match="cannot widen"):
+    with pytest.raises(ReplayError, match="1.npz: .*'reward'.*float64.*float32.*append"):
         convert(write_rewards(data, [0, 0, 0.1], first=1), out, append=True, skip_bad=True)
 
 
-def test_a_next_observation_saved_more_precisely_is_no_break(tmp_path, converted):
+def test_a_more_precise_next_observation_is_not_an_episode_boundary(tmp_path, converted):
     seen = np.arange(5) / 10
     np.savez(tmp_path / "a.npz", obs=np.float32(seen[:4]), next_obs=seen[1:], action=[0] * 4)
     assert lengths(converted(tmp_path / "a.npz")) == [4]
 
 
-def test_a_resumed_run_forgets_what_a_removed_file_taught(tmp_path, out, many_rounds):
+def test_a_resumed_run_does_not_keep_a_dtype_that_only_a_removed_file_needed(
+    tmp_path, out, many_rounds
+):
     data, seen = write_rewards(tmp_path / "data", [0], [1], [2], [3], [0.5]), []
 
     def stop(progress):
@@ -144,7 +149,7 @@ def copied(data, out):
     write_npz(data, [2], first=3)
 
 
-def harmed(data, out):
+def missing_shard(data, out):
     copied(data, out)
     (out / "steps/reward/c.0").unlink()
 
@@ -164,7 +169,7 @@ def changed(data, out):
         (copied, {"append": True}),
         (copied, {"append": True, "compress": True}),
         (changed, {"append": True}),
-        (harmed, {"append": True}),
+        (missing_shard, {"append": True}),
         (lambda data, out: write_rewards(data.parent / "b", [0], [0.5]), {"compress": True}),
         (lambda data, out: None, {"exclude": ["ep1", "ep7"]}),
     ],

@@ -1,4 +1,8 @@
-"""`replaytool convert`."""
+"""The `replaytool convert` command: its flags, its progress bar and its summary.
+
+The work is done by `replaytool.convert`. The flags that `inspect` and `verify` share with this
+command are defined here too, and `demo` calls `run_conversion`.
+"""
 
 import time
 from pathlib import Path
@@ -7,7 +11,16 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from replaytool import system
-from replaytool.cli.output import print_notes, progress, say, shape_text, table, tell
+from replaytool.cli.output import (
+    print_notes,
+    print_skipped,
+    progress,
+    say,
+    shape_text,
+    table,
+    tell,
+    warn,
+)
 from replaytool.errors import ArgumentError
 from replaytool.reader.store import open_store
 from replaytool.wording import counted, size_text
@@ -15,14 +28,23 @@ from replaytool.wording import counted, size_text
 if TYPE_CHECKING:
     from replaytool.conversion.report import Estimate, Progress, Report
 
+# The printed summary stays within these limits. The store's history has every note in full.
+_MAX_NOTES = 8
+_MAX_NOTE_CHARACTERS = 400
+
 JOBS = click.option(
-    "-j", "--jobs", type=click.IntRange(1), metavar="N", help="Workers. [default: all cores]"
+    "-j",
+    "--jobs",
+    type=click.IntRange(1),
+    metavar="N",
+    help="The number of worker processes. [default: all cores]",
 )
 
 
-def _size(
+def _parse_size(
     context: click.Context, option: click.Parameter, text: str | None
 ) -> tuple[int, int] | None:
+    """Parse the value of `--resize` into a height and a width."""
     from replaytool.conversion.request import parse_size
 
     try:
@@ -31,57 +53,71 @@ def _size(
         raise click.BadParameter(str(error)) from error
 
 
-def _format(context: click.Context, option: click.Parameter, name: str | None) -> str | None:
+def _parse_format(context: click.Context, option: click.Parameter, name: str | None) -> str | None:
+    """Check the value of `--format` against the built-in and installed formats."""
     from replaytool.sources.registry import all_formats
 
     if name is None:
         return None
     formats, unusable = all_formats()
     if name not in formats:
+        # The name may belong to a plug-in that failed to load.
         for note in unusable:
-            tell(f"Warning: {note.text}.", "yellow")
+            warn(note.sentence())
     return click.Choice(list(formats), case_sensitive=False).convert(name, option, context)
 
 
-def _pairs(
+def _parse_pairs(
     context: click.Context, option: click.Parameter, texts: tuple[str, ...]
 ) -> dict[str, str]:
+    """Parse the NAME=VALUE values of a repeatable flag into a dict."""
     for text in texts:
         if "=" not in text:
-            raise click.BadParameter(f"{text!r} is not NAME=VALUE.")
+            raise click.BadParameter(f"{text!r} has no '='. Write it as {option.metavar}.")
     pairs = dict(text.split("=", 1) for text in texts)
     if option.name == "map" and len(pairs) < len(set(texts)):
-        raise click.BadParameter("A target is given twice. For several columns, write TARGET=a,b.")
+        raise click.BadParameter(
+            "The same target is given twice. To join several columns, write TARGET=a,b."
+        )
     return pairs
 
 
-def _names(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> list[str]:
+def _parse_names(
+    context: click.Context, option: click.Parameter, texts: tuple[str, ...]
+) -> list[str]:
+    """Parse the values of a repeatable flag, each of which may be a comma-separated list."""
     return [name.strip() for text in texts for name in text.split(",") if name.strip()]
 
 
 FORMAT = click.option(
-    "--format", metavar="NAME", callback=_format, help="Read this format. [default: detect it]"
+    "--format",
+    metavar="NAME",
+    callback=_parse_format,
+    help="Read the source as this format. [default: detect it]",
 )
 OPTION = click.option(
     "--option",
     "options",
     multiple=True,
     metavar="NAME=VALUE",
-    callback=_pairs,
-    help="A switch of the format. Warnings name those that matter.",
+    callback=_parse_pairs,
+    help="Set an option that belongs to the source's format. A warning names the option "
+    "when you may need one. Repeatable.",
 )
 MAP = click.option(
     "--map",
     multiple=True,
     metavar="TARGET=SOURCE",
-    callback=_pairs,
-    help="Say what an array is, as in observation=x,y. In a known format, rename a field.",
+    callback=_parse_pairs,
+    help="Say what an array is, as in observation=x,y. For a library's format or a store, "
+    "rename a field, as in NEW=OLD. Repeatable.",
 )
 TIME_AXIS = click.option(
     "--time-axis",
     type=click.IntRange(0, 1),
     metavar="0|1",
-    help="1 for arrays of (episode, time, ...), 0 for (time, environment, ...).",
+    help="0 if arrays are shaped (time, environment, ...), or 1 if they are shaped "
+    "(episode, time, ...). [default: detect it]",
 )
 
 
@@ -91,30 +127,44 @@ TIME_AXIS = click.option(
 )
 @click.argument("output", metavar="OUT.zarr", type=click.Path(path_type=Path))
 @JOBS
-@click.option("--include", multiple=True, metavar="GLOB", help="Only episodes whose id fits.")
-@click.option("--exclude", multiple=True, metavar="GLOB", help="No episodes whose id fits.")
+@click.option(
+    "--include",
+    multiple=True,
+    metavar="GLOB",
+    help="Convert only the episodes whose id matches. Repeatable.",
+)
+@click.option(
+    "--exclude",
+    multiple=True,
+    metavar="GLOB",
+    help="Leave out the episodes whose id matches. Repeatable.",
+)
 @click.option(
     "--fields",
     multiple=True,
     metavar="NAME",
-    callback=_names,
-    help="Only these, and all under them.",
+    callback=_parse_names,
+    help="Keep only these fields, or groups of fields. Repeatable, or separated by commas.",
 )
 @click.option(
-    "--resize", metavar="HxW", callback=_size, help="Resize images, like OpenCV's linear filter."
+    "--resize",
+    metavar="HxW",
+    callback=_parse_size,
+    help="Resize every image field to this height and width, with bilinear interpolation.",
 )
 @click.option(
     "--codec",
     multiple=True,
     metavar="[FIELD=]CODEC",
-    help="raw, zstd, or for cameras jpeg or jpeg:QUALITY. [default: raw]",
+    help="How to store fields: raw, zstd (lossless), or for camera images jpeg or "
+    "jpeg:QUALITY (lossy). Repeatable. [default: raw]",
 )
 @click.option("--compress", is_flag=True, help="The same as --codec zstd.")
 @click.option(
     "--compress-field",
     multiple=True,
     metavar="NAME",
-    callback=_names,
+    callback=_parse_names,
     help="The same as --codec NAME=zstd.",
 )
 @FORMAT
@@ -125,32 +175,47 @@ TIME_AXIS = click.option(
     "--dtype",
     multiple=True,
     metavar="FIELD=DTYPE",
-    callback=_pairs,
-    help="Store it so. No value may wrap or overflow.",
+    callback=_parse_pairs,
+    help="Store a field as this dtype. Floats may be rounded, but any other change of a "
+    "value is an error. Repeatable.",
 )
-@click.option("--skip-bad", is_flag=True, help="Leave out bad replays, and list them.")
+@click.option(
+    "--skip-bad",
+    is_flag=True,
+    help="Skip unreadable files and invalid episodes, and list them, instead of stopping.",
+)
 @click.option("--overwrite", is_flag=True, help="Replace the store at OUT.zarr.")
-@click.option("--append", is_flag=True, help="Add the episodes that OUT.zarr lacks.")
-@click.option("--dry-run", is_flag=True, help="Read and report everything; write nothing.")
-@click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster.")
-@click.option("--policy", metavar="ID", help="Only the agents of this policy.")
+@click.option("--append", is_flag=True, help="Add the episodes that OUT.zarr does not have yet.")
+@click.option(
+    "--dry-run",
+    is_flag=True,
+    help="Read everything and report the result and its size, but write nothing.",
+)
+@click.option(
+    "--scheduler",
+    metavar="ADDRESS",
+    help="Run on the Dask cluster whose scheduler has this address.",
+)
+@click.option(
+    "--policy", metavar="ID", help="For RLlib data, keep only the agents that use this policy."
+)
 @click.option(
     "--split-on",
     type=click.Choice(["auto", "both", "terminals", "timeouts", "none"]),
     default="auto",
-    help="In flat files, the flags that end an episode.",
+    help="For D4RL and other flat arrays of steps, the flags that end an episode. [default: auto]",
 )
 @click.option(
     "--max-episode-steps",
     type=click.IntRange(1),
     metavar="N",
-    help="In flat files, the time limit.",
+    help="The environment's time limit, for flat arrays of steps that have no timeouts.",
 )
 @click.option(
     "--cursor",
     type=click.Path(exists=True, dir_okay=False),
     metavar="PNG",
-    help="Draw this cursor in a game's menus.",
+    help="For VPT recordings, draw this cursor image on frames that show a menu.",
 )
 def convert(
     sources: tuple[Path, ...],
@@ -160,14 +225,16 @@ def convert(
     compress_field: list[str],
     **options: Any,
 ) -> None:
-    """Convert replays into a store.
+    """Convert recorded episodes into a store.
 
-    A SOURCE is a folder, a .tar or .zip archive, a file, or another store. If a run is
-    interrupted, the same command carries on from where it stopped.
+    A SOURCE is a folder, a .tar or .zip archive, a file, or another store. If a run is interrupted,
+    the same command continues from where it stopped.
     """
     if options["overwrite"] and options["append"]:
-        raise click.UsageError("--overwrite and --append exclude each other.")
-    options |= {name: options[name] or None for name in ("include", "fields")}
+        raise click.UsageError("--overwrite and --append cannot be used together. Choose one.")
+    # For a flag that was not given, click has an empty list, where the library expects None.
+    for name in ("include", "fields"):
+        options[name] = options[name] or None
     sources = tuple(path for source in sources for path in system.expanded(source))
     run_conversion(sources, output, jobs, compress=compress_field or compress, **options)
 
@@ -175,29 +242,34 @@ def convert(
 def run_conversion(
     sources: tuple[Path, ...], output: Path, jobs: int | None, **options: Any
 ) -> None:
+    """Call `replaytool.convert` with a progress bar, and print its summary and warnings."""
     from replaytool.conversion.run import convert as convert_replays
 
-    began = time.monotonic()
-    doing = "Rehearsing" if options.get("dry_run") else "Converting"
-    first: list[int] = []  # steps that a resumed run starts from do not count towards its rate
-    warned: set[str] = set()
+    start_time = time.monotonic()
+    is_dry_run = bool(options.get("dry_run"))
+    label = "Checking" if is_dry_run else "Converting"
+    initial_steps: int | None = None
+    printed_warnings: set[str] = set()
 
     def announce(size: "Estimate") -> None:
         stored = size_text(size.compressed_bytes or size.raw_bytes)
-        tell(f"{doing} about {counted(size.num_steps, 'step')}, into about {stored}.")
+        tell(f"{label} about {counted(size.num_steps, 'step')}, which will take about {stored}.")
 
-    def warn(warning: str) -> None:
-        if warning not in warned:
-            tell(f"Warning: {warning}", "yellow")
-        warned.add(warning)
+    def warn_once(warning: str) -> None:
+        # The size warning arrives early through `on_advice`, and again in the report.
+        if warning not in printed_warnings:
+            warn(warning)
+        printed_warnings.add(warning)
 
     with progress() as update:
 
         def advance(now: "Progress") -> None:
-            if not first:
-                first.append(now.steps)
-            rate = (now.steps - first[0]) / (time.monotonic() - began)
-            update(doing, now.fraction, f"{now.steps:,} steps, {rate:,.0f}/s")
+            nonlocal initial_steps
+            # The steps that a resumed run starts with do not count towards its speed.
+            if initial_steps is None:
+                initial_steps = now.steps
+            rate = (now.steps - initial_steps) / (time.monotonic() - start_time)
+            update(label, now.fraction, f"{now.steps:,} steps, {rate:,.0f}/s")
 
         report = convert_replays(
             sources,
@@ -205,25 +277,52 @@ def run_conversion(
             jobs=jobs or system.usable_cores(),
             on_estimate=announce,
             on_progress=advance,
-            on_advice=warn,
+            on_advice=warn_once,
             **options,
         )
-    if options.get("dry_run"):
-        _print_plan(report, output)
+    if is_dry_run:
+        _print_dry_run(report, output)
     else:
-        _print_result(report, output, time.monotonic() - began)
-    if report.already_present:
-        say(f"Already in the store, so not added: {counted(report.already_present, 'episode')}.")
-    print_notes(report.notes, report.skipped)
+        _print_result(report, output, time.monotonic() - start_time)
+    _print_report_notes(report, is_dry_run)
     for warning in report.warnings:
-        warn(warning)
+        warn_once(warning)
+
+
+def _print_report_notes(report: "Report", is_dry_run: bool) -> None:
+    """Print a report's notes and skipped items, briefly if `stats` can show the rest."""
+    from replaytool.conversion.report import already_present_note
+
+    if report.already_present:
+        say(already_present_note(report.already_present).sentence())
+    notes = [message.text for message in report.messages if not (message.warning or message.detail)]
+    # A conversion that writes nothing leaves no log entry for `stats` to show.
+    is_logged = report.num_episodes > 0 and not is_dry_run
+    if is_dry_run:
+        shown = report.notes
+    elif is_logged:
+        shown = [_shortened(note) for note in notes[:_MAX_NOTES]]
+    else:
+        shown = notes
+    print_notes(shown)
+    print_skipped(report.skipped, is_logged)
+    if is_logged and shown != notes:
+        command = system.command_line(["replaytool", "stats", str(report.output)])
+        say(f"  Some notes were shortened or left out. `{command}` shows the rest.")
+
+
+def _shortened(note: str) -> str:
+    if len(note) <= _MAX_NOTE_CHARACTERS:
+        return note
+    return f"{note[:_MAX_NOTE_CHARACTERS].rstrip()} ..."
 
 
 def _counts(report: "Report") -> str:
     return f"{counted(report.num_episodes, 'episode')} and {counted(report.num_steps, 'step')}"
 
 
-def _print_plan(report: "Report", output: Path) -> None:
+def _print_dry_run(report: "Report", output: Path) -> None:
+    """Print what a conversion would write: its counts, its fields and its size."""
     say(f"Would write {_counts(report)} to {output}. Format: {', '.join(report.formats)}.")
     if size := report.estimate:
         rows = [
@@ -234,16 +333,19 @@ def _print_plan(report: "Report", output: Path) -> None:
         sizes = {name: size_text(nbytes) for name, nbytes in report.codec_bytes.items()}
         say(f"Expected size: {sizes.pop('chosen')}.")
         if len(sizes) > 1:
-            each = ", ".join(f"{name} {text}" for name, text in sizes.items())
-            say(f"With each --codec, judging by a sample: {each}.")
+            by_codec = ", ".join(f"{name} {text}" for name, text in sizes.items())
+            say(f"With each --codec, estimated from a sample: {by_codec}.")
 
 
 def _print_result(report: "Report", output: Path, seconds: float) -> None:
+    """Print what a conversion wrote, and the totals of the store."""
     store = open_store(output)
     size = size_text(store.summary()["disk_bytes"])
     formats = ", ".join(report.formats)
     say(f"Wrote {_counts(report)} to {output} in {seconds:.1f} s. Format: {formats}.", "green")
-    episodes, fields = counted(store.num_episodes, "episode"), counted(len(store.fields), "field")
-    say(f"The store has {episodes} and {fields}, in {size}.")
+    episodes = counted(store.num_episodes, "episode")
+    fields = counted(len(store.fields), "field")
+    say(f"The store has {episodes} and {fields}, and takes {size}.")
     if report.resumed_episodes:
-        say(f"Resumed: an earlier run had done {counted(report.resumed_episodes, 'episode')}.")
+        resumed = counted(report.resumed_episodes, "episode")
+        say(f"Resumed an interrupted run, which had already read {resumed}.")

@@ -1,4 +1,8 @@
-"""`replaytool demo`."""
+"""The `replaytool demo` command, which shows the whole workflow on generated data.
+
+It writes a few small recordings in MineRL's format, converts them, prints the store's statistics,
+and reads some batches.
+"""
 
 import itertools
 import tempfile
@@ -12,8 +16,9 @@ from replaytool.cli.stats import print_summary
 from replaytool.errors import ExistsError
 from replaytool.reader.store import open_store
 
+# This file marks a data folder as the demo's own, which a later demo may overwrite.
 _MARKER = ".replaytool-demo"
-_SHOWN = ("observation/pov", "action/camera", "reward")
+_SHOWN_FIELDS = ("observation/pov", "action/camera", "reward")
 
 
 @click.command()
@@ -21,9 +26,9 @@ _SHOWN = ("observation/pov", "action/camera", "reward")
     "folder", metavar="[DIR]", required=False, type=click.Path(file_okay=False, path_type=Path)
 )
 def demo(folder: Path | None) -> None:
-    """Make a few small replays, convert them, and read them back.
+    """Generate sample recordings, convert them, and read them back.
 
-    The files are kept in DIR if it is given.
+    The files are kept in DIR if it is given, and are otherwise deleted at the end.
     """
     if folder is not None:
         _run(folder)
@@ -33,11 +38,16 @@ def demo(folder: Path | None) -> None:
 
 
 def _run(folder: Path) -> None:
+    """Run the demo in a folder, printing each command before its output."""
     from replaytool.demo_data import write_replays
 
-    data, output = folder / "data", folder / "demo.zarr"
+    data = folder / "data"
+    output = folder / "demo.zarr"
     if (data.exists() or output.exists()) and not (data / _MARKER).exists():
-        raise ExistsError(f"{folder}: has a data folder or a demo.zarr of its own. Name another.")
+        raise ExistsError(
+            f"{folder}: the folder already has a 'data' or 'demo.zarr' that the demo did not make. "
+            "Give another folder, so that nothing is overwritten."
+        )
     data.mkdir(parents=True, exist_ok=True)
     (data / _MARKER).touch()
     write_replays(data)
@@ -48,5 +58,5 @@ def _run(folder: Path) -> None:
     print_summary(output, store.summary())
     say(f"\n>>> for batch in open_store({str(output)!r}).sequences(50).batches(8):", "cyan")
     for batch in itertools.islice(store.sequences(50).batches(8), 3):
-        say("  ".join(f"{name} {batch[name].shape}" for name in _SHOWN))
+        say("  ".join(f"{name} {batch[name].shape}" for name in _SHOWN_FIELDS))
     say("No thread or process was started to read them, so there is nothing to clean up.")

@@ -1,4 +1,7 @@
-"""`replaytool inspect`."""
+"""The `replaytool inspect` command, which previews how a source would be converted.
+
+It prints the result of `replaytool.inspect` as tables, or as JSON.
+"""
 
 import json
 from collections import Counter
@@ -9,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from replaytool.cli.convert import FORMAT, MAP, OPTION, TIME_AXIS
-from replaytool.cli.output import print_notes, say, shape_text, table, tell
+from replaytool.cli.output import print_notes, say, shape_text, table, warn
 from replaytool.wording import counted, list_some
 
 if TYPE_CHECKING:
@@ -24,53 +27,69 @@ _MAX_ARRAYS = 60
 @OPTION
 @MAP
 @TIME_AXIS
-@click.option("--json", "as_json", is_flag=True, help="Print the same as JSON.")
+@click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 def inspect(path: Path, as_json: bool, **options: Any) -> None:
-    """Show what a file or folder holds, and how it would be converted. Nothing is written."""
+    """Show what a file or folder holds, and how it would be converted.
+
+    Only the start of a large source is read, and nothing is written.
+    """
     from replaytool.conversion.inspection import inspect as inspect_source
 
-    found = inspect_source(path, **options)
+    inspection = inspect_source(path, **options)
     if as_json:
-        fields = {name: kind._asdict() for name, kind in found.fields.items()}
-        say(json.dumps(asdict(found) | {"fields": fields}, indent=2))
+        fields = {name: kind._asdict() for name, kind in inspection.fields.items()}
+        say(json.dumps(asdict(inspection) | {"fields": fields}, indent=2))
         return
-    _print_files(found)
-    _print_reading(found)
-    for warning in found.warnings:
-        tell(f"Warning: {warning}", "yellow")
-    if found.problem:
-        say(f"It cannot be converted as it is. {found.problem}", "red")
-    if found.command:
-        say(f"A command to start from:\n  {found.command}")
+    _print_files(inspection)
+    _print_episodes(inspection)
+    for warning in inspection.warnings:
+        warn(warning)
+    if inspection.problem:
+        say(f"This source cannot be converted as it is. {inspection.problem}", "red")
+    if inspection.command:
+        say(f"A command to start from:\n  {inspection.command}")
 
 
-def _print_files(found: "Inspection") -> None:
-    for outline in found.files:
+def _print_files(inspection: "Inspection") -> None:
+    """Print a table of the arrays in each outlined file."""
+    for outline in inspection.files:
         say(outline.file, "bold")
         rows = [
-            (f"  {e.name}", shape_text(e.shape), e.dtype, e.values, e.meaning)
-            for e in outline.arrays
+            (f"  {array.name}", shape_text(array.shape), array.dtype, array.values, array.meaning)
+            for array in outline.arrays
         ]
         if rows:
             table(("  Name", "Shape", "Dtype", "Values", "Read as"), rows[:_MAX_ARRAYS])
         if len(rows) > _MAX_ARRAYS:
             say(f"  and {len(rows) - _MAX_ARRAYS:,} more, which --json lists")
-        if outline.problem not in (None, found.problem):
+        if outline.problem not in (None, inspection.problem):
             say(f"  {outline.problem}", "yellow")
         say()
 
 
-def _print_reading(found: "Inspection") -> None:
-    if found.format:
-        say(f"Format: {found.format}.")
-    if not found.episodes:
+def _print_episodes(inspection: "Inspection") -> None:
+    """Print the format, the fields, the episodes' lengths and endings, and the notes."""
+    if inspection.format:
+        say(f"Format: {inspection.format}.")
+    episodes = inspection.episodes
+    if not episodes:
         return
-    rows = [(name, shape_text(kind.shape), kind.dtype) for name, kind in found.fields.items()]
+    rows = [(name, shape_text(kind.shape), kind.dtype) for name, kind in inspection.fields.items()]
     table(("Field", "Shape", "Dtype"), rows)
-    count = counted(len(found.episodes), "episode")
-    lengths = [f"{each.steps:,}{'+' * (each.ending is None)}" for each in found.episodes]
-    say(f"{'' if found.is_whole else 'The first '}{count}. Steps: {list_some(lengths, 10)}.")
-    endings = Counter(each.ending for each in found.episodes if each.ending)
-    endings["with a final observation"] = sum(e.has_final_observation for e in found.episodes)
-    say(f"Of these, {', '.join(f'{count:,} {what}' for what, count in endings.items())}.")
-    print_notes([note for note in found.notes if not note.startswith("Keys were")], [])
+    count = counted(len(episodes), "episode")
+    if not inspection.is_whole:
+        count = f"The first {count}"
+    # A plus sign marks an episode that was not read to its end.
+    lengths = [
+        f"{episode.steps:,}" if episode.ending else f"{episode.steps:,}+" for episode in episodes
+    ]
+    say(f"{count}. Steps: {list_some(lengths, 10)}.")
+    endings = Counter(episode.ending for episode in episodes if episode.ending)
+    endings["with a final observation"] = sum(episode.has_final_observation for episode in episodes)
+    say(f"Of these, {', '.join(f'{total:,} {ending}' for ending, total in endings.items())}.")
+    # The column "Read as" has already shown what each key means.
+    print_notes(
+        message.text
+        for message in inspection.messages
+        if not message.warning and message.code != "key-meanings"
+    )

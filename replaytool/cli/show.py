@@ -1,4 +1,8 @@
-"""`replaytool show`."""
+"""The `replaytool show` command, which displays one episode of a store.
+
+This module draws frames and plots in the terminal. The package `replaytool.show` chooses what to
+display, and writes image and video files.
+"""
 
 from pathlib import Path
 
@@ -14,6 +18,7 @@ from replaytool.reader.index import index_of
 from replaytool.reader.store import open_store
 from replaytool.show.content import Content, extent_labels, spread
 from replaytool.show.terminal import shrunk, sparkline
+from replaytool.wording import counted
 
 _SUFFIXES = (".png", ".mp4", ".gif")
 _STRIP_PIXELS = 20
@@ -22,14 +27,25 @@ _SHADES = " .:-=+*#%@"
 
 @click.command()
 @STORE
-@click.option("-e", "--episode", default="0", metavar="ID", help="An id or a number. [default: 0]")
-@click.option("--steps", metavar="START:STOP", help="Only these steps, to look closely.")
-@click.option("--fields", multiple=True, metavar="NAME", help="Show these fields instead.")
+@click.option(
+    "-e",
+    "--episode",
+    default="0",
+    metavar="ID",
+    help="The episode's id, or its number in the store. [default: 0]",
+)
+@click.option("--steps", metavar="START:STOP", help="Show only this range of steps.")
+@click.option(
+    "--fields",
+    multiple=True,
+    metavar="NAME",
+    help="Show this field instead of the default ones. Repeatable.",
+)
 @click.option(
     "-o",
     "--output",
     type=click.Path(dir_okay=False, path_type=Path),
-    help="Write a .png, .mp4 or .gif.",
+    help="Write a .png image, or an .mp4 or .gif clip, instead of drawing in the terminal.",
 )
 def show(
     store: Path | None,
@@ -38,25 +54,35 @@ def show(
     fields: tuple[str, ...],
     output: Path | None,
 ) -> None:
-    """Look at an episode: in the terminal, as a contact sheet, or as a clip."""
+    """Show an episode in the terminal, or as an image or a clip.
+
+    STORE defaults to the only *.zarr in the current folder.
+    """
     if output and output.suffix.lower() not in _SUFFIXES:
-        raise click.BadParameter(f"{output} must end in {', '.join(_SUFFIXES)}.", param_hint="-o")
+        raise click.BadParameter(
+            f"{output} must end in one of {', '.join(_SUFFIXES)}.", param_hint="-o"
+        )
     opened = open_store(chosen_store(store))
     is_number = episode.removeprefix("-").isdecimal() and episode not in index_of(opened).positions
     chosen = opened.episodes[int(episode) if is_number else episode]
     content = Content(opened, chosen, fields or None)
     if output is None:
-        _print(content, content.steps(steps))
+        _print_episode(content, content.steps(steps))
     else:
         from replaytool.show.files import write
 
         write(content, content.steps(steps), output)
         say(f"Wrote {output}. {content.title}")
     if hidden := content.hidden_curves:
-        say(f"Not shown: {hidden:,} constant or further curves. See --fields.", "dim")
+        say(
+            f"Not shown: {counted(hidden, 'curve')} (constant, or too many to fit). "
+            "Use --fields to choose what is shown.",
+            "dim",
+        )
 
 
-def _print(content: Content, steps: range) -> None:
+def _print_episode(content: Content, steps: range) -> None:
+    """Print a strip of frames for each camera, and a one-line plot for each curve."""
     width = console().width
     say(content.title, "bold")
     for camera in content.cameras:
@@ -78,7 +104,10 @@ def _print(content: Content, steps: range) -> None:
 
 
 def _print_strip(frames: list[Array]) -> None:
-    """Two pixels to a character: in colour by half blocks, and else as shades."""
+    """Print frames side by side, with two rows of pixels in each line of text.
+
+    A colour terminal gets half-block characters, and any other gets characters for shades of grey.
+    """
     terminal = console()
     has_blocks = terminal.encoding.startswith("utf")
     in_colour = has_blocks and terminal.color_system and not terminal.no_color

@@ -1,4 +1,7 @@
-"""`replaytool verify`."""
+"""The `replaytool verify` command, which checks a store for damage.
+
+It prints the findings of `replaytool.verify`, and exits with status 1 if there is any damage.
+"""
 
 from pathlib import Path
 
@@ -18,11 +21,15 @@ from replaytool.wording import counted
     multiple=True,
     metavar="SOURCE",
     type=click.Path(path_type=Path),
-    help="Read these replays again, and compare every value.",
+    help="Also read this source again, and compare every value with the store. Repeatable.",
 )
 @JOBS
 def verify(store: Path | None, against: tuple[Path, ...], jobs: int | None) -> None:
-    """Check every byte of a store. The exit status is 1 if it is damaged."""
+    """Check every byte of a store against its checksums.
+
+    The exit status is 1 if the store is damaged, or differs from a source given with --against.
+    STORE defaults to the only *.zarr in the current folder.
+    """
     from replaytool.verification.run import verify as verify_store
 
     path = chosen_store(store)
@@ -43,13 +50,15 @@ def verify(store: Path | None, against: tuple[Path, ...], jobs: int | None) -> N
             "than version 3 and cannot open it."
         )
     if not verdict.ok:
-        findings = counted(len(verdict.damage), "finding")
-        tell(f"Error: {path} failed verification, with {findings}.", "red")
+        problems = counted(len(verdict.damage), "problem")
+        tell(f"Error: {path} failed verification, with {problems} listed above.", "red")
         raise click.exceptions.Exit(1)
     say(f"{path}: every checksum matches.", "green")
     if against:
-        say(f"Equal to the replays: {counted(verdict.compared_episodes, 'episode')}.", "green")
+        compared = counted(verdict.compared_episodes, "episode")
+        say(f"Compared {compared} with the replays, and found no differences.", "green")
     for name, decibels in verdict.psnr.items():
         say(
-            f"{name!r} is lossy: each frame is the JPEG of its replay's, at {decibels:.1f} dB PSNR."
+            f"{name!r} is stored as lossy JPEG. Its frames match the replays to within JPEG's "
+            f"error, with a PSNR of {decibels:.1f} dB."
         )

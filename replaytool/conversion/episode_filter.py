@@ -1,10 +1,15 @@
-"""Deciding which of the episodes that were read enter the store, and under which ids."""
+"""Deciding which of the episodes that were read enter the store, and under which ids.
+
+Workers read episodes without knowing what the store holds. The pipeline then passes their results,
+in order, through an `EpisodeFilter`. It rejects episodes whose schema (their fields, shapes and
+dtypes) differs from the store's, leaves out duplicates, and makes ids unique.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from replaytool.conversion.jobs import Outcome
+from replaytool.conversion.jobs import BadEpisodeError, Outcome
 from replaytool.conversion.plan import Plan, PlannedTask
 from replaytool.conversion.request import Request
 from replaytool.conversion.resume import ResumeState
@@ -16,125 +21,186 @@ from replaytool.schema import Schema, difference
 from replaytool.sources.base import Note
 from replaytool.store.catalog import Catalog, digest
 from replaytool.store.spooled import Admitted, EpisodeTable
+from replaytool.wording import short_repr
 
-Done = tuple[Sequence[PlannedTask], Outcome]
+# A job's tasks, and the result of reading them.
+FinishedJob = tuple[Sequence[PlannedTask], Outcome]
+
+_PREFIXED_ID = Note.counted(
+    "prefixed-ids",
+    1,
+    "episode had an id that was already taken, so its source's name was put in front",
+    "episodes had ids that were already taken, so their source's name was put in front",
+)
 
 
 class EpisodeFilter:
-    """Applies the catalog's answers and `--skip-bad`, and keeps the tally."""
+    """Chooses the episodes to store, and counts them and the rejected ones in the run's tally."""
 
     def __init__(self, plan: Plan, request: Request, start: ResumeState) -> None:
         published = start.base.num_episodes if start.base else 0
         self.catalog = Catalog(start.tables, published)
-        self._plan, self._request = plan, request
-        self._tally, self._merger = start.tally, start.merger
+        self._plan = plan
+        self._request = request
+        self._tally = start.tally
+        self._merger = start.merger
         self._codecs = start.codecs
-        self._unchanged = set(start.unchanged)
-        self._seen: dict[SchemaShape, Schema] = {}
+        self._unchanged_ids = set(start.unchanged)
+        self._first_schemas: dict[SchemaShape, Schema] = {}
 
-    def survey(self, outcome: Outcome) -> None:
-        """Raise `SchemaChanged` as soon as an outcome shows one, since all is then read again."""
-        merger, schemas = self._merger, [table.schema for table in outcome.spooled.tables]
+    def check_schemas(self, outcome: Outcome) -> None:
+        """Raise `SchemaChanged` if a job's episodes could be merged with earlier ones.
+
+        This is checked after every job, because all work before a restart is wasted.
+        """
+        merger = self._merger
+        schemas = [table.schema for table in outcome.spooled.tables]
         if chosen := self.catalog.schema:
-            others = (schema for schema in schemas if schema != chosen)
-            alike = [each for each in others if merger.outline(each) == merger.outline(chosen)]
-            merger.reconcile([chosen, *alike])
+            mergeable = [
+                schema
+                for schema in schemas
+                if schema != chosen and merger.shape_of(schema) == merger.shape_of(chosen)
+            ]
+            merger.reconcile([chosen, *mergeable])
         else:
-            firsts = [self._seen.setdefault(merger.outline(each), each) for each in schemas]
+            firsts = [
+                self._first_schemas.setdefault(merger.shape_of(schema), schema)
+                for schema in schemas
+            ]
             merger.reconcile([*firsts, *schemas])
 
-    def admit(self, batch: Sequence[Done]) -> list[Admitted]:
-        """The episodes that fit the store and are new to it."""
+    def admit(self, batch: Sequence[FinishedJob]) -> list[Admitted]:
+        """Return the episodes of one round that have the store's schema and are new to it."""
         tally = self._tally
         if not self.catalog.schema:
             self._choose_schema(batch)
+        has_valid_episodes = any(
+            table.schema == self.catalog.schema
+            for _, outcome in batch
+            for table in outcome.spooled.tables
+        )
         admitted = []
         for group, outcome in batch:
             for note in outcome.notes:
                 tally.notes.add(note)
             for task, reason in outcome.skipped:
-                self._skip(task, reason)
+                self._record_skipped(task, reason)
             for table in outcome.spooled.tables:
-                if ids := dict(self._admit_table(group, table)):
+                if table.schema != self.catalog.schema:
+                    self._reject_table(group, table, has_valid_episodes)
+                elif ids := dict(self._admit_table(group, table)):
                     admitted.append(Admitted(outcome.spooled, table, list(ids), list(ids.values())))
                     tally.count_frames(admitted[-1])
             tally.matched = sorted({*tally.matched, *outcome.matched})
             tally.tasks_done += len(group)
         return admitted
 
-    def _choose_schema(self, batch: Sequence[Done]) -> None:
-        """Most episodes decide, so that one odd first episode does not condemn the rest."""
+    def _choose_schema(self, batch: Sequence[FinishedJob]) -> None:
+        """Give the store the schema that most episodes of the first round have.
+
+        Taking the first episode's schema would let one odd episode get all the others rejected.
+        """
         votes: Counter[tuple[Any, ...]] = Counter()
-        for table in (table for _, outcome in batch for table in outcome.spooled.tables):
-            votes[tuple(table.schema.items())] += len(table.ids)
+        for _, outcome in batch:
+            for table in outcome.spooled.tables:
+                votes[tuple(table.schema.items())] += len(table.ids)
         if votes:
-            self.catalog.schema = schema = dict(votes.most_common(1)[0][0])
+            schema = dict(votes.most_common(1)[0][0])
+            self.catalog.schema = schema
             self._codecs.check(schema)
-            for note in self._about_codecs(schema):
+            for note in self._codec_notes(schema):
                 self._tally.notes.add(note)
 
-    def _about_codecs(self, schema: Schema) -> Iterator[Note]:
-        codecs, encodings = self._codecs, self._codecs.encodings(schema)
-        yield from (Note(reason, warning=True) for reason in codecs.idle(schema).values())
+    def _codec_notes(self, schema: Schema) -> Iterator[Note]:
+        """Yield a note for each way in which the codecs differ from what the user may expect."""
+        codecs = self._codecs
+        encodings = codecs.encodings(schema)
+        for reason in codecs.idle(schema).values():
+            yield Note(reason, warning=True, code="unused-codec")
         for name in codecs.passed_over(schema):
-            yield Note(f"{name!r} stays exact, by its name. For JPEG, pass --codec {name}=jpeg")
-        if not any(choice.codec == Raw.name for choice in codecs.choices):
-            for name in self._plan.any_jpeg_fields & schema.keys():
-                if not (codec := encodings[name].codec).is_lossy:
-                    text = f"{name!r} is JPEG in a source, and is stored as {codec}, which is far "
-                    yield Note(f"{text}larger. To keep it, pass --codec jpeg", warning=True)
+            yield Note(
+                f"{short_repr(name)} looks like depth or a mask, so it was not stored as JPEG. "
+                f"If it is a camera image, pass --codec {name}=jpeg",
+                code="jpeg-not-applied",
+            )
+        if any(choice.codec == Raw.name for choice in codecs.choices):
+            return
+        for name in self._plan.any_jpeg_fields & schema.keys():
+            codec = encodings[name].codec
+            if not codec.is_lossy:
+                yield Note(
+                    f"{short_repr(name)} is JPEG in a source but is stored as {codec}, which is "
+                    "far larger. To keep it as JPEG, convert into a new store with --codec jpeg",
+                    warning=True,
+                    code="jpeg-expanded",
+                )
 
     def _admit_table(
         self, group: Sequence[PlannedTask], table: EpisodeTable
     ) -> Iterator[tuple[int, str]]:
-        tally, records, checksums = self._tally, table.records, table.checksums
-        fits = table.schema == self.catalog.schema
+        """Yield each new episode's number in the table, and the id that it gets in the store."""
+        tally = self._tally
+        records = table.records
+        checksums = table.checksums
         for number in records["order"].argsort().tolist():
             length, ending, _, _, task = records[number].item()
-            planned, episode_id = group[task], table.ids[number]
-            if not fits:
-                self._skip(task, self._misfit(planned, episode_id, table.schema))
-                continue
+            planned = group[task]
             content = digest(length, ending, checksums[number].tolist())
-            if (name := self._name(planned, episode_id, content)) is not None:
+            stored_id = self._assign_id(planned, table.ids[number], content)
+            if stored_id is not None:
                 tally.per_source[planned.source] += 1
                 tally.num_steps += length
-                tally.unfinished += ending == UNFINISHED
-                yield number, name
+                if ending == UNFINISHED:
+                    tally.unfinished += 1
+                yield number, stored_id
 
-    def _misfit(self, planned: PlannedTask, episode_id: str, schema: Schema) -> str:
-        mismatch = difference(schema, self.catalog.schema)
-        cause = f"{planned.task.files[0]}: episode {episode_id!r} {mismatch}"
+    def _reject_table(
+        self, group: Sequence[PlannedTask], table: EpisodeTable, has_valid_episodes: bool
+    ) -> None:
+        """Skip the episodes of a table that has the wrong schema, or raise for the first."""
+        records = table.records
+        for number in records["order"].argsort().tolist():
+            task = int(records["task"][number])
+            reason = self._mismatch_reason(group[task], table.ids[number], table.schema)
+            if not self._request.skip_bad:
+                raise BadEpisodeError(reason) if has_valid_episodes else BadReplayError(reason)
+            self._record_skipped(task, reason)
+
+    def _mismatch_reason(self, planned: PlannedTask, episode_id: str, schema: Schema) -> str:
         others = "the store's episodes" if self._merger.is_fixed else "the other episodes"
-        remedy = "Give it a store of its own, or make them agree with --fields or --resize"
-        return f"{cause}, unlike {others}. {remedy}."
+        return (
+            f"{planned.task.files[0]}: episode {short_repr(episode_id)} differs from {others}: it "
+            f"{difference(schema, self.catalog.schema)}. All episodes of a store need the same "
+            "fields, shapes and dtypes. Convert it into a separate store, or make the episodes "
+            "agree with --fields, --resize or --dtype."
+        )
 
-    def _name(self, planned: PlannedTask, episode_id: str, content: int) -> str | None:
-        """The episode's id in the store, or None if the store has it already."""
+    def _assign_id(self, planned: PlannedTask, episode_id: str, content: int) -> str | None:
+        """Reserve and return the episode's id in the store, or None if it is a duplicate."""
         path, format, _ = self._plan.sources[planned.source]
-        place = self.catalog.place_from(path, planned.task.files[0].stem, episode_id, content)
-        if not place.is_new:
+        file = planned.task.files[0]
+        lookup = self.catalog.place_from(path, file.stem, episode_id, content)
+        if not lookup.is_new:
             self._tally.already_present += 1
-            self._unchanged.add(episode_id)
+            self._unchanged_ids.add(episode_id)
             return None
-        # An id that an unchanged replay accounts for is merely taken.
-        may_have_changed = not format.is_derived and episode_id not in self._unchanged
-        if may_have_changed and self.catalog.has_changed(path, place):
+        # If an unchanged episode has this id, then this is another episode that shares the id.
+        may_have_changed = not format.is_derived and episode_id not in self._unchanged_ids
+        if may_have_changed and self.catalog.has_changed(path, lookup):
             raise ReplayError(
-                f"{planned.task.files[0]}: episode {episode_id!r} has changed since it was "
-                "converted, or was then read with other options or an older release",
-                remedy="If `stats` shows a guessed reading, give it as an --option. Else pass "
-                "--overwrite to convert all afresh, or --exclude to keep the old one",
+                f"{file}: episode {short_repr(episode_id)} has changed since it was converted, or "
+                "was read with other options or an older release at that time",
+                remedy="If the file has not changed, append with the options of the earlier "
+                "conversion; `replaytool stats` shows any --option that was guessed then. "
+                "Otherwise, pass --exclude with this id to keep the stored episode, or replace "
+                "--append with --overwrite to rebuild the store from the sources that you give",
             )
-        if place.id != episode_id:
-            self._tally.notes.add(
-                Note("Ids prefixed with their source's name, as they were taken", 1)
-            )
-        self.catalog.enter(place.id, content)
-        return place.id
+        if lookup.id != episode_id:
+            self._tally.notes.add(_PREFIXED_ID)
+        self.catalog.enter(lookup.id, content)
+        return lookup.id
 
-    def _skip(self, task: int, reason: str) -> None:
-        if not self._request.skip_bad:
-            raise BadReplayError(reason)
+    def _record_skipped(self, task: int, reason: str) -> None:
+        """Record something bad that was skipped. `task` is a position in the current job."""
         self._tally.skipped.append(reason)
         self._tally.failed_tasks.append(self._tally.tasks_done + task)

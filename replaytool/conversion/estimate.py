@@ -1,5 +1,12 @@
-"""How large a store will be, and whether the disk has room for it."""
+"""Estimating how large a store will be, and checking that the disk has space for it.
 
+The pipeline uses this to refuse a disk that is too small, to suggest a codec when a raw store will
+be very large, and to report sizes in a dry run. Raw sizes follow from shapes and dtypes. Compressed
+sizes are measured by encoding the first steps of a few files. Beside the store, a conversion needs
+space for its spools, the temporary files that hold episodes after they are read.
+"""
+
+import math
 import os
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,7 +24,7 @@ from replaytool.jpeg import Jpegs
 from replaytool.layout.shards import as_bytes
 from replaytool.lazy import cached
 from replaytool.schema import TEXT, Kind, Schema, Values, kind_of, schema_of
-from replaytool.sources.base import Options, Steps, Task
+from replaytool.sources.base import Note, Options, Steps, Task
 from replaytool.store.codec_selection import Codecs, Encoding
 from replaytool.store.frames import encode_frames
 from replaytool.store.new_manifest import step_array
@@ -25,31 +32,39 @@ from replaytool.wording import size_text
 
 _SAMPLED_TASKS = 4
 _SAMPLE_BYTES = 4 << 20
+# A codec is suggested if a raw store is this many times its source's size, and at least this large.
 _FAR_LARGER = 5
 _WORTH_ADVICE_BYTES = 20_000_000
 
 
 class Size(NamedTuple):
-    """The bytes of some steps in a store, and in the spools on their way there."""
+    """The number of bytes that some steps take in a store, and in spools before that."""
 
     stored: int
     spooled: int
 
 
 class SizeProbe:
-    """The first steps of a few tasks. They are read only when a codec has to be tried."""
+    """Estimates a store's size from the first steps of a few evenly spaced tasks.
+
+    The sample is read only when a codec has to be tried on it.
+    """
 
     def __init__(
         self, planned: Sequence[PlannedTask], options: Options, merger: SchemaMerger
     ) -> None:
-        tasks = [each.task for each in planned if not each.task.problem]
-        self._tasks = tasks[:: -(-len(tasks) // _SAMPLED_TASKS)] if tasks else []
-        self._options, self._merger = options, merger
+        tasks = [entry.task for entry in planned if not entry.task.problem]
+        stride = max(1, math.ceil(len(tasks) / _SAMPLED_TASKS))
+        self._tasks = tasks[::stride]
+        self._options = options
+        self._merger = merger
 
     def first_schema(self) -> Schema:
+        """Return the schema of the first readable steps, or an empty one if there are none."""
         return next((schema for task in self._tasks for schema, _ in self._read(task)), {})
 
     def size(self, schema: Schema, steps: int, codecs: Codecs) -> Size:
+        """Return the expected size of this many steps under the given codecs."""
         stored = spooled = 0.0
         for name, encoding in codecs.encodings(schema).items():
             step_bytes = self._step_bytes(name, schema[name], encoding)
@@ -58,17 +73,20 @@ class SizeProbe:
         return Size(round(steps * stored), round(steps * spooled))
 
     def by_codec(self, schema: Schema, steps: int) -> dict[str, int]:
-        """The store's size under each codec that takes any field."""
+        """Return the expected store size under each codec that applies to at least one field."""
         named = {name: Codecs.parse(name) for name in ("raw", "zstd", "jpeg")}
         useful = {name: codecs for name, codecs in named.items() if not codecs.idle(schema)}
         return {name: self.size(schema, steps, codecs).stored for name, codecs in useful.items()}
 
     def _step_bytes(self, name: str, kind: Kind, encoding: Encoding) -> float:
+        """Return the average stored size of one step of a field."""
         if encoding.codec.is_plain or kind.dtype == TEXT:
             return kind.nbytes
-        found = (block.get(name) for block in self._blocks)
+        sampled = (block.get(name) for block in self._blocks)
         blocks = [
-            v for v in found if isinstance(v, np.ndarray | Jpegs) and kind_of(name, v) == kind
+            values
+            for values in sampled
+            if isinstance(values, np.ndarray | Jpegs) and kind_of(name, values) == kind
         ]
         if not blocks:
             return kind.nbytes
@@ -76,6 +94,7 @@ class SizeProbe:
 
     @cached
     def _blocks(self) -> list[Mapping[str, Values]]:
+        """The sample: about `_SAMPLE_BYTES` of steps from each sampled task."""
         blocks = []
         for task in self._tasks:
             size = 0
@@ -87,6 +106,7 @@ class SizeProbe:
         return blocks
 
     def _read(self, task: Task) -> Iterator[tuple[Schema, Mapping[str, Values]]]:
+        """Yield a task's blocks with their schemas, until one cannot be stored."""
         for event in events(task, self._options, self._merger):
             if isinstance(event, Steps):
                 try:
@@ -99,6 +119,7 @@ class SizeProbe:
 def _chunk_sizes(
     name: str, kind: Kind, blocks: Sequence[Array | Jpegs], encoding: Encoding
 ) -> Iterator[int]:
+    """Encode the blocks as the store would, and yield the size of each chunk."""
     if encoding.by_frame:
         for values in blocks:
             yield from map(len, encode_frames(values, encoding, 0).chunks)
@@ -109,26 +130,45 @@ def _chunk_sizes(
         yield len(encoding.codec.encode(data[start : start + size]))
 
 
-def advice(sample: SizeProbe, schema: Schema, steps: int, planned: Sequence[PlannedTask]) -> str:
-    """What to tell someone whose raw store will be far larger than its source, if it will."""
-    raw = steps * sum(kind.nbytes for kind in schema.values())
-    tasks = [each.task for each in planned]
+def raw_bytes(schema: Schema, steps: int) -> int:
+    """Return the uncompressed size of this many steps."""
+    return steps * sum(kind.nbytes for kind in schema.values())
+
+
+def size_advice(
+    probe: SizeProbe, schema: Schema, steps: int, planned: Sequence[PlannedTask]
+) -> Note | None:
+    """Return a warning if an uncompressed store will be far larger than its source."""
+    raw = raw_bytes(schema, steps)
+    tasks = [entry.task for entry in planned]
     files = {file for task in tasks if not task.nbytes for file in task.files}
     source = sum(file.size for file in files) + sum(task.nbytes or 0 for task in tasks)
     if raw < max(_WORTH_ADVICE_BYTES, _FAR_LARGER * source):
-        return ""
-    others = [
+        return None
+    alternatives = [
         f"{size_text(size)} with --codec {name}"
-        for name, size in reversed(sample.by_codec(schema, steps).items())
+        for name, size in reversed(probe.by_codec(schema, steps).items())
         if size < 0.9 * raw
     ]
-    text = f"A raw store takes about {size_text(raw)}, {raw / max(1, source):.0f} times its source."
-    return f"{text} It would take about {', or '.join(others)}." if others else text
+    if alternatives:
+        remedy = f"It would take about {', or '.join(alternatives)}"
+    else:
+        remedy = "No codec would shrink it much. If it is too large, keep fewer --fields"
+    return Note(
+        f"The store is uncompressed and takes about {size_text(raw)}, "
+        f"{raw / max(1, source):.0f} times the size of its source. {remedy}",
+        warning=True,
+        code="large-raw-store",
+    )
 
 
-def stated_counts(planned: Sequence[PlannedTask]) -> tuple[int, int | None] | None:
-    """The steps and episodes that the tasks say they hold, if each states its steps."""
-    tasks = [each.task for each in planned]
+def declared_counts(planned: Sequence[PlannedTask]) -> tuple[int, int | None] | None:
+    """Return the numbers of steps and episodes that the tasks declare before they are read.
+
+    The result is None unless every task declares its steps. The number of episodes is None unless
+    every task also lists its episodes.
+    """
+    tasks = [entry.task for entry in planned]
     if any(task.steps is None for task in tasks) or not any(task.steps for task in tasks):
         return None
     listed = [task.episodes for task in tasks if task.episodes and not task.problem]
@@ -136,22 +176,32 @@ def stated_counts(planned: Sequence[PlannedTask]) -> tuple[int, int | None] | No
     return sum(task.steps or 0 for task in tasks), episodes
 
 
-def room_needed(size: Size, steps: int, planned: Sequence[PlannedTask], round_bytes: int) -> int:
-    """Beside the store lie the spools of one round, and a task is spooled whole."""
-    longest = max((each.task.steps or 0 for each in planned), default=0)
+def space_needed(size: Size, steps: int, planned: Sequence[PlannedTask], round_bytes: int) -> int:
+    """Return the bytes of disk that a conversion needs at its peak.
+
+    That is the store plus the spools of one round. A round can exceed `round_bytes` by one task,
+    because a task is always spooled whole.
+    """
+    longest = max((entry.task.steps or 0 for entry in planned), default=0)
     return size.stored + min(size.spooled, round_bytes + size.spooled * longest // max(1, steps))
 
 
-def room_problem(output: Path, needed: float) -> str | None:
+def space_problem(output: Path, needed: float) -> str | None:
+    """Return a message if the output's disk has less than `needed` bytes free, and otherwise None.
+
+    Raises `DiskError` if the output cannot be created at all.
+    """
     folder = next(parent for parent in output.parents if parent.exists())
     if not folder.is_dir() or not os.access(folder, os.W_OK):
-        remedy = "Check the folder and its permissions"
-        raise DiskError(f"{output}: cannot be written in {folder}", remedy=remedy)
+        raise DiskError(
+            f"{output}: the store cannot be written, because {folder} is not a writable folder",
+            remedy="Choose another output path, or check that folder's permissions",
+        )
     free = shutil.disk_usage(folder).free
     if needed <= free:
         return None
     return (
-        f"{output}: needs about {size_text(needed)} with its work files, and its disk has "
-        f"{size_text(free)} free. Free some space, choose another disk, or shrink it with "
-        "--codec, --resize or --fields"
+        f"{output}: the conversion needs about {size_text(needed)} including temporary files, but "
+        f"the disk has {size_text(free)} free. Free some space, choose another disk, or make the "
+        "store smaller with --codec, --resize or --fields"
     )

@@ -1,4 +1,8 @@
-"""`inspect`: what a source holds, and how it would be read. It writes nothing."""
+"""`inspect`, which previews what a source holds and how `convert` would read it.
+
+It plans a conversion, reads the first episodes, and writes nothing. `replaytool inspect` prints the
+resulting `Inspection`.
+"""
 
 import itertools
 import os
@@ -21,12 +25,22 @@ from replaytool.sources.plain.outline import Outline, outlines
 from replaytool.sources.registry import all_formats
 from replaytool.sources.scan import scan
 
-_FILES, _TASKS, _BYTES = 5, 20, 64 << 20
+_MAX_OUTLINED_FILES = 5
+_MAX_TASKS = 20
+_MAX_BYTES = 64 << 20
 
 
 @dataclass
 class EpisodePreview:
-    """An episode as it would be stored. `ending` is None if it was not read to its end."""
+    """An episode as it would be stored.
+
+    Attributes:
+        id: The episode's id.
+        steps: The number of steps that were read.
+        ending: "terminated", "truncated" or "unfinished", or None if the preview stopped before the
+            episode's end.
+        has_final_observation: Whether the source has the observation that follows the last step.
+    """
 
     id: str
     steps: int = 0
@@ -39,9 +53,21 @@ Glimpse = EpisodePreview  # the name that the pickles of release 0.2.0 use
 
 @dataclass
 class Inspection:
-    """`episodes` are all there are if `is_whole`, and else the first.
+    """What `inspect` found in a source.
 
-    Where there is a `problem`, `command` may be a conversion to start from.
+    Attributes:
+        format: The name of the source's format, or None if none was recognised.
+        files: The arrays in a few of the files, with what each would be read as. It is filled for
+            files of plain arrays, such as .npz or CSV, and for files that were not recognised.
+        fields: The dtype and per-step shape of each field, taken from the first steps.
+        episodes: The episodes that were read.
+        is_whole: Whether `episodes` has all of the source's episodes, and not only the first.
+        notes: Sentences that say how the source would be read.
+        warnings: Sentences about things that the user may need to act on.
+        problem: Why the source cannot be converted with these arguments, or None if no problem was
+            found in the part that was read.
+        command: If there is a `problem`, possibly a `replaytool convert` command to start from.
+        messages: The notes and warnings again, each with its code.
     """
 
     format: str | None = None
@@ -67,58 +93,86 @@ def inspect(
     map: Mapping[str, str | int | Sequence[str]] | None = None,
     time_axis: int | None = None,
 ) -> Inspection:
-    """Read the start of a source as `convert` would, with these of its arguments."""
+    """Read the start of a source as `convert` would, and describe it. Nothing is written.
+
+    It reads up to 20 files, or parts of a dataset, and about 64 MiB of steps.
+
+    Args:
+        source: The path of a folder, a .tar or .zip archive, a file, or a store.
+        format: The name of the format to read. By default it is detected.
+        options: Settings that belong to the source's format, as `{name: value}`.
+        map: What the arrays are, as `{target: source}`, such as `{"observation": "x,y"}`. For a
+            library's format or a store, it renames fields, as `{new: old}`.
+        time_axis: 0 if arrays are shaped (time, environment, ...), or 1 if they are shaped
+            (episode, time, ...). By default it is detected.
+
+    Returns:
+        The format, fields and first episodes. A source that cannot be converted does not raise an
+        error; the reason is in the result's `problem`.
+
+    Raises:
+        ReplayError: If the source does not exist or cannot be listed, or if an argument is
+            malformed.
+    """
     path = Path(os.path.abspath(as_path(source)))
     axis = None if time_axis is None else integer("time_axis", time_axis, 0, 1)
-    reading = Options(
+    read_options = Options(
         format, switches=pairs("options", options), map=map_pairs(map), time_axis=axis
     )
-    result, files = Inspection(), scan(path, None, all_formats()[0].values()).files
+    result = Inspection()
+    files = scan(path, None, all_formats()[0].values()).files
     try:
-        plan = make_plan([path], reading, None)
+        plan = make_plan([path], read_options, None)
         tasks = [planned.task for planned in plan.tasks]
-        own = (file for task in tasks if task.is_mapped for file in task.files)
-        result.format, files = plan.sources[0].format.name, list(own)
-        check_options(plan, reading)
-        _read(plan, reading, result)
+        result.format = plan.sources[0].format.name
+        # Listing arrays helps only where --map says what they are, and not for a library's format.
+        files = [file for task in tasks if task.is_mapped for file in task.files]
+        check_options(plan, read_options)
+        _read_first_episodes(plan, read_options, result)
     except ReplayError as error:
         result.problem = str(error).partition("\n")[0]
-    result.files = outlines(files, reading, _FILES)
-    if result.problem and (meant := next((each for each in result.files if each.flags), None)):
-        result.command = meant.command(Path(source))
+    result.files = outlines(files, read_options, _MAX_OUTLINED_FILES)
+    with_suggestions = [outline for outline in result.files if outline.flags]
+    if result.problem and with_suggestions:
+        result.command = with_suggestions[0].command(Path(source))
     return result
 
 
-def _read(plan: Plan, options: Options, result: Inspection) -> None:
-    notes, found, size = Notes(plan.notes), dict[str, EpisodePreview](), 0
+def _read_first_episodes(plan: Plan, options: Options, result: Inspection) -> None:
+    """Read the start of a plan, and fill in the result's fields, episodes and messages."""
+    notes = Notes(plan.notes)
+    previews: dict[str, EpisodePreview] = {}
+    size = 0
     tasks = [planned.task for planned in plan.tasks]
-    result.is_whole = len(tasks) <= _TASKS
-    streams = (events(task, options, SchemaMerger()) for task in tasks[:_TASKS])
+    result.is_whole = len(tasks) <= _MAX_TASKS
+    streams = (events(task, options, SchemaMerger()) for task in tasks[:_MAX_TASKS])
     for event in itertools.chain.from_iterable(streams):
         if isinstance(event, Steps):
-            if size > _BYTES:
+            if size > _MAX_BYTES:
                 result.is_whole = False
                 break
             kinds = kinds_of(event.fields)
             count = len(next(iter(event.fields.values())))
             result.fields = result.fields or kinds
-            found.setdefault(event.episode, EpisodePreview(str(event.episode))).steps += count
+            previews.setdefault(event.episode, EpisodePreview(str(event.episode))).steps += count
             size += count * sum(kind.nbytes for kind in kinds.values())
         elif isinstance(event, End):
-            ending = (
-                "terminated"
-                if event.terminated
-                else "truncated"
-                if event.truncated
-                else "unfinished"
-            )
-            found[event.episode].ending = ending
-            found[event.episode].has_final_observation = event.final is not None
+            previews[event.episode].ending = _ending_name(event)
+            previews[event.episode].has_final_observation = event.final is not None
         elif isinstance(event, Note):
             notes.add(event)
         elif isinstance(event, Bad):
             result.problem = result.problem or event.reason
-            found = {name: each for name, each in found.items() if name not in event.episodes}
-    result.episodes = list(found.values())
-    result.notes, result.warnings = notes.lines(False), notes.lines(True)
+            previews = {
+                name: preview for name, preview in previews.items() if name not in event.episodes
+            }
+    result.episodes = list(previews.values())
+    result.notes = notes.lines(warnings=False)
+    result.warnings = notes.lines(warnings=True)
     result.messages = notes.messages()
+
+
+def _ending_name(end: End) -> str:
+    if end.terminated:
+        return "terminated"
+    return "truncated" if end.truncated else "unfinished"

@@ -1,43 +1,69 @@
-"""A worker's job: reading a group of tasks into a spool on the shared disk."""
+"""The job that a worker runs: reading a group of tasks into a spool.
 
+A task is the work of reading one file, or one part of a dataset. A spool is a set of temporary
+files in the work folder that hold the episodes until the pipeline copies them into the store. A
+finished job saves its outcome beside its spool, so that a run that resumes after a crash need not
+repeat it. Dry runs, `schema_scan` and `verify` run the same job without writing anything.
+"""
+
+import itertools
 import json
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from replaytool.conversion.report import Notes
-from replaytool.conversion.schema_merge import SchemaMerger
+from replaytool.conversion.report import Notes, note_from_json
+from replaytool.conversion.schema_merge import SchemaChanged, SchemaMerger
 from replaytool.conversion.transforms import events
-from replaytool.errors import ArgumentError, BadReplayError
+from replaytool.errors import ArgumentError, BadReplayError, ReplayError
 from replaytool.layout.checksums import crc32c
 from replaytool.layout.manifest import ending_of
-from replaytool.sources.base import Bad, End, Note, Options, Steps, Task
+from replaytool.schema import schema_of
+from replaytool.sources.base import Bad, End, Event, Note, Options, Steps, Task
 from replaytool.sources.errors import bad
 from replaytool.store import disk
 from replaytool.store.codec_selection import Codecs
 from replaytool.store.spool import OpenEpisode, Spool, metadata_text
 from replaytool.store.spooled import Spooled
+from replaytool.wording import short_repr
 
 OUTCOME = "outcome.json"
 _TICK_SECONDS = 0.2
+# How far to read past a bad episode for a valid one. The error has to wait for this.
+_LOOK_AHEAD_EVENTS = 64
+
+
+class BadEpisodeError(BadReplayError):
+    """Something is unusable, but other episodes are known to be valid, so `--skip-bad` helps."""
 
 
 @dataclass
 class Outcome:
+    """The result of a `SpoolJob`.
+
+    Attributes:
+        spooled: The episodes that were read, and where their bytes are.
+        notes: The notes that reading produced.
+        skipped: For each bad item that was skipped, its task's position in the job, and the reason.
+        matched: The `--include` and `--exclude` globs that matched an episode id.
+        reused: Whether an earlier run had saved this outcome.
+    """
+
     spooled: Spooled
     notes: list[Note]
-    skipped: list[tuple[int, str]]  # the task's place in its group, and the reason
-    matched: list[str]  # the globs that fitted an id
+    skipped: list[tuple[int, str]]
+    matched: list[str]
     reused: bool = False
 
 
 @dataclass
 class SpoolJob:
-    """Running it again returns the saved outcome, which is how finished work survives a crash.
+    """A picklable job that reads some tasks and writes their episodes to a spool in `folder`.
 
-    With no folder it writes nothing, and its outcome only describes the episodes.
+    Running it again returns the saved outcome, which is how finished work survives a crash. If
+    `folder` is None it writes nothing, and its outcome only describes the episodes.
     """
 
     tasks: Sequence[Task]
@@ -48,25 +74,27 @@ class SpoolJob:
     folder: Path | None = None
 
     def __call__(self, tick: Callable[[int], None] = lambda steps: None) -> Outcome:
-        """`tick` is told the steps so far, and raises if the job is to stop."""
+        """Run the job, or load its outcome if an earlier run finished it.
+
+        `tick` is called regularly with the number of steps read so far, and raises to stop the job.
+        """
         folder = self.folder
         if folder is not None:
-            if saved := _saved(folder):
+            if saved := _load_outcome(folder):
                 return saved
             with disk.writing(folder):
                 folder.mkdir(exist_ok=True)
-        notes, skipped = Notes(), []
+        notes = Notes()
+        skipped = []
         with closing(Spool(folder, self.codecs)) as spool:
             for number, event in self._spool(spool, tick):
                 if isinstance(event, Note):
                     notes.add(event)
-                elif self.skip_bad:
-                    skipped.append((number, event.reason))
                 else:
-                    raise BadReplayError(event.reason)
-            outcome = Outcome(
-                spool.seal(), list(notes), skipped, sorted(self.options.matched.copy())
-            )
+                    skipped.append((number, event.reason))
+            # The set is copied first, because jobs in other threads may be adding to it.
+            matched = sorted(self.options.matched.copy())
+            outcome = Outcome(spool.seal(), list(notes), skipped, matched)
         if folder is not None:
             # Nothing is synced: after a power cut the checksum fails, and the work is done again.
             header = json.dumps([spool.checksum, outcome.notes, skipped, outcome.matched])
@@ -75,56 +103,88 @@ class SpoolJob:
         return outcome
 
     def _spool(self, spool: Spool, tick: Callable[[int], None]) -> Iterator[tuple[int, Note | Bad]]:
-        steps, due = 0, time.monotonic() + _TICK_SECONDS
+        """Write every task's episodes, and yield its notes and skipped items with its position."""
+        steps = 0
+        next_tick = time.monotonic() + _TICK_SECONDS
         for number, task in enumerate(self.tasks):
-            begun: dict[str, OpenEpisode | None] = {}  # None for an episode that was refused
-            for event in events(task, self.options, self.merger):
-                if time.monotonic() > due:  # before writing, as reading may have taken long
-                    tick(steps)
-                    due = time.monotonic() + _TICK_SECONDS
-                if isinstance(event, Steps | End):
-                    try:
-                        steps += _store(spool, begun, event, number)
-                    except ArgumentError as error:
-                        where = f"{task.files[0]}, episode {event.episode!r}"
-                        reason = bad(where, error.cause, "Fix the file, or choose other --fields")
-                        event = Bad(str(reason), [event.episode])
-                if isinstance(event, Bad):
-                    for name in event.episodes:
-                        if episode := begun.get(name):
-                            spool.discard(episode)
-                        begun[name] = None
-                if isinstance(event, Note | Bad):
-                    yield number, event
+            open_episodes: dict[str, OpenEpisode | None] = {}  # None marks a rejected episode
+            has_finished_episode = False
+            # Without `closing`, an error's traceback would keep the format's files open.
+            with closing(events(task, self.options, self.merger)) as stream:
+                for event in stream:
+                    # Tick before writing, in case the job was cancelled during a slow read.
+                    if time.monotonic() > next_tick:
+                        tick(steps)
+                        next_tick = time.monotonic() + _TICK_SECONDS
+                    if isinstance(event, Steps | End):
+                        try:
+                            steps += _add_to_spool(spool, open_episodes, event, number)
+                        except ArgumentError as error:
+                            event = _unstorable(task, event.episode, error)
+                    if isinstance(event, End):
+                        has_finished_episode = True
+                    elif isinstance(event, Bad):
+                        if not self.skip_bad:
+                            if has_finished_episode or _has_other_episode(stream, event):
+                                raise BadEpisodeError(event.reason)
+                            raise BadReplayError(event.reason)
+                        for name in event.episodes:
+                            if episode := open_episodes.get(name):
+                                spool.discard(episode)
+                            open_episodes[name] = None
+                        yield number, event
+                    elif isinstance(event, Note):
+                        yield number, event
 
 
-def _store(
-    spool: Spool, begun: dict[str, OpenEpisode | None], event: Steps | End, task: int
+def _unstorable(task: Task, episode: str, error: ArgumentError) -> Bad:
+    """Return the `Bad` event for an episode whose values the spool refused."""
+    where = f"{task.files[0]}, episode {short_repr(episode)}"
+    remedy = "Fix the file, or use --fields to leave out the field that is at fault"
+    return Bad(str(bad(where, error.cause, remedy)), [episode])
+
+
+def _has_other_episode(stream: Iterator[Event], failure: Bad) -> bool:
+    """Return whether a task goes on, soon after a failure, with another episode's valid steps."""
+    # The failure is what the user must hear about, so a later error may not replace it.
+    with suppress(ReplayError, SchemaChanged):
+        for event in itertools.islice(stream, _LOOK_AHEAD_EVENTS):
+            if isinstance(event, Steps) and event.episode not in failure.episodes:
+                schema_of(event.fields)  # raises if these steps cannot be stored either
+                return True
+    return False
+
+
+def _add_to_spool(
+    spool: Spool, open_episodes: dict[str, OpenEpisode | None], event: Steps | End, task: int
 ) -> int:
-    """Hand an event to the spool. Returns how many steps it held."""
-    episode = begun.get(event.episode)
-    if episode is None and event.episode in begun:
+    """Add steps to an episode in the spool, or end it. Return the number of steps added."""
+    episode = open_episodes.get(event.episode)
+    if episode is None and event.episode in open_episodes:
         return 0
     if isinstance(event, Steps):
         before = episode.length if episode else 0
-        begun[event.episode] = episode = spool.add(episode, event.fields)
+        episode = spool.add(episode, event.fields)
+        open_episodes[event.episode] = episode
         return episode.length - before
     if episode is not None:
         metadata = metadata_text(event.metadata)
         ending = ending_of(event.terminated, event.truncated)
-        settled = spool.finalize(episode, event.final)
-        spool.finish(settled, event.episode, ending, metadata, task)
-        del begun[event.episode]
+        finalized = spool.finalize(episode, event.final)
+        spool.finish(finalized, event.episode, ending, metadata, task)
+        del open_episodes[event.episode]
     return 0
 
 
-def _saved(folder: Path) -> Outcome | None:
+def _load_outcome(folder: Path) -> Outcome | None:
+    """Return the outcome that an earlier run saved, or None if it or its spool is not intact."""
     try:
         header, _, body = (folder / OUTCOME).read_text("utf-8").partition("\n")
         expected, notes, skipped, matched = json.loads(header)
-        spooled, checksum = Spooled.from_json(body), 0
+        spooled = Spooled.from_json(body)
         if any(Path(path).parent != folder for path in spooled.files):
             return None  # the work folder was moved
+        checksum = 0
         for path in spooled.files:
             with open(path, "rb") as file:
                 while data := file.read(1 << 20):
@@ -133,4 +193,6 @@ def _saved(folder: Path) -> Outcome | None:
         return None
     if checksum != expected:
         return None
-    return Outcome(spooled, [Note(*n) for n in notes], list(map(tuple, skipped)), matched, True)
+    return Outcome(
+        spooled, list(map(note_from_json, notes)), list(map(tuple, skipped)), matched, reused=True
+    )

@@ -1,4 +1,10 @@
-"""Listing a conversion's work before any of it is done."""
+"""Planning a conversion: detecting each source's format, and listing the work to do.
+
+The work is a list of tasks. A task reads one file, or one part of a dataset. Each task gets a
+fingerprint, a hash of its files' identities and of the options that affect its result. Stores and
+checkpoints record fingerprints, which is how an append or a resumed run recognises finished work.
+`convert`, `inspect` and `verify` all start with `make_plan`.
+"""
 
 import hashlib
 from collections import Counter, defaultdict
@@ -16,22 +22,28 @@ from replaytool.sources.base import FLAGS, Format, Note, Options, Task
 from replaytool.sources.detection import Detected, detect
 from replaytool.sources.formats import store
 from replaytool.sources.registry import all_formats
+from replaytool.wording import short_repr
 
+# A path, or the episode index of an open store, which may be a subset of that store.
 SourceInput: TypeAlias = Path | EpisodeIndex
 
-RECALLED = ("map", "dtypes", "time_axis")  # the options that an append takes from the store
+# The options that an append takes from the store's history, so that the user need not repeat them.
+INHERITED_OPTIONS = ("map", "dtypes", "time_axis")
 _GROUP_BYTES = 256 << 10
 _GROUP_TASKS = 128
+_MAX_SUGGESTED_COMMANDS = 20
 
 
 class Source(NamedTuple):
+    """A source and its format. `is_subset` is true if it was given as an open store."""
+
     path: Path
     format: Format
     is_subset: bool = False
 
 
 class PlannedTask(NamedTuple):
-    """A task, the number of its source, and a hash that changes if its result could."""
+    """A task, its source's position in the plan, and a hash that changes if its result could."""
 
     task: Task
     source: int
@@ -39,46 +51,59 @@ class PlannedTask(NamedTuple):
 
     @property
     def input_bytes(self) -> int:
+        """The number of bytes that the task reads."""
         return self.task.nbytes or sum(file.size for file in self.task.files)
 
 
 @dataclass
 class Plan:
+    """The sources of a conversion, their tasks in order, and the notes from finding them."""
+
     sources: list[Source]
     tasks: list[PlannedTask]
     notes: list[Note]
 
     @property
     def optional(self) -> tuple[str, ...]:
-        """The groups of fields that every source's format lets episodes lack."""
+        """The groups of fields, such as `info`, that every source's format lets episodes lack."""
         groups = [set(source.format.optional) for source in self.sources]
         return tuple(sorted(set.intersection(*groups)))
 
     @property
     def jpeg_fields(self) -> frozenset[str]:
-        """Those that every source has as JPEG by its user's choice, so that they stay so."""
-        each = [planned.task.jpeg_fields for planned in self.tasks if not planned.task.problem]
-        return frozenset.intersection(*each) if each else frozenset()
+        """The fields that every source already stores as JPEG by choice, and that stay JPEG."""
+        per_task = [planned.task.jpeg_fields for planned in self.tasks if not planned.task.problem]
+        return frozenset.intersection(*per_task) if per_task else frozenset()
 
     def description(
         self, options: Options, earlier: Description | None
     ) -> tuple[Description, list[str]]:
-        """What holds for all its tasks and any earlier episodes, and what does not."""
-        stated = {
-            id(p.task.description): p.task.description for p in self.tasks if not p.task.problem
+        """Return the metadata that all episodes share, and the names of the items that differ.
+
+        `earlier` describes the episodes that the store already has, if this is an append.
+        """
+        # Many tasks usually share one object, which needs to be compared only once.
+        distinct = {
+            id(planned.task.description): planned.task.description
+            for planned in self.tasks
+            if not planned.task.problem
         }
-        every = [
-            Description(each.metadata, {renamed(k, options.map): v for k, v in each.names.items()})
-            for each in stated.values()
-        ]
-        return common_description(every if earlier is None else [earlier, *every])
+        descriptions = [] if earlier is None else [earlier]
+        for description in distinct.values():
+            names = {
+                renamed(field, options.map): labels for field, labels in description.names.items()
+            }
+            descriptions.append(Description(description.metadata, names))
+        return common_description(descriptions)
 
     @property
     def any_jpeg_fields(self) -> set[str]:
+        """The fields that at least one source stores as JPEG by choice."""
         return {name for planned in self.tasks for name in planned.task.jpeg_fields}
 
 
 def path_of(source: SourceInput) -> Path:
+    """Return the path of a source, whether it was given as a path or as an open store."""
     return source if isinstance(source, Path) else source.snapshot.path
 
 
@@ -88,25 +113,34 @@ def make_plan(
     output: Path | None,
     given: Format | None = None,
 ) -> Plan:
+    """Detect each source's format, and list the tasks that may hold wanted episodes.
+
+    `output` is ignored if it is inside a source. `given` is a `Format` that the user passed in.
+    """
     formats, notes = all_formats(given)
     if options.format is not None and options.format not in formats:
-        told = "".join(f" {note.text}." for note in notes)
+        # The format may belong to a plug-in that failed to load, which the notes would say.
+        plugin_failures = "".join(f" {note.sentence()}" for note in notes)
         raise ArgumentError(
-            f"There is no format {options.format!r}. {did_you_mean(str(options.format), formats)} "
-            f"The formats are: {', '.join(formats)}.{told}"
+            f"There is no format {short_repr(options.format)}. "
+            f"{did_you_mean(str(options.format), formats)} "
+            f"The formats are: {', '.join(formats)}.{plugin_failures}"
         )
     plan = Plan([], [], notes)
     for number, source in enumerate(sources):
-        path, reading = path_of(source), options.before_renaming()
+        path = path_of(source)
+        format_options = options.before_renaming()
         if isinstance(source, EpisodeIndex):
-            detected = Detected(store.FORMAT, list(store.subset_tasks(source, reading)))
+            detected = Detected(store.FORMAT, list(store.subset_tasks(source, format_options)))
         else:
-            detected = detect(path, reading, formats, output)
+            detected = detect(path, format_options, formats, output)
         plan.sources.append(Source(path, detected.format, source is not path))
         plan.notes += detected.notes
         for task in detected.tasks:
             task.jpeg_fields = frozenset(renamed(name, options.map) for name in task.jpeg_fields)
-            episodes = task.episodes and list(filter(options.wants, task.episodes))
+            episodes = None  # unknown until the task is read
+            if task.episodes is not None:
+                episodes = list(filter(options.wants, task.episodes))
             if episodes is None or episodes:
                 fingerprint = _fingerprint(task, episodes, detected.format, options)
                 plan.tasks.append(PlannedTask(task, number, fingerprint))
@@ -116,11 +150,15 @@ def make_plan(
 def _fingerprint(
     task: Task, episodes: Sequence[str] | None, format: Format, options: Options
 ) -> str:
-    """Only what this format reads counts, so that new options leave old fingerprints true."""
+    """Return a hash of everything that decides a task's result.
+
+    Stores record these hashes, so what is hashed must never change. Only the options that this
+    format reads are included, which keeps old fingerprints valid when a new option is added.
+    """
     chosen = episodes or (options.include, options.exclude)
     shaping = bool(options.format), options.fields, options.resize
     read = [(flag, getattr(options, flag)) for flag in format.flags if flag != "time_axis"]
-    read += [(key, value) for key, value in options.to_json().items() if key in RECALLED]
+    read += [(key, value) for key, value in options.to_json().items() if key in INHERITED_OPTIONS]
     read += [pair for pair in options.switches if pair[0] in format.options]
     files = [(str(file), file.stamp) for file in task.files]
     return joint_hash(
@@ -129,34 +167,44 @@ def _fingerprint(
 
 
 def joint_hash(texts: Iterable[str]) -> str:
+    """Return one short hexadecimal hash of a sequence of strings."""
     return hashlib.blake2b(ascii(list(texts)).encode(), digest_size=12).hexdigest()
 
 
 def check_options(plan: Plan, options: Options) -> None:
-    """Refuse an option that no format of the plan has, and warn of a flag that none reads."""
+    """Refuse an `--option` that no format in the plan has, and warn of flags that none reads."""
     formats = {source.format.name: source.format for source in plan.sources}
-    known = {name: values for each in formats.values() for name, values in each.options.items()}
-    whose = " and ".join(formats)
+    known = {name: values for format in formats.values() for name, values in format.options.items()}
+    format_names = " and ".join(formats)
     for name, value in options.switches:
         if name not in known:
-            remedy = f"Its options are: {', '.join(known)}" if known else "It has none"
-            raise ArgumentError(f"The format {whose} has no option {name!r}", remedy=remedy)
+            if known:
+                remedy = f"Their options are: {', '.join(known)}"
+            else:
+                remedy = "They have no options at all, so remove --option"
+            raise ArgumentError(
+                f"{format_names} replays have no option {short_repr(name)}", remedy=remedy
+            )
         if known[name] and value not in known[name]:
             remedy = f"Choose one of: {', '.join(known[name])}"
-            raise ArgumentError(f"The option {name} is {value!r}", remedy=remedy)
-    read = {flag for each in formats.values() for flag in each.flags}
+            raise ArgumentError(f"--option {name} cannot be {short_repr(value)}", remedy=remedy)
+    used_flags = {flag for format in formats.values() for flag in format.flags}
     for flag in FLAGS:
-        if flag not in read and getattr(options, flag) != getattr(Options, flag):
-            text = f"--{flag.replace('_', '-')} has no effect on {whose} replays"
-            plan.notes.append(Note(text, warning=True))
+        if flag not in used_flags and getattr(options, flag) != getattr(Options, flag):
+            text = (
+                f"--{flag.replace('_', '-')} has no effect on {format_names} replays, so it was "
+                "ignored. You can leave it out"
+            )
+            plan.notes.append(Note(text, warning=True, code="ignored-flag"))
 
 
 def check_environments(plan: Plan) -> None:
-    """Refuse environments that cannot share a store, and say how to convert each."""
+    """Refuse a plan whose environments have different fields, with a command to convert each."""
     votes: dict[tuple[int, str], Counter[frozenset[str]]] = defaultdict(Counter)
     for task, source, _ in plan.tasks:
         if task.environment is not None:
             votes[source, task.environment][task.field_names] += 1
+    # Each environment's most common fields count, so that one odd file does not stop the run.
     if len({counts.most_common(1)[0][0] for counts in votes.values()}) < 2:
         return
     commands = [
@@ -166,14 +214,20 @@ def check_environments(plan: Plan) -> None:
         )
         for source, name in votes
     ]
+    if len(commands) > _MAX_SUGGESTED_COMMANDS:
+        others = len(commands) - _MAX_SUGGESTED_COMMANDS
+        commands[_MAX_SUGGESTED_COMMANDS:] = [f"and likewise for {others:,} more"]
     raise ReplayError(
         f"{plan.sources[0].path}: its environments have different fields, so they cannot share "
-        "a store. Convert each by itself:\n  " + "\n  ".join(commands)
+        "a store. Convert each one separately:\n  " + "\n  ".join(commands)
     )
 
 
 def grouped(tasks: Sequence[PlannedTask]) -> Iterator[list[PlannedTask]]:
-    """Runs of tasks that are worth sending to a worker. They do not depend on the workers."""
+    """Yield consecutive tasks in groups that are large enough to be worth sending to a worker.
+
+    The groups do not depend on the number of workers, so a resumed run can reuse finished jobs.
+    """
     group: list[PlannedTask] = []
     size = 0
     for planned in tasks:
@@ -181,6 +235,7 @@ def grouped(tasks: Sequence[PlannedTask]) -> Iterator[list[PlannedTask]]:
         size += planned.input_bytes
         if size >= _GROUP_BYTES or len(group) >= _GROUP_TASKS:
             yield group
-            group, size = [], 0
+            group = []
+            size = 0
     if group:
         yield group

@@ -1,8 +1,8 @@
-"""Worker processes that cannot outlive their parent.
+"""A pool of local worker processes that cannot outlive their parent.
 
-`ProcessPoolExecutor` would leave a resource tracker running, import the user's script again in
-every worker, and keep its workers after the parent is killed. Forking is no way out either: it
-hangs once FFmpeg has run.
+`workers` uses it when `jobs` is more than 1. The standard `ProcessPoolExecutor` is unsuitable: it
+would leave a resource tracker running, import the user's script again in every worker, and keep its
+workers after the parent is killed. Forking is unsuitable too, because it hangs once FFmpeg has run.
 """
 
 import os
@@ -25,21 +25,21 @@ from replaytool.versions import add_note
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_START = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
+_WORKER_SCRIPT = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
 
 
 class Pool(Executor):
-    """Fresh interpreters, each driven over its pipes by one thread."""
+    """An executor of new Python processes, each driven through its pipes by one thread."""
 
     def __init__(self, size: int) -> None:
         self._threads = ThreadPoolExecutor(size)
         self._workers: list[subprocess.Popen[bytes]] = []
         self._idle: queue.SimpleQueue[subprocess.Popen[bytes]] = queue.SimpleQueue()
-        # One worker for each core leaves none for a linear algebra library's threads.
+        # There is a worker for each core, so extra linear algebra threads would only compete.
         environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
         for _ in range(size):
             worker = subprocess.Popen(
-                [sys.executable, "-c", _START, *sys.path],
+                [sys.executable, "-c", _WORKER_SCRIPT, *sys.path],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 env=environment,
@@ -52,7 +52,8 @@ class Pool(Executor):
         return self._threads.submit(self._call, (fn, args, kwargs))
 
     def _call(self, call: Any) -> Any:
-        # A format that the user's script defines cannot be imported, so it goes by value.
+        """Send a call to an idle worker, and return its result or raise its exception."""
+        # Workers cannot import a format from the user's script, so cloudpickle sends its code.
         message = cloudpickle.dumps(call)
         worker = self._idle.get()
         assert worker.stdin and worker.stdout
@@ -69,23 +70,28 @@ class Pool(Executor):
         return value
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        """Stop at once. Workers only ever write scratch files, so killing them is safe."""
+        """Kill the workers at once, which is safe because they write only scratch files."""
         self._threads.shutdown(wait=False, cancel_futures=True)
         for worker in self._workers:
             worker.kill()
         self._threads.shutdown()
         for worker in self._workers:
+            # Leaving a `Popen` block closes its pipes, which can fail once the process is dead.
             with suppress(OSError), worker:
                 pass
             worker.wait()
 
 
 def serve() -> None:
-    """A worker's life. It ends when its parent's pipe closes, even in the middle of a call."""
-    requests, results = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    """Run the main loop of a worker process: receive a call, run it, and send back the result.
+
+    The process exits as soon as the pipe from its parent closes, even in the middle of a call.
+    """
+    requests = os.fdopen(os.dup(0), "rb")
+    results = os.fdopen(os.dup(1), "wb")
     # On Windows, loading a library hangs while a thread waits on standard input.
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)  # whatever a library prints must not land among the results
+    os.dup2(2, 1)  # whatever a library prints must not get mixed into the results
     calls: queue.SimpleQueue[bytes] = queue.SimpleQueue()
 
     def listen() -> None:
@@ -106,4 +112,4 @@ def serve() -> None:
         with suppress(OSError):
             pickle.dump(result, results)
             results.flush()
-        del result
+        del result  # frees its memory while the worker waits

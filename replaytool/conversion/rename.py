@@ -1,4 +1,9 @@
-"""`--map` as a renaming of fields, and `--dtype`."""
+"""Renaming fields for `--map`, and casting them for `--dtype`, while a task is read.
+
+`--map` has two meanings. For files of plain arrays it says what each array is, and the format
+applies it itself. For a library's format or a store it only renames fields, which is done here.
+`--dtype` is applied here for every format, after the renaming. `transforms` calls `mapped`.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -9,98 +14,132 @@ from replaytool.errors import ArgumentError, did_you_mean
 from replaytool.fields import Coded, is_observation, is_under
 from replaytool.schema import Values
 from replaytool.sources.base import End, Event, Note, Options, Steps, Task
+from replaytool.wording import list_some, short_repr
 
+# These --map targets say how to find episodes in plain arrays. They are not names of fields.
 _ROLES = ("next_observation", "terminated", "truncated", "done", "episode", "is_first")
 
 
 def renamed(name: str, pairs: Sequence[tuple[str, str]]) -> str:
-    """The longest source that fits counts."""
-    fitting = [(len(source), target) for target, source in pairs if is_under(name, source)]
-    length, target = max(fitting, default=(0, ""))
+    """Return a field's name after applying the (new, old) pairs of `--map`.
+
+    An old name may be a group of fields. If several match, the longest wins.
+    """
+    matches = [(len(source), target) for target, source in pairs if is_under(name, source)]
+    length, target = max(matches, default=(0, ""))
     return target + name[length:]
 
 
 def mapped(stream: Iterator[Event], task: Task, options: Options) -> Iterator[Event]:
-    pairs, where = () if task.is_mapped else options.map, task.files[0]
+    """Yield a task's events with their fields renamed and cast, and notes that say so."""
+    pairs = () if task.is_mapped else options.map
+    where = task.files[0]
     if not pairs and not options.dtypes:
         yield from stream
         return
     checked: set[tuple[str, ...]] = set()
-    has_new_observation = any(is_observation(new) > is_observation(old) for new, old in pairs)
+    # A field that becomes an observation has no final value, and a partial final observation
+    # cannot be stored.
+    has_new_observation = any(is_observation(new) and not is_observation(old) for new, old in pairs)
     for event in stream:
         if isinstance(event, Steps):
             if tuple(event.fields) not in checked:
                 checked.add(tuple(event.fields))
-                yield from _checked(list(event.fields), pairs, options, where)
-            event = Steps(event.episode, _changed(event.fields, pairs, options, where))
+                yield from _check_names(list(event.fields), pairs, options, where)
+            event = Steps(event.episode, _rename_and_cast(event.fields, pairs, options, where))
         elif isinstance(event, End) and event.final:
-            final = _changed(event.final, pairs, options, where)
+            final = _rename_and_cast(event.final, pairs, options, where)
             final = {name: row for name, row in final.items() if is_observation(name)}
             event = event._replace(final=final if final and not has_new_observation else None)
         yield event
 
 
-def _checked(
+def _check_names(
     names: list[str], pairs: Sequence[tuple[str, str]], options: Options, where: object
 ) -> Iterator[Note]:
-    results = [renamed(name, pairs) for name in names]
-
-    def lacking(option: str, name: str, known: list[str]) -> ArgumentError:
-        remedy = f"{did_you_mean(name, known)} The fields are: {', '.join(known)}"
-        return ArgumentError(f"{where}: has no field {name!r} for {option}", remedy=remedy.strip())
-
+    """Raise if `--map` or `--dtype` does not suit these fields, and yield notes on what they do."""
+    new_names = [renamed(name, pairs) for name in names]
     for target, source in pairs:
         if target.partition("/")[0] in _ROLES:
-            cause = f"{where}: is in a known format, where --map renames and cannot set {target}"
             raise ArgumentError(
-                cause, remedy="Pass --format with its container, such as npz or hdf5"
+                f"{where}: the file is in a known format, for which --map can only rename fields "
+                f"and cannot set {short_repr(target)}",
+                remedy="Remove that --map. Or, to read the file as plain arrays, pass --format "
+                "with its file type, such as npz or hdf5",
             )
         if any(is_under(name, source) for name in names):
-            yield Note(f"{source!r} was renamed to {target!r}")
+            text = f"{short_repr(source)} was renamed to {short_repr(target)}"
+            yield Note(text, code="renamed-field", detail=True)
         elif any(is_under(name, target) for name in names):
             yield Note(
-                f"Some replays have no {source!r}, and have {target!r} already", warning=True
+                f"Some replays have no {short_repr(source)} to rename, and already have "
+                f"{short_repr(target)}, which was kept. Check that both names mean the same data",
+                warning=True,
+                code="already-renamed",
             )
         else:
-            raise lacking("--map", source, names)
-    for old, new in zip(names, results, strict=True):
-        if results.count(new) > 1:
+            raise _no_such_field(where, "--map", source, names)
+    for old, new in zip(names, new_names, strict=True):
+        if new_names.count(new) > 1:
             raise ArgumentError(
-                f"{where}: --map gives two fields the name {new!r}", remedy="Rename the other too"
+                f"{where}: --map gives two fields the name {short_repr(new)}",
+                remedy="Choose another name, or rename the other field too",
             )
         if is_observation(new) and not is_observation(old):
-            yield Note(f"Final observations were dropped, as {old!r} has none", warning=True)
+            yield Note(
+                f"Final observations were dropped, because --map made {short_repr(old)} an "
+                "observation and it has no value after the last step. To keep them, remove that "
+                "--map",
+                warning=True,
+                code="map-dropped-final-observations",
+            )
     for name, dtype in options.dtypes:
-        if not any(is_under(each, name) for each in results):
-            raise lacking("--dtype", name, results)
-        yield Note(f"{name!r} is stored as {dtype}, as asked")
+        if not any(is_under(field, name) for field in new_names):
+            raise _no_such_field(where, "--dtype", name, new_names)
+        text = f"{short_repr(name)} is stored as {dtype}, as --dtype asked"
+        yield Note(text, code="cast-field", detail=True)
 
 
-def _changed(
+def _no_such_field(where: object, flag: str, name: str, fields: list[str]) -> ArgumentError:
+    listed = list_some([short_repr(field) for field in fields], 20)
+    remedy = f"{did_you_mean(name, fields)} The fields are: {listed}"
+    return ArgumentError(
+        f"{where}: there is no field {short_repr(name)} for {flag}", remedy=remedy.strip()
+    )
+
+
+def _rename_and_cast(
     block: Mapping[str, Values], pairs: Sequence[tuple[str, str]], options: Options, where: object
 ) -> dict[str, Values]:
+    """Return a block under its new names and dtypes. The most specific `--dtype` wins."""
     result = {renamed(name, pairs): values for name, values in block.items()}
     for name, values in result.items():
-        asked = [(len(group), dtype) for group, dtype in options.dtypes if is_under(name, group)]
-        if asked:
-            result[name] = _cast(values, np.dtype(max(asked)[1]), f"{where}: {name!r}")
+        matches = [(len(group), dtype) for group, dtype in options.dtypes if is_under(name, group)]
+        if matches:
+            result[name] = _cast(values, np.dtype(max(matches)[1]), f"{where}: {short_repr(name)}")
     return result
 
 
 def _cast(values: Values, dtype: np.dtype[np.generic], what: str) -> Values:
-    """Floats may be rounded. No other value may change."""
+    """Return the values as `dtype`, or raise an error that starts with `what`.
+
+    A cast to a float dtype may round values, but not overflow. Any other cast must be exact.
+    """
     if isinstance(values, Coded) or values.dtype.kind not in "biuf":
-        raise ArgumentError(f"{what} does not hold real numbers", remedy="Leave it out of --dtype")
+        raise ArgumentError(
+            f"{what} does not hold real numbers, so it cannot be cast to {dtype}",
+            remedy="Leave this field out of --dtype",
+        )
     if values.dtype == dtype:
         return values
-    given = np.asarray(values)
+    original = np.asarray(values)
     if dtype.kind == "f":
         with np.errstate(all="ignore"):
-            cast = given.astype(dtype)
-        changed = np.isinf(cast) & np.isfinite(given)
+            cast = original.astype(dtype)
+        changed = np.isinf(cast) & np.isfinite(original)
     else:
-        cast, changed = cast_and_compare(given, dtype)
+        cast, changed = cast_and_compare(original, dtype)
     if changed.any():
-        cause = f"{what} holds {given[changed][0]}, which {dtype} cannot"
-        raise ArgumentError(cause, remedy="Choose another --dtype")
+        cause = f"{what} holds {original[changed][0]}, which {dtype} cannot represent"
+        raise ArgumentError(cause, remedy="Give --dtype a type that can hold this value")
     return cast

@@ -1,4 +1,9 @@
-"""Everything that the user asked of a conversion, checked."""
+"""Checking the arguments of `convert`, and holding them as a `Request`.
+
+The functions here turn the flexible forms that users may pass, such as one name or a list of names,
+into the fixed forms that the rest of a conversion uses. `inspect`, `verify`, `export` and the
+command line share some of them.
+"""
 
 import os
 import re
@@ -13,7 +18,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from replaytool.arguments import Names, as_names, as_path, integer
-from replaytool.conversion.plan import RECALLED, SourceInput, path_of
+from replaytool.conversion.plan import INHERITED_OPTIONS, SourceInput, path_of
 from replaytool.conversion.report import Estimate, Progress
 from replaytool.errors import ArgumentError, ArgumentTypeError
 from replaytool.layout.history import contributions
@@ -24,16 +29,21 @@ from replaytool.reader.store import Store
 from replaytool.schema import DTYPES
 from replaytool.sources.base import SPLIT_RULES, Format, Options
 from replaytool.store.codec_selection import Codecs
+from replaytool.wording import short_repr
 
 Sources: TypeAlias = str | os.PathLike[str] | Store | Iterable[str | os.PathLike[str] | Store]
 
-# NumPy 1 on Windows takes these for 32 bits.
+# NumPy 1 on Windows would give these 32 bits, and a store must not depend on the system.
 _DEFAULT_INTEGERS = {int: "int64", "int": "int64", "int_": "int64", "uint": "uint64"}
 
 
 @dataclass(frozen=True)
 class Request:
-    """`format` is the user's own, if one was given. `options` has its name."""
+    """The checked arguments of one call to `convert`.
+
+    `given` holds the sources. `format` is set only if the user passed a `Format` object; a format's
+    name is in `options`.
+    """
 
     given: list[SourceInput]
     output: Path
@@ -52,48 +62,66 @@ class Request:
 
     @property
     def sources(self) -> list[Path]:
+        """The path of each source."""
         return list(map(path_of, self.given))
 
     def __post_init__(self) -> None:
-        if (rule := self.options.split_on) not in SPLIT_RULES:
-            raise ArgumentError(f"split_on is {rule!r}. Choose one of: {', '.join(SPLIT_RULES)}.")
+        if self.options.split_on not in SPLIT_RULES:
+            raise ArgumentError(
+                f"split_on cannot be {short_repr(self.options.split_on)}. "
+                f"Choose one of: {', '.join(SPLIT_RULES)}."
+            )
         if self.executor is not None and not hasattr(self.executor, "submit"):
             raise ArgumentTypeError(
-                f"{self.executor!r} is not an executor. For a count, pass jobs."
+                f"executor must be a concurrent.futures.Executor, not {short_repr(self.executor)}. "
+                "To set the number of workers, pass jobs instead."
             )
         if self.executor is not None and self.scheduler is not None:
-            raise ArgumentError("An executor and a scheduler exclude each other. Pass one.")
+            raise ArgumentError("executor and scheduler cannot be used together. Pass only one.")
         for path in self.sources:
             if path.resolve().is_relative_to(self.output):
                 raise ArgumentError(
-                    f"{self.output}: the output is, or holds, the input {path}. Choose another."
+                    f"{self.output}: the output is the same as the source {path}, or contains it. "
+                    "Choose another output path."
                 )
 
 
 def sources_of(sources: Sources) -> list[SourceInput]:
+    """Return one source or several as a list of absolute paths and open stores, without repeats."""
     if not isinstance(sources, str | os.PathLike | Store | Iterable):
-        raise ArgumentTypeError(f"Expected a path, a store or a list of them, not {sources!r}.")
-    several = [sources] if isinstance(sources, str | os.PathLike | Store) else list(sources)
-    if not several:
-        raise ArgumentError("There is no source. Give at least one folder, archive or file.")
-    given = (
-        index_of(each) if isinstance(each, Store) else Path(os.path.abspath(as_path(each)))
-        for each in several
+        raise ArgumentTypeError(
+            f"A source must be a path, a store or a list of them, not {short_repr(sources)}."
+        )
+    items = [sources] if isinstance(sources, str | os.PathLike | Store) else list(sources)
+    if not items:
+        raise ArgumentError(
+            "The list of sources is empty. Give at least one folder, archive or file."
+        )
+    inputs = (
+        index_of(item) if isinstance(item, Store) else Path(os.path.abspath(as_path(item)))
+        for item in items
     )
-    return list(dict.fromkeys(given))
+    return list(dict.fromkeys(inputs))
 
 
 def parse_size(size: Sequence[int] | str) -> tuple[int, int]:
-    """A height and width, given as a pair or as "HxW"."""
-    if isinstance(size, str) and (match := re.fullmatch(r"\s*(\d+)\s*[xX]\s*(\d+)\s*", size)):
+    """Return the height and width for `resize`, given as a pair or as text such as "64x96"."""
+    match = re.fullmatch(r"\s*(\d+)\s*[xX]\s*(\d+)\s*", size) if isinstance(size, str) else None
+    if match:
         size = int(match[1]), int(match[2])
     if not isinstance(size, tuple | list) or len(size) != 2:
-        raise ArgumentError(f"{size!r} is not a size. Give the height and width, like 128x128.")
+        raise ArgumentError(
+            f"{short_repr(size)} is not a size to resize to. Give a height and a width, "
+            "such as 128x128."
+        )
     return integer("height", size[0], 1, 16384), integer("width", size[1], 1, 16384)
 
 
 def selection(argument: str, names: Names | None) -> tuple[str, ...]:
-    """An empty list chooses nothing, so it must not pass for no choice at all."""
+    """Return the names that an argument selects, or an empty tuple if it is None, which means all.
+
+    An empty list is refused, because it would select nothing and yet be treated as all.
+    """
     chosen = () if names is None else tuple(as_names(argument, names))
     if names is not None and not chosen:
         raise ArgumentError(f"{argument} is empty. Name at least one, or pass None for all.")
@@ -101,44 +129,72 @@ def selection(argument: str, names: Names | None) -> tuple[str, ...]:
 
 
 def pairs(argument: str, given: Mapping[str, object] | None) -> tuple[tuple[str, str], ...]:
+    """Return a dict argument as sorted pairs of strings, which can be hashed and saved."""
     if not isinstance(given, Mapping | None):
-        raise ArgumentTypeError(f'{argument} takes a dict like {{"name": "value"}}, not {given!r}.')
+        raise ArgumentTypeError(
+            f'{argument} must be a dict such as {{"name": "value"}}, not {short_repr(given)}.'
+        )
     return tuple(sorted((str(name), str(value)) for name, value in (given or {}).items()))
 
 
 def map_pairs(given: Mapping[str, str | int | Sequence[str]] | None) -> tuple[tuple[str, str], ...]:
-    """Several sources may be a list, or be separated by commas."""
+    """Return `map` as sorted (target, source) pairs. A list of sources is joined with commas."""
     if isinstance(given, Mapping):
         given = {
-            k: ",".join(map(str, v)) if isinstance(v, list | tuple) else v for k, v in given.items()
+            target: ",".join(map(str, source)) if isinstance(source, list | tuple) else source
+            for target, source in given.items()
         }
-    for target, source in (found := pairs("map", given)):
+    result = pairs("map", given)
+    for target, source in result:
         if not source or not all(target.split("/")):
-            raise ArgumentError(f"--map {target}={source} lacks a name. Give TARGET=SOURCE.")
-    return found
+            raise ArgumentError(
+                f"--map {short_repr(f'{target}={source}')} has an empty name. "
+                "Write it as TARGET=SOURCE, such as observation=obs."
+            )
+    return result
 
 
 def dtype_pairs(given: Mapping[str, DTypeLike] | None) -> tuple[tuple[str, str], ...]:
-    def name_of(dtype: Any) -> str:
-        with suppress(TypeError, ValueError, SyntaxError):
-            name = np.dtype(_DEFAULT_INTEGERS.get(dtype, dtype)).name
-            if name in DTYPES and "complex" not in name:
-                return str(name)
-        raise ArgumentError(f"{dtype!r} is not a dtype of real numbers. Give one like float32.")
-
-    is_dict = isinstance(given, Mapping)
-    return pairs("dtype", {k: name_of(v) for k, v in given.items()} if is_dict and given else given)
+    """Return `dtype` as sorted pairs of a field and NumPy's name for its dtype."""
+    if isinstance(given, Mapping):
+        given = {field: _dtype_name(field, dtype) for field, dtype in given.items()}
+    return pairs("dtype", given)
 
 
-def recalling(options: Options, store: Path, sources: Sequence[Path]) -> Options:
-    """An append reads as the store's last conversion of these sources did, or else its last."""
+def _dtype_name(field: str, dtype: Any) -> str:
+    with suppress(TypeError, ValueError, SyntaxError):
+        name = np.dtype(_DEFAULT_INTEGERS.get(dtype, dtype)).name
+        if name in DTYPES and "complex" not in name:
+            return str(name)
+    raise ArgumentError(
+        f"--dtype gives {short_repr(field)} the type {short_repr(dtype)}, which is not a dtype of "
+        "real numbers. Give one such as float32, int16 or bool."
+    )
+
+
+def with_recorded_options(options: Options, store: Path, sources: Sequence[Path]) -> Options:
+    """Return an append's options, with `map`, `dtypes` and `time_axis` filled in from the store.
+
+    They come from the store's last conversion of any of these sources or, if there was none, from
+    its last conversion. Values that the user gave take precedence.
+    """
     history = list(contributions(Tables(store, read_manifest(store))))
     if not history:
         return options
-    own = [each for each in history if each.path in sources]
-    earlier = Options.from_json((own or history)[-1].options)
-    for key in ("map", "dtypes") if own else ():  # new pairs add to those of these very sources
-        merged = dict(getattr(earlier, key)) | dict(getattr(options, key))
-        options = replace(options, **{key: tuple(sorted(merged.items()))})  # type: ignore[arg-type]
-    unset = [key for key in RECALLED if getattr(options, key) == getattr(Options, key)]
+    same_sources = [entry for entry in history if entry.path in sources]
+    earlier = Options.from_json((same_sources or history)[-1].options)
+    if same_sources:
+        # The earlier pairs still apply to these sources, so new pairs are added to them.
+        options = replace(
+            options,
+            map=_merged(earlier.map, options.map),
+            dtypes=_merged(earlier.dtypes, options.dtypes),
+        )
+    unset = [key for key in INHERITED_OPTIONS if getattr(options, key) == getattr(Options, key)]
     return replace(options, **{key: getattr(earlier, key) for key in unset})
+
+
+def _merged(
+    earlier: Iterable[tuple[str, str]], later: Iterable[tuple[str, str]]
+) -> tuple[tuple[str, str], ...]:
+    return tuple(sorted((dict(earlier) | dict(later)).items()))

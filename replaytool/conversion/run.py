@@ -1,4 +1,9 @@
-"""`convert`: replays in, store out."""
+"""`convert`, the public function that turns recorded episodes into a store.
+
+This module checks the arguments, makes a plan, and runs the pipeline on it. It restarts the
+pipeline when episodes turn out to need a merged schema, and decides after a failure whether the
+work folder is worth keeping for a later run. The package's docstring describes the stages.
+"""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -9,6 +14,7 @@ from numpy.typing import DTypeLike
 
 from replaytool import interrupts
 from replaytool.arguments import Names, as_names, as_path, integer
+from replaytool.conversion.jobs import BadEpisodeError
 from replaytool.conversion.pipeline import Conversion
 from replaytool.conversion.plan import Plan, check_environments, check_options, make_plan
 from replaytool.conversion.report import Estimate, Progress, Report
@@ -19,24 +25,27 @@ from replaytool.conversion.request import (
     map_pairs,
     pairs,
     parse_size,
-    recalling,
     selection,
     sources_of,
+    with_recorded_options,
 )
-from replaytool.conversion.resume import afresh, begin
+from replaytool.conversion.resume import begin, fresh_state
 from replaytool.conversion.schema_merge import SchemaChanged
-from replaytool.conversion.schema_scan import surveyed
+from replaytool.conversion.schema_scan import scan_schemas
 from replaytool.conversion.workers import WorkerDiedError
 from replaytool.errors import BadReplayError, DiskError, ReplayError, reporting_path_errors
-from replaytool.layout.manifest import METADATA
+from replaytool.layout.manifest import FINGERPRINTS, METADATA, read_manifest
+from replaytool.layout.tables import Tables
 from replaytool.sources.base import Format, Note, Options
 from replaytool.sources.files import closing_archives
 from replaytool.store.codec_selection import CodecArgument, Codecs, Compress
 from replaytool.store.transaction import Transaction, check_output, work_folder
+from replaytool.wording import counted
 
-# After bad input, less work than this is cheaper to redo than to leave lying about.
+# After an error in the input, less work than this is deleted, because it is quick to redo.
 _WORTH_KEEPING_BYTES = 256 << 20
-_SURVEY_AT_RESTART = 3
+# This restart first scans all the sources, so that there is not one restart for every field.
+_SCAN_AT_RESTART = 3
 
 
 @interrupts.catch_interrupts()
@@ -72,18 +81,72 @@ def convert(
     on_progress: Callable[[Progress], None] = lambda progress: None,
     on_advice: Callable[[str], None] = lambda warning: None,
 ) -> Report:
-    """Convert one source, or a list of them, into a store. The arguments are the command's flags.
+    """Convert recorded episodes from one or more sources into a store.
 
-    A source is a path, or an open store, such as a subset from `Store.select`.
-    `output` holds a complete store or none. After a crash, the same call carries on from the
-    episodes already done. Work runs in this process, on `jobs` new ones, or on `executor`;
-    the arrays are the same either way. `format` may be a `Format` of your own. `on_advice` hears,
-    before the store is written, that it will be far larger than its source.
+    The output path never holds a partial store. If a conversion crashes or is interrupted, the same
+    call continues from the episodes that were already done. The arguments match the flags of
+    `replaytool convert`, so error messages may name `skip_bad` as `--skip-bad`.
+
+    Args:
+        source: A source, or a list of them. A source is the path of a folder, a .tar or .zip
+            archive, a file or a store. It can also be an open store, such as a subset from
+            `Store.select`.
+        output: The path of the store to write, usually ending in .zarr.
+        jobs: The number of worker processes. With 1, all work is done in this process. The arrays
+            are the same for any number, and on any executor.
+        include: A glob, or several. Only episodes whose id matches one are converted. A glob may
+            match the whole id, or consecutive parts of it between slashes.
+        exclude: A glob, or several. Episodes whose id matches one are left out.
+        fields: The fields to keep. A group, such as "observation", keeps every field under it. By
+            default all are kept.
+        resize: The size to give every image field, as `(height, width)` or as "HxW".
+        codec: How to store fields: "raw" (the default), "zstd", "jpeg" or "jpeg:QUALITY". On its
+            own, "zstd" applies to fields of at least 1 KiB a step, and "jpeg" to colour camera
+            images. To name the fields, pass `{field: codec}` or a list of "FIELD=CODEC".
+        compress: True is the same as `codec="zstd"`. Field names give Zstd to only those fields.
+        format: The name of the format to read, or a `Format` of your own. By default it is
+            detected.
+        options: Settings that belong to the source's format, as `{name: value}`.
+        map: What the arrays are, as `{target: source}`, such as `{"observation": "x,y"}`. The
+            target is a field, or one of "next_observation", "terminated", "truncated", "done",
+            "episode" and "is_first". For a library's format or a store, it renames fields, as
+            `{new: old}`.
+        time_axis: 0 if arrays are shaped (time, environment, ...), or 1 if they are shaped
+            (episode, time, ...). By default it is detected.
+        dtype: The dtypes to store fields or groups in, as `{field: dtype}`. Casting to a float may
+            round values; any other change of a value is an error.
+        skip_bad: Whether to skip unreadable files and invalid episodes, and list them in the
+            report, instead of raising an error.
+        overwrite: Whether to replace a store that exists at `output`.
+        append: Whether to add to the store at `output` the episodes that it lacks. The store is
+            created if there is none. Its recorded `map`, `dtype` and `time_axis` are reused.
+        dry_run: Whether to read and check everything, and estimate the size, without writing.
+        executor: A `concurrent.futures.Executor` to run the work on. Its workers must see the
+            sources and the output at the same paths.
+        scheduler: The address of a Dask scheduler to run the work on, instead of `executor`.
+        policy: For RLlib data with several agents, the id of the only policy to keep.
+        split_on: For D4RL and other flat arrays of steps, the flags that end an episode: "auto",
+            "both", "terminals", "timeouts" or "none".
+        max_episode_steps: The environment's time limit, for flat arrays that have no timeouts.
+        cursor: For VPT recordings, the path of a PNG cursor to draw on frames that show a menu.
+        on_estimate: Called with an `Estimate` of the size before the episodes are read, if the
+            sources declare their numbers of steps.
+        on_progress: Called repeatedly with a `Progress`, which has `steps` and `fraction`.
+        on_advice: Called early with the text of a warning, if an uncompressed store will be far
+            larger than its source. The report has the same warning.
+
+    Returns:
+        A `Report` of what was added, with the notes and warnings.
+
+    Raises:
+        ReplayError: If an argument is invalid, a source is missing or cannot be read, the output
+            exists, or the disk is too small. Where one applies, the error is also a built-in
+            exception such as `ValueError`, `FileNotFoundError` or `FileExistsError`.
     """
     if max_episode_steps is not None:
         max_episode_steps = integer("max_episode_steps", max_episode_steps, 1)
     codecs = Codecs.parse(codec, compress)
-    reading = Options(
+    read_options = Options(
         format=format.name if isinstance(format, Format) else format,
         include=selection("include", include),
         exclude=tuple(as_names("exclude", exclude or ())),
@@ -101,8 +164,8 @@ def convert(
     )
     request = Request(
         given=sources_of(source),
-        output=(target := as_path(output).resolve()),
-        options=reading,
+        output=as_path(output).resolve(),
+        options=read_options,
         format=format if isinstance(format, Format) else None,
         codecs=codecs,
         skip_bad=skip_bad,
@@ -115,38 +178,71 @@ def convert(
         on_progress=on_progress,
         on_advice=on_advice,
     )
+    target = request.output
+    # Fail early, unless there is a work folder: a crashed run may have published this very store.
     if dry_run or not target.name or not work_folder(target).exists():
-        check_output(target, overwrite, append)  # early, unless a crashed run may explain it
-    if append and (target / METADATA).exists():
-        request = replace(request, options=recalling(reading, target, request.sources))
-    try:
-        plan = _checked_plan(request)
-        if request.options != reading:
-            plan.notes.append(
-                Note("Read with the --map, --dtype or --time-axis that the store records")
-            )
-        return _carry_out(
-            plan, request, None if dry_run else Transaction(target, overwrite, append)
+        check_output(target, overwrite, append)
+    if _appends_to_a_store(request):
+        request = replace(
+            request, options=with_recorded_options(read_options, target, request.sources)
         )
+    plan = make_plan(request.given, request.options, target, request.format)
+    if request.options != read_options:
+        text = (
+            "The --map, --dtype or --time-axis of an earlier conversion into this store was reused"
+        )
+        plan.notes.append(Note(text, code="reused-options"))
+    try:
+        _check_plan(plan, request)
+        transaction = None if dry_run else Transaction(target, overwrite, append)
+        return _run_plan(plan, request, transaction)
     except BadReplayError as error:
-        hint = "" if skip_bad else " To convert the rest without it, pass --skip-bad."
-        raise BadReplayError(f"{error}{hint}") from error.__cause__
+        text = str(error)
+        if not skip_bad and _could_convert_the_rest(plan, request, error):
+            text += " To skip what is bad and convert the rest, pass --skip-bad."
+        raise BadReplayError(text) from error.__cause__
 
 
-def _checked_plan(request: Request) -> Plan:
-    plan = make_plan(request.given, request.options, request.output, request.format)
-    problems = [planned.task.problem for planned in plan.tasks if planned.task.problem]
+class _BrokenTaskError(BadReplayError):
+    """Planning found a task that cannot be read, before any task was run."""
+
+
+def _appends_to_a_store(request: Request) -> bool:
+    return request.append and (request.output / METADATA).exists()
+
+
+def _check_plan(plan: Plan, request: Request) -> None:
+    """Raise for any problem that is known before reading starts."""
     check_environments(plan)
+    problems = [planned.task.problem for planned in plan.tasks if planned.task.problem]
     if problems and not request.skip_bad:
-        more = f" {len(problems) - 1:,} more cannot be read either." * (len(problems) > 1)
-        raise BadReplayError(problems[0] + more)
+        text = problems[0]
+        if len(problems) > 1:
+            text += f" {counted(len(problems) - 1, 'more replay')} cannot be read either."
+        raise _BrokenTaskError(text)
     check_options(plan, request.options)
-    return plan
 
 
-def _carry_out(plan: Plan, request: Request, transaction: Transaction | None) -> Report:
+def _could_convert_the_rest(plan: Plan, request: Request, error: BadReplayError) -> bool:
+    """Return whether skipping what caused the error might leave anything to convert."""
+    if isinstance(error, BadEpisodeError):
+        return True
+    converted = set()
+    if _appends_to_a_store(request):
+        converted = set(Tables(request.output, read_manifest(request.output)).lines(FINGERPRINTS))
+    candidates = sum(
+        not planned.task.problem and planned.fingerprint not in converted for planned in plan.tasks
+    )
+    if not isinstance(error, _BrokenTaskError):
+        candidates -= 1  # the task that failed while it was read
+    return candidates > 0
+
+
+def _run_plan(plan: Plan, request: Request, transaction: Transaction | None) -> Report:
+    """Run the pipeline, restarting it whenever the schema changes, and close the transaction."""
     had_work = transaction is not None and transaction.has_work
-    conversion, keep_work = None, True
+    conversion = None
+    keep_work = True  # an interrupted or crashed run can be resumed
     try:
         start = begin(plan, request, transaction)
         restarts = 0
@@ -156,17 +252,18 @@ def _carry_out(plan: Plan, request: Request, transaction: Transaction | None) ->
                 report = conversion.run()
                 keep_work = False
                 return report
-            except SchemaChanged as learnt:
-                merger = start.merger.learning(*learnt.args)
-            if (restarts := restarts + 1) == _SURVEY_AT_RESTART:
-                merger = surveyed(plan, request, merger)
-            start = afresh(plan, request, None)
+            except SchemaChanged as change:
+                merger = start.merger.with_schemas(*change.args)
+            restarts += 1
+            if restarts == _SCAN_AT_RESTART:
+                merger = scan_schemas(plan, request, merger)
+            start = fresh_state(plan, request, None)
             start.merger = merger
             if transaction:
                 transaction.forget()
     except ReplayError as error:
-        is_much = conversion is not None and conversion.spooled_bytes >= _WORTH_KEEPING_BYTES
-        keep_work = isinstance(error, DiskError | WorkerDiedError) or had_work or is_much
+        did_much_work = conversion is not None and conversion.spooled_bytes >= _WORTH_KEEPING_BYTES
+        keep_work = isinstance(error, DiskError | WorkerDiedError) or had_work or did_much_work
         raise
     finally:
         if transaction:

@@ -1,4 +1,9 @@
-"""Reading everything once, to learn in one go what restarts would learn a field at a time."""
+"""Reading all the sources once, without writing, to find their merged schema.
+
+A conversion restarts whenever it meets episodes whose dtypes or optional fields must be merged with
+those of earlier ones (see `schema_merge`). If many fields differ, that could take a restart for
+each. So after a few restarts, `run` calls `scan_schemas` to find all the differences at once.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -12,7 +17,9 @@ from replaytool.schema import Schema
 
 
 @dataclass
-class _SurveyJob:
+class _ScanJob:
+    """A job that reads some tasks, and returns the schemas of their episodes."""
+
     job: SpoolJob
 
     def __call__(self, tick: Callable[[int], None] = lambda steps: None) -> list[Schema]:
@@ -20,15 +27,18 @@ class _SurveyJob:
         while True:
             try:
                 return [table.schema for table in job(tick).spooled.tables]
-            except SchemaChanged as within_an_episode:
-                job = replace(job, merger=job.merger.learning(*within_an_episode.args))
+            except SchemaChanged as change:
+                # The blocks of one episode differ. Only this job has to start again for that.
+                job = replace(job, merger=job.merger.with_schemas(*change.args))
 
 
-def surveyed(plan: Plan, request: Request, merger: SchemaMerger) -> SchemaMerger:
-    jobs = [
-        _SurveyJob(SpoolJob([each.task for each in group], request.options, merger, skip_bad=True))
-        for group in grouped(plan.tasks)
-    ]
+def scan_schemas(plan: Plan, request: Request, merger: SchemaMerger) -> SchemaMerger:
+    """Read every task, and return the merger with the merged schemas that they need."""
+    jobs = []
+    for group in grouped(plan.tasks):
+        tasks = [planned.task for planned in group]
+        # Bad episodes are left for the conversion itself to report.
+        jobs.append(_ScanJob(SpoolJob(tasks, request.options, merger, skip_bad=True)))
     with start_workers(request.jobs, len(jobs), request.executor, request.scheduler) as workers:
-        schemas = [schema for found in workers.read(jobs, lambda steps: None) for schema in found]
-    return merger.learning(*merger.proposals(schemas))
+        schemas = [schema for result in workers.read(jobs, lambda steps: None) for schema in result]
+    return merger.with_schemas(*merger.proposals(schemas))

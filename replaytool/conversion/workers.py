@@ -1,4 +1,9 @@
-"""Running jobs in this process, on local workers, or on the user's executor."""
+"""Running jobs in this process, in local worker processes, or on an executor or Dask cluster.
+
+There are two kinds of job. Reading jobs decode the sources into temporary files, and writing jobs
+copy from those into the store's files. `start_workers` chooses where each kind runs, and makes sure
+that no job is still writing when its block ends. Conversions and `verify` use it.
+"""
 
 import itertools
 from collections import deque
@@ -21,73 +26,86 @@ _AHEAD_PER_WORKER = 4
 
 
 class WorkerDiedError(ReplayError):
-    """A worker was killed, or the cluster was lost."""
+    """A worker process was killed, or the connection to the cluster was lost."""
 
 
 class Workers:
-    """`readers` decode replays and `writers` write shards. None means: here, one at a time."""
+    """Runs reading jobs on the executor `readers`, and writing jobs on `writers`.
+
+    If an executor is None, its jobs run one at a time in the calling thread. `size` is the number
+    of jobs that can run at once.
+    """
 
     def __init__(self, readers: Executor | None, writers: Executor | None, size: int) -> None:
         self.size = size
-        self._readers, self._writers = readers, writers
-        self._roll: Heartbeats | None = None
+        self._readers = readers
+        self._writers = writers
+        self._heartbeats: Heartbeats | None = None
         self._futures: set[Future[Any]] = set()
 
     def read(self, jobs: Iterable[Callable[..., T]], tick: Callable[[int], None]) -> Iterator[T]:
-        """The jobs' results in order, with only a few run ahead, so the spools stay small.
+        """Run reading jobs, and yield their results in order.
 
-        `tick` is told how many steps the unfinished jobs have read.
+        Only a few jobs run ahead of the caller, which limits their temporary files. While it waits,
+        `tick` is called with the number of steps that the unfinished jobs have read.
         """
         if self._readers is None:
             yield from (job(tick) for job in jobs)
             return
-        coming, pending = iter(jobs), deque[Future[T]]()
+        unsubmitted = iter(jobs)
+        pending: deque[Future[T]] = deque()
         while True:
-            for job in itertools.islice(coming, _AHEAD_PER_WORKER * self.size - len(pending)):
-                pending.append(self._submit(self._readers, partial(_read, self._roll, job)))
+            for job in itertools.islice(unsubmitted, _AHEAD_PER_WORKER * self.size - len(pending)):
+                pending.append(
+                    self._submit(self._readers, partial(_run_reader, self._heartbeats, job))
+                )
             if not pending:
                 return
-            _await(pending[0], lambda: tick(self._roll.steps() if self._roll else 0))
+            _await(pending[0], lambda: tick(self._heartbeats.steps() if self._heartbeats else 0))
             yield self._result(pending.popleft())
 
     def write(self, jobs: Sequence[Callable[[], T]]) -> list[T]:
+        """Run writing jobs, and return their results in order."""
         if self._writers is None:
-            return [_write(None, job) for job in jobs]
-        futures = [self._submit(self._writers, partial(_write, self._roll, job)) for job in jobs]
+            return [_run_writer(None, job) for job in jobs]
+        futures = [
+            self._submit(self._writers, partial(_run_writer, self._heartbeats, job)) for job in jobs
+        ]
         return list(map(self._result, futures))
 
     @contextmanager
     def _working(self, scratch: Path | None) -> Iterator["Workers"]:
-        """When the block ends, no job is writing, and none ever will."""
+        """Cancel the jobs when the block ends, and wait until none of them can write any more."""
         if scratch is not None and self._writers is not None:
-            self._roll = Heartbeats.open(scratch)
+            self._heartbeats = Heartbeats.open(scratch)
         try:
             yield self
         finally:
             if isinstance(self._readers, Pool):
                 self._readers.shutdown()
-            if self._roll is not None:
-                self._roll.close(lambda: not all(future.done() for future in self._futures))
+            if self._heartbeats is not None:
+                self._heartbeats.close(lambda: not all(future.done() for future in self._futures))
             wait([future for future in self._futures if not future.done() and not future.cancel()])
 
     def _submit(self, executor: Executor, job: Callable[[], T]) -> Future[T]:
         try:
             future = executor.submit(_call, job)
         except BrokenExecutor as error:
-            raise _died(error) from error
+            raise _worker_died(error) from error
         self._futures.add(future)
         return future
 
     def _result(self, future: Future[T]) -> T:
+        """Wait for a job and return its result. A lost worker raises `WorkerDiedError`."""
         _await(future)
         try:
             return future.result()
         except Exception as error:
-            # Dask's errors are recognised by name, since it may not be installed.
+            # Dask's errors are recognised by name, because Dask may not be installed.
             kind = type(error)
             lost = kind.__module__.startswith("distributed") or "Cancelled" in kind.__name__
             if isinstance(error, BrokenExecutor) or lost:
-                raise _died(error) from error
+                raise _worker_died(error) from error
             raise
         finally:
             if future.done():
@@ -95,7 +113,7 @@ class Workers:
 
 
 def _await(future: Future[Any], meanwhile: Callable[[], None] = lambda: None) -> None:
-    """In short waits, since Ctrl-C cannot break one on Windows."""
+    """Wait for a future in short intervals, because Ctrl-C cannot interrupt a wait on Windows."""
     while not (future.done() or wait([future], _TICK_SECONDS).done):
         interrupts.check()
         meanwhile()
@@ -106,23 +124,25 @@ def _call(job: Callable[[], T]) -> T:
     return job()
 
 
-def _read(roll: Heartbeats | None, job: Callable[..., T]) -> T:
-    if roll is None:
+def _run_reader(heartbeats: Heartbeats | None, job: Callable[..., T]) -> T:
+    """Run a reading job, with a heartbeat file if the run has them."""
+    if heartbeats is None:
         return job()
-    with roll.signed() as tick:
+    with heartbeats.running() as tick:
         return job(tick)
 
 
-def _write(roll: Heartbeats | None, job: Callable[[], T]) -> T:
+def _run_writer(heartbeats: Heartbeats | None, job: Callable[[], T]) -> T:
+    """Run a writing job, with a heartbeat file if the run has them."""
     interrupts.check()
-    with roll.signed() if roll else nullcontext():
+    with heartbeats.running() if heartbeats else nullcontext():
         return job()
 
 
-def _died(error: Exception) -> WorkerDiedError:
+def _worker_died(error: Exception) -> WorkerDiedError:
     return WorkerDiedError(
-        f"A worker died ({error}), perhaps for lack of memory. Run the same command again to "
-        "carry on, with fewer --jobs if it recurs."
+        f"A worker died ({str(error)[:300]}), perhaps because it ran out of memory. Run the same "
+        "command again to continue. If it happens again, use fewer --jobs."
     )
 
 
@@ -134,9 +154,14 @@ def start_workers(
     scheduler: str | None = None,
     scratch: Path | None = None,
 ) -> Iterator[Workers]:
-    """`num_jobs` is how much reading there is: a single piece needs no other process.
+    """Start workers for the duration of a block.
 
-    `scratch` is where the jobs will write, if they do.
+    Args:
+        jobs: The number of workers that the user asked for.
+        num_jobs: The number of reading jobs. A single one does not need another process.
+        executor: The user's executor, if any.
+        scheduler: The address of a Dask scheduler, if any.
+        scratch: The folder that the jobs write to, or None if they do not write.
     """
     with ExitStack() as stack:
         if scheduler is not None:
@@ -148,7 +173,7 @@ def start_workers(
         elif jobs == 1:
             workers = Workers(None, None, 1)
         else:
-            # Copying, Zstd and checksums release the GIL, so threads suffice for the shards.
+            # Copying, Zstd and checksums release the GIL, so threads are enough for writing.
             threads = stack.enter_context(ThreadPoolExecutor(jobs))
             pool = stack.enter_context(Pool(min(jobs, num_jobs))) if num_jobs > 1 else None
             workers = Workers(pool, threads, jobs)
@@ -156,6 +181,7 @@ def start_workers(
 
 
 def _connect(address: str) -> Any:
+    """Return a Dask client that is connected to the scheduler at this address."""
     distributed = require("distributed", "dask")
     try:
         return distributed.Client(address, timeout=10, set_as_default=False)
