@@ -1,4 +1,4 @@
-"""The drop-in for `minerl.data`."""
+"""The replacement for `minerl.data`."""
 
 import hashlib
 import itertools
@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 from helpers import cli, linux_only, python, words_of, write_stream
 
-from replaytool import ReplayError, convert
+from replaytool import convert
 from replaytool.compat import minerl
+from replaytool.errors import ArgumentError, ReplayWarning, UnknownNameError
 from replaytool.fields import flatten
 
 ENVIRONMENT = "MineRLTreechop-v0"
@@ -93,7 +94,7 @@ def test_load_data_gives_what_minerls_own_does(corpus, tmp_path, version, loader
             assert action["craft"] in data.action_space["craft"]
 
 
-def test_batch_iter_continues_its_rows_and_marks_the_joints(data):
+def test_batch_iter_continues_its_rows_and_marks_the_boundaries(data):
     batches = list(data.batch_iter(2, 8, num_epochs=1, seed=0))
     assert len(batches) == 6 and all(
         batch[0]["pov"].shape == (2, 8, 64, 64, 3) for batch in batches
@@ -116,9 +117,9 @@ def test_seeds_replays_and_too_few_episodes(data):
         2,
     }
     assert len(list(itertools.islice(data.batch_iter(10, 50), 20))) == 20
-    with pytest.raises(ReplayError, match="batch_size of at most 4"):
+    with pytest.raises(ArgumentError, match="batch_size=10.*at most 4"):
         data.batch_iter(10, 5, num_epochs=1)
-    with pytest.raises(ReplayError, match=f"Did you mean {NAMES[0]!r}"):
+    with pytest.raises(UnknownNameError, match=f"'v3_playr_0-0'.*{NAMES[0]!r}"):
         data.load_data("v3_playr_0-0")
 
 
@@ -145,7 +146,7 @@ def test_buffered_batch_iter(data):
     assert [b[3]["pov"].shape for b in buffered.buffered_batch_iter(50, num_batches=7)] == [
         (50, 64, 64, 3)
     ] * 7
-    with pytest.raises(AssertionError, match="exactly one"):
+    with pytest.raises(AssertionError, match="num_epochs.*num_batches"):
         buffered.buffered_batch_iter(5)
 
 
@@ -159,7 +160,7 @@ def test_finding_the_store(root, tmp_path, monkeypatch):
         ).get_trajectory_names()
         == NAMES[2:]
     )
-    with pytest.raises(ReplayError, match=f"Did you mean {ENVIRONMENT!r}"):
+    with pytest.raises(UnknownNameError, match=f"'MineRLNavigate-v0'.*{ENVIRONMENT!r}"):
         minerl.data.make("MineRLNavigate-v0", root / f"{ENVIRONMENT}.zarr")
     write_stream(tmp_path / "my data" / ENVIRONMENT / NAMES[0])
     monkeypatch.setenv("MINERL_DATA_ROOT", str(tmp_path / "my data"))
@@ -198,7 +199,8 @@ def test_the_patterns_that_leak_in_minerl(root, pattern):
 
 
 def test_arguments_that_have_no_effect_say_so(data):
-    with pytest.warns(UserWarning, match="include_metadata has no effect"):
+    with pytest.warns(ReplayWarning, match="include_metadata") as first:
         assert len(next(data.batch_iter(2, 5, include_metadata=True))) == 5
-    with pytest.warns(UserWarning, match="include_monitor_data has no effect"):
+    with pytest.warns(ReplayWarning, match="include_monitor_data") as second:
         data.load_data(NAMES[0], include_monitor_data=True)
+    assert first[0].message.code == second[0].message.code == "minerl-ignored-argument"

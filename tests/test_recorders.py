@@ -12,9 +12,10 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from helpers import assert_identical, contents, lengths, mostly_slow, python, values
 from numpy.testing import assert_array_equal
 
-from replaytool import ReplayError, open_store, versions
+from replaytool import open_store, versions
 from replaytool.compat.gymnasium import RecordEpisodes, RecordVectorEpisodes
 from replaytool.compat.mushroom import RecordDataset
+from replaytool.errors import ArgumentError, MissingExtraError
 from replaytool.store import recording, spool
 
 HAS_AUTORESET_MODES = hasattr(gymnasium.vector, "AutoresetMode")
@@ -112,7 +113,7 @@ def test_vector_environments_in_each_autoreset_mode(out, monkeypatch, vector, mo
 
 @pytest.mark.skipif(HAS_AUTORESET_MODES, reason="needs a Gymnasium before 1.1")
 def test_an_old_gymnasium_is_named_when_a_vector_environment_is_recorded(out):
-    with pytest.raises(ReplayError, match="needs Gymnasium 1.1 or later.* RecordEpisodes"):
+    with pytest.raises(MissingExtraError, match="Gymnasium 1.1.* RecordEpisodes"):
         RecordVectorEpisodes(SyncVectorEnv([lambda: Counting(3)]), out)
     assert not any(out.parent.iterdir())
 
@@ -126,16 +127,19 @@ def test_a_space_is_described_alike_by_every_gymnasium(out):
 
 
 def test_what_cannot_be_recorded_is_refused(out):
-    with pytest.raises(ReplayError, match="Autoreset hides the resets"):
-        RecordEpisodes(versions.gymnasium_autoreset_wrapper()(Counting(3)), out)
+    autoreset = versions.gymnasium_autoreset_wrapper()
+    with pytest.raises(ArgumentError, match=rf"{autoreset.__name__}\(RecordEpisodes"):
+        RecordEpisodes(autoreset(Counting(3)), out)
     env = Counting(3)
     env.observation_space = spaces.Sequence(spaces.Discrete(2))
-    with pytest.raises(ReplayError, match="Sequence space"):
+    with pytest.raises(ArgumentError, match="'observation'.*Sequence"):
         RecordEpisodes(env, out)
     with RecordEpisodes(Counting(3), out) as env:
         env.reset()
-        with pytest.raises(ReplayError, match="'action/0' has float64 values"):
+        with pytest.raises(ArgumentError, match="'action/0'.*float64.*int64"):
             env.step((0.5, np.zeros(2)))
+        with pytest.raises(ArgumentError, match=r"'action/1'.*\(3,\).*\(2,\)"):
+            env.step((0, np.zeros(3)))
 
 
 @pytest.mark.skipif(

@@ -1,4 +1,4 @@
-"""The drop-in buffers, beside the stock ones, in the real trainers."""
+"""The replacement buffers, compared with the trainers' own, in the real trainers."""
 
 import itertools
 import signal
@@ -17,6 +17,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import replaytool
 from replaytool.buffer import ring
+from replaytool.errors import ArgumentError, MissingExtraError
 from replaytool.versions import sb3_uses_discounts
 
 pytestmark = [
@@ -64,7 +65,7 @@ class Arcade(gymnasium.Env):
 
 
 def run(sb3, case, path):
-    """Every batch that the trainer draws, in a run past the capacity."""
+    """Train past the buffer's capacity, and return every batch drawn and the final position."""
     from stable_baselines3.common.env_util import make_vec_env
     from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
@@ -95,7 +96,7 @@ def run(sb3, case, path):
         "replay_buffer_class": replaytool.compat.sb3.ReplayBuffer,
         "replay_buffer_kwargs": ours,
     }
-    # Learning is off for n steps, whose sums are rounded otherwise than the stock buffer's.
+    # Learning is off for n steps, whose sums are rounded differently from the stock buffer's.
     if not path:
         options = {"n_steps": n_steps} if n_steps > 1 else {}
     if n_steps > 1:
@@ -114,11 +115,13 @@ def test_the_same_batches_as_stable_baselines(sb3, tmp_path, case):
     import torch
 
     if case == "n-step" and not sb3_uses_discounts():
-        with pytest.raises(replaytool.ReplayError, match="needs Stable-Baselines3 2.7"):
+        with pytest.raises(MissingExtraError, match="n_steps.*Stable-Baselines3 2.7"):
             run(sb3, case, tmp_path / "b")
         return
-    (ours, our_place), (stock, place) = (run(sb3, case, path) for path in (tmp_path / "b", None))
-    assert our_place == place and len(ours) == len(stock) > 10
+    (ours, our_position), (stock, position) = (
+        run(sb3, case, path) for path in (tmp_path / "b", None)
+    )
+    assert our_position == position and len(ours) == len(stock) > 10
     error = 1e-6 if case == "n-step" else 0
     for found, expected in zip(ours, stock, strict=True):
         assert type(found) is type(expected)
@@ -259,5 +262,5 @@ def test_a_mushroom_agent_learns_and_is_saved(
 
 
 def test_n_step_returns_do_not_guess_gamma(sb3, tmp_path):
-    with pytest.raises(replaytool.ReplayError, match="needs the model's gamma"):
+    with pytest.raises(ArgumentError, match="n_steps=3.*gamma"):
         replaytool.compat.sb3.ReplayBuffer(9, *[spaces.Discrete(2)] * 2, path=tmp_path, n_steps=3)

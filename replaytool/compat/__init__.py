@@ -1,4 +1,15 @@
-"""Drop-ins and recorders for other libraries."""
+"""Adapters that connect replaytool to other reinforcement-learning libraries.
+
+- `gymnasium` has wrappers that record an environment's episodes to a store.
+- `sb3` has a replay buffer for Stable-Baselines3 that keeps its steps on disk.
+- `mushroom` has a recording callback and two on-disk replay memories for MushroomRL.
+- `minerl` replaces the `minerl.data` API, and reads from a store.
+
+Each module is imported on first use, so only the libraries that you use have to be installed.
+"""
+
+# Trainers pickle objects from this package, so its modules, classes and instance attributes must
+# keep their names, even the private ones.
 
 from importlib.util import find_spec
 from typing import Any
@@ -7,7 +18,7 @@ from replaytool.lazy import late_import
 
 
 def __getattr__(name: str) -> Any:
-    """Each loads on first use, as it needs its own library."""
+    """Import a submodule on first use, because each needs a different library."""
     if name.startswith("_") or not find_spec(f"{__name__}.{name}"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return late_import(f"{__name__}.{name}")

@@ -1,4 +1,9 @@
-"""MushroomRL's two replay memories, on a buffer whose memory does not grow."""
+"""Replacements for MushroomRL's two replay memories that keep their transitions on disk.
+
+Both subclass MushroomRL's own, so agents accept and save them as usual. They store transitions in
+a `replaytool.ReplayBuffer`, so memory use does not grow with their size. Users import them from
+`replaytool.compat.mushroom`.
+"""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -22,81 +27,156 @@ from replaytool.buffer.transitions import transitions
 from replaytool.fields import Array
 
 _KEYS = ("observation", "action", "reward", "next_observation", "terminated", "truncated")
+# Positions in MushroomRL's samples, which are (state, action, reward, next_state, absorbing, last).
+_REWARD = 2
+_LAST = 5
 
 
-def _folded(dataset: Sequence[Any], n_steps: int, gamma: float) -> Iterator[tuple[int, Step]]:
-    """As MushroomRL does: a window that would pass an episode's end, or the list's, is dropped."""
+def _n_step_transitions(
+    dataset: Sequence[Any], n_steps: int, gamma: float
+) -> Iterator[tuple[int, Step]]:
+    """Yield each window of `n_steps` samples as one transition, with the index of its first sample.
+
+    As in MushroomRL, a window that would pass the end of an episode, or of the list, is dropped.
+    """
     for start in range(len(dataset) - n_steps + 1):
         window = dataset[start : start + n_steps]
-        if not any(sample[5] for sample in window[:-1]):
-            (state, action, *_), (*_, following, absorbing, last) = window[0], window[-1]
-            reward = sum(gamma**k * np.float64(sample[2]) for k, sample in enumerate(window))
-            yield start, Step(state, action, reward, following, bool(absorbing), bool(last), 0)
+        if any(sample[_LAST] for sample in window[:-1]):
+            continue
+        state, action, *_ = window[0]
+        *_, next_state, absorbing, last = window[-1]
+        reward = sum(gamma**k * np.float64(sample[_REWARD]) for k, sample in enumerate(window))
+        yield start, Step(state, action, reward, next_state, bool(absorbing), bool(last), 0)
 
 
 def _columns(ring: Ring, rows: Array) -> tuple[Array, ...]:
+    """Return the transitions at these rows of the buffer, as MushroomRL's six arrays."""
     batch, _ = transitions(ring, rows)
     return tuple(batch[key] for key in _KEYS)
 
 
 class _OnDisk:
-    """A full save has the steps. After any other, loading opens the folder again."""
+    """What the two memories share: their buffer, and how MushroomRL saves and loads it.
+
+    A save with `full_save=True` includes the transitions. Any other has only the folder's path, and
+    loading it opens that folder again.
+    """
 
     buffer: ReplayBuffer
-    _power = 0.0
+    _power = 0.0  # the exponent that the buffer applies to priorities, or 0 for none
 
     def _begin(self: Any, initial_size: int, max_size: int, path: str | os.PathLike[str]) -> None:
-        self._initial_size, self._max_size, self._path, self.buffer = (
-            initial_size,
-            max_size,
-            path,
-            None,
-        )
+        """Set up a new memory, in place of MushroomRL's initialiser, which allocates in RAM."""
+        self._initial_size = initial_size
+        self._max_size = max_size
+        self._path = path
+        self.buffer = None
+        # The "!" makes MushroomRL save an attribute only in a full save.
         self._add_save_attr(
-            buffer="pickle!", **dict.fromkeys(("_initial_size", "_max_size", "_path"), "primitive")
+            buffer="pickle!", _initial_size="primitive", _max_size="primitive", _path="primitive"
         )
         self._post_load()
 
     def _post_load(self: Any) -> None:
+        """Open the folder, unless a save has supplied the buffer. MushroomRL calls this on load."""
         if self.buffer is None:
             self.buffer = ReplayBuffer(self._path, self._max_size, stack=None, alpha=self._power)
         self._path = str(self.buffer.path)
 
     def save_zip(self, *arguments: Any, **keywords: Any) -> None:
+        """Checkpoint the folder, and then write the memory into an archive.
+
+        MushroomRL calls this when the memory or its agent is saved.
+
+        Args:
+            *arguments: The positional arguments of MushroomRL's `Serializable.save_zip`.
+            **keywords: Its keyword arguments.
+        """
         self.buffer.checkpoint()
         Serializable.save_zip(self, *arguments, **keywords)
 
     @property
     def size(self) -> int:
+        """The number of transitions in the memory."""
         return len(self.buffer)
 
     @property
     def initialized(self: Any) -> bool:
+        """Whether the memory holds more than `initial_size` transitions, so learning can start."""
         return bool(self.size > self._initial_size)
 
 
 class ReplayMemory(_OnDisk, stock.ReplayMemory):  # type: ignore[misc]
-    """It carries on from what the folder at `path` holds."""
+    """A replacement for MushroomRL's `ReplayMemory` that keeps its transitions on disk.
+
+    Pass it to a DQN agent as `replay_memory`. With the same NumPy seed, it gives the same batches
+    as MushroomRL's own.
+
+    Args:
+        initial_size: The number of transitions that the memory must exceed to be `initialized`.
+        max_size: The most transitions to keep. The oldest are dropped first.
+        path: The folder for the transitions. If it already holds some, the memory starts with them.
+
+    Attributes:
+        buffer: The underlying `replaytool.ReplayBuffer`, which has `checkpoint` and `close`.
+    """
 
     def __init__(self, initial_size: int, max_size: int, path: str | os.PathLike[str]) -> None:
         self._begin(initial_size, max_size, path)
 
     def add(self, dataset: Sequence[Any], n_steps_return: int = 1, gamma: float = 1.0) -> None:
-        for _, step in _folded(dataset, n_steps_return, gamma):
+        """Add transitions to the memory.
+
+        Args:
+            dataset: A list of `(state, action, reward, next_state, absorbing, last)` tuples.
+            n_steps_return: The number of consecutive steps to combine into each stored transition.
+                Windows that would pass the end of an episode, or of `dataset`, are dropped.
+            gamma: The discount with which a window's rewards are summed.
+        """
+        for _, step in _n_step_transitions(dataset, n_steps_return, gamma):
             ring_of(self.buffer).add([step])
 
     def get(self, n_samples: int) -> tuple[Array, ...]:
-        refuse_if_empty(ring := ring_of(self.buffer))
-        places = np.random.randint(self.size, size=n_samples).astype(np.int64)
-        return _columns(ring, ring.first + (places + ring.origin - ring.first) % self.size)
+        """Return random transitions, drawn with replacement using NumPy's global generator.
+
+        Args:
+            n_samples: The number of transitions to draw.
+
+        Returns:
+            The arrays `(states, actions, rewards, next_states, absorbing, last)`.
+
+        Raises:
+            ValueError: If the memory is empty.
+        """
+        ring = ring_of(self.buffer)
+        refuse_if_empty(ring)
+        slots = np.random.randint(self.size, size=n_samples).astype(np.int64)
+        # Take the transitions that MushroomRL's circular lists would have in these slots.
+        return _columns(ring, ring.first + (slots + ring.origin - ring.first) % self.size)
 
     def reset(self) -> None:
+        """Remove every transition from the memory and its folder."""
         self.buffer.clear()
 
 
 class PrioritizedReplayMemory(_OnDisk, stock.PrioritizedReplayMemory):  # type: ignore[misc]
-    """Its priorities come with their power already taken, so the buffer's own is 1."""
+    """A replacement for MushroomRL's `PrioritizedReplayMemory` that keeps its transitions on disk.
 
+    Pass it to a DQN agent as `replay_memory`.
+
+    Args:
+        initial_size: The number of transitions that the memory must exceed to be `initialized`.
+        max_size: The most transitions to keep. The oldest are dropped first.
+        alpha: The exponent that turns an error into a priority.
+        beta: The exponent of the importance weights, as a number or a MushroomRL `Parameter`.
+        epsilon: The constant that is added to each absolute error, so that no priority is 0.
+        path: The folder for the transitions. If it already holds some, the memory starts with them.
+
+    Attributes:
+        buffer: The underlying `replaytool.ReplayBuffer`, which has `checkpoint` and `close`.
+    """
+
+    # MushroomRL raises errors to the power `alpha` itself, so the buffer must not do so again.
     _power = 1.0
 
     def __init__(
@@ -110,11 +190,14 @@ class PrioritizedReplayMemory(_OnDisk, stock.PrioritizedReplayMemory):  # type: 
         path: str | os.PathLike[str],
     ) -> None:
         self._begin(initial_size, max_size, path)
-        self._alpha, self._beta, self._epsilon = alpha, to_parameter(beta), epsilon
-        self._add_save_attr(**dict.fromkeys(("_alpha", "_beta", "_epsilon"), "primitive"))
+        self._alpha = alpha
+        self._beta = to_parameter(beta)
+        self._epsilon = epsilon
+        self._add_save_attr(_alpha="primitive", _beta="primitive", _epsilon="primitive")
 
     @property
     def max_priority(self) -> float:
+        """The highest priority in the memory, or 1 until the memory is `initialized`."""
         priorities = ring_of(self.buffer).priorities
         return priorities.greatest if priorities and self.initialized else 1.0
 
@@ -125,18 +208,55 @@ class PrioritizedReplayMemory(_OnDisk, stock.PrioritizedReplayMemory):  # type: 
         n_steps_return: int = 1,
         gamma: float = 1.0,
     ) -> None:
-        ring, given = ring_of(self.buffer), []
-        for number, step in _folded(dataset, n_steps_return, gamma):
+        """Add transitions to the memory, with their priorities.
+
+        Args:
+            dataset: A list of `(state, action, reward, next_state, absorbing, last)` tuples.
+            p: The priority of each sample. It is used as it is, without `alpha` or `epsilon`.
+            n_steps_return: The number of consecutive steps to combine into each stored transition.
+                Windows that would pass the end of an episode, or of `dataset`, are dropped.
+            gamma: The discount with which a window's rewards are summed.
+
+        Raises:
+            ValueError: If a priority is negative or not finite.
+        """
+        ring = ring_of(self.buffer)
+        priorities = []
+        for number, step in _n_step_transitions(dataset, n_steps_return, gamma):
             ring.add([step])
-            given.append(p[number])
-        set_priorities(ring, np.arange(ring.stop - len(given), ring.stop, dtype=np.int64), given)
+            priorities.append(p[number])
+        rows = np.arange(ring.stop - len(priorities), ring.stop, dtype=np.int64)
+        set_priorities(ring, rows, priorities)
 
     def get(self, n_samples: int) -> tuple[Array, ...]:
-        fractions = (
-            np.arange(n_samples, dtype=np.int64) + np.random.uniform(size=n_samples)
-        ) / n_samples
-        rows, weights = prioritised(ring := ring_of(self.buffer), fractions, self._beta())
+        """Return transitions drawn in proportion to their priorities, and advance `beta`.
+
+        Args:
+            n_samples: The number of transitions to draw.
+
+        Returns:
+            The arrays `(states, actions, rewards, next_states, absorbing, last, idxs, weights)`.
+            Pass `idxs` to `update`. The importance `weights` are scaled so that the largest is 1.
+
+        Raises:
+            ValueError: If the memory is empty, or every priority is 0.
+        """
+        # As in MushroomRL, one transition is drawn from each equal slice of the total priority.
+        slices = np.arange(n_samples, dtype=np.int64)
+        fractions = (slices + np.random.uniform(size=n_samples)) / n_samples
+        ring = ring_of(self.buffer)
+        rows, weights = prioritised(ring, fractions, self._beta())
         return *_columns(ring, rows), rows, weights
 
     def update(self, error: Array, idx: Array) -> None:
+        """Set the priorities of sampled transitions to `(abs(error) + epsilon) ** alpha`.
+
+        Args:
+            error: The error of each transition, such as its TD error.
+            idx: The `idxs` that `get` returned. Transitions that have since been dropped are
+                ignored.
+
+        Raises:
+            ValueError: If an error is not finite, or there is not one for each index.
+        """
         self.buffer.update_priorities(idx, self._get_priority(error))

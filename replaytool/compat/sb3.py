@@ -1,4 +1,9 @@
-"""A replay buffer for Stable-Baselines3's DQN, SAC and TD3 whose memory does not grow."""
+"""A replay buffer for Stable-Baselines3's DQN, SAC and TD3 that keeps its steps on disk.
+
+`ReplayBuffer` gives replaytool's own buffer the interface that those trainers expect, so memory use
+does not grow with `buffer_size`, and a killed run can resume with its steps. This module needs the
+`sb3` extra.
+"""
 
 import os
 from collections import OrderedDict
@@ -25,10 +30,45 @@ from stable_baselines3.common.type_aliases import DictReplayBufferSamples, Repla
 
 
 class ReplayBuffer(buffers.ReplayBuffer):
-    """Pass it as `replay_buffer_class`, with `replay_buffer_kwargs={"path": ...}`.
+    """A replacement for Stable-Baselines3's replay buffer that keeps its steps in a folder.
 
-    It carries on from what that folder holds. For n-step returns, pass `n_steps` and `gamma` there
-    too. Under one seed it gives the batches of the stock buffer.
+    Pass the class to the model, which builds the buffer itself:
+
+        model = DQN(
+            "MlpPolicy",
+            env,
+            replay_buffer_class=ReplayBuffer,
+            replay_buffer_kwargs={"path": "my_buffer"},
+        )
+
+    It supports Dict spaces, several environments and `VecNormalize`, but not HER. With the same
+    seed, it gives the same batches as the standard buffer. The model supplies the first six
+    arguments, and the others go in `replay_buffer_kwargs`.
+
+    Args:
+        buffer_size: The most transitions to keep, over all environments.
+        observation_space: The observation space of one environment.
+        action_space: The action space of one environment.
+        device: The PyTorch device on which to return batches.
+        n_envs: The number of environments that step together.
+        optimize_memory_usage: This is accepted, but has no effect.
+        handle_timeout_termination: Whether a time limit counts as a truncation, which leaves
+            `dones` at 0, rather than as a termination.
+        path: The folder for the steps, which is required. If it already holds some, the buffer
+            starts with them.
+        n_steps: The number of steps in each sampled return. The model's own `n_steps` does not
+            apply to a custom buffer.
+        gamma: The model's discount, which is required if `n_steps` is more than 1.
+
+    Attributes:
+        buffer: The underlying `replaytool.ReplayBuffer`. Call its `checkpoint` to save the latest
+            steps, which `model.save` does not do, or its `close` to let another model write.
+        pos: The slot in which the standard buffer would put the next step.
+        full: Whether the buffer has reached its capacity.
+
+    Raises:
+        ValueError: If `path` is missing, or `n_steps` is more than 1 and `gamma` is missing.
+        ImportError: If `n_steps` is more than 1 and Stable-Baselines3 is older than 2.7.
     """
 
     def __init__(
@@ -46,28 +86,37 @@ class ReplayBuffer(buffers.ReplayBuffer):
     ) -> None:
         if path is None:
             raise ArgumentError(
-                'The buffer needs a folder. Pass replay_buffer_kwargs={"path": ...}.'
+                "The replay buffer needs a folder for its steps. Give the model "
+                'replay_buffer_kwargs={"path": "my_buffer"}.'
             )
         if integer("n_steps", n_steps, 1) > 1 and gamma is None:
-            raise ArgumentError("n_steps needs the model's gamma. Put it in replay_buffer_kwargs.")
+            raise ArgumentError(
+                f"With n_steps={n_steps}, the replay buffer needs the model's gamma to discount "
+                "the rewards. Add the same value to replay_buffer_kwargs as 'gamma'."
+            )
         if n_steps > 1 and not sb3_uses_discounts():
             raise MissingExtraError(
-                "n_steps needs Stable-Baselines3 2.7 or later, whose trainers use its discounts",
-                remedy="Upgrade it, or leave n_steps out",
+                f"n_steps={n_steps} needs Stable-Baselines3 2.7 or later, because earlier versions "
+                "discount every transition as a single step",
+                remedy="Upgrade it, or remove 'n_steps' from replay_buffer_kwargs",
             )
-        self.buffer = memory.ReplayBuffer(path, max(buffer_size // n_envs, 1) * n_envs, stack=None)
-        # The stock class's own initialiser allocates every step.
+        steps_per_env = max(buffer_size // n_envs, 1)
+        self.buffer = memory.ReplayBuffer(path, steps_per_env * n_envs, stack=None)
+        # The direct parent's initialiser is skipped, because it allocates every step in memory.
         buffers.BaseBuffer.__init__(
-            self, max(buffer_size // n_envs, 1), observation_space, action_space, device, n_envs
+            self, steps_per_env, observation_space, action_space, device, n_envs
         )
         self.optimize_memory_usage = optimize_memory_usage
         self.handle_timeout_termination = handle_timeout_termination
-        self.n_steps, self.gamma = int(n_steps), 1.0 if gamma is None else fraction("gamma", gamma)
-        # The trainer flags a reset here, which shows in the observations anyway.
+        self.n_steps = int(n_steps)
+        self.gamma = 1.0 if gamma is None else fraction("gamma", gamma)
+        # The trainer may write to `dones` to flag a reset. Nothing reads it, because a reset shows
+        # in the observations anyway.
         self.dones: Any = {}
-        self._count()
+        self._update_position()
 
-    def _count(self) -> None:
+    def _update_position(self) -> None:
+        """Set `pos` and `full` to the values that the standard buffer would have."""
         ring = memory.ring_of(self.buffer)
         laps, self.pos = divmod((ring.stop - ring.origin) // self.n_envs, self.buffer_size)
         self.full = laps > 0 and len(self.buffer) == self.buffer.capacity
@@ -79,11 +128,13 @@ class ReplayBuffer(buffers.ReplayBuffer):
         vars(self).update(_with_arrays(state))
 
     def size(self) -> int:
+        """Return the number of steps that the buffer holds for each environment."""
         return len(self.buffer) // self.n_envs
 
     def reset(self) -> None:
+        """Remove every step from the buffer and its folder."""
         self.buffer.clear()
-        self._count()
+        self._update_position()
 
     def add(
         self,
@@ -94,49 +145,81 @@ class ReplayBuffer(buffers.ReplayBuffer):
         done: Array,
         infos: list[dict[str, Any]],
     ) -> None:
-        count, dtype = self.n_envs, self._maybe_cast_dtype(self.action_space.dtype)
-        actions = np.asarray(action, dtype).reshape(count, self.action_dim)
-        rewards, dones = (
-            np.asarray(reward, np.float32).reshape(count),
-            np.reshape(done, count).tolist(),
-        )
+        """Add one step from every environment. Each argument has one item for each of them.
+
+        Args:
+            obs: The observations before the step, as an array, or a dict of arrays for a Dict
+                space.
+            next_obs: The observations after the step, in the same form.
+            action: The actions that were taken.
+            reward: The rewards.
+            done: Whether each episode ended, by termination or by a time limit.
+            infos: The info dicts, in which "TimeLimit.truncated" marks a time limit.
+        """
+        count = self.n_envs
+        action_dtype = self._maybe_cast_dtype(self.action_space.dtype)
+        actions = np.asarray(action, action_dtype).reshape(count, self.action_dim)
+        rewards = np.asarray(reward, np.float32).reshape(count)
+        dones = np.reshape(done, count).tolist()
+        observations = self._split_by_env(obs)
+        next_observations = self._split_by_env(next_obs)
         steps = []
-        for env, (seen, following) in enumerate(
-            zip(self._each(obs), self._each(next_obs), strict=True)
-        ):
-            is_timeout = self.handle_timeout_termination and bool(
+        for env in range(count):
+            truncated = self.handle_timeout_termination and bool(
                 infos[env].get("TimeLimit.truncated")
             )
-            ending = bool(dones[env]) and not is_timeout, is_timeout
-            steps.append(Step(seen, actions[env], rewards[env], following, *ending, env))
+            terminated = bool(dones[env]) and not truncated
+            steps.append(
+                Step(
+                    observations[env],
+                    actions[env],
+                    rewards[env],
+                    next_observations[env],
+                    terminated,
+                    truncated,
+                    env,
+                )
+            )
         memory.ring_of(self.buffer).add(steps)
-        self._count()
+        self._update_position()
 
-    def _each(self, observations: Any) -> Any:
-        """The observation of each environment, in its space's dtype."""
+    def _split_by_env(self, observations: Any) -> Any:
+        """Return a sequence with each environment's observation, in its space's dtype."""
         space: Any = self.observation_space
         shape: Any = self.obs_shape
         if not isinstance(space, spaces.Dict):
             return np.asarray(observations, space.dtype).reshape(self.n_envs, *shape)
         arrays = {
-            key: np.asarray(observations[key], space[key].dtype).reshape(self.n_envs, *own)
-            for key, own in shape.items()
+            key: np.asarray(observations[key], space[key].dtype).reshape(self.n_envs, *key_shape)
+            for key, key_shape in shape.items()
         }
         return [{key: rows[env] for key, rows in arrays.items()} for env in range(self.n_envs)]
 
     def sample(self, batch_size: int, env: Any = None) -> Any:
+        """Return random transitions, drawn with replacement using NumPy's global generator.
+
+        Args:
+            batch_size: The number of transitions to draw.
+            env: A `VecNormalize` environment with which to normalise observations and rewards.
+
+        Returns:
+            Tensors on `device`, as `ReplayBufferSamples`, or as `DictReplayBufferSamples` for a
+            Dict observation space. They include `discounts` if `n_steps` is more than 1.
+
+        Raises:
+            ValueError: If the buffer is empty.
+        """
         memory.refuse_if_empty(memory.ring_of(self.buffer))
         return self._get_samples(np.random.randint(0, self.size(), size=batch_size), env)
 
     def _get_samples(self, batch_inds: Array, env: Any = None) -> Any:
-        ring, count = memory.ring_of(self.buffer), self.n_envs
-        places = (batch_inds - self.pos) % self.buffer_size if self.full else batch_inds
-        rows = (
-            ring.first
-            + places.astype(np.int64) * count
-            + np.random.randint(0, count, size=len(batch_inds))
-        )
-        batch, counts = transitions(
+        """Return a transition from each slot of the standard buffer, for a random environment."""
+        ring = memory.ring_of(self.buffer)
+        # Once the standard buffer is full, its oldest step is in slot `pos`.
+        from_oldest = (batch_inds - self.pos) % self.buffer_size if self.full else batch_inds
+        envs = np.random.randint(0, self.n_envs, size=len(batch_inds))
+        rows = ring.first + from_oldest.astype(np.int64) * self.n_envs + envs
+        batch, step_counts = transitions(
             ring,
             rows,
             self.n_steps,
@@ -144,38 +227,43 @@ class ReplayBuffer(buffers.ReplayBuffer):
             lambda rewards: self._normalize_reward(rewards, env),
         )
         columns = {"dones": batch["terminated"], "rewards": batch["reward"]}
-        columns |= (
-            {"discounts": self.gamma ** counts.astype(np.float32)} if self.n_steps > 1 else {}
-        )
-        kind: Any = (
+        if self.n_steps > 1:
+            columns["discounts"] = self.gamma ** step_counts.astype(np.float32)
+        samples_class: Any = (
             DictReplayBufferSamples if isinstance(self.obs_shape, dict) else ReplayBufferSamples
         )
-        return kind(
+        return samples_class(
             observations=self._tensors(batch, "observation", env),
             actions=self._tensor(batch["action"]),
             next_observations=self._tensors(batch, "next_observation", env),
             **{
-                key: self._tensor(rows.astype(np.float32)[:, None]) for key, rows in columns.items()
+                key: self._tensor(values.astype(np.float32)[:, None])
+                for key, values in columns.items()
             },
         )
 
     def _tensors(self, batch: Sample, group: str, env: Any) -> Any:
+        """Return a batch's observations or next observations as tensors, normalised by `env`."""
         keys: Any = self.obs_shape
         if not isinstance(keys, dict):
             return self._tensor(self._normalize_obs(batch[group], env))
-        seen: Any = self._normalize_obs({key: batch[f"{group}/{key}"] for key in keys}, env)
-        return {key: self._tensor(rows) for key, rows in seen.items()}
+        normalised: Any = self._normalize_obs({key: batch[f"{group}/{key}"] for key in keys}, env)
+        return {key: self._tensor(rows) for key, rows in normalised.items()}
 
     def _tensor(self, rows: Any) -> torch.Tensor:
         return torch.from_numpy(rows).to(self.device)
 
 
 class _PickledSpace(NamedTuple):
+    """A Gymnasium space in a pickle, with no NumPy objects among its attributes."""
+
     kind: type[spaces.Space[Any]]
     attributes: dict[str, Any]
 
 
 class _PickledArray(NamedTuple):
+    """A NumPy array or scalar in a pickle, as plain Python values."""
+
     data: bytes
     dtype: str
     shape: tuple[int, ...]
@@ -206,6 +294,7 @@ def _with_arrays(value: Any) -> Any:
 
 
 def _map_values(function: Callable[[Any], Any], value: Any) -> Any:
+    """Apply a function to the values of a dict. Anything else is returned unchanged."""
     if type(value) not in (dict, OrderedDict):
         return value
     return type(value)((key, function(member)) for key, member in value.items())

@@ -1,3 +1,5 @@
+"""Converting MineRL datasets."""
+
 import hashlib
 import json
 import shlex
@@ -7,10 +9,11 @@ import tarfile
 import av
 import numpy as np
 import pytest
-from helpers import cli, contents, lengths, notes, values, write_stream
+from helpers import cli, codes, contents, lengths, message, messages, values, write_stream
 from numpy.testing import assert_allclose
 
 from replaytool import ReplayError, convert, open_store
+from replaytool.errors import BadReplayError
 from replaytool.sources.decoders.video import count_frames, open_video
 from replaytool.sources.scan import scan
 
@@ -101,7 +104,15 @@ def test_every_way_of_giving_the_data(root, tmp_path, converted):
         )
     (root / "download/v3").mkdir(parents=True)
     shutil.move(tmp_path / "minimal.tar", root / "download/v3")
-    assert contents(converted(root)) == expected
+    store = converted(root)
+    assert contents(store) == expected
+    assert codes(store)["minerl-archived-copies"] == 2
+
+
+def test_a_routine_conversion_prints_no_notes_about_minerl(root, out):
+    report = convert(root, out)
+    assert codes(report)["minerl-lead-in-frames"] == 6
+    assert all(note.detail for note in messages(report) if note.code.startswith("minerl-"))
 
 
 def test_a_messy_copy_changes_nothing(root, tmp_path, converted):
@@ -146,10 +157,12 @@ def test_basalt_enums_have_their_whole_vocabulary(tmp_path, converted):
     assert "observation/inventory/log#0" in store.fields
 
 
-def test_the_blacklisted_stream_is_skipped_aloud(root, out):
+def test_the_blacklisted_stream_is_skipped_with_a_warning(root, out):
     write_stream(root / ENVIRONMENT / "v3_tempting_capers_shapeshifter-14_1-2")
-    assert "shapeshifter-14_1-2: MineRL blacklists it" in cli("convert", root, out, "-j", 1).stderr
-    assert open_store(out).num_episodes == 2
+    assert "shapeshifter-14_1-2" in cli("convert", root, out, "-j", 1).stderr
+    store = open_store(out)
+    assert store.num_episodes == 2
+    assert "shapeshifter-14_1-2" in message(store, "minerl-blacklisted")
 
 
 def test_environments_with_other_fields_get_a_command_each(root, out, monkeypatch):
@@ -186,39 +199,45 @@ def index_first_then_cut(path):
 
 
 @pytest.mark.parametrize(
-    ("name", "harm", "message"),
+    ("name", "harm", "facts"),
     [
-        ("recording.mp4", cut_in_half, "recording.mp4: cut off or damaged"),
-        ("recording.mp4", index_first_then_cut, "recording.mp4: cut off or damaged"),
-        ("recording.mp4", lambda path: path.unlink(), "recording.mp4: missing"),
-        ("rendered.npz", cut_in_half, "rendered.npz: cut off or damaged"),
-        ("rendered.npz", lambda path: path.unlink(), "rendered.npz: missing"),
+        ("recording.mp4", cut_in_half, "recording.mp4: .*damaged"),
+        ("recording.mp4", index_first_then_cut, "recording.mp4: .*damaged"),
+        ("recording.mp4", lambda path: path.unlink(), "recording.mp4: .*missing.*folder"),
+        ("rendered.npz", cut_in_half, "rendered.npz: .*damaged"),
+        ("rendered.npz", lambda path: path.unlink(), "rendered.npz: .*missing.*folder"),
         (
             "rendered.npz",
             lambda path: np.savez(path, reward=np.zeros(30, "f4")),
-            "24 frames, and 30 steps need 31",
+            "recording.mp4: .*24 frames.*30 steps.*31",
         ),
         (
             "rendered.npz",
             lambda path: np.savez(path, reward=[1.0], **{"action$forward": [1, 2]}),
-            "needs T rewards",
+            "rendered.npz: 'action.forward' has 2 rows.* 1 reward",
         ),
-        ("metadata.json", cut_in_half, "metadata.json: cut off or damaged"),
+        ("rendered.npz", lambda path: np.savez(path, reward=[]), "rendered.npz: .*no steps"),
+        (
+            "rendered.npz",
+            lambda path: np.savez(path, other=[1]),
+            "rendered.npz: .*'reward'.*--format",
+        ),
+        ("metadata.json", cut_in_half, "metadata.json: .*damaged"),
         (
             "metadata.json",
             lambda path: path.write_text("[]"),
-            "metadata.json: holds no JSON object",
+            "metadata.json: .*JSON object",
         ),
         (
             "metadata.json",
             lambda path: path.write_text('{"true_video_frame_count": 25}'),
-            "24 frames where metadata.json states 25",
+            "recording.mp4: .*24 frames.*metadata.json.* 25",
         ),
     ],
 )
-def test_a_bad_stream_is_named_or_skipped(root, out, name, harm, message):
+def test_a_bad_stream_is_named_or_skipped(root, out, name, harm, facts):
     harm(root / ENVIRONMENT / "v3_a_b-0_1-2" / name)
-    with pytest.raises(ReplayError, match=message) as caught:
+    with pytest.raises(BadReplayError, match=facts) as caught:
         convert(root, out)
     assert "v3_a_b-0_1-2" in str(caught.value)
     assert [path.name for path in out.parent.iterdir()] == ["data"]
@@ -230,13 +249,14 @@ def test_more_frames_than_stated_still_align(root, converted):
     expected = contents(converted(root))
     (root / ENVIRONMENT / "v3_a_b-0_1-2/metadata.json").write_text('{"true_video_frame_count": 22}')
     store = converted(root)
-    assert contents(store) == expected and "more frames than their metadata" in notes(store)
+    assert contents(store) == expected
+    assert codes(store)["minerl-extra-frames"] == 1
 
 
 def test_a_cut_off_archive_is_refused(root, tmp_path, out):
     for kind in ("tar", "zip"):
         cut_in_half(archive := tmp_path / shutil.make_archive(str(tmp_path / "a"), kind, root))
-        with pytest.raises(ReplayError, match=f"a.{kind}: cut off"):
+        with pytest.raises(ReplayError, match=f"a.{kind}: .*cut off"):
             convert(archive, out)
 
 
@@ -250,5 +270,5 @@ def test_real_damage(corpus, root, out):
     shutil.copyfile(
         corpus / "minerl/samples/minerl-npz-damaged/treechop.npz", stream / "rendered.npz"
     )
-    with pytest.raises(ReplayError, match="rendered.npz: cut off or damaged"):
+    with pytest.raises(ReplayError, match="rendered.npz: .*damaged"):
         convert(root, out)

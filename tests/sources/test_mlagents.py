@@ -1,12 +1,15 @@
+"""Converting Unity ML-Agents demonstrations."""
+
 import gzip
 import json
 import shutil
 
 import numpy as np
 import pytest
-from helpers import contents, lengths, notes, total, values
+from helpers import codes, contents, lengths, message, total, values
 
-from replaytool import ReplayError, convert, open_store
+from replaytool import convert, open_store
+from replaytool.errors import BadReplayError
 from replaytool.sources.formats.mlagents import sensors
 from replaytool.sources.formats.mlagents.messages import message_class
 
@@ -56,6 +59,7 @@ def test_every_demo_agrees_with_unitys_loader_or_with_the_causal_reading(demos, 
 def test_an_action_explains_the_change_that_follows_it(demos, converted):
     store = converted(demos / "genC_test_3DBall.demo")
     change = (values(store, "next_observation") - values(store, "observation"))[:, 0]
+    assert "mlagents-shifted-actions" in codes(store)
     assert np.corrcoef(change, values(store, "action")[:, 0])[0, 1] > 0.99
 
 
@@ -84,8 +88,8 @@ def test_fields(demos, converted):
 
 def test_grey_stays_uint8_only_where_that_is_exact():
     equal, unequal = (sensors.Image(np.array([[[total]]]), np.array([3])) for total in (30, 31))
-    assert equal.is_whole and equal.pixels(whole=True).tolist() == [[[10]]]
-    assert not unequal.is_whole and unequal.pixels(whole=False).item() == pytest.approx(
+    assert equal.fits_uint8 and equal.pixels(as_uint8=True).tolist() == [[[10]]]
+    assert not unequal.fits_uint8 and unequal.pixels(as_uint8=False).item() == pytest.approx(
         31 / 3 / 255
     )
 
@@ -116,14 +120,16 @@ def unclosed(data):
     return (bytes([len(meta)]) + meta).ljust(33, b"\0") + data[33:], meta
 
 
-def test_a_crashed_recording_gives_its_whole_records(demos, tmp_path, converted):
+def test_a_crashed_recording_gives_its_complete_records(demos, tmp_path, converted):
     whole = converted(demos / "genC_test_3DBall.demo")
     (tmp_path / "a.demo").write_bytes(
         unclosed((demos / "genC_test_3DBall.demo").read_bytes())[0][:20_000]
     )
     store = converted(tmp_path / "a.demo")
     assert contents(store, ids=False)[:3] == contents(whole, ids=False)[:3]
-    assert store.num_episodes == 4 and "crashed, and its last record is cut off" in notes(store)
+    assert store.num_episodes == 4
+    warning = message(store, "mlagents-crashed-recording")
+    assert "a.demo" in warning and "cut off" in warning
 
 
 def test_a_recording_with_no_records_is_no_error_among_others(demos, tmp_path, converted):
@@ -132,12 +138,12 @@ def test_a_recording_with_no_records_is_no_error_among_others(demos, tmp_path, c
     (folder / "empty.demo").write_bytes(data[: 34 + data[33]] + meta)
     shutil.copy(demos / "genC_test4.demo", folder)
     store = converted(folder)
-    assert lengths(store) == [24] and "empty.demo holds no steps" in notes(store)
+    assert lengths(store) == [24] and "empty.demo" in message(store, "mlagents-empty-file")
 
 
-def test_a_cut_off_file_names_the_byte_and_keeps_the_sound_episodes(demos, tmp_path, out):
+def test_a_cut_off_file_names_the_byte_and_keeps_the_intact_episodes(demos, tmp_path, out):
     (tmp_path / "a.demo").write_bytes((demos / "genC_test_3DBall.demo").read_bytes()[:20_000])
-    with pytest.raises(ReplayError, match=r"a.demo, byte 199\d\d: cut off"):
+    with pytest.raises(BadReplayError, match=r"a.demo, byte 199\d\d: .*cut off"):
         convert(tmp_path / "a.demo", out)
     convert(tmp_path / "a.demo", out, skip_bad=True)
     assert lengths(open_store(out)) == [101, 100, 100]
@@ -146,12 +152,26 @@ def test_a_cut_off_file_names_the_byte_and_keeps_the_sound_episodes(demos, tmp_p
 def test_a_huge_record_is_refused_at_once(demos, tmp_path, out):
     data = (demos / "genC_test4.demo").read_bytes()
     (tmp_path / "a.demo").write_bytes(data[: 34 + data[33]] + b"\xff\xff\xff\xff\x07")
-    with pytest.raises(ReplayError, match="past the limit of 512 MiB"):
+    with pytest.raises(BadReplayError, match="a.demo.*2,147,483,647 bytes.*512 MiB"):
         convert(tmp_path / "a.demo", out)
 
 
 def test_a_name_too_long_for_the_header_is_the_cause_given(tmp_path, out):
     meta = message_class("Meta")(api_version=1, name=b"x" * 40).SerializeToString()
     (tmp_path / "a.demo").write_bytes(bytes([len(meta)]) + meta + bytes(40))
-    with pytest.raises(ReplayError, match="header overflows its 33 bytes"):
+    with pytest.raises(BadReplayError, match="a.demo.*name.*33 bytes.*16 characters"):
+        convert(tmp_path / "a.demo", out)
+
+
+@pytest.mark.parametrize(
+    ("header", "facts"),
+    [
+        ({"api_version": 7}, "API version 7"),
+        ({"api_version": 1, "number_steps": -3}, "records.*-3"),
+    ],
+)
+def test_an_invalid_header_names_the_value_at_fault(tmp_path, out, header, facts):
+    meta = message_class("Meta")(**header).SerializeToString()
+    (tmp_path / "a.demo").write_bytes(bytes([len(meta)]) + meta + bytes(40))
+    with pytest.raises(BadReplayError, match=facts):
         convert(tmp_path / "a.demo", out)

@@ -13,6 +13,7 @@ import pytest
 from helpers import assert_identical, lengths, values
 
 from replaytool import ReplayError, convert
+from replaytool.errors import BadReplayError
 from replaytool.sources.decoders import pickles
 from replaytool.sources.errors import RefusedError
 
@@ -29,11 +30,11 @@ def test_every_file_agrees_with_mushrooms_loader(corpus, converted, out):
     assert len(files) == 19
     for path, expected in files.items():
         if not expected["transitions"]:
-            with pytest.raises(ReplayError, match="holds no transitions.*full_save=True"):
+            with pytest.raises(BadReplayError, match="no transitions.*full_save=True"):
                 convert(corpus / "frameworks" / path, out)
             continue
         store = converted(corpus / "frameworks" / path)
-        # MushroomRL runs on across an unflagged reset. Here it ends an episode.
+        # MushroomRL ignores a reset that has no flag, but here it ends an episode.
         breaks = {row + 1 for row in expected["unflagged_breaks"]}
         stops = sorted({*np.cumsum(expected["episode_lengths"]).tolist(), *breaks})
         assert np.cumsum(lengths(store)).tolist()[: len(stops)] == stops, path
@@ -61,6 +62,12 @@ def test_infos_and_mixed_rewards_in_every_protocol(tmp_path, converted, protocol
     assert values(store, "reward").tolist() == [0, 0.5, 1]
     assert values(store, "info/lives").tolist() == [3, 3, 2]
     assert store.episodes[0].truncated
+
+
+def test_an_empty_dataset_is_called_empty(tmp_path, out):
+    (tmp_path / "a.pkl").write_bytes(pickle.dumps([]))
+    with pytest.raises(BadReplayError, match="a.pkl: .*no transitions.*empty"):
+        convert(tmp_path / "a.pkl", out, format="mushroom")
 
 
 @pytest.mark.parametrize("protocol", range(6))
@@ -116,7 +123,7 @@ FROMBUFFER = np.zeros(1).__reduce_ex__(5)[0]
             Calls(FROMBUFFER, (b"AAAAAAAA", np.dtype("f8"), (1,), "C"), (1,)),
             "sets the state of a ndarray",
         ),
-        (np.zeros(1, [("a", "O")]), "not a plain one"),
+        (np.zeros(1, [("a", "O")]), "dtype 'V8'"),
     ],
 )
 def test_the_unpickler_refuses(value, message):
@@ -135,9 +142,9 @@ def test_no_format_runs_code_from_a_replay(tmp_path, out):
         json.dumps({"type": "SampleBatch", "obs": column, "actions": [0], "rewards": [0]})
     )
     for name in ("a.pkl", "b.npy"):
-        with pytest.raises(ReplayError, match=f"{name}: holds no known replays"):
+        with pytest.raises(ReplayError, match=f"{name}: .*no known replays"):
             convert(tmp_path / name, out)
     for name in ("c.msh", "d.json"):
-        with pytest.raises(ReplayError, match=f"{name}.*refused, since it asks for .*mkdir"):
+        with pytest.raises(BadReplayError, match=f"{name}.*refused.*mkdir"):
             convert(tmp_path / name, out)
     assert not (tmp_path / "ran").exists()

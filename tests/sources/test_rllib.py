@@ -1,3 +1,5 @@
+"""Converting RLlib's offline data."""
+
 import base64
 import json
 import pickle
@@ -9,9 +11,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from helpers import contents, lengths, notes, total, values
+from helpers import codes, contents, lengths, message, messages, total, values
 
 from replaytool import ReplayError, convert
+from replaytool.errors import BadReplayError
 from replaytool.sources.formats.rllib import packing
 
 NAME = "output-2024-01-01_00-00-00_worker-1_0.json"
@@ -56,7 +59,7 @@ def actions(store):
 
 
 @pytest.mark.slow
-def test_every_data_set_agrees_with_rllibs_reader_less_its_duplicates(corpus, converted):
+def test_every_dataset_agrees_with_rllibs_reader_apart_from_duplicates(corpus, converted):
     files = json.loads((corpus / "frameworks/samples/rllib/expected.json").read_bytes())["files"]
     assert len(files) == 22
     for path, expected in files.items():
@@ -70,7 +73,7 @@ def test_every_data_set_agrees_with_rllibs_reader_less_its_duplicates(corpus, co
         for each in store.episodes:
             assert each.final_observation is not None
         if duplicates := expected["transitions"] - distinct:
-            assert f"wrote them twice: {duplicates}." in notes(store)
+            assert codes(store)["rllib-duplicate-rows"] == duplicates
             continue
         assert lengths(store)[:20] == expected["episode_lengths"], path
         assert sum(each.truncated for each in store.episodes) == expected["truncated_rows"], path
@@ -93,8 +96,12 @@ def test_agents_and_policies(corpus, converted, out):
     assert len(policies) == 2 and len({each.metadata["agent"] for each in store.episodes}) > 1
     assert all(isinstance(each.metadata["eps_id"], int) for each in store.episodes)
     wanted = store.select(lambda each: each.metadata["policy"] == policies[0])
-    assert contents(converted(source, policy=policies[0])) == contents(wanted)
-    with pytest.raises(ReplayError, match=f"Policies found: {', '.join(policies)}"):
+    assert "--policy" in message(store, "rllib-several-policies")
+    selected = converted(source, policy=policies[0])
+    assert contents(selected) == contents(wanted)
+    assert "rllib-several-policies" not in codes(selected)
+    assert repr(policies[1]) in message(selected, "rllib-skipped-policies")
+    with pytest.raises(ReplayError, match=f"'nobody'.*--policy.*{policies[0]}.*{policies[1]}"):
         convert(source, out, policy="nobody")
 
 
@@ -156,7 +163,8 @@ def test_shuffled_rows_are_put_in_order(run, converted):
 def test_a_reused_id_is_a_new_episode_even_if_it_starts_alike(run, converted):
     again = [fragment(0, 0, 1), fragment(0, 1, 3, done=True, scale=5)]
     store = converted(run([fragment(0, 0, 3, done=True), *again, fragment(0, 0, 2, scale=9)]))
-    assert actions(store) == [[0, 1, 2], [0, 1, 2], [0, 1]] and "twice" not in notes(store)
+    assert actions(store) == [[0, 1, 2], [0, 1, 2], [0, 1]]
+    assert "rllib-duplicate-rows" not in codes(store)
 
 
 def test_two_runs_in_one_folder_stay_apart(run, converted):
@@ -220,7 +228,8 @@ def test_repeated_writes_of_a_table_are_dropped(tmp_path, converted):
                 pa.Table.from_pylist([rows[number]]), folder / f"1_{number:06}_000000.parquet"
             )
     store = converted(tmp_path / "env")
-    assert actions(store) == [[0, 1, 2, 3]] * 2 and "twice: 8." in notes(store)
+    assert actions(store) == [[0, 1, 2, 3]] * 2
+    assert codes(store)["rllib-duplicate-rows"] == 8
 
 
 def test_parquet_with_a_batch_in_each_row(tmp_path, converted):
@@ -244,12 +253,12 @@ def test_a_bad_line_is_named_and_only_its_episodes_are_lost(run, converted, out,
         {key: column for key, column in line.items() if with_t or key != "t"} for line in lines
     ]
     lines[3] = json.dumps(lines[3])[:50]
-    with pytest.raises(ReplayError, match=f"{NAME}, line 4: cut off"):
+    with pytest.raises(BadReplayError, match=f"{NAME}, line 4: .*cut off"):
         convert(run(lines), out)
     assert actions(converted(run(lines), skip_bad=True)) == [[0, 1], [0, 1, 2], [0, 1, 2, 3]]
 
 
-def test_a_file_with_a_damaged_first_line_is_not_taken_for_a_stray(run, out):
+def test_a_file_with_a_damaged_first_line_is_reported_and_not_ignored(run, out):
     run([fragment(1, 0, 2)])
     with pytest.raises(ReplayError, match="mine.json, line 1"):
         convert(run(["garbage", fragment(2, 0, 2)], "mine.json"), out)
@@ -272,30 +281,28 @@ def test_the_other_files_of_a_run_change_nothing_and_other_formats_are_listed(
     (folder / "params.pkl").write_bytes(pickle.dumps({"space": np.zeros(2)}))
     assert contents(converted(folder)) == expected
     shutil.copy(corpus / "frameworks/samples/mlagents/genC_test4.demo", folder)
-    with pytest.raises(
-        ReplayError, match=r"several formats: mlagents \(genC_test4.demo\); rllib .* --format"
-    ):
+    with pytest.raises(ReplayError, match=r"mlagents \(genC_test4.demo\).*rllib .* --format"):
         convert(folder, out)
     store = converted(folder, format="rllib")
     assert contents(store) == expected
-    assert "not rllib replays: genC_test4.demo." in notes(store)
+    assert any("genC_test4.demo" in note.text for note in messages(store))
 
 
 def test_a_column_that_expands_past_the_limit_is_refused(run, out, monkeypatch):
     monkeypatch.setattr(packing, "MAX_EXPANDED_BYTES", 1000)
     for store_size in (True, False):
         bomb = base64.b64encode(lz4.frame.compress(bytes(40 << 20), store_size=store_size)).decode()
-        with pytest.raises(ReplayError, match="line 1: .*expands past the limit"):
+        with pytest.raises(BadReplayError, match="line 1: .*limit of 2 GiB"):
             convert(run([fragment(1, 0, 2) | {"obs": bomb}]), out)
 
 
-def test_episodes_that_differ_in_any_one_value_are_no_duplicates(run, converted):
+def test_episodes_that_differ_in_any_one_value_are_not_duplicates(run, converted):
     grids = np.eye(300)[:, None].repeat(2, 1)
     lines = [fragment(0, 0, 2, done=True) | {"obs": g.tolist(), "new_obs": None} for g in grids]
     assert converted(run(lines)).num_episodes == 300
 
 
-def test_nor_are_those_that_differ_in_how_they_end(run, converted):
+def test_episodes_that_differ_in_how_they_end_are_not_duplicates(run, converted):
     ending = {"terminateds": [False, False], "truncateds": [False, True]}
     lines = [fragment(0, 0, 2, done=True)] * 2 + [fragment(0, 0, 2) | ending]
     lines.append(lines[-1] | {"new_obs": [[1], [9]]})
@@ -315,14 +322,17 @@ def paired(eps_id, count, by_member):
 def test_other_lines_settle_a_square_column(run, converted, counts, by_member):
     store = converted(run([paired(n, count, by_member) for n, count in enumerate(counts)]))
     found = [values(store, f"action/{n}") for n in "01"] if by_member else values(store, "action").T
-    assert (found[1] - found[0]).tolist() == [10] * 5 and "square" not in notes(store)
+    assert (found[1] - found[0]).tolist() == [10] * 5
+    assert "rllib-square-column" not in codes(store)
 
 
 def test_a_column_that_is_square_throughout_names_its_option(run, converted):
     store = converted(run([paired(0, 2, True)]))
-    assert values(store, "action/1").tolist() == [10, 11] and "square_columns=rows" in notes(store)
+    assert values(store, "action/1").tolist() == [10, 11]
+    assert "square_columns=rows" in message(store, "rllib-square-column")
     store = converted(run([paired(0, 2, False)]), options={"square_columns": "rows"})
-    assert values(store, "action").tolist() == [[0, 10], [1, 11]] and "square" not in notes(store)
+    assert values(store, "action").tolist() == [[0, 10], [1, 11]]
+    assert "rllib-square-column" not in codes(store)
 
 
 @pytest.mark.parametrize("tabular", [False, True])
@@ -337,11 +347,11 @@ def test_rewards_may_be_absent(run, converted, tabular):
 @pytest.mark.parametrize("row", [0, 2])
 @pytest.mark.parametrize("value", [None, "NA", "1.5"])
 @pytest.mark.parametrize("key", ["obs", "actions", "rewards", "dones", "t"])
-def test_a_value_that_is_no_number_is_named(run, out, key, value, row, tabular):
+def test_a_value_that_is_not_a_number_is_named(run, out, key, value, row, tabular):
     line = fragment(1, 0, 3, True)
     line[key][row] = [value] if key == "obs" else value
-    told = f"line {row + 1 if tabular else 1}: '{key}' holds {json.dumps(value)}, not a number"
-    with pytest.raises(ReplayError, match=told):
+    facts = f"line {row + 1 if tabular else 1}: '{key}' .*{json.dumps(value)}"
+    with pytest.raises(BadReplayError, match=facts):
         convert(run(as_rows(line) if tabular else [line]), out)
 
 
@@ -351,7 +361,7 @@ def test_printed_arrays_are_refused_as_such(run, out):
         [line | {"obs": "[[0.]\n [1.]\n [2.]]"}],
         as_rows(line | {"obs": ["[0. 1.]"] * 3}),
     ):
-        with pytest.raises(ReplayError, match="'obs' is printed text.*may have lost digits"):
+        with pytest.raises(BadReplayError, match=r"'obs' .*\[0\..*array\.tolist"):
             convert(run(lines), out)
 
 
@@ -359,10 +369,10 @@ def test_an_info_with_nulls_is_mentioned_and_costs_no_episode(run, converted):
     lines = [fragment(1, 0, 2) | {"p": [0.5, 0.5]}, fragment(1, 2, 4, True) | {"p": [None, 0.5]}]
     for form in (lines, [row for line in lines[::-1] for row in as_rows(line)]):
         store = converted(run(form))
-        assert lengths(store) == [4] and "have nulls: p" in notes(store)
+        assert lengths(store) == [4] and "'p'" in message(store, "rllib-skipped-columns")
 
 
-def test_whole_numbers_in_one_line_and_fractions_in_the_next(run, converted):
+def test_integers_in_one_line_and_fractions_in_the_next(run, converted):
     store = converted(run([fragment(1, 0, 2), fragment(1, 2, 3, True) | {"actions": [0.5]}]))
     assert values(store, "action").tolist() == [0, 1, 0.5]
 
@@ -372,11 +382,11 @@ def test_rows_with_nothing_to_count_them_by_are_not_taken_for_batches(tmp_path, 
     assert lengths(converted(tmp_path / "a.parquet")) == [3]
 
 
-def test_dones_at_a_truncation_is_no_termination(run, converted):
+def test_dones_at_a_truncation_is_not_a_termination(run, converted):
     line = fragment(1, 0, 2, True) | {"truncateds": [False, True]}
     assert converted(run([line])).episodes[0].ending == "truncated"
 
 
-def test_text_may_look_like_a_number_once_it_is_known_for_text(run, converted):
+def test_text_may_look_like_a_number_once_it_is_known_to_be_text(run, converted):
     lines = [fragment(n, 0, 1, True) | {"actions": [word]} for n, word in enumerate(["go", "7"])]
     assert values(converted(run(lines)), "action").tolist() == ["go", "7"]

@@ -1,4 +1,10 @@
-"""A store's fields as MineRL's loader spells them, which depends on the data version."""
+"""Gives a store's fields back the keys and values that MineRL's own loader uses.
+
+A store has the same field names for every version of MineRL's data, but scripts expect those of
+their version. For example, `observation/compass/angle` is `obs["compassAngle"]` in versions 1 and
+3, and `obs["compass"]["angle"]` in version 4. An enum, such as the item to craft, is an integer in
+version 1 and a word in later versions. `DataPipeline` passes all that it yields through `Spelling`.
+"""
 
 from typing import Any
 
@@ -11,7 +17,12 @@ _MAINHAND = "observation/equipped_items/mainhand"
 
 
 def keys_of(name: str, version: int) -> tuple[str, ...]:
-    """The keys that lead to a field, below `observation` or `action`."""
+    """Return the keys that lead to a field in MineRL's observation or action dict.
+
+    Args:
+        name: The field's name in the store.
+        version: The version of MineRL's data: 1, 3 or 4.
+    """
     if name == "observation/compass/angle" and version < 4:
         return ("compassAngle",)
     keys = tuple(name.split("/")[1:])
@@ -19,7 +30,18 @@ def keys_of(name: str, version: int) -> tuple[str, ...]:
 
 
 class Spelling:
-    """Turns batches into `(obs, action, reward, next_obs, done)`."""
+    """Converts a store's batches and metadata to the form that MineRL's loader gives.
+
+    Args:
+        store: The store that the batches come from.
+        version: The version of MineRL's data that the store was converted from: 1, 3 or 4.
+
+    Attributes:
+        version: That version.
+        groups: For "observation" and "action", a list of their fields as `(keys, field)` pairs,
+            sorted by MineRL's keys.
+        fields: The fields that a batch must have for `transition`.
+    """
 
     def __init__(self, store: Store, version: int) -> None:
         self.version = version
@@ -30,10 +52,12 @@ class Spelling:
             for group in ("observation", "action")
         }
         self.fields = ["observation", "action", "reward", "next_observation", "is_last"]
-        self._enums = {f.name: self._enum(f) for f in store.fields.values() if f.categories}
+        self._enums = {
+            field.name: self._enum(field) for field in store.fields.values() if field.categories
+        }
 
     def _enum(self, field: Field) -> Array:
-        """What each code is given as: its word or, in version 1, itself."""
+        """Return MineRL's value for each of an enum's codes: its word, or in version 1 the code."""
         if self.version > 1:
             return np.array(field.categories)
         dtype = np.int32 if is_under(field.name, _MAINHAND) else np.int64
@@ -42,6 +66,13 @@ class Spelling:
     def leaves(
         self, batch: Sample, group: str, prefix: str = ""
     ) -> list[tuple[tuple[str, ...], Array]]:
+        """Return the arrays of a batch's observations or actions, as `(keys, array)` pairs.
+
+        Args:
+            batch: Arrays by field name.
+            group: Either "observation" or "action".
+            prefix: Pass "next_" for the next observations.
+        """
         leaves = []
         for keys, field in self.groups[group]:
             values = batch[prefix + field.name]
@@ -50,13 +81,24 @@ class Spelling:
         return leaves
 
     def transition(self, batch: Sample) -> tuple[Any, ...]:
+        """Return a batch as `(obs, action, reward, next_obs, done)`, with nested dicts.
+
+        Args:
+            batch: Arrays by field name, for the fields in `fields`.
+        """
         observation = nest(self.leaves(batch, "observation"))
         action = nest(self.leaves(batch, "action"))
-        successor = nest(self.leaves(batch, "observation", "next_"))
-        return observation, action, batch["reward"], successor, batch["is_last"]
+        next_observation = nest(self.leaves(batch, "observation", "next_"))
+        return observation, action, batch["reward"], next_observation, batch["is_last"]
 
     def metadata(self, stored: dict[str, Any]) -> dict[str, Any]:
-        metadata = {k: v for k, v in stored.items() if k not in ("environment", "data_version")}
+        """Return an episode's metadata as MineRL gives it, where version 3's success is a string.
+
+        Args:
+            stored: The episode's metadata in the store.
+        """
+        added_keys = ("environment", "data_version")
+        metadata = {key: value for key, value in stored.items() if key not in added_keys}
         if self.version == 3 and "success" in metadata:
             metadata["success"] = str(metadata["success"])
         return metadata

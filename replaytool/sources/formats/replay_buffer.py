@@ -1,4 +1,11 @@
-"""The folder of a `ReplayBuffer`, as of its last checkpoint."""
+"""The source format for the folder of replaytool's own `ReplayBuffer`.
+
+It lets `convert` turn what a training run collected into a store. The folder is read as it was at
+the buffer's last checkpoint. A buffer holds transitions in the order in which they were added, so
+the episodes of several environments interleave, and each row links to the previous and following
+rows of its episode. Each such chain becomes one episode, with the id `<folder>/row_<first row>`.
+The format registry uses `FORMAT`.
+"""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -14,51 +21,64 @@ from replaytool.sources.decoders.rows import rows_per_block
 from replaytool.sources.errors import bad
 from replaytool.sources.files import File, files_under
 
-_BLOCK_ROWS = 1 << 16
+_SCAN_ROWS = 1 << 16
 
 
 def find(files: Sequence[File], options: Options) -> Found:
-    named = (file for file in files if file.location.name == MANIFEST)
-    roots = [file for file in named if b'"replaytool_buffer"' in file.head]
+    """Yield a task for each buffer among the files, and the buffer's files, to claim them."""
+    candidates = (file for file in files if file.location.name == MANIFEST)
+    roots = [file for file in candidates if b'"replaytool_buffer"' in file.head]
     contents = files_under((root.folder for root in roots), files)
     for root in roots:
-        yield from (own := contents[root.folder].values())
+        buffer_files = contents[root.folder].values()
+        yield from buffer_files
         if root.member:
-            yield Task.broken([root], bad(root, "is a buffer inside an archive", "Unpack it"))
+            cause = "a replay buffer cannot be read from inside an archive"
+            yield Task.broken([root], bad(root, cause, "Unpack it, and convert the folder"))
         else:
-            yield Task(root.name, [root], partial(read, root), nbytes=sum(f.size for f in own))
+            nbytes = sum(file.size for file in buffer_files)
+            yield Task(root.name, [root], partial(read, root), nbytes=nbytes)
 
 
 def read(root: File) -> Iterator[Event]:
+    """Yield the events of every episode in the buffer whose manifest file is `root`."""
     try:
         ring = Ring(root.path.parent.resolve(), None)
-        for start in range(ring.first, ring.stop, _BLOCK_ROWS):
-            previous = ring.steps.since(start, min(start + _BLOCK_ROWS, ring.stop))["previous"]
-            yield Note(
-                "Episodes whose start the buffer had dropped (--append takes these for new ones)",
-                int(((previous >= 0) & (previous < ring.first)).sum()),
+        for start in range(ring.first, ring.stop, _SCAN_ROWS):
+            previous = ring.steps.since(start, min(start + _SCAN_ROWS, ring.stop))["previous"]
+            # An episode begins at a row that has no previous row, or whose previous row is gone.
+            is_first = previous < ring.first
+            yield Note.counted(
+                "buffer-partial-episodes",
+                int((is_first & (previous >= 0)).sum()),
+                "episode lacks its first steps, which the buffer had already dropped. With "
+                "--append, it counts as new even if the store has the whole episode",
+                "episodes lack their first steps, which the buffer had already dropped. With "
+                "--append, they count as new even if the store has the whole episodes",
             )
-            for row in (start + np.flatnonzero(previous < ring.first)).tolist():
+            for row in (start + np.flatnonzero(is_first)).tolist():
                 yield from _episode(ring, row, f"{root.folder.name}/row_{row}")
     except DamagedStoreError as error:
         raise BadReplayError(str(error)) from error
 
 
-def _episode(ring: Ring, row: int, episode: str) -> Iterator[Event]:
+def _episode(ring: Ring, first_row: int, episode: str) -> Iterator[Event]:
+    """Yield the events of the episode that begins at `first_row`."""
     assert ring.layout is not None
-    for steps in _blocks(
-        ring, row, rows_per_block(sum(k.nbytes for k in ring.layout.schema.values()))
-    ):
-        taken = {name: steps[name] for name in ring.layout.taken}
-        yield Steps(episode, ring.observations(steps["state"]) | taken)
-    last, final = steps[-1], ring.observations(steps["next_state"][-1:])
+    step_bytes = sum(kind.nbytes for kind in ring.layout.schema.values())
+    for steps in _linked_rows(ring, first_row, rows_per_block(step_bytes)):
+        other_fields = {name: steps[name] for name in ring.layout.taken}
+        yield Steps(episode, ring.observations(steps["state"]) | other_fields)
+    last = steps[-1]
+    final = ring.observations(steps["next_state"][-1:])
     yield End(episode, last["terminated"], last["truncated"], final, {"env": int(last["env"])})
 
 
-def _blocks(ring: Ring, row: int, size: int) -> Iterator[Array]:
+def _linked_rows(ring: Ring, row: int, block_rows: int) -> Iterator[Array]:
+    """Yield the records of an episode from `row` on, in blocks, by following their links."""
     while row >= 0:
         rows: list[int] = []
-        while row >= 0 and len(rows) < size:
+        while row >= 0 and len(rows) < block_rows:
             rows.append(row)
             row = ring.steps.get("following", row)
         yield ring.steps.take(np.array(rows, np.int64))

@@ -1,4 +1,11 @@
-"""A replaytool store as a source, for merging, subsetting, resizing and recompressing."""
+"""The source format for replaytool's own stores.
+
+Reading a store as a source is how `convert` merges stores, copies some of their episodes, resizes
+their images or changes their compression. Episodes keep their ids and metadata, and JPEG frames are
+handed on without being decoded. The work is divided into tasks, each of which is a run of episodes
+for one worker process. The format registry uses `FORMAT`, and conversion calls `subset_tasks` when
+its source is an open `Store` rather than a path.
+"""
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
@@ -26,84 +33,104 @@ _TASK_BYTES = 128 << 20
 
 
 def find(files: Sequence[File], options: Options) -> Found:
-    named = (file for file in files if file.location.name == METADATA and not file.member)
-    roots = [file for file in named if is_store(file.path.parent)]
+    """Yield the tasks of each store among the files, and the store's files, to claim them."""
+    candidates = (file for file in files if file.location.name == METADATA and not file.member)
+    roots = [file for file in candidates if is_store(file.path.parent)]
     contents = files_under((root.folder for root in roots), files)
     for root in roots:
         yield from contents[root.folder].values()
         try:
-            yield from _tasks(root, index_of(open_store(root.path.parent, mmap=False)), options)
+            store = open_store(root.path.parent, mmap=False)
+            yield from _tasks(root, index_of(store), options)
         except DamagedStoreError as error:
             yield Task.broken([root], BadReplayError(str(error)))
 
 
 def subset_tasks(index: EpisodeIndex, options: Options) -> Iterator[Task]:
-    """It is opened again, since a field that was added meanwhile has moved its checksums."""
+    """Return the tasks that copy the episodes of an open store, or of a selection from one."""
     [root] = scan(index.snapshot.path / METADATA, None, []).files
+    # Copying the index opens the store again. That is needed because adding a field to the store
+    # in the meantime would have moved its checksums.
     return _tasks(root, copy.copy(index), options)
 
 
 def _tasks(root: File, index: EpisodeIndex, options: Options) -> Iterator[Task]:
+    """Yield tasks that each copy about `_TASK_BYTES` of the selected episodes."""
     step_bytes = sum(column.array.row_bytes for column in index.snapshot.steps.values())
     wanted = [number for number, episode_id in enumerate(index.ids) if options.wants(episode_id)]
-    tasks = index.lengths[wanted].cumsum() * step_bytes // _TASK_BYTES
-    for task in sorted(set(tasks.tolist())):
-        start, stop = tasks.searchsorted([task, task + 1])
-        some = index.pick(wanted[start:stop])
-        name, steps = f"{root.folder.name}/{some.ids[0]}", int(some.lengths.sum())
-        read_some = partial(read, some, some.ids, options)
-        fps = index.snapshot.manifest.fps
-        size, lossy = steps * step_bytes, frozenset(_jpeg_codecs(index))
+    task_numbers = index.lengths[wanted].cumsum() * step_bytes // _TASK_BYTES
+    for task_number in sorted(set(task_numbers.tolist())):
+        start, stop = task_numbers.searchsorted([task_number, task_number + 1])
+        subset = index.pick(wanted[start:stop])
+        steps = int(subset.lengths.sum())
         yield Task(
-            name,
+            f"{root.folder.name}/{subset.ids[0]}",
             [root],
-            read_some,
-            some.ids,
-            steps,
-            fps,
-            nbytes=size,
-            jpeg_fields=lossy,
+            partial(read, subset, subset.ids, options),
+            episodes=subset.ids,
+            steps=steps,
+            fps=index.snapshot.manifest.fps,
+            nbytes=steps * step_bytes,
+            jpeg_fields=frozenset(_jpeg_codecs(index)),
             description=index.snapshot.tables.description,
         )
 
 
 def _jpeg_codecs(index: EpisodeIndex) -> dict[str, Jpeg]:
+    """Return the codec of each field that is stored as JPEG."""
     codecs = {name: column.array.codec for name, column in index.snapshot.steps.items()}
     return {name: codec for name, codec in codecs.items() if isinstance(codec, Jpeg)}
 
 
 def read(index: EpisodeIndex, ids: Sequence[str], options: Options) -> Iterator[Event]:
+    """Yield the events of an index's episodes. A damaged episode does not stop the others."""
     copier = _Copier(index, options.choose(index.snapshot.fields))
     for position, episode_id in enumerate(ids):
         try:
             yield from copier.episode(position, episode_id)
         except DamagedStoreError as error:
-            yield Bad(f"{error.cause}. Run `replaytool verify` on the store.", [episode_id])
+            remedy = "Run `replaytool verify` on the store to find all of its damage"
+            yield Bad(f"{error.cause}. {remedy}.", [episode_id])
 
 
 class _Copier:
-    """A copy gets fresh checksums, which must not vouch for damage. So it checks the old ones."""
+    """Reads the named fields of a store's episodes, and checks them against their checksums.
+
+    The new store gets checksums of its own, so damage that was not caught here would look valid
+    from then on.
+    """
 
     def __init__(self, index: EpisodeIndex, names: list[str]) -> None:
         snapshot = index.snapshot
-        self._index, self._names = index, names
-        self._columns = {name: number for number, name in enumerate(snapshot.manifest.fields)}
-        self._words = {n: tuple(f.categories) for n, f in snapshot.fields.items() if f.categories}
-        self._hashes = {name: word_hashes(words) for name, words in self._words.items()}
-        self._jpeg = _jpeg_codecs(index)
-        self._step = rows_per_block(sum(snapshot.steps[name].array.row_bytes for name in names))
+        self._index = index
+        self._names = names
+        self._field_numbers = {name: number for number, name in enumerate(snapshot.manifest.fields)}
+        self._categories = {
+            name: tuple(field.categories)
+            for name, field in snapshot.fields.items()
+            if field.categories
+        }
+        self._word_hashes = {name: word_hashes(words) for name, words in self._categories.items()}
+        self._jpeg_codecs = _jpeg_codecs(index)
+        step_bytes = sum(snapshot.steps[name].array.row_bytes for name in names)
+        self._block_rows = rows_per_block(step_bytes)
 
     def episode(self, position: int, episode_id: str) -> Iterator[Event]:
-        index, sums = self._index, dict.fromkeys(self._names, 0)
-        episode, snapshot = Episode(index, position), index.snapshot
-        first, number = int(index.starts[position]), int(index.numbers[position])
-        for start in range(first, first + len(episode), self._step):
-            rows = start, min(start + self._step, first + len(episode))
-            yield Steps(episode_id, self._block(episode, snapshot.steps, *rows, sums))
+        """Yield the events of the episode at a position in the index, or raise if it's damaged."""
+        index = self._index
+        snapshot = index.snapshot
+        episode = Episode(index, position)
+        checksums = dict.fromkeys(self._names, 0)
+        first_row = int(index.starts[position])
+        stop_row = first_row + len(episode)
+        for start in range(first_row, stop_row, self._block_rows):
+            stop = min(start + self._block_rows, stop_row)
+            yield Steps(episode_id, self._block(episode, snapshot.steps, start, stop, checksums))
+        number = int(index.numbers[position])
         finals = snapshot.finals if index.has_final[position] else {}
-        final = self._block(episode, finals, number, number + 1, sums)
-        for name, found in sums.items():
-            if found != snapshot.tables.checksums[number, self._columns[name]]:
+        final = self._block(episode, finals, number, number + 1, checksums)
+        for name, checksum in checksums.items():
+            if checksum != snapshot.tables.checksums[number, self._field_numbers[name]]:
                 raise self._mismatch(episode, name)
         yield End(episode_id, episode.terminated, episode.truncated, final, episode.metadata)
 
@@ -113,27 +140,35 @@ class _Copier:
         columns: Mapping[str, Column],
         start: int,
         stop: int,
-        sums: dict[str, int],
+        checksums: dict[str, int],
     ) -> dict[str, Values]:
-        """These rows, with text and JPEG files as such, once they are added to the checksums."""
+        """Return rows `start` to `stop` of the columns, and add them to the running `checksums`.
+
+        A categorical field comes with its words, and a JPEG field as its encoded files.
+        """
         block: dict[str, Values] = {}
-        for name in (name for name in sums if name in columns):
-            if codec := self._jpeg.get(name):
+        for name in checksums:
+            if name not in columns:
+                continue
+            if codec := self._jpeg_codecs.get(name):
                 files = columns[name].files(start, stop)
                 block[name] = Jpegs(files, codec.frame_shape, None, codec.quality, is_stored=True)
-                sums[name] = extend_episode_checksum(sums[name], b"".join(files))
+                checksums[name] = extend_episode_checksum(checksums[name], b"".join(files))
                 continue
-            block[name] = rows = columns[name].read(start, stop)
-            if words := self._words.get(name):
+            rows = columns[name].read(start, stop)
+            block[name] = rows
+            if words := self._categories.get(name):
                 if not 0 <= rows.min() <= rows.max() < len(words):
                     raise self._mismatch(episode, name)
                 block[name] = Coded(rows, words)
             data = np.ascontiguousarray(rows)
-            sums[name] = extend_episode_checksum(sums[name], data, self._hashes.get(name))
+            checksums[name] = extend_episode_checksum(
+                checksums[name], data, self._word_hashes.get(name)
+            )
         return block
 
     def _mismatch(self, episode: Episode, name: str) -> DamagedStoreError:
-        cause = f"{name!r} of episode {episode.id!r} does not match its checksum"
+        cause = f"the field {name!r} of episode {episode.id!r} does not match its checksum"
         return DamagedStoreError(f"{self._index.snapshot.path}: {cause}")
 
 

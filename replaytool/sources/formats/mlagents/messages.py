@@ -1,4 +1,10 @@
-"""The protobuf messages of a `.demo` file, as far as they hold steps."""
+"""Defines the protobuf messages in an ML-Agents `.demo` file, and gives parsers for them.
+
+The message classes are built at run time from the table below, so the `mlagents` package is not
+needed. The table has only the fields that replaytool uses, from every version of ML-Agents, under
+shorter names than Unity's. The ML-Agents format parses with them, and the exporter writes with
+them.
+"""
 
 from collections.abc import Callable
 from functools import cache
@@ -7,7 +13,7 @@ from typing import Any
 from replaytool import versions
 from replaytool.errors import require
 
-# Each field as "name number type", with * for a repeated one.
+# Each field is written as "name number type", with * after a repeated one.
 _MESSAGES = {
     "Meta": "api_version 1 int32, name 2 bytes, number_steps 3 int32",
     "Resolution": "width 1 int32, height 2 int32, gray_scale 3 bool",
@@ -15,7 +21,7 @@ _MESSAGES = {
     "Brain": (
         "stacked_vectors 2 int32, action_sizes 3 int32*, cameras 4 Resolution*, "
         "is_continuous 6 int32, name 7 bytes, action_spec 9 ActionSpec, "
-        "actions_in_step 1000 bool"  # replaytool's own mark
+        "actions_in_step 1000 bool"  # set by replaytool's exporter, whose actions need no shift
     ),
     "Floats": "data 1 float*",
     # `floats` is a Floats message, left as bytes so that NumPy can take it in one piece.
@@ -30,7 +36,7 @@ _MESSAGES = {
     ),
     "Action": "vector 1 float*, continuous 6 float*, discrete 7 int32*",
     "Pair": "info 1 Info, action 2 Action",
-    # Only the oldest generations have these at the top of a record.
+    # Only files from before ML-Agents 0.12 have these fields at the top level of a record.
     "Probe": "actions 4 bytes*, reward 7 float, done 8 bool, id 10 int32, images 13 bytes*",
 }
 _MESSAGES |= {f"Wrapped{name}": f"content 1 {name}" for name in _MESSAGES}
@@ -38,6 +44,7 @@ _MESSAGES |= {f"Wrapped{name}": f"content 1 {name}" for name in _MESSAGES}
 
 @cache
 def message_class(name: str) -> Any:
+    """Return the protobuf class for one of the messages in `_MESSAGES`."""
     factory = require("google.protobuf.message_factory", "mlagents")
     return versions.message_class(factory, _pool().FindMessageTypeByName(f"demo.{name}"))
 
@@ -61,6 +68,7 @@ def parser(name: str) -> Callable[[bytes], Any]:
 
 @cache
 def _pool() -> Any:
+    """Return a protobuf descriptor pool that defines every message in `_MESSAGES`."""
     descriptors = require("google.protobuf.descriptor_pb2", "mlagents")
     kinds = descriptors.FieldDescriptorProto
     schema = descriptors.FileDescriptorProto(name="demo.proto", package="demo", syntax="proto3")

@@ -1,4 +1,11 @@
-"""Decoding the observations of a `.demo` record."""
+"""Decodes the observations in a record of an ML-Agents `.demo` file.
+
+An agent observes through sensors, and a record has one reading from each: either float32 values
+or PNG files. A PNG file has three channels, so an image with more is spread over several files,
+and a grey one is saved as RGB. A channel mapping then says which channel of the image each PNG
+channel belongs to, and PNG channels that belong to the same one are averaged. The ML-Agents format
+uses this module to name the observation fields and to make their arrays.
+"""
 
 import math
 from collections.abc import Sequence
@@ -10,56 +17,73 @@ from replaytool.fields import Array
 from replaytool.sources.decoders import images
 from replaytool.sources.errors import MalformedError
 from replaytool.sources.formats.mlagents.messages import parser
+from replaytool.wording import counted, short_repr
 
 
 class SensorReading(NamedTuple):
-    """One sensor's entry in a record, in whichever generation's form."""
+    """One sensor's observation in one record, not yet decoded."""
 
     shape: tuple[int, ...]
     data: bytes  # PNG files back to back, or little-endian float32
     is_png: bool
-    mapping: tuple[int, ...] = ()
+    mapping: tuple[int, ...] = ()  # the image's channel for each PNG channel, or -1 to drop it
     name: bytes = b""
 
 
 def readings(info: Any, cameras: Sequence[Any]) -> list[SensorReading]:
-    """A record's sensors in a fixed order, without those that hold nothing."""
-    found = []
+    """Return a record's sensor readings in a fixed order, without those that are empty.
+
+    Older files keep images in `info.pngs`, with their sizes in `cameras`, and all other values in
+    `info.vector`. Newer ones list every sensor in `info.observations`.
+    """
+    result = []
     if info.pngs:
         if len(cameras) != len(info.pngs):
-            raise MalformedError(f"a record has {len(info.pngs)} images for {len(cameras)} cameras")
+            raise MalformedError(
+                f"a record has {counted(len(info.pngs), 'image')}, but the agent has "
+                f"{counted(len(cameras), 'camera')}"
+            )
         for camera, png in zip(cameras, info.pngs, strict=True):
             channels = 1 if camera.gray_scale else 3
-            found.append(SensorReading((camera.height, camera.width, channels), png, True))
+            result.append(SensorReading((camera.height, camera.width, channels), png, True))
     has_vector = False
     for sensor in info.observations:
         shape = tuple(sensor.shape)
         if min(shape, default=0) < 0:
-            raise MalformedError(f"a sensor has the shape {shape}")
-        if size := math.prod(shape):
-            data = sensor.png if sensor.compression else _floats(sensor.floats, size)
-            mapping = tuple(sensor.channel_mapping) if sensor.compression else ()
-            found.append(SensorReading(shape, data, bool(sensor.compression), mapping, sensor.name))
-            has_vector |= not sensor.compression
+            raise MalformedError(f"a sensor has a negative size in its shape, {short_repr(shape)}")
+        size = math.prod(shape)
+        if not size:
+            continue
+        if sensor.compression:
+            mapping = tuple(sensor.channel_mapping)
+            result.append(SensorReading(shape, sensor.png, True, mapping, sensor.name))
+        else:
+            data = _floats(sensor.floats, size)
+            result.append(SensorReading(shape, data, False, (), sensor.name))
+            has_vector = True
+    # Some files have the vector both here and among the sensors.
     if info.vector and not has_vector:
-        found.append(
-            SensorReading((len(info.vector),), np.array(info.vector, "<f4").tobytes(), False)
-        )
-    return found
+        data = np.array(info.vector, "<f4").tobytes()
+        result.append(SensorReading((len(info.vector),), data, False))
+    return result
 
 
 def _floats(message: bytes, count: int) -> bytes:
+    """Return the `count` values of a Floats message, as little-endian float32 bytes."""
     size = 4 * count
-    prefix = 1 + max(1, -(-size.bit_length() // 7))
+    prefix = 1 + max(1, -(-size.bit_length() // 7))  # a tag, and the size at 7 bits a byte
     if len(message) == prefix + size and message[0] == 0x0A:
-        return message[prefix:]  # one packed run, as every recorder writes it
+        return message[prefix:]  # every recorder packs the values, so they need no parsing
     values = np.array(parser("Floats")(message).data, "<f4")
     if len(values) != count:
-        raise MalformedError(f"an observation has {len(values)} values for a shape of {count}")
+        raise MalformedError(
+            f"a sensor has {counted(len(values), 'value')}, but its shape needs {count:,}"
+        )
     return values.tobytes()
 
 
 def field_names(sensors: Sequence[SensorReading]) -> list[str]:
+    """Return a field name for each sensor. They are numbered unless all have distinct names."""
     if len(sensors) == 1:
         return ["observation"]
     names = [sensor.name.decode(errors="replace").replace("/", "_") for sensor in sensors]
@@ -69,41 +93,64 @@ def field_names(sensors: Sequence[SensorReading]) -> list[str]:
 
 
 class Image(NamedTuple):
-    """A decoded image: the sum of the PNG channels behind each channel, and how many those are."""
+    """A decoded image, whose channels are each the mean of one or more PNG channels.
+
+    `sums` has the total of those PNG channels at each pixel, and `counts` has how many there are.
+    """
 
     sums: Array
     counts: Array
 
     @property
     def is_averaged(self) -> bool:
+        """Whether any channel is the mean of several PNG channels."""
         return bool((self.counts > 1).any())
 
     @property
-    def is_whole(self) -> bool:
+    def fits_uint8(self) -> bool:
+        """Whether every mean is an integer, so that uint8 holds the image exactly."""
         return not self.is_averaged or not (self.sums % self.counts).any()
 
-    def pixels(self, whole: bool) -> Array:
-        """uint8 if every mean is a whole number, and else float32 from 0 to 1, as Unity gives."""
-        if not whole:
+    def pixels(self, as_uint8: bool) -> Array:
+        """Return the image as uint8, or as float32 from 0 to 1, which Unity's loader gives."""
+        if not as_uint8:
             return np.asarray(self.sums / (self.counts * 255.0), np.float32)
         return np.asarray(self.sums // self.counts if self.is_averaged else self.sums, np.uint8)
 
 
 def decode(reading: SensorReading) -> Image:
-    """The image in the shape that the record states: HWC before ML-Agents 1.0, and CHW since."""
+    """Decode a reading's PNG files into an image of the shape that the record states.
+
+    That shape has its channels last before ML-Agents 1.0, and first from then on.
+    """
     planes = [images.decode(png, "mlagents", "RGB") for png in images.split_pngs(reading.data)]
     if len({plane.shape for plane in planes}) != 1:
-        raise MalformedError("a sensor has no image, or images of several sizes")
+        raise MalformedError("a sensor has no PNG image, or has images of different sizes")
     decoded = planes[0] if len(planes) == 1 else np.concatenate(planes, axis=2)
     channels_last = reading.shape[:2] == decoded.shape[:2]
     if len(reading.shape) != 3 or not (channels_last or reading.shape[1:] == decoded.shape[:2]):
-        raise MalformedError(f"a PNG of {decoded.shape[:2]} pixels does not fit {reading.shape}")
-    count = reading.shape[2 if channels_last else 0]
-    mapping = reading.mapping or ((0, 0, 0) if count == 1 else range(min(count, decoded.shape[2])))
+        raise MalformedError(
+            f"a sensor's PNG image has the height and width {decoded.shape[:2]}, which do not "
+            f"match its shape, {short_repr(reading.shape)}"
+        )
+    channels = reading.shape[2] if channels_last else reading.shape[0]
+    mapping: Sequence[int]
+    if reading.mapping:
+        mapping = reading.mapping
+    elif channels == 1:
+        mapping = (0, 0, 0)
+    else:
+        mapping = range(min(channels, decoded.shape[2]))
     counts = np.bincount([target for target in mapping if 0 <= target < len(mapping)])
-    if len(counts) != count or not counts.all() or len(mapping) > decoded.shape[2]:
-        raise MalformedError(f"the channel mapping {tuple(mapping)} does not fit {reading.shape}")
-    sources = [[i for i, target in enumerate(mapping) if target == k] for k in range(count)]
+    if len(counts) != channels or not counts.all() or len(mapping) > decoded.shape[2]:
+        raise MalformedError(
+            f"a sensor's channel mapping, {short_repr(tuple(mapping))}, cannot turn its "
+            f"{decoded.shape[2]} PNG channels into its shape, {reading.shape}"
+        )
+    sources = [
+        [source for source, target in enumerate(mapping) if target == channel]
+        for channel in range(channels)
+    ]
     if counts.max() == 1:
         in_order = list(mapping) == list(range(decoded.shape[2]))
         sums = decoded if in_order else decoded[..., np.ravel(sources)]

@@ -1,4 +1,10 @@
-"""Bringing RLlib's many encodings to one form: a batch of rows with named columns."""
+"""Brings each of RLlib's encodings of steps to one form, the `Batch`.
+
+RLlib writes steps either as named columns, such as `obs`, `actions` and `rewards`, or as a chunk:
+a part of one episode in msgpack, which the new API stack writes. `from_columns` and `from_chunk`
+turn these into arrays under replaytool's field names, with any extra columns under `info/`. The
+`records` module calls them for each line or row that it reads.
+"""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -16,63 +22,82 @@ from replaytool.sources.errors import MalformedError
 from replaytool.sources.formats.rllib.columns import Columns
 from replaytool.sources.formats.rllib.packing import is_packed, unpack
 from replaytool.version_errors import tolerating
+from replaytool.wording import counted, short_repr
 
 DEFAULT_POLICY = "default_policy"
-# Columns with one number for each row, the first of which that is there gives the count.
+# The columns that have one value for each row. The first that a batch has gives its row count.
 SCALARS = ("rewards", "t", "eps_id", "dones", "terminateds", "truncateds")
+# The keys that have a fixed meaning. Any other column is stored under info/, if it can be.
 STRUCTURE = {*SCALARS, "type", "count", "obs", "new_obs", "actions"}
 STRUCTURE |= {"agent_index", "agent_id", "module_id", "unroll_id"}
-_NOT_STEPS = re.compile(r"infos|seq_lens|state_(in|out)(_\d+)?|prev_(actions|rewards)")
-_ONLY_DONES = Note("'dones' counts as terminated, although time limits may have set it")
+# These are not stored: free-form infos, recurrent states, and shifted copies of other columns.
+_NEVER_STORED = re.compile(r"infos|seq_lens|state_(in|out)(_\d+)?|prev_(actions|rewards)")
+_ONLY_DONES = Note(
+    "Episodes that end with 'dones' were marked as terminated, because the data has no "
+    "'terminateds' column. Some of them may really have reached a time limit",
+    code="rllib-dones-as-terminated",
+)
 
 
 @dataclass
 class Batch:
-    """Rows of one policy. `ids`, `agents` and `t` are None where the file does not have them."""
+    """Steps of one policy, as arrays with a row for each step. They may be from many episodes.
+
+    `next_observations` uses the names of the observation fields, and is empty if the file has none.
+    `ids`, `agents` and `t` are each row's episode id, agent and step number, or None if the file
+    does not have them. `skipped_columns` names the columns that are not stored.
+    """
 
     policy: str
     fields: dict[str, Array]
-    successors: dict[str, Array]
+    next_observations: dict[str, Array]
     terminated: Array
     truncated: Array
     ids: Array | None
     agents: Array | None
     t: Array | None
-    left_out: list[str]
+    skipped_columns: list[str]
     notes: tuple[Note, ...] = ()
 
 
 def from_columns(
-    given: Mapping[str, Any], policy: str, reader: Columns, by_row: bool = False
+    columns: Mapping[str, Any], policy: str, reader: Columns, by_row: bool = False
 ) -> Iterator[Batch]:
-    """`by_row` says that the columns were gathered from single transitions."""
-    counted: Any = next((given[key] for key in SCALARS if _has_rows(given.get(key))), None)
-    counted = unpack(counted) if is_packed(counted) else counted
-    if counted is None:
-        raise MalformedError(f"has no list of {', '.join(SCALARS)} by which to count its rows")
-    if not (count := len(counted)):
+    """Yield the batch in RLlib's named columns, or nothing if they have no rows.
+
+    `by_row` says that the columns were gathered from single transitions, so that a list is known to
+    have one item for each row.
+    """
+    count = _row_count(columns)
+    if not count:
         return
 
     def leaves(key: str, name: str) -> dict[str, Array]:
-        value = given[key]
-        is_rows = by_row and isinstance(value, list)
-        found = reader.stacked(value, key) if is_rows else reader.whole(value, key, count)
-        return {name + path.removeprefix(key): values for path, values in found.items()}
+        """Return the arrays in the column `key`, under the field name `name`."""
+        value = columns[key]
+        if by_row and isinstance(value, list):
+            arrays = reader.stacked(value, key)
+        else:
+            arrays = reader.arrays(value, key, count)
+        return {name + path.removeprefix(key): values for path, values in arrays.items()}
 
     def has(key: str) -> bool:
-        """A column of nulls stands for none, unless earlier lines had values in it."""
-        value = given.get(key)
+        """Return whether a column is present. One of nulls counts only if it had numbers before."""
+        value = columns.get(key)
         is_null = value is None or (isinstance(value, list) and all(v is None for v in value))
-        return key in given and (not is_null or key in reader.numeric)
+        return key in columns and (not is_null or key in reader.numeric)
 
     def scalars(key: str, kinds: str) -> Array | None:
+        """Return a column of single values, if present. Its dtype must be of one of `kinds`."""
         if not has(key):
             return None
         values = leaves(key, key)[key].reshape(count)
         if values.dtype.kind == "f" and "f" not in kinds and (values % 1 == 0).all():
-            values = values.astype(np.int64)  # as pandas leaves whole numbers
+            values = values.astype(np.int64)  # pandas may have turned integers into floats
         if values.dtype.kind not in kinds:
-            raise MalformedError(f"{key!r} holds {values.dtype} values")
+            raise MalformedError(
+                f"{key!r} should hold integers, but it holds {values.dtype} values"
+            )
         return values
 
     def flags(key: str) -> Array:
@@ -80,27 +105,57 @@ def from_columns(
         return np.zeros(count, bool) if values is None else rows.flags(values)
 
     fields = leaves("obs", "observation") | leaves("actions", "action")
-    if "rewards" in given:
+    if "rewards" in columns:
         reward = leaves("rewards", "reward")["reward"].reshape(count)
-        # JSON has no dtypes, and one line's rewards may all be whole numbers.
-        fields["reward"] = reward.astype(float) if isinstance(given["rewards"], list) else reward
-    successors = leaves("new_obs", "observation") if has("new_obs") else {}
-    check_next_observations(fields, successors)
-    left_out = []
-    for key in given.keys() - STRUCTURE:
+        # JSON has no dtypes, and one line's rewards may all be integers.
+        fields["reward"] = reward.astype(float) if isinstance(columns["rewards"], list) else reward
+    next_observations = leaves("new_obs", "observation") if has("new_obs") else {}
+    check_next_observations(fields, next_observations)
+    skipped_columns = []
+    for key in columns.keys() - STRUCTURE:
         extra = {}
-        if not _NOT_STEPS.fullmatch(key):
+        if not _NEVER_STORED.fullmatch(key):
             with tolerating(LookupError, TypeError, ValueError):
                 extra = {name: v for name, v in leaves(key, f"info/{key}").items() if v.size}
         fields |= extra
-        if not extra and (key != "infos" or _holds_anything(given[key])):
-            left_out.append(key)
+        if not extra and (key != "infos" or _holds_anything(columns[key])):
+            skipped_columns.append(key)
     agents = scalars("agent_id" if has("agent_id") else "agent_index", "iuU")
-    ids, t = scalars("eps_id", "iuUf"), scalars("t", "iu")
+    ids = scalars("eps_id", "iuUf")
+    t = scalars("t", "iu")
     truncated = flags("truncateds")
-    endings = flags("terminateds") if has("terminateds") else flags("dones") & ~truncated, truncated
-    notes = (_ONLY_DONES,) if endings[0].any() and not has("terminateds") else ()
-    yield Batch(policy, fields, successors, *endings, ids, agents, t, left_out, notes)
+    notes: tuple[Note, ...] = ()
+    if has("terminateds"):
+        terminated = flags("terminateds")
+    else:
+        terminated = flags("dones") & ~truncated
+        if terminated.any():
+            notes = (_ONLY_DONES,)
+    yield Batch(
+        policy,
+        fields,
+        next_observations,
+        terminated,
+        truncated,
+        ids,
+        agents,
+        t,
+        skipped_columns,
+        notes,
+    )
+
+
+def _row_count(columns: Mapping[str, Any]) -> int:
+    """Return the number of rows, from the first column that has one value for each."""
+    column: Any = next((columns[key] for key in SCALARS if _has_rows(columns.get(key))), None)
+    if is_packed(column):
+        column = unpack(column)
+    if column is None:
+        raise MalformedError(
+            "the record's rows cannot be counted, because it has no list under any of these keys: "
+            + ", ".join(SCALARS)
+        )
+    return len(column)
 
 
 def _has_rows(value: Any) -> bool:
@@ -112,7 +167,10 @@ def _holds_anything(infos: Any) -> bool:
 
 
 def _numpy_value(encoded: dict[Any, Any]) -> Any:
-    """msgpack-numpy's arrays and scalars, except the pickled ones that its own hook would load."""
+    """Decode an array or scalar that msgpack-numpy wrote, and return any other map unchanged.
+
+    msgpack-numpy's own hook is not used, because it would run the code in a pickled array.
+    """
     if b"nd" not in encoded:
         return encoded
     if encoded.get(b"kind") == b"O":
@@ -122,7 +180,7 @@ def _numpy_value(encoded: dict[Any, Any]) -> Any:
 
 
 def from_chunk(packed: bytes, reader: Columns) -> Iterator[Batch]:
-    """A piece of an episode, as the new API stack packs it."""
+    """Yield the batch in a chunk of an episode, or nothing if the chunk has no steps."""
     msgpack = require("msgpack", "rllib")
     episode = msgpack.unpackb(packed, object_hook=_numpy_value, strict_map_key=False)
     count = episode["t"] - episode["t_started"]
@@ -130,35 +188,40 @@ def from_chunk(packed: bytes, reader: Columns) -> Iterator[Batch]:
         return
 
     def leaves(buffer: Mapping[str, Any], name: str, length: int) -> dict[str, Array]:
+        """Return a buffer's arrays, without the `lookback` rows that repeat the previous chunk."""
         data, lookback = buffer["data"], buffer["lookback"]
-        if not buffer["finalized"] and len(data) != lookback + length:
-            raise MalformedError(f"{name!r} has {len(data) - lookback} rows, not {length}")
-        is_whole = buffer["finalized"]
-        found = (
-            reader.whole(data, name, lookback + length) if is_whole else reader.stacked(data, name)
-        )
-        return {path: values[lookback:] for path, values in found.items()}
+        if buffer["finalized"]:  # RLlib has already stacked the steps into arrays
+            arrays = reader.arrays(data, name, lookback + length)
+        elif len(data) == lookback + length:
+            arrays = reader.stacked(data, name)
+        else:
+            raise MalformedError(
+                f"{short_repr(name)} has {counted(len(data) - lookback, 'row')}, but it should "
+                f"have {length}"
+            )
+        return {path: values[lookback:] for path, values in arrays.items()}
 
-    seen = leaves(episode["observations"], "observation", count + 1)
-    fields = {name: values[:-1] for name, values in seen.items()}
+    observations = leaves(episode["observations"], "observation", count + 1)
+    fields = {name: values[:-1] for name, values in observations.items()}
     fields |= leaves(episode["actions"], "action", count)
     fields["reward"] = leaves(episode["rewards"], "reward", count)["reward"].astype(float)
     infos = episode["infos"]["data"]
-    left_out = ["infos"] if isinstance(infos, list) and any(infos) else []
+    skipped_columns = ["infos"] if isinstance(infos, list) and any(infos) else []
     for key, buffer in (episode.get("extra_model_outputs") or {}).items():
         with tolerating(ValueError, TypeError):
             fields |= leaves(buffer, f"info/{key}", count)
             continue
-        left_out.append(key)
-    last, agent = np.arange(count, dtype=np.int64) == count - 1, episode.get("agent_id")
+        skipped_columns.append(key)
+    is_last = np.arange(count, dtype=np.int64) == count - 1
+    agent = episode.get("agent_id")
     yield Batch(
-        episode.get("module_id") or DEFAULT_POLICY,
-        fields,
-        {name: values[1:] for name, values in seen.items()},
-        last & bool(episode["is_terminated"]),
-        last & bool(episode["is_truncated"]),
-        np.full(count, episode["id_"]),
-        None if agent is None else np.full(count, str(agent)),
-        np.arange(episode["t_started"], episode["t"], dtype=np.int64),
-        left_out,
+        policy=episode.get("module_id") or DEFAULT_POLICY,
+        fields=fields,
+        next_observations={name: values[1:] for name, values in observations.items()},
+        terminated=is_last & bool(episode["is_terminated"]),
+        truncated=is_last & bool(episode["is_truncated"]),
+        ids=np.full(count, episode["id_"]),
+        agents=None if agent is None else np.full(count, str(agent)),
+        t=np.arange(episode["t_started"], episode["t"], dtype=np.int64),
+        skipped_columns=skipped_columns,
     )

@@ -1,4 +1,9 @@
-"""RLlib's packed columns: base64 of an LZ4 frame of a pickle, or of a legacy Arrow tensor."""
+"""Unpacks the columns that RLlib compresses, which by default are `obs` and `new_obs`.
+
+A packed column is a string in place of a list. It is the base64 text of an LZ4 frame, which holds a
+pickle, or an Arrow tensor if it was written before about RLlib 0.8.2. Pickles are loaded without
+running any code from them. The other RLlib modules call `unpack` on values that are `is_packed`.
+"""
 
 import binascii
 from typing import Any
@@ -17,36 +22,49 @@ _PIECE_BYTES = 16 << 20
 
 
 def is_packed(value: Any) -> bool:
+    """Return whether a value starts as a packed column does."""
     if isinstance(value, bytes):
         return value.startswith(_PACKED.encode())
     return isinstance(value, str) and value.startswith(_PACKED)
 
 
 def unpack(text: str | bytes) -> Any:
+    """Return the array, or the nested arrays, in a packed column."""
     try:
-        payload = _expanded(binascii.a2b_base64(text))
-    except RuntimeError as error:  # which is all that lz4 raises
-        raise DamagedError(f"a packed column does not unpack: {error}") from error
+        payload = _decompress(binascii.a2b_base64(text))
+    except RuntimeError as error:  # lz4 raises no more specific type
+        raise DamagedError(f"a compressed column cannot be decompressed: {error}") from error
     return _legacy_tensor(payload) if payload.startswith(_LEGACY_HEADER) else pickles.loads(payload)
 
 
-def _expanded(data: bytes) -> bytes:
+def _decompress(data: bytes) -> bytes:
+    """Decompress an LZ4 frame in pieces, so that a huge one is refused before it fills memory."""
     frames = require("lz4.frame", "rllib")
     stated = frames.get_frame_info(data)["content_size"]
     piece_bytes = min(stated + 1, _PIECE_BYTES) if stated else _PIECE_BYTES
-    decoder, pieces, size = frames.LZ4FrameDecompressor(), [], 0
+    decoder = frames.LZ4FrameDecompressor()
+    pieces = []
+    size = 0
     while not decoder.eof:
         if max(stated, size) > MAX_EXPANDED_BYTES:
-            raise MalformedError("a packed column expands past the limit of 2 GiB")
+            raise MalformedError(
+                "a compressed column expands past the limit of 2 GiB",
+                "Write the data again in smaller batches",
+            )
         pieces.append(decoder.decompress(data, piece_bytes))
-        data, size = b"", size + len(pieces[-1])
+        data = b""  # the decoder keeps whatever input it has not used yet
+        size += len(pieces[-1])
         if not pieces[-1] and not decoder.eof:
-            raise DamagedError("a packed column ends early")
+            raise DamagedError("a compressed column ends early")
     return b"".join(pieces)
 
 
 def _legacy_tensor(payload: bytes) -> Array:
-    """What `pyarrow.serialize` made of one array: a stream describing it, then a tensor."""
+    """Return the array that `pyarrow.serialize` wrote, which pyarrow can no longer load itself.
+
+    The payload has a 16-byte header, a stream of messages that describe the array, padding to a
+    multiple of 64 bytes, and then the tensor.
+    """
     arrow = require("pyarrow", "rllib")
     source = arrow.BufferReader(payload)
     source.seek(16)
