@@ -1,4 +1,9 @@
-"""The same episodes, laid out and saved in the many ways that people do it."""
+"""Test inputs: the same episodes, arranged and saved in the many ways that people do it.
+
+`walks` makes the episodes. A layout is a function `(names, episodes)` that arranges them as Python
+data, where `names` is one of the `SPELLINGS`. `CONTAINERS` says which layouts each file type can
+hold, and how to write it.
+"""
 
 import csv
 import gzip
@@ -28,12 +33,17 @@ SPELLINGS = [
 
 
 class Buffer:
+    """A stand-in for a user's own replay buffer class."""
+
     def __init__(self, members):
         vars(self).update(members)
 
 
 def walks(lengths, seed):
-    """Terminated episodes, each as its five columns, whose observations drift from afar."""
+    """Return terminated episodes whose observations are random walks from far-apart starts.
+
+    Each episode is a tuple of observations, actions, rewards, next observations and done flags.
+    """
     random = np.random.default_rng(seed)
     result = []
     for length in lengths:
@@ -44,6 +54,7 @@ def walks(lengths, seed):
 
 
 def joined(episodes):
+    """Return the five columns of all the episodes, end to end."""
     return [np.concatenate(columns) for columns in zip(*episodes, strict=True)]
 
 
@@ -52,6 +63,7 @@ def named(names, columns):
 
 
 def tuples(columns):
+    """Return a list with one tuple for each step."""
     return [(s, a, float(r), n, bool(d)) for s, a, r, n, d in zip(*columns, strict=True)]
 
 
@@ -60,6 +72,7 @@ def padded(rows, length):
 
 
 def with_final_row(names, episode):
+    """Return an episode with one extra observation in place of its next observations."""
     seen, actions, rewards, following, done = episode
     return named([*names[:3], names[4]], [np.r_[seen, following[-1:]], actions, rewards, done])
 
@@ -79,6 +92,7 @@ def by_ids(names, episodes):
 
 
 def interleaved(names, episodes):
+    """Return a table with the first step of every episode, then every second step, and so on."""
     order = np.concatenate([np.arange(size) for size in sizes(episodes)]).argsort(kind="stable")
     counter = np.concatenate([np.arange(size, dtype=np.int64) for size in sizes(episodes)])
     return {key: rows[order] for key, rows in (by_ids(names, episodes) | {"t": counter}).items()}
@@ -95,11 +109,13 @@ def preallocated(names, episodes):
 
 
 def ring(names, episodes):
+    """Return a full ring buffer whose oldest step is at row 2."""
     rolled = {key: np.roll(rows, 2, 0) for key, rows in flat(names, episodes).items()}
     return rolled | {"ptr": 2, "size": sizes(episodes).sum()}
 
 
 def stacked(names, episodes):
+    """Return arrays of shape (episode, time, ...), padded with zeros, and the real lengths."""
     longest = sizes(episodes).max()
     columns = [np.stack([padded(r, longest) for r in each]) for each in zip(*episodes, strict=True)]
     return named(names, columns) | {"lengths": sizes(episodes)}
@@ -195,7 +211,7 @@ def save_csv(path, table, **options):
 
 
 def spread(table):
-    """A column for each number."""
+    """Return the table with each vector split into columns, such as `obs_0` and `obs_1`."""
     return {
         key if rows.ndim == 1 else f"{key}_{n}": column
         for key, rows in table.items()

@@ -14,6 +14,7 @@ FIELDS = ("observation", "action", "reward", "next_observation")
 
 
 def check(path, episodes):
+    """Assert that the store at `path` holds exactly these episodes."""
     store = open_store(path)
     assert [len(each) for each in store.episodes] == [len(each[0]) for each in episodes]
     for found, columns in zip(store.episodes, episodes, strict=True):

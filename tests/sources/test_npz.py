@@ -5,7 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
-from helpers import assert_identical, cli, contents, lengths, notes, total, values
+from helpers import assert_identical, cli, codes, contents, lengths, message, total, values
 from numpy.testing import assert_array_equal
 
 from replaytool import ReplayError, convert, open_store
@@ -80,7 +80,7 @@ def test_usual_spellings_agree(saved, converted, arrays):
         assert_identical(episode[name], expected)
 
 
-def test_nesting_extras_and_the_printed_account(saved, out):
+def test_nesting_extras_and_the_printed_key_meanings(saved, out):
     arrays = {
         "obs/a/b": SEEN[:-1],
         "obs/c": SEEN[:-1, 0],
@@ -143,40 +143,54 @@ def test_an_index_that_does_not_split_the_steps_is_metadata(saved, converted, in
 def test_a_stack_of_episodes_is_not_silently_taken_for_one(saved, out):
     file = saved(obs=np.ones((3, 6, 2)), actions=np.ones((3, 5)), rewards=np.ones((3, 5)))
     convert(file, out)
-    assert lengths(store := open_store(out)) == [5, 5, 5] and "Axis 1 is time" in notes(store)
+    assert lengths(store := open_store(out)) == [5, 5, 5]
+    assert "--time-axis 0" in message(store, "time-axis")
 
 
-def test_one_step_episodes_are_believed_with_a_warning(saved, out):
+def test_one_step_episodes_are_kept_with_a_warning(saved, out):
     file = saved(obs=SEEN[:-1], actions=ACTS, terminals=ACTS < 4, timeouts=LAST)
-    [warning] = convert(file, out).warnings
-    assert "one-step episodes" in warning and "--split-on timeouts" in warning
+    report = convert(file, out)
+    assert len(report.warnings) == 1
+    assert "--split-on timeouts" in message(report, "one-step-episodes")
     assert lengths(open_store(out)) == [1, 1, 1, 1, 2]
     convert(file, out, overwrite=True, split_on="timeouts")
     assert lengths(open_store(out)) == [6]
 
 
+def test_splitting_on_timeouts_is_not_suggested_for_a_file_that_has_none(saved, out):
+    report = convert(saved(obs=SEEN[:-1], actions=ACTS, terminals=ACTS < 4), out)
+    assert "--split-on none" in message(report, "one-step-episodes")
+    assert not any("--split-on timeouts" in entry.text for entry in report.messages)
+
+
 @pytest.mark.parametrize(
-    ("arrays", "message"),
+    ("arrays", "facts"),
     [
-        ({"obs": SEEN[:4], "actions": ACTS}, "6 steps need 6 or 7 observations"),
+        ({"obs": SEEN[:4], "actions": ACTS}, "6 steps.*6 or 7 rows.* 4"),
+        ({"obs/a": SEEN, "obs/b": SEEN[:6], "actions": ACTS}, "/a' has 7.*/b' has 6"),
         (
             {"obs": SEEN, "actions": ACTS, "rewards": REWARDS[:5]},
-            "one action and reward for each step",
+            "'actions' has 6.*'rewards' has 5",
         ),
-        ({"obs": np.array([{}] * 6), "actions": ACTS}, "'obs' holds only empty dicts"),
-        ({"obs": SEEN, "observations": SEEN, "actions": ACTS}, "repeats the meaning"),
-        ({"timesteps": ACTS, "results": REWARDS}, "holds 'timesteps'"),
-        ({"obs": SEEN, "actions": ACTS, "dones": LAST[:4]}, "'dones' has 4 rows for 6 steps"),
-        ({"obs": SEEN, "actions": ACTS, "dones": np.eye(6, 3)}, "not one flag for each step"),
-        ({"obs": SEEN, "actions": ACTS, "done": "False"}, "not one flag for each step"),
-        ({"obs": SEEN, "actions": ACTS, "dones": np.where(THIRD, np.nan, 0)}, "a flag is NaN"),
-        ({"obs": SEEN, "actions": ACTS.astype("M8[s]")}, "holds datetime64"),
-        ({"obs": SEEN[:0], "actions": ACTS[:0]}, "one action and reward for each step"),
+        ({"obs": np.array([{}] * 6), "actions": ACTS}, "'obs'.*empty dicts.*--map observation="),
+        (
+            {"obs": SEEN, "observations": SEEN, "actions": ACTS},
+            "'obs'.*'observations'.*--map info/",
+        ),
+        ({"timesteps": ACTS, "results": REWARDS}, "'timesteps'.*'results'"),
+        ({"obs": SEEN, "actions": ACTS, "dones": LAST[:4]}, "'dones'.*4 rows.*6 steps"),
+        ({"obs": SEEN, "actions": ACTS, "dones": np.eye(6, 3)}, r"'dones'.*\(6, 3\).*--time-axis"),
+        ({"obs": SEEN, "actions": ACTS, "done": "False"}, "'done'.*<U5(?!.*--time-axis)"),
+        ({"obs": SEEN, "actions": ACTS, "dones": np.where(THIRD, np.nan, 0)}, "'dones'.*NaN"),
+        ({"obs": SEEN, "actions": ACTS.astype("M8[s]")}, "datetime64"),
+        ({"obs": SEEN[:0], "actions": ACTS[:0]}, "no steps.*'actions' has 0"),
     ],
 )
-def test_bad_files(saved, out, arrays, message):
-    with pytest.raises(ReplayError, match=f"(?s)run.npz.*{message}"):
+def test_bad_files(saved, out, arrays, facts):
+    with pytest.raises(ReplayError, match=f"(?s)run.npz.*{facts}") as caught:
         convert(saved(**arrays), out)
+    # The file is intact, so saving or downloading it again could not help.
+    assert "it again" not in str(caught.value)
 
 
 @pytest.mark.usefixtures("any_block_size")
@@ -200,7 +214,9 @@ def test_ogbench_terminals_mark_final_observations(saved, converted):
     path = saved("maze-val", observations=np.arange(6), actions=ACTS, terminals=THIRD | LAST)
     store = converted(path)
     assert [each["next_observation"].tolist() for each in store.episodes] == [[1, 2], [4, 5]]
-    assert store.episodes[0].metadata == {"split": "validation"} and "--format npz" in notes(store)
+    assert store.episodes[0].metadata == {"split": "validation"} and "--format npz" in message(
+        store, "ogbench-alignment"
+    )
     assert lengths(converted(path, format="npz")) == [3, 3]
 
 
@@ -229,7 +245,7 @@ def test_a_stable_baselines_ring_buffer(saved, converted):
     }
     ring |= {"rewards": time * 1.0, "dones": np.isin(time, [3, 104]), "timeouts": time == 104}
     unordered = converted(saved(**ring))  # only the observations show where the ring is cut
-    assert lengths(unordered) == [2, 2, 1, 1, 2] and "unflagged break" in notes(unordered)
+    assert lengths(unordered) == [2, 2, 1, 1, 2] and "unflagged-resets" in codes(unordered)
     store = converted(saved(**ring, pos=2, full=True))
     assert [each["reward"].tolist() for each in store.episodes] == [
         [2, 3],
@@ -296,10 +312,10 @@ def test_dreamer_files_are_never_taken_for_plain_ones(corpus, tmp_path, saved, c
     shutil.copy(sorted((dreamer / "v2_episodes").iterdir())[0], tmp_path / "renamed.npz")
     assert lengths(converted(tmp_path / "renamed.npz")) == [12]
     shutil.copy(next((dreamer / "v3_chunks").iterdir()), tmp_path / "chunk.npz")
-    with pytest.raises(ReplayError, match="Restore the name"):
+    with pytest.raises(ReplayError, match="chunk.npz: .*name"):
         convert(tmp_path / "chunk.npz", out)
     arrays = {"observation": SEEN[:-1], "action": ACTS, "reward": REWARDS, "discount": 1.0 - LAST}
-    with pytest.raises(ReplayError, match="Pass --format dreamer-v2"):
+    with pytest.raises(ReplayError, match="--format dreamer-v2"):
         convert(saved(**arrays), out)
     for store in (
         converted(saved(**arrays), format="dreamer-v2"),
@@ -343,7 +359,7 @@ def test_dreamers_dict_observations_stay_together(saved, converted):
         "observation/goal": 23,
         "observation/observation": 3,
     }
-    assert "Left out 'image': pickled" in notes(store)
+    assert "'image'" in message(store, "left-out") and "pickled" in message(store, "left-out")
 
 
 def test_a_lone_observation_keeps_its_name_beside_a_skill(saved, converted):
@@ -357,13 +373,13 @@ def test_dreamers_latents_are_no_observations(saved, converted):
     name = f"20240601T120000F000001-{'a' * 22}-{'0' * 22}-4"
     store = converted(saved(name, **marks, vector=t, action=t, reward=t, deter=t, stoch=t))
     assert list(store.fields) == ["observation/vector", "action", "reward"]
-    assert "Left out 'deter', 'stoch'" in notes(store)
+    assert "'deter', 'stoch'" in message(store, "left-out")
 
 
 def test_a_cut_off_file_among_ogbenchs_is_named(saved, tmp_path, out):
     whole = saved("a", observations=SEEN[:6], actions=ACTS, terminals=THIRD | LAST)
     (tmp_path / "a-val.npz").write_bytes(whole.read_bytes()[:200])
-    with pytest.raises(ReplayError, match="a-val.npz: cut off"):
+    with pytest.raises(ReplayError, match="a-val.npz: .*cut off"):
         convert(tmp_path, out)
     report = convert(tmp_path, out, skip_bad=True)
     assert (report.formats, report.num_episodes, report.num_steps) == (["ogbench"], 2, 4)
@@ -372,8 +388,9 @@ def test_a_cut_off_file_among_ogbenchs_is_named(saved, tmp_path, out):
 def test_a_file_of_another_type_is_not_called_damaged(tmp_path, out):
     with open(tmp_path / "a.npz", "wb") as file:
         np.save(file, SEEN)
-    with pytest.raises(ReplayError, match=r"cannot be parsed \(File is not a zip file\)"):
+    with pytest.raises(ReplayError, match="a.npz: .*File is not a zip file") as caught:
         convert(tmp_path / "a.npz", out)
+    assert "damaged" not in str(caught.value)
 
 
 def test_a_mask_of_actions_is_one_of_dreamers_observations(saved, converted):

@@ -1,4 +1,4 @@
-"""How the one reader understands names, axes, borders and filler, and when it refuses to guess."""
+"""How the reader of users' own files guesses names, axes, boundaries and padding, or refuses to."""
 
 import pickle
 import sys
@@ -8,12 +8,13 @@ import h5py
 import numpy as np
 import pytest
 from expectations import ending
-from helpers import contents, lengths, notes, pictures, values
+from helpers import codes, contents, lengths, message, messages, pictures, values
 from layouts import SPELLINGS, Buffer, flat, joined, named, stacked, tuples, walks
 from numpy.testing import assert_array_equal
 from PIL import Image
 
-from replaytool import ReplayError, convert, open_store
+from replaytool import ReplayError, convert, inspect, open_store
+from replaytool.errors import ArgumentError, BadReplayError
 from replaytool.sources.plain.names import meanings
 
 NAMES = SPELLINGS[0]
@@ -39,7 +40,8 @@ def without(*keys):
 
 
 def warnings(store):
-    return "\n".join(store.conversions[0]["warnings"])
+    """Return the codes of the warnings that the conversion gave."""
+    return {entry.code for entry in messages(store) if entry.warning}
 
 
 @pytest.mark.parametrize(
@@ -57,11 +59,11 @@ def warnings(store):
 )
 def test_names(keys, fields):
     found = meanings(keys.split())
-    told = [
+    labels = [
         "-" if key not in found else "next" if found[key].role == "next" else found[key].field
         for key in keys.split()
     ]
-    assert told == fields.split()
+    assert labels == fields.split()
 
 
 @pytest.mark.parametrize(
@@ -78,7 +80,7 @@ def test_names(keys, fields):
         {"masks": 1 - STEPS["done"]},
     ],
 )
-def test_borders(saved, converted, boundaries):
+def test_each_kind_of_boundary_splits_the_episodes(saved, converted, boundaries):
     assert lengths(converted(saved(without("done", "next_obs") | boundaries))) == [6, 9, 7]
 
 
@@ -89,12 +91,82 @@ def test_flags_on_first_rows_conflict_with_the_observations(saved, converted, ou
     assert lengths(converted(path, map={"is_first": "done"})) == [6, 9, 7]
 
 
-def test_a_file_with_no_borders_says_so(saved, converted):
+def test_a_file_with_no_boundaries_gets_a_note(saved, converted):
     seen, actions, *_ = joined(walks([40, 40], 1))
-    assert "observations jump" in warnings(converted(path := saved({"s": seen, "a": actions})))
+    path = saved({"s": seen, "a": actions})
+    assert warnings(converted(path)) == {"no-boundaries"}  # because the observations jump
     assert lengths(converted(path, max_episode_steps=40)) == [40, 40]
     smooth = converted(saved({"s": seen[:40], "a": actions[:40]}))
-    assert "mark no episodes" in notes(smooth) and not warnings(smooth)
+    assert codes(smooth)["no-boundaries"] == 1 and not warnings(smooth)
+
+
+def test_the_note_about_boundaries_starts_with_the_number_of_files(saved, converted):
+    for number, episode in enumerate(EPISODES):
+        path = saved(named(NAMES[:3], episode[:3]), f"runs/{number}.pkl")
+    text = message(converted(path.parent), "no-boundaries")
+    assert text.startswith("3 files ") and "--max-episode-steps" in text
+
+
+def test_a_note_about_a_file_counts_it_once_however_many_episodes_it_has(saved, converted):
+    store = converted(saved([{"obs": episode[0]} for episode in EPISODES]), format="pickle")
+    assert lengths(store) == [6, 9, 7] and codes(store)["no-actions"] == 1
+
+
+def test_many_long_keys_give_a_short_note_that_still_lists_the_step_data(saved, converted):
+    settings = {f"a_setting_{'x' * 300}_{number}y": number for number in range(500)}
+    text = message(converted(saved(settings | STEPS | {"z": np.ones(999)})), "key-meanings")
+    assert len(text) < 1500 and "494 more" in text
+    assert all(f"{key} -> " in text for key in [*STEPS, "z"])
+
+
+def test_an_error_lists_only_some_of_many_long_keys(saved, out):
+    path = saved({f"{'x' * 300}_{number}y": number for number in range(500)})
+    with pytest.raises(BadReplayError, match="488 more.*--map observation=") as caught:
+        convert(path, out, format="pickle")
+    assert len(str(caught.value)) < 1500
+
+
+def test_the_advice_for_two_keys_with_one_meaning_works(saved, converted, out):
+    path = saved(STEPS | {"not_done": 1 - STEPS["done"]})
+    with pytest.raises(BadReplayError, match="'done'.*'not_done'.*--map info/not_done=not_done"):
+        convert(path, out)
+    assert lengths(converted(path, map={"info/not_done": "not_done"})) == [6, 9, 7]
+
+
+def test_time_axis_1_is_not_suggested_for_arrays_that_lack_that_axis(saved, converted):
+    path = saved(STEPS | {"reward": np.ones((22, 4))})
+    text = message(converted(path), "several-rewards-per-step")
+    assert "--time-axis 0" in text and "--time-axis 1" not in text
+    assert not warnings(converted(path, time_axis=0))
+    assert not warnings(converted(path, map={"reward": "reward[0]"}))
+
+
+def test_time_axis_0_is_not_suggested_to_someone_who_passed_it(saved, out):
+    groups = {"run_0": stacked(NAMES, walks([5] * 30, 0)), "run_1": STEPS | {"obs": np.ones(22)}}
+    with pytest.raises(BadReplayError, match="run.pkl: .*'run_1'") as caught:
+        convert(saved(groups), out, time_axis=0)
+    assert "--time-axis" not in str(caught.value)
+
+
+@pytest.mark.parametrize(("source", "advice"), [("obs[:9]", r"\[0:3\]"), ("reward[0]", "brackets")])
+def test_the_advice_for_a_bad_slice_depends_on_the_shape(saved, out, source, advice):
+    with pytest.raises(ArgumentError, match=advice):
+        convert(saved(STEPS), out, map={"observation": source})
+
+
+def test_an_outline_describes_each_use_and_can_be_pickled(saved):
+    extras = {"episode": np.repeat([0, 1, 2], [6, 9, 7]), "seed": 1}
+    [outline] = inspect(saved(STEPS | extras)).files
+    assert pickle.loads(pickle.dumps(outline)) == outline
+    assert {entry.name: entry.meaning for entry in outline.arrays} == {
+        "obs": "observation",
+        "action": "action",
+        "reward": "reward",
+        "next_obs": "next_observation",
+        "done": "done flags",
+        "episode": "info/episode and episode boundaries",
+        "seed": "metadata",
+    }
 
 
 @pytest.mark.parametrize("axis", [0, 1])
@@ -105,10 +177,11 @@ def test_the_time_axis_is_found(saved, converted, axis, left_out):
     arrays = {k: v.swapaxes(1, axis) for k, v in arrays.items() if k not in (*left_out, "lengths")}
     store = converted(saved(arrays))
     if axis == 0 and "done" in left_out:  # with no flag for each, they may as well be agents
-        assert lengths(store) == [12] and "--time-axis" in warnings(store)
+        assert lengths(store) == [12] and "ambiguous-time-axis" in warnings(store)
         return
     assert_array_equal(values(store, "observation"), joined(episodes)[0])
-    assert lengths(store) == [12] * 5 and f"Axis {axis} is time" in notes(store)
+    assert lengths(store) == [12] * 5
+    assert f"--time-axis {1 - axis}" in message(store, "time-axis")
 
 
 def test_a_slow_position_shows_time_beside_a_flipping_velocity(saved, converted):
@@ -121,9 +194,9 @@ def test_a_slow_position_shows_time_beside_a_flipping_velocity(saved, converted)
 def test_a_time_axis_that_nothing_shows(saved, converted, out):
     noise = np.random.default_rng(0).normal(size=(40, 30, 2))
     arrays = {"obs": noise, "actions": noise, "rewards": noise[..., 0]}
-    with pytest.raises(ReplayError, match="nothing shows which is time.*--time-axis 1"):
+    with pytest.raises(BadReplayError, match=r"\(40, 30\).*--time-axis 0.*--time-axis 1"):
         convert(saved(arrays), out)
-    assert "--time-axis" in warnings(converted(saved(arrays, "as_released.npz")))
+    assert "ambiguous-time-axis" in warnings(converted(saved(arrays, "as_released.npz")))
     assert lengths(converted(saved(arrays), time_axis=1)) == [30] * 40
     assert lengths(converted(saved(arrays), time_axis=0)) == [40] * 30
 
@@ -136,7 +209,8 @@ def test_the_rows_of_an_automatic_reset(saved, converted, has_next):
     arrays = named(NAMES, map(np.array, zip(*rows, strict=True)))
     path = saved({k: v for k, v in arrays.items() if has_next or k != "next_obs"}, "a.npz")
     store = converted(path)
-    assert lengths(store) == [6, 9, 7] and "filler=keep" in warnings(store)
+    assert lengths(store) == [6, 9, 7] and "autoreset-rows" in warnings(store)
+    assert codes(store)["autoreset-rows"] == 2 and "filler=keep" in message(store, "autoreset-rows")
     assert_array_equal(store.episodes[1].final_observation["observation"], EPISODES[1][3][-1])
     assert lengths(converted(path, options={"filler": "keep"})) == [6, 10, 8]
 
@@ -144,13 +218,15 @@ def test_the_rows_of_an_automatic_reset(saved, converted, has_next):
 def test_a_tail_of_zeros_is_dropped_with_a_warning(saved, converted):
     arrays = {key: np.concatenate([rows, np.zeros_like(rows)]) for key, rows in STEPS.items()}
     store = converted(saved(arrays))
-    assert lengths(store) == [6, 9, 7] and "dropped as padding" in warnings(store)
+    assert lengths(store) == [6, 9, 7] and "padding-rows" in warnings(store)
+    assert codes(store)["padding-rows"] == 22
 
 
 def test_a_final_observation_that_is_the_next_reset_is_not_kept(saved, converted):
     arrays = STEPS | {"next_obs": np.roll(STEPS["obs"], -1, 0)}
     store = converted(saved(arrays))
     assert [each.final_observation for each in store.episodes] == [None] * 3
+    assert codes(store)["autoreset-final-observations"] == 3
 
 
 def test_a_next_observation_with_an_axis_of_one(saved, converted):
@@ -161,7 +237,7 @@ def test_a_next_observation_with_an_axis_of_one(saved, converted):
 def test_pairs_and_text_actions(saved, converted):
     words = ["left", "right", "[red]jump", "left"]
     store = converted(saved([(np.full(2, t), word) for t, word in enumerate(words)]))
-    assert values(store, "action").tolist() == words and "usual order" in warnings(store)
+    assert values(store, "action").tolist() == words and "assumed-tuple-order" in warnings(store)
 
 
 def test_gymnasiums_tuples(saved, converted):
@@ -198,7 +274,7 @@ def test_numbered_images_beside_an_episodes_arrays(tmp_path, saved, converted, o
     assert lengths(store) == [11, 11]
     assert_array_equal(store.episodes[1]["next_observation"], frames[1:])
     (tmp_path / "runs/b/images" / name.format(4)).unlink()
-    with pytest.raises(ReplayError, match="steps.pkl.*a gap after"):
+    with pytest.raises(ReplayError, match=f"steps.pkl.*'images'.*{name.format(3)}"):
         convert(tmp_path / "runs", out)
 
 
@@ -213,7 +289,8 @@ def test_weights_and_logs_beside_the_replays(tmp_path, saved, converted):
     with h5py.File(folder / "weights.h5", "w") as file:
         file["dense/kernel:0"] = np.ones((3, 3))
     store = converted(folder)
-    assert contents(store) == expected and "model.pkl" in notes(store)
+    assert contents(store) == expected
+    assert "model.pkl" in message(store, "ignored-files")
 
 
 def test_a_table_beside_replays_of_a_known_format_changes_nothing(saved, converted):
@@ -223,7 +300,7 @@ def test_a_table_beside_replays_of_a_known_format_changes_nothing(saved, convert
     assert contents(converted(folder)) == expected
 
 
-def test_a_damaged_file_of_a_family_is_not_passed_over(saved, out):
+def test_a_damaged_file_of_a_family_is_not_skipped(saved, out):
     saved(STEPS, "run/part_1.pkl")
     (path := saved(STEPS, "run/part_0.pkl")).write_bytes(path.read_bytes()[:-99])
     with pytest.raises(ReplayError, match="part_0.pkl: "):
@@ -255,8 +332,8 @@ def doubled(times, wrap):
     ids=["lists", "dicts", "deep", "repeated"],
 )
 @pytest.mark.slow
-def test_a_pickle_may_not_expand_without_end(saved, out, tree):
-    with pytest.raises(ReplayError, match="run.pkl: .*(expands too far|holds objects)"):
+def test_a_pickle_may_not_expand_without_limit(saved, out, tree):
+    with pytest.raises(BadReplayError, match="run.pkl: .*(numpy.savez|'obs' holds objects)"):
         convert(saved({"obs": tree, "actions": [0, 1]}), out, format="pickle")
 
 
@@ -274,7 +351,7 @@ def test_an_odd_episode_in_a_list_is_not_dropped(saved, out):
     assert not out.exists()
 
 
-def test_d4rls_names_in_a_layout_of_ones_own(tmp_path, out):
+def test_d4rl_names_in_another_layout(tmp_path, out):
     with h5py.File(path := tmp_path / "a.h5", "w") as file:
         file.update(stacked(SPELLINGS[1], EPISODES))
     convert(path, out)
@@ -298,7 +375,7 @@ NOISE = np.random.default_rng(0).random(22)
     ],
     ids=lambda extra: next(iter(extra)),
 )
-def test_a_name_that_only_hints_needs_the_observations_behind_it(saved, converted, extra):
+def test_a_guessed_name_is_ignored_unless_the_observations_agree(saved, converted, extra):
     store = converted(saved(without("next_obs") | extra, "a.npz"))
     assert lengths(store) == [6, 9, 7]
     assert_array_equal(values(store, "observation"), STEPS["obs"])
@@ -316,14 +393,14 @@ def test_ids_that_each_run_uses_again(saved, converted):
     assert lengths(converted(path, map={"episode": "seed,episode"})) == [6, 9, 7]
 
 
-def test_environments_that_take_turns(saved, converted):
+def test_interleaved_environments_are_put_in_order(saved, converted):
     first, second = (flat(NAMES, walks([5, 5], seed)) for seed in (1, 2))
     table = {k: np.stack([first[k], second[k]], 1).reshape(20, *first[k].shape[1:]) for k in first}
     store = converted(saved(table | {"env_id": np.arange(20) % 2}))
     assert_array_equal(values(store, "observation"), np.r_[first["obs"], second["obs"]])
 
 
-def test_a_flag_goes_by_the_breaks_and_not_by_how_often_it_is_set(saved, converted):
+def test_a_done_flag_is_judged_by_the_observations_and_not_by_its_frequency(saved, converted):
     short = walks([1, 1, 2, 1, 1, 3, 1, 1], 0)
     store = converted(saved(tuples(joined(short))))
     assert lengths(store) == [1, 1, 2, 1, 1, 3, 1, 1] and all(e.terminated for e in store.episodes)
@@ -346,7 +423,7 @@ def test_a_flag_goes_by_the_breaks_and_not_by_how_often_it_is_set(saved, convert
 )
 def test_tuples_in_another_order_are_refused_until_mapped(saved, converted, out, arrange):
     steps = [arrange(t, s, n, d) for t, (s, _, _, n, d) in enumerate(tuples(joined(EPISODES)))]
-    with pytest.raises(ReplayError, match="in no order that is usual"):
+    with pytest.raises(ReplayError, match=f"{len(steps[0])} items.*--map observation=0"):
         convert(saved(steps), out)
     assert lengths(converted(saved(steps), map={"action": 1})) == [6, 9, 7]
 
@@ -382,7 +459,7 @@ def test_the_resets_of_all_environments_are_judged_together(saved, converted):
     assert lengths(converted(saved(arrays), time_axis=0)) == [6, 5] * 3
 
 
-def test_what_only_looks_like_steps_stays_out(saved, converted):
+def test_files_that_only_look_like_steps_are_skipped(saved, converted):
     folder = saved([(np.full(4, t), t % 2) for t in range(5)], "run/demos.pkl").parent
     saved([np.ones((8, 4)), np.ones(8)], "run/policy.pkl")
     (folder / "config.json").write_text('{"observation": ["x", "y"], "action": ["v", "w"]}')
@@ -407,5 +484,5 @@ def test_groups_called_episode_and_arrays_saved_by_position(tmp_path, converted,
     assert contents(converted(path), False) == contents(converted(tmp_path / "a.npz"), False)
     with h5py.File(path, "w") as file:
         file.update({f"run/step_{t}/{key}": np.ones(7) for t in range(3) for key in NAMES[:2]})
-    with pytest.raises(ReplayError, match="a group for each step"):
+    with pytest.raises(BadReplayError, match="a.h5: .*'run/step_0'"):
         convert(path, out)

@@ -6,12 +6,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from helpers import contents, lengths, notes, pictures, values
+from helpers import codes, contents, lengths, message, pictures, values
 from numpy.testing import assert_array_equal
 from PIL import Image
 
 from replaytool import ReplayError, convert
 from replaytool.sources.containers import delimited
+from replaytool.sources.containers.base import NOTHING_TO_CONVERT
 
 CLEAN = """episode,obs_0,obs_1,action,reward,done
 0,0.5,1.25,left,1.5,False
@@ -74,30 +75,30 @@ def test_a_clean_table(table, converted):
         CLEAN.replace(",", ", ").replace("up,  ", "up, "),
     ],
 )
-def test_as_people_save_it(table, converted, text):
+def test_variations_of_a_table_give_the_same_store(table, converted, text):
     assert contents(converted(table(text, "steps.CSV"))) == contents(converted(table(CLEAN)))
 
 
 @pytest.mark.parametrize(
-    ("text", "message"),
+    ("text", "facts"),
     [
-        (CLEAN.encode("utf-16"), "is not UTF-8"),
-        (CLEAN.replace("-1.0,", ""), "line 4 has 5 cells"),
-        (CLEAN.replace("9.75", "oops"), "'oops' in row 4"),
-        (CLEAN.replace("9.75", ""), "only a part of row 4"),
-        (CLEAN.replace("-1.0", ""), "row 3 has no value for 'reward'"),
-        (CLEAN.replace("obs_1", "obs_0"), "two columns called 'obs_0'"),
-        (CLEAN.replace("True", "2"), "a flag is 2"),
-        (LINES[0], "a header and no rows"),
-        ("obs,action\n[1. 2. ... 8. 9.],0\n[1. 2. ... 8. 9.],1", "shortened with '...'"),
-        ('obs,action,reward\n1,0,"1,250.5"\n2,0,750', "numbers with separators"),
-        ("obs\taction\treward\n1\t0\t1,500\n2\t0\t750", "commas may be decimal"),
-        ("obs,action,reward\n1,0,good\n2,0,bad", "'reward' holds text"),
-        ('obs,action\n"1,5",0\n"2,5",1', "commas may be decimal"),
+        (CLEAN.encode("utf-16"), "UTF-8"),
+        (CLEAN.replace("-1.0,", ""), "line 4 .*5 cells.*6 columns"),
+        (CLEAN.replace("9.75", "oops"), "'obs'.*'oops'.*row 4"),
+        (CLEAN.replace("9.75", ""), "'obs'.*row 4"),
+        (CLEAN.replace("-1.0", ""), "row 3 .*'reward'"),
+        (CLEAN.replace("obs_1", "obs_0"), "two columns.*'obs_0'"),
+        (CLEAN.replace("True", "2"), "'done'.* 2,.*--map info/done=done"),
+        (LINES[0], "header.*no rows"),
+        ("obs,action\n[1. 2. ... 8. 9.],0\n[1. 2. ... 8. 9.],1", r"'obs'.*'\.\.\.'.*row 1"),
+        ('obs,action,reward\n1,0,"1,250.5"\n2,0,750', "'reward'.*'1,250.5'"),
+        ("obs\taction\treward\n1\t0\t1,500\n2\t0\t750", "'reward'.*'1,500'.*decimal"),
+        ("obs,action,reward\n1,0,good\n2,0,bad", "'reward'.*text.*--map reward="),
+        ('obs,action\n"1,5",0\n"2,5",1', "'obs'.*'1,5'.*decimal"),
     ],
 )
-def test_a_fault_is_named(table, out, text, message):
-    with pytest.raises(ReplayError, match=f"steps.csv.*{message}"):
+def test_an_error_names_the_fault(table, out, text, facts):
+    with pytest.raises(ReplayError, match=f"steps.csv.*{facts}"):
         convert(table(text), out)
 
 
@@ -118,7 +119,7 @@ def test_cells_that_hold_a_list(table, converted, spelling):
 
 
 @pytest.mark.usefixtures("any_block_size")
-def test_a_column_of_whole_numbers_may_turn_to_fractions(table, converted):
+def test_a_column_of_integers_may_continue_with_floats(table, converted):
     store = converted(table("obs,action,reward\n1,0,0\n2,0,0\n3,1,0\n4,0,0.5\n"))
     assert values(store, "reward").tolist() == [0, 0, 0, 0.5]
 
@@ -134,6 +135,7 @@ def test_a_last_row_that_only_holds_the_observation(table, converted):
     text = "obs,action,reward,done\n1,0,1,0\n2,1,1,1\n3,,,\n7,1,0,1\n8,,,\n"
     store = converted(table(text))
     assert lengths(store) == [2, 1] and values(store, "next_observation").tolist() == [2, 3, 8]
+    assert codes(store)["final-observation-rows"] == 2
 
 
 @pytest.mark.parametrize("prefix", ["frames/", "/home/someone/data/frames/", "C:\\data\\frames\\"])
@@ -147,7 +149,7 @@ def test_a_column_of_image_paths(tmp_path, table, converted, out, prefix):
     assert_array_equal(values(converted(path.parent), "observation"), frames)
     (tmp_path / "data/frames/b.png").rename(tmp_path / "b.png")
     table("image,action\nframes/a.png,1\n../b.png,1\n", "data/a.csv")
-    with pytest.raises(ReplayError, match="names the image '../b.png', which is not in the source"):
+    with pytest.raises(ReplayError, match="a.csv: .*'../b.png'.*--map info/image=image"):
         convert(path.parent, out)
     store = converted(path.parent, map={"info/image": "image"})
     assert values(store, "info/image")[1] == "../b.png"
@@ -167,20 +169,21 @@ def test_json_with_nested_observations_and_gaps(table, converted):
         table("\ufeff" + json.dumps({"env": "maze", "steps": steps}, indent=1), "a.json")
     )
     assert list(store.fields) == ["observation/held", "observation/x", "action"]
-    assert store.episodes[0].metadata == {"env": "maze"} and "bonus -> left out" in notes(store)
+    assert store.episodes[0].metadata == {"env": "maze"}
+    assert "bonus -> left out" in message(store, "key-meanings")
 
 
 def test_json_lines_that_are_cut_off(table, out):
     line = json.dumps({"state": [1, 2], "action": 0, "reward": 1.0})
-    with pytest.raises(ReplayError, match="a.jsonl: cut off"):
+    with pytest.raises(ReplayError, match="a.jsonl: .*cut off"):
         convert(table(f"{line}\n{line}\n{line[:20]}", "a.jsonl"), out)
 
 
 @pytest.mark.parametrize("name", ["a.json", "a.parquet"])
 @pytest.mark.parametrize("keys", ["obs actions rewards done", "obs action reward dones"])
 @pytest.mark.slow
-def test_some_of_rllibs_names_do_not_make_a_file_its_own(tmp_path, converted, name, keys):
-    t = np.arange(60_000)  # more than is looked at to tell a format
+def test_a_file_with_only_some_rllib_names_is_not_read_as_rllib(tmp_path, converted, name, keys):
+    t = np.arange(60_000)  # more rows than format detection reads
     columns = dict(zip(keys.split(), [t / 7, t % 2, t * 0.0, t % 20_000 == 19_999], strict=True))
     if name == "a.json":
         (tmp_path / name).write_text(json.dumps({k: v.tolist() for k, v in columns.items()}))
@@ -207,3 +210,28 @@ def test_a_column_of_frame_numbers_chooses_the_images(tmp_path, table, converted
         Image.fromarray(frame).save(tmp_path / f"run/images/{number}.png")
     store = converted(table("frame,action\n0,1\n1,0\n3,1\n", "run/a.csv").parent)
     assert_array_equal(values(store, "observation"), frames[[0, 1, 3]])
+
+
+def test_images_that_are_left_out_get_the_reason_that_applies(tmp_path, table, converted):
+    (tmp_path / "run/plots").mkdir(parents=True)
+    for number, frame in enumerate(pictures(2)):
+        Image.fromarray(frame).save(tmp_path / f"run/plots/{number}.png")
+    folder = table(CLEAN, "run/a.csv").parent
+    assert "'plots'" in message(converted(folder), "too-few-images")
+    table("obs,action,plots\n1,0,5\n2,1,6\n", "run/a.csv")
+    assert "'plots'" in message(converted(folder), "image-name-taken")
+
+
+def test_an_empty_table_is_to_be_removed_and_not_repaired(table, out):
+    with pytest.raises(ReplayError) as caught:
+        convert(table(LINES[0]), out, format="csv")
+    assert NOTHING_TO_CONVERT in str(caught.value)
+
+
+def test_tables_that_are_skipped_beside_a_replay_are_named(table, converted):
+    table("episode,reward\n1,10\n2,12\n", "progress.csv")
+    table("a,b\n1,2\n3,4\n5\n", "ragged.csv")
+    store = converted(table(CLEAN).parent)
+    assert codes(store)["files-without-steps"] == 1
+    assert "progress.csv" in message(store, "files-without-steps")
+    assert "ragged.csv" in message(store, "unreadable-text-file")

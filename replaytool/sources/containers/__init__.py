@@ -1,4 +1,12 @@
-"""Containers turn a file into named arrays, and give none of them a meaning."""
+"""General-purpose file types, such as npz, HDF5, pickle, CSV and JSON, opened as named arrays.
+
+A container turns a file into a flat dict of arrays, with names such as `obs` or `data/actions`.
+It does not decide what those arrays mean. `sources.plain` does that for users' own files, and
+some library formats open their files through these containers too.
+
+Each container's name is also a value of `--format`. Zarr is not listed here because a Zarr group
+is a folder and not a single file; see `arrays.zarr_contents`.
+"""
 
 from replaytool.sources.containers import arrays, delimited, documents, pickled, tables
 from replaytool.sources.containers.base import Container

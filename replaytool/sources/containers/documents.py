@@ -1,4 +1,7 @@
-"""JSON and JSON lines, which are read whole."""
+"""The container for JSON and JSON Lines files.
+
+The whole file is parsed in memory, and `trees` then finds the arrays in the result.
+"""
 
 import json
 import re
@@ -16,22 +19,32 @@ _NOT_SPACE = re.compile(r"[^ \t\r\n]")
 
 
 @last_loaded
-def _parsed(file: File) -> tuple[Any, int]:
-    """One document, or a list of those that follow each other, as in JSON lines."""
+def _load_json(file: File) -> tuple[Any, int]:
+    """Return a file's parsed content, and its length in characters.
+
+    A JSON Lines file, or any other with several documents in a row, gives a list of them.
+    """
     with text_of(file) as stream:
         text = stream.read()
-    decoder, documents, position = json.JSONDecoder(), [], 0
-    while following := _NOT_SPACE.search(text, position):
+    decoder = json.JSONDecoder()
+    documents = []
+    position = 0
+    while start := _NOT_SPACE.search(text, position):
         try:
-            document, position = decoder.raw_decode(text, following.start())
+            document, position = decoder.raw_decode(text, start.start())
         except RecursionError as error:
-            raise MalformedError("it nests too deeply") from error
+            cause = "the JSON is nested too deeply to be parsed"
+            raise MalformedError(cause, "Write the episodes with fewer levels") from error
         documents.append(document)
-    is_one = len(documents) == 1 and not re.search(r"\.(jsonl|ndjson)", file.location.name, re.I)
-    return documents[0] if is_one else documents, len(text)
+    is_json_lines = re.search(r"\.(jsonl|ndjson)", file.location.name, re.I)
+    if len(documents) == 1 and not is_json_lines:
+        return documents[0], len(text)
+    return documents, len(text)
 
 
 @contextmanager
 def open_json(file: File, hints: ReadHints) -> Iterator[Contents]:
+    """Open a JSON or JSON Lines file, which may be gzipped."""
     with blaming(file):
-        yield Contents(arrays_in(*_parsed(file), hints))
+        tree, size = _load_json(file)
+        yield Contents(arrays_in(tree, size, hints))

@@ -1,4 +1,8 @@
-"""Pickles and PyTorch's files, which are read whole."""
+"""The container for pickles and for the files that `torch.save` writes.
+
+The whole file is loaded in memory, and `trees` then finds the arrays in the result. No class that
+a pickle names is ever imported: each object is loaded as a `StandIn` that only keeps its data.
+"""
 
 import io
 from collections.abc import Iterator
@@ -6,6 +10,7 @@ from contextlib import contextmanager
 from typing import IO, Any
 
 from replaytool.sources.containers.base import Contents, ReadHints
+from replaytool.sources.containers.quoting import shortened
 from replaytool.sources.containers.trees import arrays_in
 from replaytool.sources.decoders import pickles, tensors
 from replaytool.sources.decoders.pickles import StandIn
@@ -15,29 +20,40 @@ from replaytool.sources.files import File, last_loaded, unpacked
 
 @last_loaded
 def unpickled(file: File) -> tuple[Any, int]:
-    """What a pickle or a PyTorch file holds, and its size. Several pickles in a row are a list."""
-    if file.head.startswith(b"PK"):
+    """Return the content of a pickle or a PyTorch file, and its size in bytes.
+
+    A file with several pickles in a row gives a list of them.
+    """
+    if file.head.startswith(b"PK"):  # since version 1.6, PyTorch writes zip files
         with file.open_seekable() as stream:
             return tensors.load_zip(stream, pickles.ANY_CLASS), file.size
     with unpacked(file) as content:
         stream = io.BufferedReader(content)
         if tensors.OLD_MAGIC in file.head[:32]:
             return tensors.load_old(stream, file.size, pickles.ANY_CLASS), file.size
-        saved = [load_any(stream)]
+        objects = [load_pickle(stream)]
         while stream.peek(1):
-            saved.append(load_any(stream))
-        return saved if len(saved) > 1 else saved[0], stream.tell()
+            objects.append(load_pickle(stream))
+        tree = objects if len(objects) > 1 else objects[0]
+        return tree, stream.tell()
 
 
-def load_any(stream: IO[bytes]) -> Any:
-    saved = pickles.load(stream, classes=pickles.ANY_CLASS, functions=tensors.IN_PICKLES)
-    if isinstance(saved, StandIn) and saved.name.startswith(("pandas.", "joblib.")):
-        cause = f"holds a {saved.name}, which only that library can read"
-        raise MalformedError(cause, "Save it again as Parquet, or with numpy.savez")
-    return saved
+def load_pickle(stream: IO[bytes]) -> Any:
+    """Load the next pickle from a stream, with a `StandIn` for each object of an unknown class."""
+    loaded = pickles.load(stream, classes=pickles.ANY_CLASS, functions=tensors.IN_PICKLES)
+    if isinstance(loaded, StandIn) and loaded.name.startswith(("pandas.", "joblib.")):
+        library = loaded.name.partition(".")[0]
+        writer = "DataFrame.to_parquet" if library == "pandas" else "numpy.savez"
+        raise MalformedError(
+            f"the pickle holds a {shortened(loaded.name)}, which only {library} can read",
+            f"Load it with {library}, write the data with {writer}, and convert that file",
+        )
+    return loaded
 
 
 @contextmanager
 def open_pickle(file: File, hints: ReadHints) -> Iterator[Contents]:
+    """Open a pickle, which may be gzipped, or a PyTorch file."""
     with blaming(file):
-        yield Contents(arrays_in(*unpickled(file), hints))
+        tree, size = unpickled(file)
+        yield Contents(arrays_in(tree, size, hints))

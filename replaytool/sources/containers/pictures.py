@@ -1,4 +1,9 @@
-"""Image files as an array: a folder of numbered ones, or those that a column names."""
+"""Reading many PNG or JPEG files as one array of frames.
+
+People save frames beside their actions in two ways: as a series of numbered files, such as
+`images/0.png` and `images/1.png`, or with a column of a table that gives each frame's path.
+`sources.plain.bundles` uses this module for both. Frames are decoded only when they are read.
+"""
 
 import re
 from collections import defaultdict
@@ -8,20 +13,27 @@ from typing import Any
 
 import numpy as np
 
+from replaytool.sources.containers.quoting import quoted, shortened
 from replaytool.sources.decoders import images
 from replaytool.sources.decoders.rows import Rows, blocks
 from replaytool.sources.decoders.views import View, gaps_of, problem_of, unusable
 from replaytool.sources.errors import MalformedError, blaming, set_aside
 from replaytool.sources.files import File, normalised
+from replaytool.wording import short_repr
 
 SUFFIXES = (".png", ".jpg", ".jpeg")
+# A file's stem as the text before its last number, that number, and the text after it.
 _NUMBERED = re.compile(r"(.*?)[-_. ]?(\d+)[-_. ]?(\D*)")
 
 
-def picture_rows(name: str, files: Sequence[File], is_lazy: bool) -> Rows:
+def image_rows(name: str, files: Sequence[File], is_lazy: bool) -> Rows:
+    """Return an array with one row for each image file. The first file gives its shape and dtype.
+
+    With `is_lazy`, JPEG files may be passed on to the store without being decoded.
+    """
     with blaming(files[0]):
         shape, dtype = images.layout_of(files[0].read(), "tables")
-    decoded: Any = images.Images(
+    frames: Any = images.Images(
         name,
         (len(files), *shape),
         dtype,
@@ -29,60 +41,76 @@ def picture_rows(name: str, files: Sequence[File], is_lazy: bool) -> Rows:
         lambda data: images.decode(data, "tables"),
         is_lazy=is_lazy,
     )
-    return View(decoded.shape, dtype, decoded.__getitem__)
+    return View(frames.shape, dtype, frames.__getitem__)
 
 
-def series(folder: PurePosixPath, files: Iterable[File]) -> dict[str, dict[int, File]]:
-    """Images by their number, under the name of their folder or what their own names share."""
-    found: dict[str, dict[int, File]] = defaultdict(dict)
+def find_series(folder: PurePosixPath, files: Iterable[File]) -> dict[str, dict[int, File]]:
+    """Group the numbered images under `folder` into series, and return each one's files by number.
+
+    A series is named after its subfolder. If that has several series, or there is no subfolder,
+    the name includes the text that its files share. A single image is not a series.
+    """
+    groups: dict[str, dict[int, File]] = defaultdict(dict)
     for file in files:
         if match := _NUMBERED.fullmatch(file.location.stem):
-            inner = file.folder.relative_to(folder).parts
-            found["/".join(filter(None, (*inner, match[1], match[3])))][int(match[2])] = file
-    folders = [name.partition("/")[0] for name in found]
-    return {
-        (inner if folders.count(inner) == 1 else name) or "image": dict(sorted(own.items()))
-        for inner, (name, own) in zip(folders, found.items(), strict=True)
-        if len(own) > 1
-    }
+            before, number, after = match.groups()
+            parts = (*file.folder.relative_to(folder).parts, before, after)
+            groups["/".join(filter(None, parts))][int(number)] = file
+    heads = [name.partition("/")[0] for name in groups]
+    series = {}
+    for head, (full_name, by_number) in zip(heads, groups.items(), strict=True):
+        if len(by_number) > 1:
+            name = head if heads.count(head) == 1 else full_name
+            series[name or "image"] = dict(sorted(by_number.items()))
+    return series
 
 
 def series_rows(name: str, numbered: dict[int, File], is_lazy: bool) -> Rows:
-    steps = np.diff(list(numbered))
-    if (steps != steps.min()).any() and np.median(steps) == steps.min():
-        after = list(numbered.values())[int(np.argmax(steps != steps.min()))]
-        return unusable(name, f"images with a gap after {after.location.name}", (len(numbered),))
-    return picture_rows(name, list(numbered.values()), is_lazy)
+    """Return a series as an array, which is unusable if its regular numbering has a gap."""
+    increments = np.diff(list(numbered))
+    is_gap = increments != increments.min()
+    if is_gap.any() and np.median(increments) == increments.min():
+        before_gap = list(numbered.values())[int(np.argmax(is_gap))]
+        problem = f"numbered images with a gap after {shortened(before_gap.location.name)}"
+        return unusable(name, problem, (len(numbered),))
+    return image_rows(name, list(numbered.values()), is_lazy)
 
 
 def holds_paths(rows: Rows) -> bool:
+    """Return whether an array is a column of image paths, judging by its first row."""
     if problem_of(rows) or len(rows.shape) != 1 or rows.dtype.kind not in "USO":
         return False
-    return any(_text(path).lower().endswith(SUFFIXES) for path in rows[:1].tolist())
+    return any(_as_text(path).lower().endswith(SUFFIXES) for path in rows[:1].tolist())
 
 
-def _text(value: Any) -> str:
+def _as_text(value: Any) -> str:
     return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
 
 
-def named_files(
+def resolve_paths(
     name: str, rows: Rows, folder: PurePosixPath, known: Mapping[PurePosixPath, File]
 ) -> list[File]:
-    """The file of each row, among the source's own: no path is ever opened as it stands.
+    """Return the image file that each row of a column of paths refers to.
 
-    A path may be from another machine, so its longest ending that is found counts.
+    Paths are only looked up in `known`, the source's own images, so a table cannot make us open
+    any other file. A path may come from another machine, so leading folders are dropped from it
+    until the rest is found in `folder` or in its parent.
     """
-    if gaps_of(rows) is not None:
-        raise MalformedError(f"some rows of {name!r} name no image", "Remove those rows")
+    gaps = gaps_of(rows)
+    if gaps is not None:
+        cause = f"row {gaps.argmax() + 1} has no image path in {quoted(name)}"
+        raise MalformedError(cause, "Fill in the missing paths, or remove those rows")
 
     def find(path: str) -> File:
         parts = normalised(path).replace("\\", "/").strip().split("/")
-        endings = ("/".join(parts[start:]).lstrip("/") for start in range(len(parts)))
-        places = (place / ending for ending in endings for place in (folder, folder.parent))
-        if (file := next(filter(None, map(known.get, places)), None)) is None:
-            cause = f"{name!r} names the image {path!r}, which is not in the source"
-            raise set_aside(name, cause, "Give the folder that holds the images too")
-        return file
+        for start in range(len(parts)):
+            ending = "/".join(parts[start:]).lstrip("/")
+            for parent in (folder, folder.parent):
+                if file := known.get(parent / ending):
+                    return file
+        image = short_repr(path, 200)
+        cause = f"{quoted(name)} refers to the image {image}, which is not in the source"
+        raise set_aside(name, cause, "Convert a folder that holds both this file and its images")
 
-    parts = blocks({"": rows}, 0, rows.shape[0])
-    return [find(_text(path)) for part in parts for path in rows[part].tolist()]
+    slices = blocks({"": rows}, 0, rows.shape[0])
+    return [find(_as_text(path)) for block in slices for path in rows[block].tolist()]

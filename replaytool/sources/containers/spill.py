@@ -1,4 +1,10 @@
-"""Turning a table that is read row by row into columns, through a temporary file."""
+"""Gathering a table that arrives in blocks of rows into columns, through a temporary file.
+
+CSV, Parquet and Arrow tables are read from top to bottom. But a column's dtype is known only after
+its last row, and the reader may want the rows in any order. So each parsed block is written, or
+"spilled", to a temporary file, and each column becomes an array that reads from that file. Memory
+use stays bounded however long the table is.
+"""
 
 import bisect
 import tempfile
@@ -15,7 +21,11 @@ from replaytool.sources.decoders.views import View, unusable
 
 
 class Cells(NamedTuple):
-    """Some rows of one column. `values` is None if they are all gaps, or if there is a problem."""
+    """Some consecutive rows of one column.
+
+    `gaps` marks the rows that have no value, and `problem` says why the rows cannot be parsed.
+    `values` is None if there is a problem, or if every row is a gap.
+    """
 
     length: int
     values: Array | None = None
@@ -23,8 +33,8 @@ class Cells(NamedTuple):
     problem: str | None = None
 
     @classmethod
-    def around(cls, gaps: Array | None, filled: Array) -> "Cells":
-        """From the values of the rows that are not gaps."""
+    def from_filled(cls, gaps: Array | None, filled: Array) -> "Cells":
+        """Return cells that have zeros in the gaps, and the `filled` values in the other rows."""
         if gaps is None:
             return cls(len(filled), filled)
         values = np.zeros((len(gaps), *filled.shape[1:]), filled.dtype)
@@ -33,6 +43,8 @@ class Cells(NamedTuple):
 
 
 class _Piece(NamedTuple):
+    """Rows `start` to `stop` of a column, which begin at byte `offset` of the temporary file."""
+
     start: int
     stop: int
     offset: int
@@ -41,24 +53,29 @@ class _Piece(NamedTuple):
 
 @dataclass
 class _Column:
+    """A column that is being written to the temporary file. `shape` is that of one row."""
+
     name: str
     file: IO[bytes]
     length: int = 0
     shape: tuple[int, ...] | None = None
     problem: str | None = None
     pieces: list[_Piece] = field(default_factory=list)
-    gaps: list[Array] = field(default_factory=list)
+    gap_rows: list[Array] = field(default_factory=list)
 
     def add(self, cells: Cells) -> None:
-        start, self.length = self.length, self.length + cells.length
+        """Append the next rows. Once there is a problem, rows are only counted."""
+        start = self.length
+        self.length += cells.length
         self.problem = self.problem or cells.problem
         if self.problem:
             return
-        if (values := cells.values) is None:
-            self.gaps.append(np.arange(start, self.length, dtype=np.int64))
+        values = cells.values
+        if values is None:
+            self.gap_rows.append(np.arange(start, self.length, dtype=np.int64))
             return
         if cells.gaps is not None:
-            self.gaps.append(start + np.flatnonzero(cells.gaps))
+            self.gap_rows.append(start + np.flatnonzero(cells.gaps))
         if self.shape not in (None, values.shape[1:]):
             self.problem = f"rows of different shapes, from row {start + 1} on"
         elif self.pieces and (self.pieces[0].dtype.kind == "U") != (values.dtype.kind == "U"):
@@ -68,33 +85,37 @@ class _Column:
         self.file.write(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
 
     def view(self) -> View:
+        """Return the finished column as an array, in a dtype that can hold all of its pieces."""
         if self.problem or self.shape is None:
             return unusable(self.name, self.problem or "no values", (self.length,))
-        shape, gaps = self.shape, None
+        shape = self.shape
         dtype = np.result_type(*{piece.dtype for piece in self.pieces})
-        if self.gaps:
+        gaps = None
+        if self.gap_rows:
             gaps = np.zeros(self.length, bool)
-            gaps[np.concatenate(self.gaps)] = True
+            gaps[np.concatenate(self.gap_rows)] = True
 
         def read(rows: slice) -> Array:
             block = np.zeros((rows.stop - rows.start, *shape), dtype)
-            number = bisect.bisect_right(self.pieces, rows.start, key=lambda piece: piece.stop)
-            while number < len(self.pieces) and (piece := self.pieces[number]).start < rows.stop:
+            first = bisect.bisect_right(self.pieces, rows.start, key=lambda piece: piece.stop)
+            for number in range(first, len(self.pieces)):
+                piece = self.pieces[number]
+                if piece.start >= rows.stop:
+                    break
                 start, stop = max(rows.start, piece.start), min(rows.stop, piece.stop)
                 target = block[start - rows.start : stop - rows.start]
                 row_bytes = target[:1].size * piece.dtype.itemsize
                 self.file.seek(piece.offset + (start - piece.start) * row_bytes)
                 data = self.file.read(len(target) * row_bytes)
                 target[:] = np.frombuffer(data, piece.dtype).reshape(target.shape)
-                number += 1
             return block
 
         return View((self.length, *shape), dtype, read, gaps)
 
 
 @contextmanager
-def spilled(blocks: Iterable[Mapping[str, Cells]]) -> Iterator[Contents]:
-    """A column's dtype is known only at its end, and its rows may be wanted in any order."""
+def spill_columns(blocks: Iterable[Mapping[str, Cells]]) -> Iterator[Contents]:
+    """Write all the blocks to a temporary file, and give the columns as arrays until it closes."""
     with tempfile.TemporaryFile() as file:
         columns: dict[str, _Column] = {}
         for block in blocks:

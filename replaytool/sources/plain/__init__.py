@@ -1,4 +1,15 @@
-"""People's own files: a format for each container, all read by the one `reader`."""
+"""The formats for users' own files, which follow no library's convention.
+
+There is one format for each file type in `sources.containers` (npz, HDF5, pickle, CSV and so on),
+and one for Zarr. They all work in the same two stages:
+
+1. `bundles` groups the files that belong together, and `finding` decides which of them hold
+   episodes, as opposed to weights, logs or settings.
+2. `reader` guesses what the arrays mean, from their names and their values, and cuts them into
+   episodes. Its docstring lists the modules that help it.
+
+`outline` describes a file for `replaytool inspect`. Users correct a wrong guess with `--map`.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -16,22 +27,28 @@ from replaytool.sources.plain.bundles import Bundle, bundles, zarr_bundles
 Lister = Callable[[Sequence[File], Options], Iterator[Bundle]]
 
 
-def _format(name: str, listed: Lister, options: dict[str, tuple[str, ...]]) -> Format:
+def _make_format(name: str, list_bundles: Lister, switches: dict[str, tuple[str, ...]]) -> Format:
+    """Return a format that reads every bundle if `--format` names it, and otherwise guesses.
+
+    The guessing is done in `glean`, which runs only if no library's format claims the source.
+    """
+
     def find(files: Sequence[File], options: Options) -> Found:
-        return finding.taken(listed(files, options) if options.format else (), files, options)
+        chosen = list_bundles(files, options) if options.format else ()
+        return finding.tasks_for_all(chosen, files, options)
 
     def glean(files: Sequence[File], options: Options) -> Found:
-        return finding.recognised(listed(files, options), files, options)
+        return finding.tasks_for_replays(list_bundles(files, options), files, options)
 
-    return Format(name, find, options=options, flags=reader.FLAGS, optional=("info",), glean=glean)
-
-
-def _of(container: Container) -> Format:
-    return _format(container.name, partial(bundles, container), reader.OPTIONS)
+    return Format(name, find, options=switches, flags=reader.FLAGS, optional=("info",), glean=glean)
 
 
-def _broken(file: File) -> Task | None:
-    """A task that says why the file's keys cannot be read, if they cannot."""
+def _container_format(container: Container) -> Format:
+    return _make_format(container.name, partial(bundles, container), reader.OPTIONS)
+
+
+def _broken_npz_task(file: File) -> Task | None:
+    """Return a failing task if an npz file's keys cannot be read, and otherwise None."""
     try:
         if not npz_keys(file):
             with open_npz(file):
@@ -42,34 +59,49 @@ def _broken(file: File) -> Task | None:
 
 
 def _find_npz(files: Sequence[File], options: Options) -> Found:
-    """A file whose keys cannot be read is taken too, so that its damage is reported."""
-    sound = []
+    """Yield a task for each npz file that has a usual key for observations or actions.
+
+    A file whose keys cannot be read gets a task too, so that its damage is reported.
+    """
+    chosen = []
     for file in filter(is_npz, files):
         keys = npz_keys(file)
-        if broken := _broken(file):
+        if broken := _broken_npz_task(file):
             yield broken
-        elif options.format or not keys or any(map(names.is_plainly_a_replays, keys)):
-            sound.append(Bundle(file.stem, {"": file}, NPZ))
-    yield from finding.taken(sound, files, options)
+        elif options.format or not keys or any(map(names.is_exact_observation_or_action, keys)):
+            chosen.append(Bundle(file.stem, {"": file}, NPZ))
+    yield from finding.tasks_for_all(chosen, files, options)
 
 
 def npz_dialect(
     fits: Callable[[File, set[str]], bool], read: Callable[[File, Options], Iterator[Event]]
 ) -> Callable[[Sequence[File], Options], Found]:
-    """A `find` for the npz files whose keys fit, or for all if the user names the format."""
+    """Return a `Format.find` function for a library that saves npz files in its own way.
+
+    It yields a task that calls `read` for each npz file where `fits(file, keys)` is true, or for
+    every npz file if `--format` names the format.
+    """
 
     def find(files: Sequence[File], options: Options) -> Found:
         for file in files:
             if is_npz(file) and (options.format or fits(file, npz_keys(file))):
-                yield _broken(file) or Task(file.name, [file], partial(read, file, options))
+                broken = _broken_npz_task(file)
+                yield broken or Task(file.name, [file], partial(read, file, options))
 
     return find
 
 
 NPZ_FORMAT = Format(
-    "npz", _find_npz, revision=2, options=reader.OPTIONS, flags=reader.FLAGS, glean=_of(NPZ).glean
+    "npz",
+    _find_npz,
+    revision=2,
+    options=reader.OPTIONS,
+    flags=reader.FLAGS,
+    glean=_container_format(NPZ).glean,
 )
 FORMATS = (
-    *(_of(container) for container in CONTAINERS if container is not NPZ),
-    _format("zarr", lambda files, options: zarr_bundles(files), reader.OPTIONS | MISSING_CHUNKS),
+    *(_container_format(container) for container in CONTAINERS if container is not NPZ),
+    _make_format(
+        "zarr", lambda files, options: zarr_bundles(files), reader.OPTIONS | MISSING_CHUNKS
+    ),
 )

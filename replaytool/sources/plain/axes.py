@@ -1,7 +1,14 @@
-"""Arrays of `(episode, time, ...)` or `(time, environment, ...)`: which axis is time."""
+"""Deciding which axis of a file's arrays is time.
+
+Most files are flat: every array has one row for each step. Others have two leading axes, either
+`(time, environment, ...)` from a vector environment, or `(episode, time, ...)` from stacked
+episodes. `Axes` tells these three cases apart, unless `--time-axis` settles it. It then splits a
+file with two axes into lanes, where a lane is the flat arrays of one environment or episode.
+"""
 
 import math
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 from replaytool.sources.base import Note
 from replaytool.sources.decoders.rows import Rows, length_of
@@ -17,26 +24,39 @@ from replaytool.sources.errors import MalformedError
 from replaytool.sources.plain import evidence
 from replaytool.sources.plain.names import FLAGS, Meaning
 
-_CHOOSE = (
-    "Pass --time-axis 0 if they are (time, environment, ...), or --time-axis 1 if they are "
+_CHOOSE_AXIS = (
+    "Pass --time-axis 0 if the arrays are (time, environment, ...), or --time-axis 1 if they are "
     "(episode, time, ...)"
 )
-_TIME_FIRST = "--time-axis", "0"
+TIME_FIRST = ("--time-axis", "0")
 _MAX_PREVIEW_BYTES = 256 << 20
 
 
+class _Clue(NamedTuple):
+    """Why an axis seems to be time. A weak clue rests only on how smoothly the values change."""
+
+    reason: str
+    is_weak: bool = False
+
+
 class Axes:
-    """The first two axes of the arrays that have a row for each step."""
+    """The first two axes of a file's observations, actions, rewards and flags."""
 
     def __init__(self, arrays: Mapping[str, Rows], meanings: Mapping[str, Meaning]) -> None:
-        self._arrays, self._meanings = arrays, meanings
-        self._seen = self._having("observation")
-        self._acts = [*self._having("action").values()]
-        self._singles = [r for r in self._having("reward", *FLAGS).values() if r.shape]
-        every = *self._acts, *self._singles, *self._seen.values()
-        self._shape = next((rows.shape[:2] for rows in every if rows.shape), ())
+        self._arrays = arrays
+        self._meanings = meanings
+        self._observations = self._with_role("observation")
+        self._actions = list(self._with_role("action").values())
+        # A step has just one reward and one of each flag, so these show the leading axes best.
+        self._scalars = [rows for rows in self._with_role("reward", *FLAGS).values() if rows.shape]
+        candidates = [*self._actions, *self._scalars, *self._observations.values()]
+        self._shape = next((rows.shape[:2] for rows in candidates if rows.shape), ())
 
-    def _having(self, *roles: str) -> dict[str, Rows]:
+    def _with_role(self, *roles: str) -> dict[str, Rows]:
+        """Return the readable arrays that have one of these roles, by field name or else by key.
+
+        A name such as `mask`, which only may mean "not done", is not counted among the flags.
+        """
         return {
             meaning.field or key: self._arrays[key]
             for key, meaning in self._meanings.items()
@@ -45,121 +65,174 @@ class Axes:
             and (meaning.is_sure or meaning.role != "not done" or len(roles) == 1)
         }
 
-    def _spans_both(self, rows: Rows) -> bool:
-        spare = [size - usual for size, usual in zip(rows.shape, self._shape, strict=False)]
-        return len(spare) == 2 and spare in ([0, 0], [0, 1], [1, 0])
+    def _has_both_axes(self, rows: Rows) -> bool:
+        """Return whether an array starts with the two axes, allowing a final-observation row."""
+        extra = [size - usual for size, usual in zip(rows.shape, self._shape, strict=False)]
+        return extra in ([0, 0], [0, 1], [1, 0])
 
     @property
     def are_shared(self) -> bool:
-        """Whether observations and actions have both axes in common."""
-        shared = [*self._seen.values(), *self._acts]
-        return len(self._shape) == 2 and all(map(self._spans_both, shared))
+        """Whether the observations and actions all start with the same two axes."""
+        arrays = [*self._observations.values(), *self._actions]
+        return len(self._shape) == 2 and all(map(self._has_both_axes, arrays))
 
     @property
-    def has_wide_singles(self) -> bool:
-        """Whether what a step has one of, a reward or a flag, has both axes too."""
-        wide = [
-            r for r in self._singles if r.shape[:2] == self._shape and math.prod(r.shape[2:]) == 1
+    def _scalars_have_two_axes(self) -> bool:
+        """Whether a reward or a flag has both shared axes too."""
+        has_both = any(
+            rows.shape[:2] == self._shape and math.prod(rows.shape[2:]) == 1
+            for rows in self._scalars
+        )
+        return self.are_shared and self._shape[1] > 1 and has_both
+
+    @property
+    def _flags_have_two_axes(self) -> bool:
+        flags = self._with_role(*FLAGS).values()
+        return self._scalars_have_two_axes and any(rows.shape[:2] == self._shape for rows in flags)
+
+    @property
+    def _may_have_two_axes(self) -> bool:
+        """Whether the second axis may count environments or steps, and not features.
+
+        It is not enough that the observation and the action are vectors of the same size.
+        """
+        has_third_axis = any(len(rows.shape) > 2 for rows in self._observations.values())
+        return self._scalars_have_two_axes or (
+            self.are_shared and self._shape[1] > 1 and has_third_axis
+        )
+
+    @property
+    def _has_one_reward_per_row(self) -> bool:
+        return any(rows.shape[1:] in ((), (1,)) for rows in self._with_role("reward").values())
+
+    @property
+    def _has_several_rewards_per_row(self) -> bool:
+        return bool(self._with_role("reward")) and not self._has_one_reward_per_row
+
+    @property
+    def _may_be_list_of_episodes(self) -> bool:
+        """Whether the observations were Python lists, with fewer items than each has rows."""
+        are_lists = all(
+            isinstance(rows, View) and rows.is_listed for rows in self._observations.values()
+        )
+        return are_lists and self._shape[1] > self._shape[0]
+
+    def _find_clues(self) -> dict[int, _Clue]:
+        """Return a clue for each axis that the data shows to be time. Stronger tests come first."""
+        observations = self._observations
+        next_observations = self._with_role("next")
+        pairs = [
+            (rows, next_observations[name])
+            for name, rows in observations.items()
+            if name in next_observations and next_observations[name].shape == rows.shape
         ]
-        return self.are_shared and self._shape[1] > 1 and bool(wide)
-
-    @property
-    def has_wide_flags(self) -> bool:
-        flags = self._having(*FLAGS).values()
-        return self.has_wide_singles and any(rows.shape[:2] == self._shape for rows in flags)
-
-    @property
-    def may_be_two(self) -> bool:
-        """Two vectors of one size, such as a position and a move, are not enough."""
-        is_deep = any(len(rows.shape) > 2 for rows in self._seen.values())
-        return self.has_wide_singles or (self.are_shared and self._shape[1] > 1 and is_deep)
-
-    def proofs(self) -> dict[int, str]:
-        """For each axis that the data shows to be time, how it does."""
-        found: dict[int, str] = {}
-        following = self._having("next")
-        pairs = [(r, following[n]) for n, r in self._seen.items() if n in following]
-        pairs = [(seen, other) for seen, other in pairs if seen.shape == other.shape]
-        shares = [evidence.share_following(pairs, axis) for axis in (0, 1)]
+        continuity = [evidence.continuity(pairs, axis) for axis in (0, 1)]
+        clues: dict[int, _Clue] = {}
         for axis in (0, 1):
-            if any(rows.shape[axis] == self._shape[axis] + 1 for rows in self._seen.values()):
-                found[axis] = "the observations have one more row along it"
-            elif shares[axis] > max(0.1, 2 * shares[1 - axis]):
-                found[axis] = "next observations follow along it"
-        if found:
-            return found
+            if any(rows.shape[axis] == self._shape[axis] + 1 for rows in observations.values()):
+                clues[axis] = _Clue("the observations have one extra row along it")
+            elif continuity[axis] > max(0.1, 2 * continuity[1 - axis]):
+                clues[axis] = _Clue("next observations match the following observations along it")
+        if clues:
+            return clues
         if self._shape[0] == 1:
-            return {1: "the first has one row"}
-        if any(rows.shape == self._shape[:1] for rows in self._having("lengths").values()):
-            return {1: "each row has a length"}
-        for rows in self._having("done", "terminated", "truncated").values():
+            return {1: _Clue("axis 0 has a length of one")}
+        if any(rows.shape == self._shape[:1] for rows in self._with_role("lengths").values()):
+            return {1: _Clue("the file gives an episode length for each row")}
+        for rows in self._with_role("done", "terminated", "truncated").values():
             if rows.shape[:2] == self._shape and is_numeric(rows):
                 flags = preview(rows)[0].reshape(-1, self._shape[1]) != 0
                 if flags[:, -1].sum() > max(1, len(flags) / 2) and not flags[:, 0].any():
-                    return {1: "the rows end with a flag"}
-        return self._by_drift()
+                    return {1: _Clue("most rows have an end flag at its last position")}
+        return self._clue_from_drift()
 
-    def _by_drift(self) -> dict[int, str]:
-        name = evidence.witness(self._seen)
-        if name is None or 3 * math.prod(self._seen[name].shape[1:]) > _MAX_PREVIEW_BYTES:
+    def _clue_from_drift(self) -> dict[int, _Clue]:
+        """Return a weak clue if the observations change much more smoothly along one axis."""
+        name = evidence.probe_field(self._observations)
+        if name is None:
             return {}
-        values = preview(self._seen[name])[0]
+        rows = self._observations[name]
+        if 3 * math.prod(rows.shape[1:]) > _MAX_PREVIEW_BYTES:  # a preview has at least three rows
+            return {}
+        values = preview(rows)[0]
         drifts = [evidence.drift(values), evidence.drift(values.swapaxes(0, 1))]
-        smooth = {axis: share for axis, share in enumerate(drifts) if share < 0.8}
+        smooth = {axis: drift for axis, drift in enumerate(drifts) if drift < 0.8}
         if not smooth or (len(smooth) == 2 and max(smooth.values()) < 2 * min(smooth.values())):
             return {}
-        return {min(smooth, key=lambda a: smooth[a]): "the observations change gradually along it"}
+        smoothest = min(smooth, key=lambda axis: smooth[axis])
+        return {smoothest: _Clue("the observations change gradually along it", is_weak=True)}
 
-    def time_axis(self, told: int | None, is_lenient: bool) -> tuple[int | None, list[Note]]:
-        """None if there is only one axis to speak of. `is_lenient` reads a doubtful file so too."""
-        if told == 1 and not self.are_shared:
-            cause = "its observations and actions do not share two axes, the second being time"
-            raise MalformedError(cause, "Pass --time-axis 0", _TIME_FIRST)
-        if told is not None:
-            is_flat = told == 0 and (not self.may_be_two or self._has_flat_reward)
-            return None if is_flat else told, []
-        if not self.may_be_two:
-            return None, self._doubt() if self._has_wide_reward else []
-        if len(proofs := self.proofs()) > 1:
-            cause = f"axis 0 may be time, as {proofs[0]}, and so may axis 1, as {proofs[1]}"
-            raise MalformedError(cause, _CHOOSE, _TIME_FIRST)
-        if self._has_flat_reward and (1 not in proofs or self._shape[0] == 1):
+    def time_axis(self, explicit: int | None, is_lenient: bool) -> tuple[int | None, list[Note]]:
+        """Return the time axis, or None for flat arrays, with notes that explain the choice.
+
+        `explicit` is the value of `--time-axis`. If nothing shows which axis is time, that is an
+        error, but with `is_lenient` the arrays count as flat unless the flags have two axes.
+        """
+        if explicit == 1 and not self.are_shared:
+            cause = (
+                "--time-axis 1 needs arrays of shape (episode, time, ...), but the observations "
+                "and actions do not share their first two axes"
+            )
+            raise MalformedError(cause, "Pass --time-axis 0 instead", TIME_FIRST)
+        if explicit == 0 and (not self._may_have_two_axes or self._has_one_reward_per_row):
             return None, []
-        if not proofs and self._are_listed_episodes:
-            text = "Each item of the list was taken for an episode. If it is a step of several "
-            return 1, [Note(f"{text}environments, pass --time-axis 0", warning=True)]
-        if not proofs and (self.has_wide_flags or not is_lenient):
-            cause = f"its arrays start with the axes {self._shape}, and nothing shows which is time"
-            raise MalformedError(cause, _CHOOSE, _TIME_FIRST)
-        if not proofs or (0 in proofs and not self.has_wide_flags):
-            return None, self._doubt() if not proofs or self._has_wide_reward else []
-        [(axis, why)] = proofs.items()
-        is_weak = "gradually" in why
-        if self._has_flat_reward and is_weak:
-            cause = f"has one reward a row, yet axis 1 may be time, as {why}"
-            raise MalformedError(cause, _CHOOSE, _TIME_FIRST)
-        text = f"Axis {axis} is time, since {why}. For the other, pass --time-axis"
-        return axis, [Note(text, warning=is_weak and not self.has_wide_singles)]
+        if explicit is not None:
+            return explicit, []
+        if self._may_have_two_axes:
+            return self._guess_time_axis(is_lenient)
+        if not self._has_several_rewards_per_row:
+            return None, []
+        # `--time-axis 1` is worth suggesting only if the rewards share the two axes too.
+        if self.are_shared and all(map(self._has_both_axes, self._with_role("reward").values())):
+            return None, [_assumed_flat_note()]
+        return None, [_several_rewards_note()]
 
-    @property
-    def _has_flat_reward(self) -> bool:
-        return any(r.shape[1:] in ((), (1,)) for r in self._having("reward").values())
-
-    @property
-    def _has_wide_reward(self) -> bool:
-        return bool(self._having("reward")) and not self._has_flat_reward
-
-    @property
-    def _are_listed_episodes(self) -> bool:
-        is_listed = all(isinstance(rows, View) and rows.is_listed for rows in self._seen.values())
-        return is_listed and self._shape[1] > self._shape[0]
-
-    def _doubt(self) -> list[Note]:
-        text = "Files with a second axis in each step, whose first axis was taken to be time"
-        return [Note(f"{text}. {_CHOOSE}", 1, warning=True)]
+    def _guess_time_axis(self, is_lenient: bool) -> tuple[int | None, list[Note]]:
+        clues = self._find_clues()
+        if len(clues) > 1:
+            cause = (
+                f"either axis may be time: axis 0 because {clues[0].reason}, and axis 1 because "
+                f"{clues[1].reason}"
+            )
+            raise MalformedError(cause, _CHOOSE_AXIS, TIME_FIRST)
+        if self._has_one_reward_per_row and (1 not in clues or self._shape[0] == 1):
+            return None, []
+        if not clues:
+            if self._may_be_list_of_episodes:
+                text = (
+                    "Each item of the list of observations was read as an episode. If each is "
+                    "one step of several environments, pass --time-axis 0"
+                )
+                return 1, [Note(text, warning=True, code="list-read-as-episodes")]
+            if self._flags_have_two_axes or not is_lenient:
+                cause = (
+                    f"the arrays' shapes all start with {self._shape}, and nothing shows which "
+                    "of those axes is time"
+                )
+                raise MalformedError(cause, _CHOOSE_AXIS, TIME_FIRST)
+            return None, [_assumed_flat_note()]
+        if 0 in clues and not self._flags_have_two_axes:
+            # With no flag for each of them, the columns may as well be agents of one environment.
+            return None, [_assumed_flat_note()] if self._has_several_rewards_per_row else []
+        [(axis, clue)] = clues.items()
+        if self._has_one_reward_per_row and clue.is_weak:
+            cause = (
+                "either axis may be time: axis 0 because each row has one reward, and axis 1 "
+                f"because {clue.reason}"
+            )
+            raise MalformedError(cause, _CHOOSE_AXIS, TIME_FIRST)
+        text = (
+            f"Axis {axis} was read as time, because {clue.reason}. If that is wrong, pass "
+            f"--time-axis {1 - axis}"
+        )
+        is_doubtful = clue.is_weak and not self._scalars_have_two_axes
+        return axis, [Note(text, warning=is_doubtful, code="time-axis")]
 
     def lanes(self, axis: int) -> Iterator[dict[str, Rows]]:
-        """The arrays of each episode or environment. One without that axis is offered to each."""
+        """Yield the arrays of each episode or environment, given that `axis` is time.
+
+        An array that has no axis of episodes or environments is included whole in every lane.
+        """
         count = self._shape[1 - axis]
         for number in range(count):
             yield {key: self._lane(rows, axis, number, count) for key, rows in self._arrays.items()}
@@ -167,5 +240,25 @@ class Axes:
     def _lane(self, rows: Rows, axis: int, number: int, count: int) -> Rows:
         if axis == 1:
             return row_of(rows, number) if length_of(rows) == count else rows
-        is_wide = rows.shape[1:2] == (count,) and rows.shape[0] >= self._shape[0]
-        return within_rows(rows, number) if is_wide else rows
+        is_per_environment = rows.shape[1:2] == (count,) and rows.shape[0] >= self._shape[0]
+        return within_rows(rows, number) if is_per_environment else rows
+
+
+def _assumed_flat_note() -> Note:
+    rest = (
+        "read with each row as one step, although the second axis may count environments or "
+        f"steps. {_CHOOSE_AXIS}"
+    )
+    return Note.counted(
+        "ambiguous-time-axis", 1, f"file was {rest}", f"files were {rest}", warning=True
+    )
+
+
+def _several_rewards_note() -> Note:
+    rest = (
+        "several rewards in each row, and each row was read as one step. If that is right, pass "
+        '--time-axis 0 to confirm it. Otherwise choose one reward, as in --map "reward=NAME[0]"'
+    )
+    return Note.counted(
+        "several-rewards-per-step", 1, f"file has {rest}", f"files have {rest}", warning=True
+    )

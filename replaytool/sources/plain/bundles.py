@@ -1,4 +1,9 @@
-"""Which files make one replay: a single one, or one for each array, and the images beside them."""
+"""Grouping a source's files into bundles, each of which is read as one set of arrays.
+
+A bundle is usually a single file. It can also be a Zarr group, or several files that are each named
+after one array, such as `obs.npy` and `actions.npy`. Image files beside a bundle may join it as an
+array of frames. `finding` turns bundles into tasks, and `outline` describes them.
+"""
 
 import itertools
 import re
@@ -11,6 +16,7 @@ from pathlib import PurePosixPath
 from replaytool.sources.base import Note, Options
 from replaytool.sources.containers import NPY, NPZ, arrays, pictures
 from replaytool.sources.containers.base import Container, Contents
+from replaytool.sources.containers.quoting import quoted
 from replaytool.sources.decoders.rows import Rows, length_of
 from replaytool.sources.decoders.views import side_by_side
 from replaytool.sources.errors import blaming
@@ -20,15 +26,22 @@ from replaytool.sources.plain.labels import mapped_names
 from replaytool.sources.plain.reader import read_hints
 
 _FRAME_NUMBER = re.compile(r"(frame|image|img|step)(_?(id|idx|index|no|num|number))?", re.I)
-_ZARR_NODES = ("zarr.json", ".zgroup")
+_ZARR_METADATA_FILES = ("zarr.json", ".zgroup")
+# Stands in for the role of a name that `--map` mentions.
+_MAPPED = "mapped"
 
 
 @dataclass(frozen=True)
 class Bundle:
-    """`members` are its files, by the name that each gives its arrays.
+    """Files that are read together as one set of named arrays.
 
-    With no `container`, they are those of a Zarr group. `series` are folders of numbered images,
-    and `named` has, for each column of paths, the image of each row.
+    Attributes:
+        stem: The start of the ids of its episodes.
+        members: Its files, each under the name that it gives to its arrays. A single file has the
+            name "", and the files of a Zarr group have their relative paths.
+        container: The type of its files, or None for a Zarr group.
+        series: The series of numbered images beside it, each as its files by number.
+        named: For each column of image paths, the file that each row refers to.
     """
 
     stem: str
@@ -39,69 +52,92 @@ class Bundle:
 
     @property
     def file(self) -> File:
+        """The first file, which stands for the whole bundle in messages."""
         return next(iter(self.members.values()))
 
     @property
     def files(self) -> list[File]:
-        numbered = (file for own in self.series.values() for file in own.values())
-        named = {id(file): file for own in self.named.values() for file in own}
+        """Every file that is read, including the images."""
+        numbered = (file for by_number in self.series.values() for file in by_number.values())
+        named = {id(file): file for column in self.named.values() for file in column}
         return [*self.members.values(), *numbered, *named.values()]
 
     @property
     def family(self) -> tuple[str, str]:
-        """Equal for files that one loop wrote."""
+        """A key shared by files whose names differ only in numbers or hashes, as one loop's do."""
         return re.sub(r"[0-9a-f-]{16,}|\d+", "0", self.stem), self.file.suffix
 
     @contextmanager
     def open(
-        self, options: Options, is_glance: bool = False, follows_paths: bool = True
+        self, options: Options, is_preview: bool = False, checks_paths: bool = True
     ) -> Iterator[Contents]:
-        """Whatever goes wrong inside the block is reported against its first file."""
-        wanted, follows_paths = read_hints(options, is_glance), follows_paths and not is_glance
+        """Open the files, and give all their arrays. Errors in the block name the first file.
+
+        With `is_preview`, a table may be cut to its first rows. Otherwise, with `checks_paths`,
+        step data that is a column of image paths is an error unless `named` has its files.
+        """
+        hints = read_hints(options, is_preview)
+        checks_paths = checks_paths and not is_preview
         with ExitStack() as stack:
             contents = Contents()
             if self.container is None:
                 contents = arrays.zarr_contents(self.members, options.switch("missing_chunks"))
             else:
                 for name, file in self.members.items():
-                    own = wanted._replace(name=name)
-                    opened = stack.enter_context(self.container.open(file, own))
-                    contents.noting(opened.notes).update(_under(name, opened))
+                    opened = stack.enter_context(
+                        self.container.open(file, hints._replace(name=name))
+                    )
+                    contents.add_notes(opened.notes)
+                    contents.update(_named_after_file(name, opened))
             with blaming(self.file):
                 self._add_series(contents, options.keeps_jpeg)
                 for key, rows in contents.items():
                     if key in self.named:
-                        contents[key] = pictures.picture_rows(
-                            key, self.named[key], options.keeps_jpeg
-                        )
-                    elif follows_paths and wanted.is_step_data(key) and pictures.holds_paths(rows):
+                        files = self.named[key]
+                        contents[key] = pictures.image_rows(key, files, options.keeps_jpeg)
+                    elif checks_paths and hints.is_step_data(key) and pictures.holds_paths(rows):
                         # With no files to choose from, this raises an error that names the image.
-                        pictures.named_files(key, rows, self.file.folder, {})
+                        pictures.resolve_paths(key, rows, self.file.folder, {})
                 yield contents
 
     def _add_series(self, contents: Contents, is_lazy: bool) -> None:
-        """Far fewer images than steps are plots or screenshots."""
-        steps = max(map(length_of, contents.values()), default=0)
+        """Add each series of images to the arrays, unless it is too short or its name is taken."""
+        num_steps = max(map(length_of, contents.values()), default=0)
         for name, numbered in self.series.items():
-            if 2 * len(numbered) > steps and name not in contents:
-                contents[name] = _pictures(name, numbered, contents, is_lazy)
+            if 2 * len(numbered) <= num_steps:  # they are probably plots or screenshots
+                text = (
+                    f"The numbered images {quoted(name)} were left out, because there are too few "
+                    "of them to be one for each step"
+                )
+                contents.add_notes([Note(text, code="too-few-images")])
+            elif name in contents:
+                text = (
+                    f"The numbered images {quoted(name)} were left out, because an array has the "
+                    "same name. To keep both, rename one of them"
+                )
+                contents.add_notes([Note(text, code="image-name-taken")])
             else:
-                contents.noting([Note(f"Images in {name!r} left out, as they are not one a step")])
+                contents[name] = _series_as_rows(name, numbered, contents, is_lazy)
 
 
-def _pictures(name: str, numbered: dict[int, File], contents: Contents, is_lazy: bool) -> Rows:
-    """A column of frame numbers that skips some says which images belong to the steps."""
+def _series_as_rows(
+    name: str, numbered: dict[int, File], contents: Contents, is_lazy: bool
+) -> Rows:
+    """Return a series' images. If a column of frame numbers skips some, it chooses them."""
     for key, rows in contents.items():
         if _FRAME_NUMBER.fullmatch(key) and rows.dtype.kind in "iu" and len(rows.shape) == 1:
             numbers = rows[:].tolist()
             gaps = [after - before for before, after in itertools.pairwise(numbers)]
             if gaps and min(gaps) > 0 and max(gaps) > 1 and numbered.keys() >= set(numbers):
-                return pictures.picture_rows(name, [numbered[n] for n in numbers], is_lazy)
+                return pictures.image_rows(name, [numbered[number] for number in numbers], is_lazy)
     return pictures.series_rows(name, numbered, is_lazy)
 
 
-def _under(name: str, opened: Contents) -> Mapping[str, Rows]:
-    """A file that is named for what it holds. The columns of such a table are one array."""
+def _named_after_file(name: str, opened: Contents) -> Mapping[str, Rows]:
+    """Return the arrays of a file such as `obs.csv` under that file's name, here `obs`.
+
+    A single array takes the name itself, and unnamed columns are joined into one array.
+    """
     if not name:
         return opened
     if list(opened) == ["0"] or all(len(rows.shape) == 1 for rows in opened.values()):
@@ -114,82 +150,105 @@ def _under(name: str, opened: Contents) -> Mapping[str, Rows]:
 
 
 def _stem(file: File) -> str:
-    is_packed = file.suffix in (".gz", ".gzip")
-    return file.stem.removesuffix(PurePosixPath(file.stem).suffix) if is_packed else file.stem
+    """Return a file's name without its suffix, or without both suffixes if it is gzipped."""
+    is_gzipped = file.suffix in (".gz", ".gzip")
+    return file.stem.removesuffix(PurePosixPath(file.stem).suffix) if is_gzipped else file.stem
 
 
 def bundles(container: Container, files: Sequence[File], options: Options) -> Iterator[Bundle]:
+    """Yield a bundle for each set of one-array files of this type, and for each other such file."""
     by_folder: dict[PurePosixPath, list[File]] = defaultdict(list)
     for file in filter(container.holds, files):
         by_folder[file.folder].append(file)
-    asked = mapped_names(options.map)
-    for folder, own in by_folder.items():
-        named = {_stem(file).rpartition("/")[2]: file for file in own}
-        sets = {} if container is NPZ else _sets(named, asked, container)
-        for prefix, members in sets.items():
-            stem = own[0].name.rpartition("/")[0] or folder.name
+    mapped = mapped_names(options.map)
+    for folder, remaining in by_folder.items():
+        by_name = {_stem(file).rpartition("/")[2]: file for file in remaining}
+        file_sets = {} if container is NPZ else _find_file_sets(by_name, mapped, container)
+        for prefix, members in file_sets.items():
+            stem = remaining[0].name.rpartition("/")[0] or folder.name
             yield Bundle(f"{stem}/{prefix}" if prefix else stem, members, container)
-            own = [file for file in own if file not in members.values()]
-        yield from (Bundle(_stem(file), {"": file}, container) for file in own)
+            remaining = [file for file in remaining if file not in members.values()]
+        yield from (Bundle(_stem(file), {"": file}, container) for file in remaining)
 
 
-def _sets(
-    named: Mapping[str, File], asked: set[str], container: Container
+def _find_file_sets(
+    by_name: Mapping[str, File], mapped: set[str], container: Container
 ) -> dict[str, dict[str, File]]:
-    """The files that are named for their arrays. Sets that lie together differ by a prefix."""
-    groups: dict[str, dict[str, File]] = defaultdict(dict)
-    for name, file in named.items():
+    """Return the sets of files in one folder that are each named after an array.
+
+    Several sets can share a folder if they differ by a prefix, as `train_obs.npy` and
+    `test_obs.npy` do. The result is keyed by that prefix, or by "" if there is only one set.
+    """
+    by_prefix: dict[str, dict[str, File]] = defaultdict(dict)
+    for name, file in by_name.items():
         tails = (name[match.end() :] for match in re.finditer(r"^|[-_ .]", name))
-        tail = next(filter(names.is_exact, tails), name)
-        groups[name.removesuffix(tail).rstrip("-_ .")][tail] = file
-    whole = {key: own for key, own in groups.items() if key and _is_set(own, set(), False)}
-    if len(whole) > 1 and not asked:
-        return whole
-    if whole and not asked:
-        [own] = whole.values()
-        named = {name: file for name, file in named.items() if file not in own.values()} | own
-    if not _is_set(named, asked, container is NPY):
+        array_name = next(filter(names.is_exact, tails), name)
+        by_prefix[name.removesuffix(array_name).rstrip("-_ .")][array_name] = file
+    complete = {
+        prefix: members
+        for prefix, members in by_prefix.items()
+        if prefix and _is_file_set(members, set(), are_npy=False)
+    }
+    if len(complete) > 1 and not mapped:
+        return complete
+    if complete and not mapped:
+        [members] = complete.values()
+        others = {name: file for name, file in by_name.items() if file not in members.values()}
+        by_name = others | members
+    are_npy = container is NPY
+    if not _is_file_set(by_name, mapped, are_npy):
         return {}
-    return {"": {k: file for k, file in named.items() if _role(k, asked) or container is NPY}}
+    return {"": {name: file for name, file in by_name.items() if are_npy or _role(name, mapped)}}
 
 
-def _is_set(named: Mapping[str, File], asked: set[str], are_arrays: bool) -> bool:
-    """An array of actions needs no more, as its observations may be images."""
-    roles = {_role(name, asked) for name in named}
-    is_alone = are_arrays and (len(roles) > 1 or any(map(re.compile("actions?").fullmatch, named)))
-    return "asked" in roles or (
-        "action" in roles and (is_alone or bool(roles & {"observation", "view"}))
-    )
+def _is_file_set(by_name: Mapping[str, File], mapped: set[str], are_npy: bool) -> bool:
+    """Return whether these files hold actions and observations, or a name that `--map` mentions.
+
+    An npy file of actions needs no file of observations, because those may be images.
+    """
+    roles = {_role(name, mapped) for name in by_name}
+    if _MAPPED in roles:
+        return True
+    actions_suffice = are_npy and (len(roles) > 1 or "action" in by_name or "actions" in by_name)
+    return "action" in roles and (actions_suffice or bool(roles & {"observation", "view"}))
 
 
-def _role(name: str, asked: set[str]) -> str | None:
+def _role(name: str, mapped: set[str]) -> str | None:
+    """Return the role that a file's name suggests, ignoring a number at either end."""
+    if name in mapped:
+        return _MAPPED
     unnumbered = re.sub(r"[-_ ]?\d+$|^\d+[-_ ]", "", name)
-    return "asked" if name in asked else names.role_of(name) or names.role_of(unnumbered)
+    return names.role_of(name) or names.role_of(unnumbered)
 
 
 def zarr_bundles(files: Sequence[File]) -> Iterator[Bundle]:
-    nodes = {file.folder for file in files if file.location.name in _ZARR_NODES}
+    """Yield a bundle for each Zarr group that is not inside another."""
+    nodes = {file.folder for file in files if file.location.name in _ZARR_METADATA_FILES}
     roots = [folder for folder in nodes if nodes.isdisjoint(folder.parents)]
-    for root, own in sorted(
-        files_under(roots, files).items(), key=lambda p: natural_key(str(p[0]))
-    ):
-        first = next(name for name in _ZARR_NODES if name in own)
-        stem = own[first].name.rpartition("/")[0] or root.name
-        yield Bundle(stem.removesuffix(".zarr"), {first: own[first]} | own, None)
+    by_root = files_under(roots, files)
+    for root in sorted(by_root, key=lambda folder: natural_key(str(folder))):
+        members = by_root[root]
+        first = next(name for name in _ZARR_METADATA_FILES if name in members)
+        stem = members[first].name.rpartition("/")[0] or root.name
+        yield Bundle(stem.removesuffix(".zarr"), {first: members[first]} | members, None)
 
 
 class Pictures:
-    """The images of a source, to be given to the replays that they belong to."""
+    """All the image files of a source, indexed so that each bundle can find its own."""
 
     def __init__(self, files: Sequence[File]) -> None:
         self.files = [file for file in files if file.suffix in pictures.SUFFIXES]
-        self.known = {file.location: file for file in self.files}
+        self.by_location = {file.location: file for file in self.files}
         self._by_folder: dict[PurePosixPath, list[File]] = defaultdict(list)
         for file in self.files:
             for folder in (file.folder, file.folder.parent):
                 self._by_folder[folder].append(file)
 
-    def beside(self, bundle: Bundle, is_alone: bool) -> Bundle:
-        """With the numbered images of its folder, or of a folder that has its name."""
+    def attach_series(self, bundle: Bundle, is_alone: bool) -> Bundle:
+        """Return the bundle with the numbered images that belong to it.
+
+        A bundle that `is_alone` in its folder gets those of that folder and its direct subfolders.
+        Otherwise they must be in a folder named after it, such as `run1/` beside `run1.csv`.
+        """
         folder = bundle.file.folder if is_alone else bundle.file.location.with_suffix("")
-        return replace(bundle, series=pictures.series(folder, self._by_folder.get(folder, ())))
+        return replace(bundle, series=pictures.find_series(folder, self._by_folder.get(folder, ())))

@@ -1,4 +1,10 @@
-"""Cutting a stream of steps into episodes."""
+"""Cutting a `Reading` into episodes, which is the last stage of `reader`.
+
+`borders_of` combines the reading's flags with `--split-on` and `--max-episode-steps` to find the
+episode boundaries. `episodes` then reads the data, and yields it as `Steps` and `End` events. If
+the file has next observations, an episode also ends wherever a step's next observation differs
+from the following step's observation.
+"""
 
 import itertools
 from collections.abc import Iterator
@@ -15,83 +21,120 @@ from replaytool.sources.plain.reading import Reading
 
 
 def borders_of(reading: Reading, options: Options, goal_flags: bool = False) -> Boundaries:
-    """Where the episodes end, by `--split-on`. Terminals that end nothing become a field."""
-    truncated, done = reading.flags.get("truncated"), reading.marked("done")
+    """Return where each episode ends, and whether it was terminated or truncated.
+
+    If `--split-on` leaves terminal flags that end no episode, they are added to the reading as the
+    field `info/terminal`. `goal_flags` is passed on to `choose_boundaries`.
+    """
+    truncated = reading.flags.get("truncated")
+    done = reading.marked("done")
     terminated = reading.flags.get("terminated", done if truncated is None else done & ~truncated)
     boundaries, notes, keep_terminals = choose_boundaries(
         terminated, truncated, options, goal_flags
     )
     if options.split_on in ("auto", "both"):
-        first = np.r_[reading.marked("first")[1:], False]
-        ended = reading.marked("last") | (done & ~terminated)
-        if ((first | ended) & ~boundaries.last)[:-1].any():
-            notes.append(Note("They were also split where other keys mark a start or an end"))
+        precedes_start = np.r_[reading.marked("first")[1:], False]
+        other_ends = reading.marked("last") | (done & ~terminated)
+        if ((precedes_start | other_ends) & ~boundaries.last)[:-1].any():
+            text = "Episodes were also split where other keys, such as ids, mark a start or an end"
+            notes.append(Note(text, code="split-on-other-keys"))
         boundaries = Boundaries(
-            boundaries.last | first | ended, boundaries.terminated, boundaries.truncated | ended
+            boundaries.last | precedes_start | other_ends,
+            boundaries.terminated,
+            boundaries.truncated | other_ends,
         )
     if keep_terminals:
-        names, renamed = distinct(
-            {name: name for name in reading.columns} | {"terminals": TERMINAL}
-        )
-        reading.columns[names["terminals"]] = terminated
-        notes += renamed
+        wanted = {name: name for name in reading.columns} | {"terminals": TERMINAL}
+        fields, renaming_notes = distinct(wanted)
+        reading.columns[fields["terminals"]] = terminated
+        notes += renaming_notes
     if boundaries.last[:-1].any() or keep_terminals:
         reading.notes += notes
     return boundaries
 
 
 def is_one_episode(reading: Reading, boundaries: Boundaries) -> bool:
-    """Breaks that no flag marks only show on reading."""
-    if boundaries.last[:-1].any() or (reading.spare is not None and reading.spare[:-1].any()):
+    """Return whether the reading is a single episode.
+
+    This may read all the observations, because only they show a boundary that no flag marks.
+    """
+    if boundaries.last[:-1].any():
         return False
-    seen = {name: reading.columns[name] for name in reading.successors}
-    ends = (
-        (e for e in _by_successors(reading, seen, boundaries) if isinstance(e, End)) if seen else ()
-    )
+    if reading.has_final_row is not None and reading.has_final_row[:-1].any():
+        return False
+    observations = {name: reading.columns[name] for name in reading.next_observations}
+    if not observations:
+        return True
+    events = _split_with_next_observations(reading, observations, boundaries)
+    ends = (event for event in events if isinstance(event, End))
     return len(list(itertools.islice(ends, 2))) < 2
 
 
 def episodes(reading: Reading, boundaries: Boundaries, ids: Iterator[str]) -> Iterator[Event]:
-    stream = (
-        _by_successors(reading, reading.columns, boundaries)
-        if reading.successors
-        else _by_rows(reading, boundaries)
-    )
-    episode, count = None, 0
-    for event in stream:
+    """Yield the events of all the reading's episodes, and take each episode's id from `ids`."""
+    if reading.next_observations:
+        events = _split_with_next_observations(reading, reading.columns, boundaries)
+    else:
+        events = _split_at_boundaries(reading, boundaries)
+    episode = None
+    num_episodes = 0
+    for event in events:
         if isinstance(event, Steps):
             episode = episode or next(ids)
             event = Steps(episode, event.fields)
         elif isinstance(event, End):
-            event, episode = event._replace(episode=episode or next(ids)), None
-            count += 1
+            event = event._replace(episode=episode or next(ids))
+            episode = None
+            num_episodes += 1
         yield event
-    if count > 8 and 2 * (count - boundaries.last.sum()) > reading.length:
-        text = "Files whose steps do not follow each other, as when shuffled, so each is an episode"
-        yield Note(text, 1, warning=True)
+    if num_episodes > 8 and 2 * (num_episodes - boundaries.last.sum()) > reading.length:
+        rest = (
+            "from files in which most steps do not continue the step before, as in a shuffled "
+            "buffer, so most are one step long. They can be used as transitions. For longer "
+            "sequences, convert data that is in time order"
+        )
+        yield Note.counted(
+            "shuffled-steps",
+            num_episodes,
+            f"episode comes {rest}",
+            f"episodes come {rest}",
+            warning=True,
+        )
 
 
-def _by_successors(
+def _split_with_next_observations(
     reading: Reading, columns: dict[str, Rows], boundaries: Boundaries
 ) -> Iterator[Event]:
-    stream = transitions.from_columns(columns, reading.successors, boundaries)
-    done = 0
-    for event in transitions.episodes("", stream, reading.metadata):
+    """Yield episodes whose final observation is the next observation of their last step."""
+    blocks = transitions.from_columns(columns, reading.next_observations, boundaries)
+    next_is_unknown = reading.next_is_unknown
+    num_steps = 0
+    for event in transitions.episodes("", blocks, reading.metadata):
         if isinstance(event, Steps):
-            done += len(next(iter(event.fields.values())))
-        elif isinstance(event, End) and reading.unknown is not None and reading.unknown[done - 1]:
+            num_steps += len(next(iter(event.fields.values())))
+        elif (
+            isinstance(event, End)
+            and next_is_unknown is not None
+            and next_is_unknown[num_steps - 1]
+        ):
             event = event._replace(final=None)
         yield event
 
 
-def _by_rows(reading: Reading, boundaries: Boundaries) -> Iterator[Event]:
-    spare = np.zeros(reading.length, bool) if reading.spare is None else reading.spare
-    stops = np.flatnonzero(np.r_[(boundaries.last | spare)[:-1], True]) + 1
-    columns, shift = {name: held(rows) for name, rows in reading.columns.items()}, 0
+def _split_at_boundaries(reading: Reading, boundaries: Boundaries) -> Iterator[Event]:
+    """Yield episodes whose final observation, if they have one, is in a row of its own."""
+    has_final_row = reading.has_final_row
+    if has_final_row is None:
+        has_final_row = np.zeros(reading.length, bool)
+    stops = np.flatnonzero(np.r_[(boundaries.last | has_final_row)[:-1], True]) + 1
+    columns = {name: held(rows) for name, rows in reading.columns.items()}
+    shift = 0  # each final-observation row puts the later observations one row further on
     for start, stop in itertools.pairwise([0, *stops.tolist()]):
         yield from steps("", columns, start, stop, dict.fromkeys(reading.observed, shift))
-        final = observation_at(columns, stop + shift) if spare[stop - 1] else None
-        shift += int(spare[stop - 1])
+        final = None
+        if has_final_row[stop - 1]:
+            final = observation_at(columns, stop + shift)
+            shift += 1
         yield End(
             "",
             boundaries.terminated[stop - 1],

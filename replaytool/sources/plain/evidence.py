@@ -1,4 +1,9 @@
-"""Measures of the observations, by which guesses about time and borders are tested."""
+"""Measurements of the observations, with which the other modules test their guesses.
+
+They rest on one assumption: an observation changes little from one step to the next, and jumps
+when the environment is reset. That shows which axis is time, where episodes end, and whether rows
+are in order. Most measurements look only at the first few thousand rows.
+"""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,11 +16,17 @@ from replaytool.sources.decoders.rows import Rows, length_of
 from replaytool.sources.decoders.transitions import differs
 from replaytool.sources.decoders.views import is_numeric, picked, preview
 
-_ENOUGH_PAIRS, _FEW_FEATURES = 200, 64
+# The number of pairs of rows from which features can be judged one by one.
+_ENOUGH_PAIRS = 200
+# Observations with more features than this, such as images, are judged by their mean.
+_MAX_SEPARATE_FEATURES = 64
 
 
-def witness(observed: Mapping[str, Rows]) -> str | None:
-    """The observation that best shows a jump: numbers that vary smoothly, and cheap to read."""
+def probe_field(observed: Mapping[str, Rows]) -> str | None:
+    """Return the name of the observation that best shows a jump, or None if none is numeric.
+
+    Floats are preferred because they vary smoothly, and then arrays over single numbers.
+    """
     names = [name for name, rows in observed.items() if is_numeric(rows) and 0 not in rows.shape]
 
     def merit(name: str) -> tuple[bool, bool]:
@@ -25,101 +36,136 @@ def witness(observed: Mapping[str, Rows]) -> str | None:
 
 
 def unequal(first: Array, second: Array) -> Array:
+    """Return a mask of the rows in which two arrays differ. NaN equals NaN."""
     return differs({"": first}, {"": second})
 
 
-def share_following(pairs: Iterable[tuple[Rows, Rows]], axis: int = 0) -> float:
-    """How often the second of each pair is, along this axis, the following row of the first."""
-    shares = []
+def continuity(pairs: Iterable[tuple[Rows, Rows]], axis: int = 0) -> float:
+    """Return the fraction of steps whose next observation equals the following observation.
+
+    Each pair is `(observations, next observations)`, and `axis` is taken to be time. Of several
+    pairs, the lowest fraction counts.
+    """
+    fractions = []
     for pair in pairs:
-        seen, following = preview(*pair)
+        observed, following = preview(*pair)
         if axis:
-            seen, following = seen[:, 1:], following[:, :-1]
-            seen, following = (each.reshape(-1, *each.shape[2:]) for each in (seen, following))
+            observed, following = observed[:, 1:], following[:, :-1]
+            observed = observed.reshape(-1, *observed.shape[2:])
+            following = following.reshape(-1, *following.shape[2:])
         else:
-            seen, following = seen[1:], following[:-1]
-        shares.append(1 - unequal(seen, following).mean() if len(seen) else 0)
-    return float(min(shares, default=0))
+            observed, following = observed[1:], following[:-1]
+        fractions.append(1 - unequal(observed, following).mean() if len(observed) else 0)
+    return float(min(fractions, default=0))
 
 
 def distances(first: Array, second: Array) -> Array:
-    """The mean absolute difference of each row."""
-    apart = np.abs(first.astype(np.float32) - second.astype(np.float32))
-    result: Array = np.nan_to_num(apart).reshape(len(apart), -1).mean(1) if len(apart) else apart
-    return result
+    """Return the mean absolute difference between each row of `first` and that of `second`."""
+    differences: Array = np.abs(first.astype(np.float32) - second.astype(np.float32))
+    if not len(differences):
+        return differences
+    means: Array = np.nan_to_num(differences).reshape(len(differences), -1).mean(1)
+    return means
 
 
-def _features(values: Array, lead: int = 1) -> Array:
-    return np.nan_to_num(values.astype(np.float32)).reshape(math.prod(values.shape[:lead]), -1)
+def _features(values: Array, num_leading_axes: int = 1) -> Array:
+    """Return the values as a finite float32 matrix, with the leading axes merged into its rows."""
+    num_rows = math.prod(values.shape[:num_leading_axes])
+    return np.nan_to_num(values.astype(np.float32)).reshape(num_rows, -1)
 
 
 def drift(values: Array) -> float:
-    """How far apart neighbours are along the first of two axes, as a share of distant rows.
+    """Return how much neighbouring rows differ, as a fraction of how much distant rows differ.
 
-    Along time it is small. Episodes and environments have no such order, and give about 1.
+    `values` has two leading axes, and rows are compared along the first. The result is small if
+    that axis is time. Episodes and environments are in no particular order, and give about 1.
     """
-    if (far := len(values) // 2) < 2:
+    long_lag = len(values) // 2
+    if long_lag < 2:
         return 1.0
-    near, distant = (
-        np.abs(_features(values[lag:], 2) - _features(values[:-lag], 2)).mean(0) for lag in (1, far)
-    )
+
+    def mean_change(lag: int) -> Array:
+        change: Array = np.abs(_features(values[lag:], 2) - _features(values[:-lag], 2)).mean(0)
+        return change
+
+    near, distant = mean_change(1), mean_change(long_lag)
     if not distant.any():
         return 1.0
-    share = near.sum() / distant.sum()
-    if far * values.shape[1] >= _ENOUGH_PAIRS:  # a velocity that flips may hide a slow position
-        share = min(share, 2 * np.quantile(near[distant > 0] / distant[distant > 0], 0.25))
-    return float(share)
+    ratio = near.sum() / distant.sum()
+    if long_lag * values.shape[1] >= _ENOUGH_PAIRS:
+        # In the sum, a velocity that keeps flipping may hide a position that changes slowly.
+        ratio = min(ratio, 2 * np.quantile(near[distant > 0] / distant[distant > 0], 0.25))
+    return float(ratio)
 
 
 def has_jumps(values: Array) -> bool:
-    """Whether some number that moves a little at most steps moves a lot at a few."""
+    """Return whether some feature changes a little at most steps, and a lot at a few."""
     if len(values) <= 20:
         return False
-    moves = np.abs(np.diff(_features(values), axis=0))
-    moves = moves if moves.shape[1] <= _FEW_FEATURES else moves.mean(1, keepdims=True)
-    middle, high = np.quantile(moves, [0.5, 0.9], axis=0)
-    return bool(((moves.max(0) > 10 * high) & (middle > 0)).any())
-
-
-def _unwritten(block: Array) -> Array | None:
-    return None if block.dtype == object else np.zeros((), block.dtype)
+    changes = np.abs(np.diff(_features(values), axis=0))
+    if changes.shape[1] > _MAX_SEPARATE_FEATURES:
+        changes = changes.mean(1, keepdims=True)
+    median, high = np.quantile(changes, [0.5, 0.9], axis=0)
+    return bool(((changes.max(0) > 10 * high) & (median > 0)).any())
 
 
 def is_blank(columns: Sequence[Rows], rows: slice) -> Array:
-    """Which of these rows are zero or NaN in every column."""
-    blocks = [np.asarray(column[rows]) for column in columns]
-    filled = [((b != _unwritten(b)) & (b == b)).reshape(len(b), -1).any(1) for b in blocks]
+    """Return a mask of those `rows` that look unwritten: zero, None or NaN in every column."""
+    filled = []
+    for column in columns:
+        block = np.asarray(column[rows])
+        unwritten = None if block.dtype == object else np.zeros((), block.dtype)
+        is_not_nan = block == block  # unlike `np.isnan`, this works for any dtype
+        filled.append(((block != unwritten) & is_not_nan).reshape(len(block), -1).any(1))
     return ~np.asarray(np.any(filled, 0))
 
 
 class Trail(NamedTuple):
-    """One observation, with the next observations if the file has them."""
+    """One observation field, for measuring how well each step leads to another.
 
-    seen: Rows
+    `following` holds the next observations. If the file has none, it is `observed` itself.
+    """
+
+    observed: Rows
     following: Rows
 
     @classmethod
-    def of(cls, observed: Mapping[str, Rows], successors: Mapping[str, Rows]) -> "Trail | None":
-        if (name := witness(observed)) is None or length_of(seen := observed[name]) < 2:
+    def of(
+        cls, observations: Mapping[str, Rows], next_observations: Mapping[str, Rows]
+    ) -> "Trail | None":
+        """Return the trail of the best observation field, or None if none can be measured."""
+        name = probe_field(observations)
+        if name is None or length_of(observations[name]) < 2:
             return None
-        following = successors.get(name, seen)
-        return cls(
-            seen, following if following.shape == seen.shape and is_numeric(following) else seen
-        )
+        observed = observations[name]
+        following = next_observations.get(name, observed)
+        if following.shape != observed.shape or not is_numeric(following):
+            following = observed
+        return cls(observed, following)
 
-    def gap(self, row: int, then: int) -> float:
-        """How far one row is from where the other led."""
-        return float(distances(self.following[row : row + 1], self.seen[then : then + 1])[0])
+    def distance(self, row: int, next_row: int) -> float:
+        """Return how far the observation of `next_row` is from where the step at `row` led."""
+        led_to = self.following[row : row + 1]
+        return float(distances(led_to, self.observed[next_row : next_row + 1])[0])
 
-    def gaps(self, order: Array | None = None) -> Array:
-        """Those between the first rows, as they lie or in this order."""
-        seen, following = preview(
-            *(each if order is None else picked(each, order) for each in self)
-        )
-        return distances(following[:-1], seen[1:])
+    def step_distances(self, order: Array | None = None) -> Array:
+        """Return the `distance` from each of the first rows to the next, in `order` if given."""
+        if order is None:
+            observed, following = preview(self.observed, self.following)
+        else:
+            observed, following = preview(
+                picked(self.observed, order), picked(self.following, order)
+            )
+        return distances(following[:-1], observed[1:])
 
     def jumps_at(self, ends: Array) -> bool:
-        """Whether the marked rows look like the ends of episodes, as far as the first rows show."""
-        gaps = self.gaps()[: len(ends)]
-        at, others = gaps[marks := ends[: len(gaps)]], gaps[~marks]
-        return not len(at) or not len(others) or bool(np.median(at) > 2 * np.median(others))
+        """Return whether the observation jumps after the marked rows, as it does at a reset.
+
+        The answer is also true if the first rows give nothing to compare.
+        """
+        jumps = self.step_distances()[: len(ends)]
+        is_end = ends[: len(jumps)]
+        at_ends, elsewhere = jumps[is_end], jumps[~is_end]
+        if not len(at_ends) or not len(elsewhere):
+            return True
+        return bool(np.median(at_ends) > 2 * np.median(elsewhere))

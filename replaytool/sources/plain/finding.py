@@ -1,4 +1,9 @@
-"""Telling replays from the weights, logs and settings that are saved in the same containers."""
+"""Deciding which bundles of files hold episodes, and making a conversion task for each.
+
+A training run's folder often has weights, logs and settings in the same file types as its replays.
+Unless `--format` says that all the files are replays, each is previewed here, and is converted only
+if its arrays look like observations with actions or rewards.
+"""
 
 import re
 from collections import Counter
@@ -11,6 +16,7 @@ import numpy as np
 from replaytool.errors import BadReplayError
 from replaytool.sources.base import Event, Found, Note, Options, Task, or_broken
 from replaytool.sources.containers import CSV, JSON, NPZ, pictures
+from replaytool.sources.containers.quoting import map_option, quoted_list, shortened
 from replaytool.sources.decoders.npy import npz_keys
 from replaytool.sources.decoders.rows import Rows, length_of
 from replaytool.sources.decoders.views import is_numeric, whole
@@ -22,130 +28,187 @@ from replaytool.sources.plain.labels import mapped_names
 from replaytool.sources.plain.names import Meaning
 from replaytool.sources.plain.positions import is_position
 from replaytool.sources.plain.reader import Reader, read_hints
-from replaytool.wording import list_some
 
-_OTHER = re.compile(
+# The last word of a file name that suggests weights, settings or a log.
+_NON_REPLAY_WORD = re.compile(
     r"policy|model|weights|actor|critic|net|params|config|cfg|settings|args|spec|stats|metrics|"
     r"progress|monitor|q?table|qvalues"
 )
-_STATISTIC = re.compile(r".*/(mean|std|var|min|max|low|high|shape|q\d\d)")
+_STATISTIC_KEY = re.compile(r".*/(mean|std|var|min|max|low|high|shape|q\d\d)")
 
 
 def read(bundle: Bundle, options: Options) -> Iterator[Event]:
+    """Yield the notes and episodes of one bundle. This is what its task runs."""
     with bundle.open(options) as contents:
         yield from contents.notes
-        yield from Reader(contents, options, bundle.container is NPZ).events(bundle.stem)
+        reader = Reader(contents, options, is_lenient=bundle.container is NPZ)
+        yield from reader.events(bundle.stem)
 
 
-def holds_steps(arrays: Mapping[str, Rows], meanings: Mapping[str, Meaning], is_told: bool) -> bool:
-    found = {k: m.role for k, m in meanings.items() if arrays[k].shape and not _STATISTIC.match(k)}
-    roles = set(found.values())
-    if is_told:
+def holds_steps(
+    arrays: Mapping[str, Rows], meanings: Mapping[str, Meaning], is_explicit: bool
+) -> bool:
+    """Return whether these arrays look like steps.
+
+    If the user has said that they are (`is_explicit`), an observation or an action is enough.
+    """
+    role_by_key = {
+        key: meaning.role
+        for key, meaning in meanings.items()
+        if arrays[key].shape and not _STATISTIC_KEY.match(key)
+    }
+    roles = set(role_by_key.values())
+    if is_explicit:
         return not roles.isdisjoint(("observation", "action"))
-    seen = [key for key, role in found.items() if role == "observation"]
-    # Any table of numbers has a first and a second column.
-    if "next" not in roles and all(is_position(key) and not arrays[key].shape[1:] for key in seen):
+    observation_keys = [key for key, role in role_by_key.items() if role == "observation"]
+    if not observation_keys:
         return False
-    if any(m.role == "reward" and not arrays[key].shape for key, m in meanings.items()):
-        return all(length_of(arrays[key]) > 2 for key in seen) and bool(seen) and "action" in roles
-    ends = not roles.isdisjoint(("next", *names.FLAGS))
-    return bool(seen) and ("action" in roles or ("reward" in roles and ends))
+    # Any table of numbers has a first and a second column, so that alone shows nothing.
+    are_unnamed_columns = all(
+        is_position(key) and not arrays[key].shape[1:] for key in observation_keys
+    )
+    if are_unnamed_columns and "next" not in roles:
+        return False
+    has_single_reward = any(
+        meaning.role == "reward" and not arrays[key].shape for key, meaning in meanings.items()
+    )
+    if has_single_reward:
+        return "action" in roles and all(length_of(arrays[key]) > 2 for key in observation_keys)
+    has_endings = not roles.isdisjoint(("next", *names.FLAGS))
+    return "action" in roles or ("reward" in roles and has_endings)
 
 
 def _is_replay(bundle: Bundle, options: Options) -> bool:
-    with bundle.open(options, is_glance=True) as contents:
+    with bundle.open(options, is_preview=True) as contents:
         try:
             arrays, meanings = Reader(contents, options).labelled()
         except MalformedError:
             return False
-        is_told = bool(options.map)
-        return holds_steps(arrays, meanings, is_told) and (
-            is_told or not _is_other(bundle, arrays, meanings)
-        )
+        is_explicit = bool(options.map)
+        if not holds_steps(arrays, meanings, is_explicit):
+            return False
+        return is_explicit or not _is_lookalike(bundle, arrays, meanings)
 
 
-def _is_other(bundle: Bundle, arrays: Mapping[str, Rows], meanings: Mapping[str, Meaning]) -> bool:
-    """Weights, settings and logs may have arrays whose names or places are those of steps."""
+def _is_lookalike(
+    bundle: Bundle, arrays: Mapping[str, Rows], meanings: Mapping[str, Meaning]
+) -> bool:
+    """Return whether arrays that look like steps are more likely weights, settings or a log."""
     roles = {meaning.role for meaning in meanings.values()}
     if "next" in roles or not roles.isdisjoint(names.FLAGS):
         return False
-    seen = [arrays[key] for key, meaning in meanings.items() if meaning.role == "observation"]
-    ids = (arrays[key] for key, meaning in meanings.items() if meaning.role == "ids")
-    counts = (whole(rows) for rows in ids if is_numeric(rows) and rows.shape == seen[0].shape[:1])
-    has_a_row_an_episode = any(2 < len(each) == len(np.unique(each)) for each in counts)
-    words = [word for word in names.words_of(bundle.stem.rpartition("/")[2]) if not word.isdigit()]
-    return has_a_row_an_episode or any(map(_OTHER.fullmatch, words[-1:]))
+    observations = [arrays[key] for key in names.keys_with_role(meanings, "observation")]
+    for key in names.keys_with_role(meanings, "ids"):
+        if is_numeric(arrays[key]) and arrays[key].shape == observations[0].shape[:1]:
+            ids = whole(arrays[key])
+            if 2 < len(ids) == len(np.unique(ids)):
+                return True  # a log has one row for each episode
+    file_name = bundle.stem.rpartition("/")[2]
+    words = [word for word in names.words_of(file_name) if not word.isdigit()]
+    return bool(words and _NON_REPLAY_WORD.fullmatch(words[-1]))
 
 
-def recognised(bundles: Iterable[Bundle], files: Sequence[File], options: Options) -> Found:
-    """Once one file of a family is a replay, the rest are taken unread, so that none is lost."""
+def tasks_for_replays(bundles: Iterable[Bundle], files: Sequence[File], options: Options) -> Found:
+    """Yield a task for each bundle that holds steps, and notes about those that were skipped.
+
+    Once one bundle of a family (`run_1`, `run_2`...) is found to hold steps, all the others get a
+    task without being previewed. So a damaged one is reported, and not silently skipped.
+    """
     images = Pictures(files)
-    every = _with_series(list(bundles), images)
-    families, failures = set(), dict[int, BadReplayError]()
-    for number, bundle in enumerate(every):
+    candidates = _attach_series(list(bundles), images)
+    replay_families = set()
+    failures: dict[int, BadReplayError] = {}
+    for number, bundle in enumerate(candidates):
         try:
-            if bundle.family not in families and _is_replay(bundle, options):
-                families.add(bundle.family)
+            if bundle.family not in replay_families and _is_replay(bundle, options):
+                replay_families.add(bundle.family)
         except BadReplayError as error:
             failures[number] = error
-    if not families:
+    if not replay_families:
         return
-    others = []
-    for number, bundle in enumerate(every):
+    skipped = []
+    for number, bundle in enumerate(candidates):
         is_text = bundle.container in (CSV, JSON)
-        if bundle.family in families:
-            yield from task(bundle, images, options)
+        if bundle.family in replay_families:
+            yield from _task_for(bundle, images, options)
         elif number in failures and is_text:
-            yield Note(f"Passed over {failures[number].cause}", warning=True)
+            text = (
+                f"Skipped {shortened(failures[number].cause, 500)}. If that file holds episodes, "
+                "fix it and convert again. Otherwise there is nothing to do"
+            )
+            yield Note(text, warning=True, code="unreadable-text-file")
         elif number in failures:
             yield Task.broken(bundle.files, failures[number])
         elif is_text:
-            others.append(bundle.file.name)
-    if others:
-        yield Note(f"Passed over, as they hold no steps: {list_some(others)}")
+            skipped.append(bundle.file.name)
+    if skipped:
+        listed = quoted_list(skipped, 4)
+        yield Note.counted(
+            "files-without-steps",
+            len(skipped),
+            f"file was skipped because it does not seem to hold steps: {listed}",
+            f"files were skipped because they do not seem to hold steps: {listed}",
+        )
 
 
-def taken(bundles: Iterable[Bundle], files: Sequence[File], options: Options) -> Found:
-    """Files that are known to be replays."""
+def tasks_for_all(bundles: Iterable[Bundle], files: Sequence[File], options: Options) -> Found:
+    """Yield a task for each of these bundles, which are already known to hold steps."""
     images = Pictures(files)
-    for bundle in _with_series(list(bundles), images):
-        is_seen = bundle.container is NPZ and any(
+    for bundle in _attach_series(list(bundles), images):
+        is_npz_with_observations = bundle.container is NPZ and any(
             names.role_of(key) in ("observation", "view") for key in npz_keys(bundle.file)
         )
-        if is_seen and bundle.series and not options.map:
+        if is_npz_with_observations and bundle.series and not options.map:
+            option = map_option("observation/image", next(iter(bundle.series)))
             text = (
-                f"Images beside npz files were left out. To add them, pass --map "
-                f"observation/image={next(iter(bundle.series))}"
+                "The numbered images beside an npz file were left out, because the file has "
+                f"observations of its own. To add them, pass {option}"
             )
-            yield Note(text, warning=True)
+            yield Note(text, warning=True, code="npz-images-left-out")
             bundle = replace(bundle, series={})
-        yield from task(bundle, images, options)
+        yield from _task_for(bundle, images, options)
 
 
-def _with_series(bundles: list[Bundle], images: Pictures) -> list[Bundle]:
-    counts = Counter(bundle.file.folder for bundle in bundles)
-    return [images.beside(bundle, counts[bundle.file.folder] == 1) for bundle in bundles]
+def _attach_series(bundles: list[Bundle], images: Pictures) -> list[Bundle]:
+    per_folder = Counter(bundle.file.folder for bundle in bundles)
+    return [
+        images.attach_series(bundle, is_alone=per_folder[bundle.file.folder] == 1)
+        for bundle in bundles
+    ]
 
 
-def task(bundle: Bundle, images: Pictures, options: Options) -> Found:
-    def found() -> Found:
-        own = with_named_images(bundle, images, options)
-        yield Task(bundle.file.name, own.files, partial(read, own, options), is_mapped=True)
+def _task_for(bundle: Bundle, images: Pictures, options: Options) -> Found:
+    """Yield the bundle's task, which is a failing one if the images it refers to are missing."""
 
-    return or_broken(found(), bundle.files)
+    def make_task() -> Found:
+        resolved = with_named_images(bundle, images, options)
+        read_bundle = partial(read, resolved, options)
+        yield Task(bundle.file.name, resolved.files, read_bundle, is_mapped=True)
+
+    return or_broken(make_task(), bundle.files)
 
 
 def with_named_images(bundle: Bundle, images: Pictures, options: Options) -> Bundle:
+    """Return the bundle with the image files that its columns of paths refer to, if it has any.
+
+    These replace any numbered series. A column that `--map` puts under `info` stays text.
+    """
     if not images.files:
         return bundle
-    is_needed, aside = read_hints(options).is_needed, mapped_names(options.map, ["info"])
-    with bundle.open(options, is_glance=True) as contents:
+    kept_as_text = mapped_names(options.map, ["info"])
+    with bundle.open(options, is_preview=True) as contents:
         keys = [
-            key for key, rows in contents.items() if key not in aside and pictures.holds_paths(rows)
+            key
+            for key, rows in contents.items()
+            if key not in kept_as_text and pictures.holds_paths(rows)
         ]
-    if not (keys := [key for key in keys if bundle.container is not NPZ or is_needed(key)]):
+    if bundle.container is NPZ:
+        keys = list(filter(read_hints(options).is_needed, keys))
+    if not keys:
         return bundle
-    with replace(bundle, series={}).open(options, follows_paths=False) as contents:
-        folder = bundle.file.folder
-        named = {k: pictures.named_files(k, contents[k], folder, images.known) for k in keys}
+    with replace(bundle, series={}).open(options, checks_paths=False) as contents:
+        named = {
+            key: pictures.resolve_paths(key, contents[key], bundle.file.folder, images.by_location)
+            for key in keys
+        }
     return replace(bundle, named=named, series={})

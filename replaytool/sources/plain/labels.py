@@ -1,4 +1,9 @@
-"""Giving each array its meaning: as `--map` says, or else by its name or its place in a tuple."""
+"""Giving each array its meaning, such as observation, action or done flag.
+
+`--map TARGET=SOURCE` comes first. Its source may be a name, a slice such as `data[:3]`, or several
+of those separated by commas. The remaining arrays are guessed from their names by `names`, or from
+their positions in a tuple by `positions`. `reader` makes one `Labels` for each file.
+"""
 
 import re
 from collections import defaultdict
@@ -7,66 +12,79 @@ from collections.abc import Iterator, Mapping, Sequence
 from replaytool.errors import ArgumentError, did_you_mean
 from replaytool.fields import is_under
 from replaytool.sources.base import Note
+from replaytool.sources.containers.quoting import map_option, quoted, quoted_list, shortened
 from replaytool.sources.decoders.rows import Rows
 from replaytool.sources.decoders.views import is_numeric, problem_of, side_by_side, within_rows
 from replaytool.sources.errors import MalformedError
 from replaytool.sources.plain import names, positions
-from replaytool.sources.plain.evidence import share_following
+from replaytool.sources.plain.evidence import continuity
 from replaytool.sources.plain.names import Meaning
-from replaytool.wording import list_some
 
+# The `(target, source)` of each `--map`.
 Pairs = Sequence[tuple[str, str]]
 
-_ROLES = {
-    **{name: name for name in ("terminated", "truncated", "done")},
+# The targets of `--map` that mark episodes, and so are not fields.
+_ROLE_OF_TARGET = {
+    "terminated": "terminated",
+    "truncated": "truncated",
+    "done": "done",
     "is_first": "first",
     "episode": "ids",
 }
+# A source such as `data[3]` or `data[1:-1]`.
 _SLICE = re.compile(r"(.+)\[(?:(-?\d+)|(-?\d*):(-?\d*))\]")
-_COLUMN = re.compile(r"(.*?[^\d\s_./\[-](?:[12](?=[_.\[]))?)[-_. \[]?(\d+)\]?")
+# A numbered column such as `obs_3`, `obs[3]` or `obs2_3`, as its name and its number.
+_NUMBERED_COLUMN = re.compile(r"(.*?[^\d\s_./\[-](?:[12](?=[_.\[]))?)[-_. \[]?(\d+)\]?")
 
 
-def _pieces(source: str) -> list[str]:
+def _split_source(source: str) -> list[str]:
     return [piece.strip() for piece in source.split(",")]
 
 
 def mapped_names(pairs: Pairs, roles: Sequence[str] = ()) -> set[str]:
-    """The names that `--map` may be asking for, for any target or for these roles."""
-    sources = [source for target, source in pairs if not roles or _meaning(target).role in roles]
-    every = {piece for source in sources for piece in (source, *_pieces(source))}
-    return every | {match[1] for piece in every if (match := _SLICE.fullmatch(piece))}
+    """Return every array name that `--map` may refer to, for any target or only for these roles."""
+    sources = [
+        source for target, source in pairs if not roles or _meaning_of_target(target).role in roles
+    ]
+    pieces = {piece for source in sources for piece in (source, *_split_source(source))}
+    return pieces | {match[1] for match in map(_SLICE.fullmatch, pieces) if match}
 
 
-def _meaning(target: str) -> Meaning:
+def _meaning_of_target(target: str) -> Meaning:
     head = target.partition("/")[0]
     if head == "next_observation":
         return Meaning("next", target.removeprefix("next_"))
-    if target in _ROLES:
-        return Meaning(_ROLES[target])
+    if target in _ROLE_OF_TARGET:
+        return Meaning(_ROLE_OF_TARGET[target])
     return Meaning(head if head in ("observation", "action", "reward") else "info", target)
 
 
-def joined_columns(arrays: Mapping[str, Rows], kept: set[str]) -> dict[str, Rows]:
-    """Columns such as `obs_0` to `obs_7` as one array, `obs`, unless one is to be `kept` apart."""
+def _join_numbered_columns(arrays: Mapping[str, Rows], mapped: set[str]) -> dict[str, Rows]:
+    """Return the arrays with columns such as `obs_0` to `obs_7` joined into one array, `obs`.
+
+    The columns stay apart if `--map` refers to one of them.
+    """
     families: dict[str, dict[int, str]] = defaultdict(dict)
     for key, rows in arrays.items():
-        if (match := _COLUMN.fullmatch(key)) and len(rows.shape) == 1:
+        match = _NUMBERED_COLUMN.fullmatch(key)
+        if match and len(rows.shape) == 1:
             families[match[1]][int(match[2])] = key
-    taken = {names.role_of(key) for key in arrays if not _COLUMN.fullmatch(key)}
+    taken_roles = {names.role_of(key) for key in arrays if not _NUMBERED_COLUMN.fullmatch(key)}
     result = dict(arrays)
     for name, keys in families.items():
-        numbers, role = sorted(keys), names.role_of(name)
+        numbers = sorted(keys)
+        role = names.role_of(name)
         columns = [arrays[keys[number]] for number in numbers]
-        is_run = numbers[0] < 2 and numbers[-1] - numbers[0] == len(numbers) - 1
-        is_wanted = name in kept or (role in names.STEP_ROLES and role not in taken)
-        are_numbers = all(is_numeric(rows) or problem_of(rows) for rows in columns)
-        if not is_run or not is_wanted or not are_numbers or name in arrays:
+        are_consecutive = numbers[0] < 2 and numbers[-1] - numbers[0] == len(numbers) - 1
+        is_wanted = name in mapped or (role in names.STEP_ROLES and role not in taken_roles)
+        are_numeric = all(is_numeric(rows) or problem_of(rows) for rows in columns)
+        if not are_consecutive or not is_wanted or not are_numeric or name in arrays:
             continue
-        # `s1` and `s2` may also be a state and the next.
+        # `s1` and `s2` may also be a state and the next state.
         is_pair = numbers == [1, 2] and not any(map(problem_of, columns))
-        if is_pair and role != "action" and share_following([(columns[0], columns[1])]) > 0.5:
+        if is_pair and role != "action" and continuity([(columns[0], columns[1])]) > 0.5:
             continue
-        if kept.isdisjoint(keys.values()):
+        if mapped.isdisjoint(keys.values()):
             for key in keys.values():
                 del result[key]
             result[name] = side_by_side(columns)
@@ -74,132 +92,198 @@ def joined_columns(arrays: Mapping[str, Rows], kept: set[str]) -> dict[str, Rows
 
 
 class Labels:
-    """The meanings of a file's arrays. They are settled once, and hold for all its parts."""
+    """A function that gives a file's arrays their meanings, and remembers its guesses.
+
+    A file that keeps its episodes apart is labelled once for each, and the memory ensures that they
+    are all read in the same way. `notes` is an ordered set of the notes that have been made.
+    """
 
     def __init__(self, pairs: Pairs, is_lenient: bool = False) -> None:
         self._is_lenient = is_lenient
-        self._pairs, self._asked = pairs, mapped_names(pairs)
-        self._known: dict[tuple[str, ...], dict[str, Meaning]] = {}
-        self._places: dict[str, Meaning] | None = None
+        self._pairs = pairs
+        self._mapped = mapped_names(pairs)
+        self._guesses_by_keys: dict[tuple[str, ...], dict[str, Meaning]] = {}
+        self._by_position: dict[str, Meaning] | None = None
         self.notes: dict[Note, None] = {}
 
     def __call__(self, arrays: Mapping[str, Rows]) -> tuple[dict[str, Rows], dict[str, Meaning]]:
-        """The arrays, with those that `--map` makes of others, and the meanings that they have."""
-        joined = joined_columns(arrays, self._asked)
-        made, given, used = dict[str, Rows](), dict[str, Meaning](), set[str]()
-        absent = []
+        """Return the arrays, with those that `--map` slices or joins, and the meanings found."""
+        joined = _join_numbered_columns(arrays, self._mapped)
+        mapped_arrays: dict[str, Rows] = {}
+        explicit: dict[str, Meaning] = {}
+        used_keys: set[str] = set()
+        unmatched_pairs = []
         for target, source in self._pairs:
-            found = list(_sources(joined, source, used))
-            if not found:
-                absent.append((target, source))
-            for rest, rows in found:
-                meaning, key = _meaning(target), source + rest
-                while key in made:  # it has several targets
+            matches = list(_resolve_source(joined, source, used_keys))
+            if not matches:
+                unmatched_pairs.append((target, source))
+            for subpath, rows in matches:
+                key = source + subpath
+                while key in mapped_arrays:  # a source with several targets needs a key for each
                     key += " "
-                made[key] = rows
-                given[key] = meaning._replace(field=meaning.field and meaning.field + rest)
-        others = {key: rows for key, rows in joined.items() if key not in used}
-        if (guessed := self._known.get(tuple(joined))) is None:
-            guessed = self._known[tuple(joined)] = self._guess(joined, others, given)
-        for target, source in absent:
-            is_usual = any(each[:2] == _meaning(target)[:2] for each in guessed.values())
-            if not is_usual or not set("[,").isdisjoint(source):
-                cause = f"has no {source!r} for --map {target}={source}"
-                held = list_some(list(map(repr, joined)), 12)
-                hint = f"{did_you_mean(source, joined)} It has {held}"
-                raise MalformedError(cause, hint.strip())
-            text = f"Files with no {source!r}, where {target} was found by its usual name"
-            self.notes[Note(text, 1, warning=True)] = None
-        return others | made, guessed | given
+                mapped_arrays[key] = rows
+                explicit[key] = _meaning_of_target(target).with_subpath(subpath)
+        unmapped = {key: rows for key, rows in joined.items() if key not in used_keys}
+        keys = tuple(joined)
+        if keys not in self._guesses_by_keys:
+            self._guesses_by_keys[keys] = self._guess(joined, unmapped, explicit)
+        guessed = self._guesses_by_keys[keys]
+        for target, source in unmatched_pairs:
+            self._report_unmatched(target, source, joined, guessed)
+        return unmapped | mapped_arrays, guessed | explicit
+
+    def _report_unmatched(
+        self, target: str, source: str, arrays: Mapping[str, Rows], guessed: Mapping[str, Meaning]
+    ) -> None:
+        """Raise an error for a `--map` source that is absent, or warn if the target was guessed."""
+        wanted = _meaning_of_target(target)
+        was_guessed = any(
+            (meaning.role, meaning.field) == (wanted.role, wanted.field)
+            for meaning in guessed.values()
+        )
+        option = map_option(target, source)
+        if not was_guessed or "[" in source or "," in source:
+            suggestion = shortened(did_you_mean(source, arrays), 100)
+            choices = f"Its arrays are {quoted_list(arrays, 12)}" if arrays else "It has no arrays"
+            cause = f"the file has no {quoted(source)} for {option}"
+            raise MalformedError(cause, f"{suggestion} {choices}".strip())
+        rest = (
+            f"no {quoted(source)} for {option}, so {quoted(target)} was found by its usual name. "
+            "If you did not expect that, check the spelling"
+        )
+        note = Note.counted(
+            "map-source-missing", 1, f"file has {rest}", f"files have {rest}", warning=True
+        )
+        self.notes[note] = None
 
     def _guess(
-        self, arrays: dict[str, Rows], others: dict[str, Rows], given: dict[str, Meaning]
+        self, arrays: dict[str, Rows], unmapped: dict[str, Rows], explicit: dict[str, Meaning]
     ) -> dict[str, Meaning]:
-        # In a table beside other observations, a `frame` is a number.
-        numbers = [k for k in others if k.lower() == "frame" and others[k].dtype.kind in "iu"]
-        keys = [key for key in others if key not in numbers or len(others[key].shape) > 1]
-        found = names.meanings(keys, given.values())
-        if earlier := [key for key in keys if names.role_of(key) == "previous"]:
-            found = self._beside_earlier(earlier, keys, found, given)
-        roles = {each.role for each in (*found.values(), *given.values())}
+        """Return the meanings of the `unmapped` arrays, by their names or else by position."""
+        keys = [key for key, rows in unmapped.items() if not _is_frame_number(key, rows)]
+        found = names.meanings(keys, explicit.values())
+        if previous_keys := [key for key in keys if names.role_of(key) == "previous"]:
+            found = self._resolve_previous(previous_keys, keys, found, explicit)
+        roles = {meaning.role for meaning in (*found.values(), *explicit.values())}
         if "observation" not in roles and "action" in roles:
-            found |= _cameras({key: rows for key, rows in others.items() if key not in found})
-        is_named = any(meaning.role in names.STEP_ROLES for meaning in found.values())
-        if is_named or not any(map(positions.is_position, arrays)):
+            unknown = {key: rows for key, rows in unmapped.items() if key not in found}
+            found |= _images_as_observations(unknown)
+        has_named_steps = any(meaning.role in names.STEP_ROLES for meaning in found.values())
+        if has_named_steps or not any(map(positions.is_position, arrays)):
             return found
-        if self._places is None:
-            try:
-                self._places = positions.by_position(arrays)
-            except MalformedError:
-                if not given:
-                    raise
-                self._places = positions.states(arrays)
-        roles = {each.role for each in given.values()}
-        roles |= {"done", "not done"} if roles & {"done", "terminated"} else set()
-        mine = {
-            k: each for k, each in self._places.items() if k in others and each.role not in roles
-        }
-        if any(given.get(k, e).role != e.role == "observation" for k, e in self._places.items()):
-            mine = {}  # the first item is something else, so the order is none of the usual ones
-        if mine and not given and not any(each.role == "next" for each in mine.values()):
-            text = "Items with no name were taken in the usual order. If it is another, pass --map"
-            self.notes[Note(text, warning=True)] = None
-        return found | mine
+        return found | self._guess_by_position(arrays, unmapped, explicit)
 
-    def _beside_earlier(
+    def _guess_by_position(
+        self, arrays: dict[str, Rows], unmapped: dict[str, Rows], explicit: dict[str, Meaning]
+    ) -> dict[str, Meaning]:
+        """Return the meanings of those items of a tuple that `--map` has not settled."""
+        if self._by_position is None:
+            try:
+                self._by_position = positions.by_position(arrays)
+            except MalformedError:
+                if not explicit:
+                    raise
+                self._by_position = positions.observations_only(arrays)
+        for key in names.keys_with_role(self._by_position, "observation"):
+            if key in explicit and explicit[key].role != "observation":
+                return {}  # the first item is something else, so this is none of the usual orders
+        taken_roles = {meaning.role for meaning in explicit.values()}
+        if taken_roles & {"done", "terminated"}:
+            taken_roles |= {"done", "not done"}
+        guessed = {
+            key: meaning
+            for key, meaning in self._by_position.items()
+            if key in unmapped and meaning.role not in taken_roles
+        }
+        if guessed and not explicit and not names.keys_with_role(guessed, "next"):
+            text = (
+                "The arrays have no names, so they were read in the usual order, which starts with "
+                "the observation and the action. If yours differs, give their positions, as in "
+                "--map observation=1 --map action=0"
+            )
+            self.notes[Note(text, warning=True, code="assumed-tuple-order")] = None
+        return guessed
+
+    def _resolve_previous(
         self,
-        earlier: list[str],
+        previous_keys: list[str],
         keys: list[str],
         found: dict[str, Meaning],
-        given: dict[str, Meaning],
+        explicit: dict[str, Meaning],
     ) -> dict[str, Meaning]:
-        """`prev_obs` may be where the action was taken, or only history. No data can tell."""
-        later = next((key for key, each in found.items() if each.role == "next"), None)
-        if later is None or earlier[0] not in found or names.role_of(later) == "next":
+        """Choose between keys such as `prev_obs` and `obs` as the observation, and warn.
+
+        The action may have been chosen from `prev_obs`, or that may only be history. Nothing in the
+        data can tell. A lenient reader takes it for history if the other name is an exact one.
+        """
+        previous = previous_keys[0]
+        current = next(iter(names.keys_with_role(found, "next")), None)
+        if current is None or previous not in found or names.role_of(current) == "next":
             return found
-        if self._is_lenient and names.is_exact(later):
-            found = names.meanings([key for key in keys if key not in earlier], given.values())
-        ours, other = (earlier[0], later) if earlier[0] in found else (later, earlier[0])
-        text = f"Actions were taken to follow {ours!r}. If not, pass --map observation={other}"
-        self.notes[Note(text, warning=True)] = None
+        if self._is_lenient and names.is_exact(current):
+            other_keys = [key for key in keys if key not in previous_keys]
+            found = names.meanings(other_keys, explicit.values())
+        chosen, other = (previous, current) if previous in found else (current, previous)
+        text = (
+            f"{quoted(chosen)} was read as the observation from which each action was chosen. If "
+            f"that is {quoted(other)}, pass {map_option('observation', other)}"
+        )
+        self.notes[Note(text, warning=True, code="ambiguous-observation")] = None
         return found
 
 
-def _cameras(arrays: Mapping[str, Rows]) -> dict[str, Meaning]:
-    """Where nothing is called an observation, images are."""
+def _is_frame_number(key: str, rows: Rows) -> bool:
+    """Return whether an array called `frame` holds integers that count frames, and not images."""
+    return key.lower() == "frame" and rows.dtype.kind in "iu" and len(rows.shape) <= 1
+
+
+def _images_as_observations(arrays: Mapping[str, Rows]) -> dict[str, Meaning]:
+    """Label the arrays that look like images as observations, for a file that names none."""
     keys = [
-        k
-        for k, rows in arrays.items()
-        if rows.dtype == "uint8" and min(rows.shape[1:3] or (0,)) >= 8
+        key
+        for key, rows in arrays.items()
+        if rows.dtype == "uint8" and len(rows.shape) > 2 and min(rows.shape[1:3]) >= 8
     ]
-    keys = [key for key in keys if len(arrays[key].shape) > 2]
-    names = {key: "observation" if len(keys) == 1 else f"observation/{key}" for key in keys}
-    return {key: Meaning("observation", name) for key, name in names.items()}
+    if len(keys) == 1:
+        return {keys[0]: Meaning("observation", "observation")}
+    return {key: Meaning("observation", f"observation/{key}") for key in keys}
 
 
-def _sources(arrays: Mapping[str, Rows], source: str, used: set[str]) -> Iterator[tuple[str, Rows]]:
-    """The arrays that a source names, each with its path under that name."""
-    if under := [key for key in arrays if is_under(key, source)]:
-        used.update(under)
-        yield from ((key.removeprefix(source), arrays[key]) for key in under)
+def _resolve_source(
+    arrays: Mapping[str, Rows], source: str, used_keys: set[str]
+) -> Iterator[tuple[str, Rows]]:
+    """Yield the arrays that a `--map` source refers to, and add their keys to `used_keys`.
+
+    Each comes with its path below the source, which is "" unless the source names a group.
+    """
+    if keys := [key for key in arrays if is_under(key, source)]:
+        used_keys.update(keys)
+        yield from ((key.removeprefix(source), arrays[key]) for key in keys)
         return
-    columns = [_piece(arrays, piece, used) for piece in _pieces(source)]
-    found = [rows for rows in columns if rows is not None]
-    if len(found) == len(columns):
-        yield "", found[0] if len(found) == 1 else side_by_side(found)
+    columns = [_resolve_piece(arrays, piece, used_keys) for piece in _split_source(source)]
+    present = [rows for rows in columns if rows is not None]
+    if len(present) == len(columns):
+        yield "", present[0] if len(present) == 1 else side_by_side(present)
 
 
-def _piece(arrays: Mapping[str, Rows], piece: str, used: set[str]) -> Rows | None:
+def _resolve_piece(arrays: Mapping[str, Rows], piece: str, used_keys: set[str]) -> Rows | None:
+    """Return the array or slice that one comma-separated piece names, or None if it is absent."""
     match = None if piece in arrays else _SLICE.fullmatch(piece)
-    if (rows := arrays.get(name := match[1] if match else piece)) is None:
+    name = match[1] if match else piece
+    rows = arrays.get(name)
+    if rows is None:
         return None
-    used.add(name)
+    used_keys.add(name)
     if not match or problem_of(rows):
         return rows
     width = rows.shape[-1] if rows.shape[1:] else 0
-    one, start, stop = (int(text) if text else None for text in match.groups()[1:])
+    index, start, stop = (int(text) if text else None for text in match.groups()[1:])
     is_outside = any(abs(end or 0) > width for end in (start, stop))
-    if not range(width)[start:stop] or is_outside or not -width <= (one or 0) < width:
-        cause = f"--map asks for {piece}, and {name!r} has the shape {rows.shape}"
-        raise ArgumentError(cause, remedy="Give a slice of its last axis")
-    return within_rows(rows, ..., slice(start, stop) if one is None else one)
+    if not range(width)[start:stop] or is_outside or not -width <= (index or 0) < width:
+        cause = f"--map asks for {shortened(piece)}, but {quoted(name)} has the shape {rows.shape}"
+        if width:
+            remedy = f"Give a slice of its last axis that is not empty and is within [0:{width}]"
+        else:
+            remedy = "It has no columns to slice, so leave out the brackets"
+        raise ArgumentError(cause, remedy=remedy)
+    return within_rows(rows, ..., slice(start, stop) if index is None else index)

@@ -1,4 +1,23 @@
-"""What people mean by the names that they give their arrays."""
+"""Guessing what an array means from its name alone.
+
+`role_of` gives the role of one key, and `meanings` decides among all the keys of a file. A role is
+one of these strings:
+
+    observation                   `obs`, `observations`
+    view                          `state`, `image`: an observation, unless a better name is present
+    next, previous                the observation after the action, or an earlier one
+    action, reward
+    done, terminated, truncated   flags on an episode's last step
+    not done                      the inverse of done, such as `masks`
+    first, last                   flags on an episode's first or last step
+    ids, counter, marks,
+    starts, stops, lengths        other ways to give the episodes; see `indexes`
+    position, size, full          the state of a ring buffer; see `rings`
+    info                          anything else that is stored for each step
+
+A name matches either exactly, as `dones` does, or only probably, as `game_over` does. Other modules
+check most probable matches against the data before they rely on them.
+"""
 
 import re
 from collections import Counter
@@ -14,7 +33,7 @@ RING = ("position", "size", "full")
 _OBSERVATION = "obs|obses|observations?"
 _VIEW = "states?|images?|imgs?|frames?|pixels|rgb|pov|s|o"
 _EPISODE = "(eps?|episodes?|traj|trajectory)"
-# A name that is exactly one of these means it.
+# A name that matches one of these patterns, in any letter case, certainly has that role.
 _EXACT = {
     "observation": _OBSERVATION,
     "view": _VIEW,
@@ -34,7 +53,8 @@ _EXACT = {
     "info": "infos?",
 }
 _RUN = "(ep|epi|episodes?|trajs?|trajectory|rollout|trial|game|run|path|demo|seq)"
-# These fit a name's words, less the idle ones. The data must agree, and an exact name wins.
+# These are matched against the words of a name, both with and without its filler words. The data
+# must agree with such a guess, and an exact name wins over it.
 _LIKELY = {
     "observation": "ob|obss|obsv|observ|observacions?",
     "action": "ac|u|controls?|ctrl|moves?",
@@ -54,17 +74,21 @@ _LIKELY = {
     "size": "(crt_|n_|num_|real_)?(size|filled|entries|stored)",
     "full": "full|filled",
 }
-_IDLE = re.compile(
+# Words that do not change what a name means, as in `expert_obs` or `reward_buffer`.
+_FILLER_WORD = re.compile(
     "experts?|buf|buff|buffer|mem|memory|list|data|all|batch|arr|array|hist|history|current|cur|"
     "curr|taken|chosen|selected|flags?|is|np|tensor|store|storage|vec|vector|dict|replay|"
     "recorded|saved|train|training|human|teacher|expt|traj|trajs|demo|demos|seq|episode|ep|t"
 )
-_SEEN = re.compile(f"{_OBSERVATION}|ob|states?|images?|imgs?|pixels|rgb|depth|cam|camera|screens?")
-_ACTED = re.compile("acts?|actions?")
+_OBSERVATION_WORD = re.compile(
+    f"{_OBSERVATION}|ob|states?|images?|imgs?|pixels|rgb|depth|cam|camera|screens?"
+)
+_ACTION_WORD = re.compile("acts?|actions?")
 _NEXT = re.compile("next|new|nxt|prime|tp1|after|successor")
 _PREVIOUS = re.compile("prev|previous|old|before|last|pre")
+# Short forms of "next state", such as `s_`, `obs_t+1` and `ns`.
 _SHORT_NEXT = re.compile(r"(s|o|obs|states?)(_|'|_?t\+?1|_?p)|n(s|o|obs|states?)")
-# Words that make a name something about an observation or an action, and not the thing itself.
+# Words that make a name describe an observation or an action, as in `obs_mean` or `action_probs`.
 _STATISTIC = re.compile("mean|stds?|var|dims?|shape|space|spec|names?|rms|low|high|final|terminal")
 _ABOUT = re.compile(
     f"{_STATISTIC.pattern}|avg|min|max|sum|total|size|type|masks?|"
@@ -72,186 +96,268 @@ _ABOUT = re.compile(
     "values?|q|count|num|n|len|scale|bounds?|noise|loss|entropy|kl|random|rng|optimizer|"
     "model|pred|predicted|delta|diff|error|id|idx|index|repeat|legal|valid|available|norm"
 )
+# The keys of a saved network or optimiser.
 _WEIGHTS = re.compile(r"(weight|bias|kernel)(_\w+|:0)?$|running_(mean|var)|exp_avg|state_dict")
+
+# How well a name matches a role. A lower rank is better.
+_RANK_EXACT = 0  # such as `obs`
+_RANK_LIKELY = 1  # such as `expert_obs`
+_RANK_QUALIFIED = 2  # such as `obs_rgb`, which has a word of its own
 
 
 class Meaning(NamedTuple):
-    """A role, and for step data the field. One that is not `is_sure` yields to the data."""
+    """What an array is for: its role and, if it is to be stored, the name of its field.
+
+    If `is_sure` is false, this is only a guess, and is dropped if the data disagrees.
+    """
 
     role: str
     field: str = ""
     is_sure: bool = True
 
+    def with_subpath(self, subpath: str) -> "Meaning":
+        """Return this meaning for a member of a group, such as the `/rgb` of `obs/rgb`."""
+        return self._replace(field=self.field + subpath) if self.field else self
+
 
 class _Guess(NamedTuple):
-    """`rank` is 0 for an exact name, 1 for one with idle words, and 2 for one with `others`."""
+    """The role that one name suggests. `qualifier` is its other words, as `rgb` in `obs_rgb`."""
 
     role: str
     rank: int
-    others: str = ""
+    qualifier: str = ""
+
+    @property
+    def is_exact(self) -> bool:
+        return self.rank == _RANK_EXACT
+
+
+def keys_with_role(meanings: Mapping[str, Meaning], *roles: str) -> list[str]:
+    return [key for key, meaning in meanings.items() if meaning.role in roles]
 
 
 def words_of(name: str) -> list[str]:
+    """Return the lower-case words of a name, which is split at punctuation and at camelCase."""
     return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
 
 
-def _fitting(table: Mapping[str, str], name: str) -> str | None:
-    return next((role for role, words in table.items() if re.fullmatch(words, name)), None)
+def _matching_role(patterns: Mapping[str, str], name: str) -> str | None:
+    return next((role for role, pattern in patterns.items() if re.fullmatch(pattern, name)), None)
 
 
 @lru_cache(maxsize=4096)
 def _guess(head: str) -> _Guess | None:
-    if role := _fitting(_EXACT, head.lower()):
-        return _Guess(role, 0)
+    """Return the role that the head of a key suggests. The head is the part before any `/`."""
+    if role := _matching_role(_EXACT, head.lower()):
+        return _Guess(role, _RANK_EXACT)
     if _WEIGHTS.search(head):
         return None
     if _SHORT_NEXT.fullmatch(head.lower().lstrip("_")):
-        return _Guess("next", 1)
-    every = words_of(head)
-    words = [word for word in every if not _IDLE.fullmatch(word)]
-    for name in ("_".join(every), "_".join(words)):
-        if role := _fitting(_EXACT, name) or _fitting(_LIKELY, name):
-            return _Guess(role, 1)
+        return _Guess("next", _RANK_LIKELY)
+    all_words = words_of(head)
+    words = [word for word in all_words if not _FILLER_WORD.fullmatch(word)]
+    for name in ("_".join(all_words), "_".join(words)):
+        if role := _matching_role(_EXACT, name) or _matching_role(_LIKELY, name):
+            return _Guess(role, _RANK_LIKELY)
     if words in (["obs1"], ["state1"], ["s1"]):
-        return _Guess("view", 1)
-    own = [word for word in words if not _NEXT.fullmatch(word)]
-    is_column = len(own) > 2 and re.fullmatch(_OBSERVATION, own[0])  # like obs_load_norm
-    if any(map((_STATISTIC if is_column else _ABOUT).fullmatch, words)):
+        return _Guess("view", _RANK_LIKELY)
+
+    # A long name such as `obs_load_norm` is one feature of the observation, so fewer words rule
+    # it out.
+    without_next = [word for word in words if not _NEXT.fullmatch(word)]
+    is_feature = len(without_next) > 2 and re.fullmatch(_OBSERVATION, without_next[0])
+    excluding_word = _STATISTIC if is_feature else _ABOUT
+    if any(map(excluding_word.fullmatch, words)):
         return None
+
     for marker, role in ((_NEXT, "next"), (_PREVIOUS, "previous")):
         rest = [word for word in words if not marker.fullmatch(word)]
         if 0 < len(rest) < len(words):
             inner = _guess("_".join(rest))
-            is_seen = inner is not None and inner.role in ("observation", "view")
-            return _Guess(role, max(1, inner.rank), inner.others) if inner and is_seen else None
-    for pattern, role in ((_ACTED, "action"), (_SEEN, "view")):
-        if place := next((n for n, word in enumerate(words, 1) if pattern.fullmatch(word)), 0):
-            is_label = re.fullmatch(f"{_OBSERVATION}|ob|acts?|actions?", words[place - 1])
-            return _Guess(role, 2, "_".join(words[: place - bool(is_label)] + words[place:]))
+            if inner is None or inner.role not in ("observation", "view"):
+                return None
+            return _Guess(role, max(_RANK_LIKELY, inner.rank), inner.qualifier)
+    for pattern, role in ((_ACTION_WORD, "action"), (_OBSERVATION_WORD, "view")):
+        for number, word in enumerate(words):
+            if pattern.fullmatch(word):
+                # `obs` adds nothing to a field's name, but `depth` does.
+                is_generic = re.fullmatch(f"{_OBSERVATION}|ob|acts?|actions?", word)
+                qualifier = words[:number] + words[number + 1 :] if is_generic else words
+                return _Guess(role, _RANK_QUALIFIED, "_".join(qualifier))
     return None
 
 
 def role_of(key: str) -> str | None:
-    """By its first part. A border or a ring's position may also be the last, as in `meta/size`."""
+    """Return the role that a key suggests, or None.
+
+    The part before the first `/` decides. Under `meta/`, the last part may give the episodes or a
+    ring buffer's state, as in `meta/episode_ends`.
+    """
     head, _, rest = key.partition("/")
-    if (guess := _guess(head)) and not _WEIGHTS.search(rest):
+    guess = _guess(head)
+    if guess and not _WEIGHTS.search(rest):
         return guess.role
-    guess = _guess(rest.rpartition("/")[2]) if re.fullmatch("meta(data)?", head) else None
+    if head not in ("meta", "metadata"):
+        return None
+    guess = _guess(rest.rpartition("/")[2])
     return guess.role if guess and guess.role in (*INDEXES, *RING, "first") else None
 
 
 def is_step_data(key: str) -> bool:
+    """Return whether a key suggests observations, actions or rewards."""
     return role_of(key) in (*STEP_ROLES, "previous")
 
 
-def is_plainly_a_replays(key: str) -> bool:
-    """A log has rewards too."""
-    return _fitting(_EXACT, key.partition("/")[0].lower()) in set(STEP_ROLES) - {"reward"}
+def is_exact_observation_or_action(key: str) -> bool:
+    """Return whether a key certainly shows a replay. Rewards do not, because logs have them too."""
+    role = _matching_role(_EXACT, key.partition("/")[0].lower())
+    return role in STEP_ROLES and role != "reward"
 
 
 def is_exact(key: str) -> bool:
-    return _fitting(_EXACT, key.rpartition("/")[2].lower()) is not None
+    """Return whether the last part of a key is an exact name for some role."""
+    return _matching_role(_EXACT, key.rpartition("/")[2].lower()) is not None
 
 
 def is_needed(key: str) -> bool:
+    """Return whether a key suggests anything that episodes are built from."""
     return role_of(key) not in (None, "info")
 
 
 def meanings(keys: Collection[str], taken: Collection[Meaning] = ()) -> dict[str, Meaning]:
-    """The keys that have a meaning by their names. `taken` are those that the user gave others."""
-    heads = dict.fromkeys(key.partition("/")[0] for key in keys if role_of(key))
-    guesses = {head: guess for head in heads if (guess := _guess(head))}
-    roles = {meaning.role for meaning in taken}
-    found: dict[str, Meaning] = {}
+    """Return the meaning of each key that has one, choosing the best names for each role.
+
+    `taken` are the meanings that `--map` has already given to other arrays.
+    """
+    guesses: dict[str, _Guess] = {}
+    for key in keys:
+        head = key.partition("/")[0]
+        guess = _guess(head)
+        if guess and role_of(key):
+            guesses[head] = guess
+    taken_roles = {meaning.role for meaning in taken}
+    by_head: dict[str, Meaning] = {}
     for role in ("action", "reward", *FLAGS):
-        if role not in roles:
-            found |= _named(role, _best(guesses, [role]))
-    seen = {meaning.field for meaning in taken if meaning.role == "observation"}
-    if "observation" not in seen:
-        found |= _observations(guesses, keys, is_shared=bool(seen), has_next="next" in roles)
-    elif "next" not in roles and len(following := _best(guesses, ["next"])) == 1:
-        found[next(iter(following))] = Meaning("next", "observation", is_sure=False)
+        if role not in taken_roles:
+            by_head |= _meanings_for_role(role, _best_guesses(guesses, [role]))
+    taken_observations = {meaning.field for meaning in taken if meaning.role == "observation"}
+    if "observation" not in taken_observations:
+        by_head |= _observation_meanings(
+            guesses, keys, is_shared=bool(taken_observations), has_next="next" in taken_roles
+        )
+    elif "next" not in taken_roles:
+        next_heads = list(_best_guesses(guesses, ["next"]))
+        if len(next_heads) == 1:
+            by_head[next_heads[0]] = Meaning("next", "observation", is_sure=False)
+
     result = {}
     for key in keys:
         head, slash, rest = key.partition("/")
-        meaning, role = found.get(head), role_of(key) or ""
+        meaning = by_head.get(head)
+        role = role_of(key) or ""
         if meaning and (meaning.field or not rest) and not _WEIGHTS.search(rest):
-            result[key] = meaning._replace(field=meaning.field and meaning.field + slash + rest)
+            result[key] = meaning.with_subpath(slash + rest)
         elif role == "info" and rest:
             result[key] = Meaning("info", f"info/{rest}")
-        elif role in (*INDEXES, *RING) and role not in roles:
+        elif role in (*INDEXES, *RING) and role not in taken_roles:
             result[key] = Meaning(role, is_sure=False)
         elif role == "first" and rest:
             result[key] = Meaning("starts", is_sure=False)
     return result
 
 
-def _best(guesses: Mapping[str, _Guess], roles: Iterable[str]) -> dict[str, _Guess]:
-    """Those of the first role that has exact names, or else all that are likely."""
+def _best_guesses(guesses: Mapping[str, _Guess], roles: Iterable[str]) -> dict[str, _Guess]:
+    """Return the exact names of the first role that has any, or else the other names of all roles.
+
+    For actions, a name such as `expert_actions` also wins over one such as `gripper_action`.
+    """
     for role in roles:
-        if exact := {head: g for head, g in guesses.items() if g[:2] == (role, 0)}:
+        exact = {
+            head: guess for head, guess in guesses.items() if guess.role == role and guess.is_exact
+        }
+        if exact:
             return exact
-    likely = {head: guess for head, guess in guesses.items() if guess.role in roles}
-    plain = {head: guess for head, guess in likely.items() if guess.rank == 1}
-    return plain if plain and "action" in roles else likely
+    inexact = {head: guess for head, guess in guesses.items() if guess.role in roles}
+    likely = {head: guess for head, guess in inexact.items() if guess.rank == _RANK_LIKELY}
+    return likely if likely and "action" in roles else inexact
 
 
-def _named(role: str, chosen: Mapping[str, _Guess]) -> dict[str, Meaning]:
+def _meanings_for_role(role: str, chosen: Mapping[str, _Guess]) -> dict[str, Meaning]:
+    """Return meanings for actions, rewards or flags. Several actions become `action/<name>`."""
     if role in FLAGS:
-        return {head: Meaning(role, is_sure=not guess.rank) for head, guess in chosen.items()}
-    return {
-        head: Meaning(role, f"{role}/{guess.others}" if guess.others and len(chosen) > 1 else role)
-        for head, guess in chosen.items()
-    }
+        return {head: Meaning(role, is_sure=guess.is_exact) for head, guess in chosen.items()}
+    result = {}
+    for head, guess in chosen.items():
+        is_one_of_several = guess.qualifier and len(chosen) > 1
+        result[head] = Meaning(role, f"{role}/{guess.qualifier}" if is_one_of_several else role)
+    return result
 
 
-def _observations(
+def _observation_meanings(
     guesses: Mapping[str, _Guess], keys: Collection[str], is_shared: bool, has_next: bool
 ) -> dict[str, Meaning]:
-    seen = _best(guesses, ["observation", "view"])
-    following = {} if has_next else _best(guesses, ["next"])
-    earlier = _best(guesses, ["previous"])
+    """Return the meanings of the observations, and of the next observation of each.
+
+    `is_shared` says that `--map` has already given some `observation/<name>`, and `has_next` that
+    it has given the next observations.
+    """
+    observed = _best_guesses(guesses, ["observation", "view"])
+    following = {} if has_next else _best_guesses(guesses, ["next"])
+    previous = _best_guesses(guesses, ["previous"])
+    # Beside `prev_action`, a `prev_obs` is history too.
     has_history = any(re.match(f"({_PREVIOUS.pattern})_?act", key.lower()) for key in keys)
-    is_exact = any(not guess.rank for guess in seen.values())
-    if earlier and not seen:
-        seen = earlier
-    elif len(earlier) == len(seen) == 1 and not following and not has_history:
-        seen, following = earlier, seen  # as in (old_state, action, reward, state)
-    if not seen:
-        return _by_successors(keys)
-    is_single = len(seen) == 1 or (is_exact and {g.role for g in seen.values()} == {"observation"})
-    labels = {head: guess.others or head for head, guess in seen.items()}
-    counts = Counter(labels.values())
-    fields = {
-        head: "observation"
-        if is_single and not is_shared
-        else f"observation/{label if counts[label] == 1 else head}"
-        for head, label in labels.items()
-    }
-    found = {head: Meaning("observation", field) for head, field in fields.items()}
+    has_exact_name = any(guess.is_exact for guess in observed.values())
+    if previous and not observed:
+        observed = previous
+    elif len(previous) == len(observed) == 1 and not following and not has_history:
+        following = observed  # as in (old_state, action, reward, state)
+        observed = previous
+    if not observed:
+        return _meanings_from_next_pairs(keys)
+
+    roles = {guess.role for guess in observed.values()}
+    is_single = len(observed) == 1 or (has_exact_name and roles == {"observation"})
+    labels = {head: guess.qualifier or head for head, guess in observed.items()}
+    label_counts = Counter(labels.values())
+    fields = {}
+    for head, label in labels.items():
+        if is_single and not is_shared:
+            fields[head] = "observation"
+        else:
+            fields[head] = f"observation/{label if label_counts[label] == 1 else head}"
+    result = {head: Meaning("observation", field) for head, field in fields.items()}
+
     for head, guess in following.items():
-        partners = [each for each in seen if _stem(each) == _stem(head)]
-        if len(seen) == 1 and not guess.others and not partners:
-            partners = list(seen)
-        if partners or not guess.rank:
-            field = fields[partners[0]] if partners else f"observation/{_stem(head)}"
-            found[head] = Meaning("next", field, is_sure=not guess.rank)
-    return found
+        partners = [other for other in observed if _base_name(other) == _base_name(head)]
+        if len(observed) == 1 and not guess.qualifier and not partners:
+            partners = list(observed)
+        if partners or guess.is_exact:
+            field = fields[partners[0]] if partners else f"observation/{_base_name(head)}"
+            result[head] = Meaning("next", field, is_sure=guess.is_exact)
+    return result
 
 
-def _stem(head: str) -> str:
+def _base_name(head: str) -> str:
+    """Return a name without filler words or any word for "next", so that pairs can be matched."""
     name = re.sub(r"^(next|new)_?|_?(next|2|tp1)$", "", "_".join(words_of(head)))
     words = (word for word in name.split("_") if not _NEXT.fullmatch(word))
-    return "_".join(word for word in words if not _IDLE.fullmatch(word))
+    return "_".join(word for word in words if not _FILLER_WORD.fullmatch(word))
 
 
-def _by_successors(keys: Collection[str]) -> dict[str, Meaning]:
-    """Whatever has a `next_` twin is observed, as `x` is beside `next_x`."""
+def _meanings_from_next_pairs(keys: Collection[str]) -> dict[str, Meaning]:
+    """Label each pair of unknown names such as `board` and `next_board` as an observation."""
     heads = dict.fromkeys(key.partition("/")[0] for key in keys if not role_of(key))
-    later = {_stem(head): head for head in heads if any(map(_NEXT.fullmatch, words_of(head)))}
-    pairs = {h: later[_stem(h)] for h in heads if h not in later.values() and _stem(h) in later}
-    found: dict[str, Meaning] = {}
-    for head, twin in pairs.items():
+    next_heads = {
+        _base_name(head): head for head in heads if any(map(_NEXT.fullmatch, words_of(head)))
+    }
+    pairs = {
+        head: next_heads[_base_name(head)]
+        for head in heads
+        if head not in next_heads.values() and _base_name(head) in next_heads
+    }
+    result: dict[str, Meaning] = {}
+    for head, next_head in pairs.items():
         field = "observation" if len(pairs) == 1 else f"observation/{head}"
-        found |= {head: Meaning("observation", field), twin: Meaning("next", field)}
-    return found
+        result[head] = Meaning("observation", field)
+        result[next_head] = Meaning("next", field)
+    return result

@@ -1,8 +1,12 @@
-"""What a file holds and how it would be understood, for `inspect` and for errors."""
+"""Describing the arrays in a user's files, and what each would be read as.
+
+`replaytool inspect` prints these descriptions. `convert` also puts them in its error when it finds
+no replays, together with `--map` options for the user to start from.
+"""
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,6 +16,7 @@ from replaytool import system
 from replaytool.errors import ReplayError
 from replaytool.sources.base import Options
 from replaytool.sources.containers import CONTAINERS, NPZ
+from replaytool.sources.containers.quoting import quoted
 from replaytool.sources.decoders.rows import Rows, length_of
 from replaytool.sources.decoders.views import is_numeric, problem_of, whole
 from replaytool.sources.errors import MalformedError
@@ -22,13 +27,24 @@ from replaytool.sources.plain.names import Meaning
 from replaytool.sources.plain.reader import Reader
 from replaytool.wording import list_some
 
-_VALUES = 4
+_VALUES_SHOWN = 4
+# A row with more values than this is not read just to show a few of them.
 _MAX_ROW_VALUES = 1 << 24
 
 
 @dataclass
 class Entry:
-    """`name` is the one that `--map` takes."""
+    """A description of one array in a file, as `inspect` gives it.
+
+    Attributes:
+        name: The array's name, as `--map` takes it.
+        shape: The shape of the whole array.
+        dtype: The name of its NumPy dtype, or "text" if it is not numeric. It is "" if the array
+            cannot be read.
+        values: Its first few values as text, or what it holds if it cannot be read.
+        meaning: What it would be read as, such as "observation", "done flags" or "metadata". It is
+            "" if that is not known.
+    """
 
     name: str
     shape: tuple[int, ...]
@@ -39,9 +55,16 @@ class Entry:
 
 @dataclass
 class Outline:
-    """Of a file that keeps its episodes apart, `arrays` are those of one.
+    """A description of the arrays in one file, as `inspect` gives it.
 
-    `flags` are options for `convert` to start from, if it cannot be read as it is.
+    Attributes:
+        file: The file's name within the source. For a Zarr group, or a set of files that hold one
+            array each, it is the name of their folder.
+        arrays: An `Entry` for each array. If the file keeps its episodes apart, these are the
+            arrays of one episode.
+        problem: The error that converting the file would give, or None if none was found.
+        flags: Command-line arguments for `convert` to start from, such as `["--map", "action=u"]`,
+            if the file cannot be converted without any. They are a guess.
     """
 
     file: str
@@ -50,90 +73,126 @@ class Outline:
     flags: list[str] = field(default_factory=list)
 
     def command(self, source: Path) -> str:
+        """Return a `replaytool convert` command that uses the suggested `flags`.
+
+        Args:
+            source: The file or folder to convert.
+
+        Returns:
+            A command, quoted for the user's shell, that writes to `out.zarr`.
+        """
         return system.command_line(["replaytool", "convert", str(source), "out.zarr", *self.flags])
 
     def __str__(self) -> str:
-        held = list_some([f"{entry.name!r} {entry.shape}" for entry in self.arrays], 8)
-        return self.problem or f"{self.file} holds {held or 'no arrays'}"
+        arrays = list_some([f"{quoted(entry.name)} {entry.shape}" for entry in self.arrays], 8)
+        return self.problem or f"{self.file} holds {arrays or 'no arrays'}"
 
 
 def outlines(files: Sequence[File], options: Options, limit: int) -> list[Outline]:
-    """Of the first few files that differ in more than a number."""
-    groups = list(zarr_bundles(files))
-    inside = {id(file) for group in groups for file in group.files}
-    loose = [file for file in files if id(file) not in inside]
-    every = itertools.chain(groups, *(bundles(each, loose, options) for each in CONTAINERS))
-    firsts: dict[tuple[str, str], Bundle] = {}
-    for bundle in every:
-        firsts.setdefault(bundle.family, bundle)
-    images, largest = Pictures(files), sorted(firsts.values(), key=lambda each: -each.file.size)
+    """Return outlines of up to `limit` files, largest first.
+
+    Of files whose names differ only by a number, just the first is described.
+    """
+    zarr_groups = list(zarr_bundles(files))
+    in_zarr = {id(file) for group in zarr_groups for file in group.files}
+    other_files = [file for file in files if id(file) not in in_zarr]
+    other_bundles = (bundles(container, other_files, options) for container in CONTAINERS)
+    first_of_family: dict[tuple[str, str], Bundle] = {}
+    for bundle in itertools.chain(zarr_groups, *other_bundles):
+        first_of_family.setdefault(bundle.family, bundle)
+    largest = sorted(first_of_family.values(), key=lambda bundle: -bundle.file.size)
+    images = Pictures(files)
     return [_outline(bundle, images, options) for bundle in largest[:limit]]
 
 
 def _outline(bundle: Bundle, images: Pictures, options: Options) -> Outline:
-    result = Outline(bundle.file.name if len(bundle.members) == 1 else bundle.stem)
+    """Describe one bundle as far as it can be read, and record any error as its `problem`."""
+    outline = Outline(bundle.file.name if len(bundle.members) == 1 else bundle.stem)
     arrays: Mapping[str, Rows] = {}
     meanings: dict[str, Meaning] = {}
     try:
-        bundle = finding.with_named_images(images.beside(bundle, True), images, options)
+        bundle = images.attach_series(bundle, is_alone=True)
+        bundle = finding.with_named_images(bundle, images, options)
         with bundle.open(options) as contents:
-            reader = Reader(contents, options, bundle.container is NPZ)
+            reader = Reader(contents, options, is_lenient=bundle.container is NPZ)
             try:
-                arrays = reader.sample.arrays
+                arrays = reader.sample.arrays  # these are listed if labelling fails
                 arrays, meanings = reader.labelled()
-                account = {key: each.field or each.role for key, each in meanings.items()}
                 if finding.holds_steps(arrays, meanings, bool(options.map or options.format)):
-                    account = next(reader.streams()).reading.account
+                    uses = next(reader.streams()).reading.uses
+                    read_as = {key: str(use) for key, use in uses.items()}
                 else:
-                    result.flags = list(_suggested(arrays, meanings))
+                    read_as = {
+                        key: meaning.field or meaning.role for key, meaning in meanings.items()
+                    }
+                    outline.flags = _suggest_flags(arrays, meanings)
             finally:
-                result.arrays = [
-                    Entry(key.strip(), rows.shape, _dtype(rows), _values(rows))
+                outline.arrays = [
+                    Entry(key.strip(), rows.shape, _dtype_text(rows), _values_text(rows))
                     for key, rows in arrays.items()
                 ]
-            for entry in result.arrays:
-                entry.meaning = account.get(entry.name, "")
+            for entry in outline.arrays:
+                entry.meaning = read_as.get(entry.name, "")
     except ReplayError as error:
-        result.problem = str(error)
-        told = error.__cause__.flags if isinstance(error.__cause__, MalformedError) else []
-        result.flags = told if told and meanings else [*_suggested(arrays, meanings)]
-    return result
+        outline.problem = str(error)
+        cause = error.__cause__
+        if isinstance(cause, MalformedError) and cause.flags and meanings:
+            outline.flags = cause.flags
+        else:
+            outline.flags = _suggest_flags(arrays, meanings)
+    return outline
 
 
-def _dtype(rows: Rows) -> str:
-    return "" if problem_of(rows) else rows.dtype.name if rows.dtype.kind in "biufc" else "text"
+def _dtype_text(rows: Rows) -> str:
+    if problem_of(rows):
+        return ""
+    return rows.dtype.name if rows.dtype.kind in "biufc" else "text"
 
 
-def _values(rows: Rows) -> str:
-    if (problem := problem_of(rows)) or math.prod(rows.shape[1:]) > _MAX_ROW_VALUES:
-        return problem or "..."
-    count = 1 if math.prod(rows.shape[1:]) >= _VALUES else _VALUES
-    first = (np.asarray(rows[:count]) if rows.shape else whole(rows)).reshape(-1)[:_VALUES].tolist()
-    texts = [f"{v:.4g}" if isinstance(v, float) else repr(v)[:24] for v in first]
-    return " ".join(texts + ["..."] * (math.prod(rows.shape) > len(first)))
+def _values_text(rows: Rows) -> str:
+    """Return an array's first few values as text, or what it holds if it cannot be read."""
+    if problem := problem_of(rows):
+        return problem
+    values_per_row = math.prod(rows.shape[1:])
+    if values_per_row > _MAX_ROW_VALUES:
+        return "..."
+    num_rows = 1 if values_per_row >= _VALUES_SHOWN else _VALUES_SHOWN
+    head = np.asarray(rows[:num_rows]) if rows.shape else whole(rows)
+    values = head.reshape(-1)[:_VALUES_SHOWN].tolist()
+    texts = [f"{value:.4g}" if isinstance(value, float) else repr(value)[:24] for value in values]
+    if math.prod(rows.shape) > len(values):
+        texts.append("...")
+    return " ".join(texts)
 
 
-def _suggested(arrays: Mapping[str, Rows], meanings: Mapping[str, Meaning]) -> Iterator[str]:
-    """A first try: the last unknown array as the action, and the others as the observation."""
-    roles = {each.role for key, each in meanings.items() if not key.isdigit()}
-    rows = max(map(length_of, arrays.values()), default=0)
+def _suggest_flags(arrays: Mapping[str, Rows], meanings: Mapping[str, Meaning]) -> list[str]:
+    """Return `--map` arguments for the user to start from.
+
+    In general, the last unrecognised array becomes the action, and the others the observation.
+    """
+    roles = {meaning.role for key, meaning in meanings.items() if not key.isdigit()}
+    longest = max(map(length_of, arrays.values()), default=0)
     unknown = [
         key
-        for key, each in arrays.items()
+        for key, rows in arrays.items()
         if (key not in meanings or key.isdigit() or meanings[key].role in ("position", "size"))
-        and is_numeric(each)
-        and length_of(each) >= max(1, rows - 1)
+        and is_numeric(rows)
+        and length_of(rows) >= max(1, longest - 1)
     ]
     pairs = {}
-    if len(unknown) == 1 and not roles and arrays[unknown[0]].shape[1:2] > (1,):
+    if not roles and len(unknown) == 1 and arrays[unknown[0]].shape[1:2] > (1,):
+        # A single matrix is split by its columns.
         pairs = {"observation": f"{unknown[0]}[:-1]", "action": f"{unknown[0]}[-1]"}
-        unknown = []
-    if len(unknown) in (3, 4, 5) and not roles and all(map(str.isdigit, unknown)):
-        pairs, unknown = dict(zip(("observation", "action", "reward"), unknown, strict=False)), []
-    if "action" not in roles and len(unknown) > ("observation" not in roles):
-        pairs["action"] = unknown.pop()
-    if "observation" not in roles and unknown:
-        columns = [key for key in unknown if len(arrays[key].shape) == 1]
-        pairs = {"observation": ",".join(columns) if columns == unknown else unknown[0]} | pairs
+    elif not roles and len(unknown) in (3, 4, 5) and all(map(str.isdigit, unknown)):
+        pairs = dict(zip(("observation", "action", "reward"), unknown, strict=False))
+    else:
+        needed_for_observation = 0 if "observation" in roles else 1
+        if "action" not in roles and len(unknown) > needed_for_observation:
+            pairs["action"] = unknown.pop()
+        if "observation" not in roles and unknown:
+            are_columns = all(len(arrays[key].shape) == 1 for key in unknown)
+            pairs = {"observation": ",".join(unknown) if are_columns else unknown[0]} | pairs
+    flags = []
     for target, source in pairs.items():
-        yield from ("--map", f"{target}={source}")
+        flags += ["--map", f"{target}={source}"]
+    return flags

@@ -1,4 +1,14 @@
-"""Telling, from its names, that a file keeps its episodes apart, and which arrays are whose."""
+"""Splitting a file's arrays into parts, when their names show that it keeps its episodes apart.
+
+A part is a set of arrays that is read on its own, and holds one or more episodes. A flat file is
+a single part. Other files have one part for each:
+
+    group         run_0/obs, run_0/action, run_1/obs ...
+    list item     #0/obs, #0/action, #1/obs ...        (`containers.trees` makes these names)
+    number        obs_0, action_0, obs_1 ...   or   obs/#0, action/#0, obs/#1 ...
+
+In each of these examples, every part has arrays called `obs` and `action`.
+"""
 
 import re
 from collections import defaultdict
@@ -11,132 +21,178 @@ from replaytool.sources.files import natural_key
 from replaytool.sources.plain import names
 from replaytool.sources.plain.positions import is_position
 
-_NUMBER = re.compile(
+# A key with a number in it. `word` is what marks that as an episode's number, if anything does.
+_NUMBERED_KEY = re.compile(
     r"(?P<before>.*?)[-_ /]?"
     r"(?P<word>#|(?<![a-z])(?:episode|ep|trajectory|traj|demo|rollout)[-_ ]?)?"
     r"(?!(?<=[a-z])[12]_\d+$)"  # the 2 of `obs2_7` is part of its name
     r"(?P<number>\d+)(?P<after>[-_ /].*)?",
     re.I,
 )
-_LISTED = re.compile(r"(^|/)#\d+")
+# The same for a key with a list item's number, which takes precedence over other numbers.
+_LIST_ITEM_KEY = re.compile(r"(?P<before>.*?)/?(?P<word>#)(?P<number>\d+)(?P<after>/.*)?")
+_LIST_ITEM = re.compile(r"(^|/)#\d+")
 
 
 class Part(NamedTuple):
-    """The arrays of one or more episodes. `label` is the group's name, if it has one."""
+    """The arrays of one or more episodes. `label` is the name of their group, if they have one."""
 
     label: str
     arrays: dict[str, Rows]
 
 
 class Parts:
-    """`outside` are the arrays that belong to no part, and are offered to each."""
+    """An iterable of the parts of one file, in natural order.
+
+    Arrays that are outside all the groups, such as settings, are included in every part.
+    """
 
     def __init__(self, arrays: Mapping[str, Rows], is_step_data: Callable[[str], bool]) -> None:
         self._is_step_data = is_step_data
         self._groups: dict[str, dict[str, Rows]] = {}
-        self.outside: dict[str, Rows] = {}
-        prefixes = self._prefixes(arrays)
+        self._outside: dict[str, Rows] = {}
+        group_prefixes = self._find_group_prefixes(arrays)
         for key, rows in arrays.items():
-            ends = [0, *(match.end() for match in re.finditer("/", key))]
-            if (prefix := next((key[:n] for n in ends if key[:n] in prefixes), None)) is None:
-                self.outside[key] = rows
+            prefix = next((prefix for prefix in _splits(key) if prefix in group_prefixes), None)
+            if prefix is None:
+                self._outside[key] = rows
             else:
                 self._groups.setdefault(prefix, {})[key.removeprefix(prefix)] = rows
 
-    def _prefixes(self, arrays: Mapping[str, Rows]) -> set[str]:
-        """The groups that hold steps: by their members' names, by position, or by a number."""
-        acting, seeing, placed, listed, numbered = (set[str]() for _ in range(5))
+    def _find_group_prefixes(self, arrays: Mapping[str, Rows]) -> set[str]:
+        """Return the prefixes of the groups that hold steps, such as `run_0/`, or "" for the root.
+
+        The best sign is a member with a name like `obs` or `action`. Failing that, the groups are
+        those that hold a tuple's items, then the items of a list, then any with a numbered name.
+        """
+        with_actions: set[str] = set()  # these include any step data that only `--map` names
+        with_other_data: set[str] = set()
+        tuples: set[str] = set()
+        list_items: set[str] = set()
+        numbered: set[str] = set()
         for key in arrays:
-            path = key.split("/")
-            tails = {
-                "".join(f"{p}/" for p in path[:n]): "/".join(path[n:]) for n in range(len(path))
-            }
-            if (
-                at := next((p for p, t in tails.items() if self._is_step_data(t)), None)
-            ) is not None:
-                (seeing if names.role_of(tails[at]) not in ("action", None) else acting).add(at)
-            placed.update([prefix for prefix, tail in tails.items() if is_position(tail)][:1])
-            listed.update([prefix for prefix in tails if re.search(r"#\d+/$", prefix)][-1:])
-            numbered.update([prefix for prefix in tails if re.search(r"\d/$", prefix)][:1])
-        # A name inside a tuple's item, as in `0/image`, is one of that item's members.
-        inside = {p for p in acting | seeing if any(is_position(each) for each in p.split("/"))}
-        is_paired = not (acting & seeing & inside)
-        named = (acting - inside or seeing - inside) if is_paired else acting & seeing
-        found = named or placed or listed or numbered or {""}
+            splits = _splits(key)
+            for prefix, rest in splits.items():
+                if self._is_step_data(rest):
+                    if names.role_of(rest) in ("action", None):
+                        with_actions.add(prefix)
+                    else:
+                        with_other_data.add(prefix)
+                    break
+            # The outermost tuple and numbered group count, but the innermost list does.
+            tuples.update([prefix for prefix, rest in splits.items() if is_position(rest)][:1])
+            list_items.update([prefix for prefix in splits if re.search(r"#\d+/$", prefix)][-1:])
+            numbered.update([prefix for prefix in splits if re.search(r"\d/$", prefix)][:1])
+        # A name inside a tuple's item, as in `0/image`, is only a member of that item. But if such
+        # an item has both actions and other step data, it is an episode.
+        inside_tuples = {
+            prefix
+            for prefix in with_actions | with_other_data
+            if any(map(is_position, prefix.split("/")))
+        }
+        with_both = with_actions & with_other_data
+        if with_both & inside_tuples:
+            named = with_both
+        else:
+            named = (with_actions - inside_tuples) or (with_other_data - inside_tuples)
+        prefixes = named or tuples or list_items or numbered or {""}
         # The other items of a list of episodes are episodes too, however odd they look.
-        lists = {match[1] for prefix in found if (match := re.fullmatch(r"(.*)#\d+/", prefix))}
+        matches = (re.fullmatch(r"(.*)#\d+/", prefix) for prefix in prefixes)
+        episode_lists = {match[1] for match in matches if match}
         items = (re.match(r"([^#]*)#\d+/", key) for key in arrays)
-        return found | {item[0] for item in items if item and item[1] in lists}
+        return prefixes | {item[0] for item in items if item and item[1] in episode_lists}
 
     def __iter__(self) -> Iterator[Part]:
         prefixes = sorted(self._groups, key=natural_key)
         for number, prefix in enumerate(prefixes):
-            shared = _share(self.outside, number, len(prefixes))
-            label = _LISTED.sub("", prefix).strip("/") if len(prefixes) > 1 else ""
-            for own in _numbered(self._groups[prefix], self._is_step_data):
-                yield Part(label, shared | own)
+            shared = _shared_arrays(self._outside, number, len(prefixes))
+            label = _LIST_ITEM.sub("", prefix).strip("/") if len(prefixes) > 1 else ""
+            for arrays in _split_by_number(self._groups[prefix], self._is_step_data):
+                yield Part(label, shared | arrays)
         if not prefixes:
             yield Part("", {})
 
 
-def _share(arrays: Mapping[str, Rows], number: int, count: int) -> dict[str, Rows]:
-    """Of an array with a row for each episode, this one's."""
+def _splits(key: str) -> dict[str, str]:
+    """Return each way to split a key into a prefix and the rest: `{"": "a/b", "a/": "b"}`."""
+    starts = [0, *(match.end() for match in re.finditer("/", key))]
+    return {key[:start]: key[start:] for start in starts}
+
+
+def _shared_arrays(arrays: Mapping[str, Rows], number: int, count: int) -> dict[str, Rows]:
+    """Return the shared arrays for part `number`. One with a row for each part gives that row."""
     return {
         key: row_of(rows, number) if count > 1 and length_of(rows) == count else rows
         for key, rows in arrays.items()
     }
 
 
-def _numbered(
+def _split_by_number(
     arrays: dict[str, Rows], is_step_data: Callable[[str], bool]
 ) -> Iterator[dict[str, Rows]]:
-    """The arrays of each episode, if its number is in their names, as in `obs_3` and `obs/#3`."""
+    """Yield the arrays of each episode, if their names number them, as `obs_3` and `obs/#3` do.
+
+    Otherwise yield all the arrays together.
+    """
     by_number: dict[int, dict[str, Rows]] = defaultdict(dict)
-    others, is_called_episode, is_nested = {}, False, False
+    unnumbered = {}
+    is_called_episode = False
+    is_nested = False
     for key, rows in arrays.items():
-        match = re.fullmatch(r"(?P<before>.*?)/?(?P<word>#)(?P<number>\d+)(?P<after>/.*)?", key)
-        if not (match := match or _NUMBER.fullmatch(key)):
-            others[key] = rows
+        match = _LIST_ITEM_KEY.fullmatch(key) or _NUMBERED_KEY.fullmatch(key)
+        if not match:
+            unnumbered[key] = rows
             continue
-        name = (match["before"] + (match["after"] or "")).strip("-_ /") or "0" * (key[0] == "#")
-        if not name or name in by_number[int(match["number"])]:
-            others[key] = rows
+        name = (match["before"] + (match["after"] or "")).strip("-_ /")
+        if not name and key.startswith("#"):
+            name = "0"  # this is what the containers call an array that has no name
+        number = int(match["number"])
+        if not name or name in by_number[number]:
+            unnumbered[key] = rows
             continue
-        by_number[int(match["number"])][name] = rows
+        by_number[number][name] = rows
         if is_step_data(name) or is_position(name):
             is_called_episode |= bool(match["word"])
             is_nested |= "/" in key
-    episodes = [by_number[n] for n in sorted(by_number)]
-    acts = [rows for key, rows in others.items() if names.role_of(key) == "action"]
-    is_called_episode &= all(length_of(r) == len(episodes) and r.shape[1:] != () for r in acts)
-    if not is_called_episode and not _are_episodes(episodes, others, is_nested):
-        yield _without_lists(arrays)
+    groups = [by_number[number] for number in sorted(by_number)]
+    # Actions that have no number must then be a stack, with one row for each episode.
+    actions = [rows for key, rows in unnumbered.items() if names.role_of(key) == "action"]
+    is_called_episode &= all(
+        length_of(rows) == len(groups) and len(rows.shape) > 1 for rows in actions
+    )
+    if not is_called_episode and not _are_episodes(groups, unnumbered, is_nested):
+        yield _collapse_ragged_lists(arrays)
         return
-    episodes = [own for own in episodes if any(is_step_data(k) or is_position(k) for k in own)]
-    for number, own in enumerate(episodes):
-        yield _share(others, number, len(episodes)) | _without_lists(own)
+    episodes = [
+        group for group in groups if any(is_step_data(key) or is_position(key) for key in group)
+    ]
+    for number, episode in enumerate(episodes):
+        yield _shared_arrays(unnumbered, number, len(episodes)) | _collapse_ragged_lists(episode)
 
 
 def _are_episodes(
-    numbered: list[dict[str, Rows]], others: dict[str, Rows], is_nested: bool
+    groups: list[dict[str, Rows]], unnumbered: dict[str, Rows], is_nested: bool
 ) -> bool:
-    """They could also be the columns of a table, or the members of a tuple."""
-    roles = [{names.role_of(key): rows for key, rows in own.items()} for own in numbered]
-    roles = [own for own in roles if not own.keys().isdisjoint(names.STEP_ROLES)]
-    is_whole = all("action" in own and own.keys() & {"observation", "view"} for own in roles)
-    if not roles or not is_whole or any(names.role_of(key) == "action" for key in others):
+    """Return whether numbered arrays are episodes, and not a table's columns or a tuple's items."""
+    by_role = [{names.role_of(key): rows for key, rows in group.items()} for group in groups]
+    by_role = [group for group in by_role if not group.keys().isdisjoint(names.STEP_ROLES)]
+    are_complete = all(
+        "action" in group and ("observation" in group or "view" in group) for group in by_role
+    )
+    unnumbered_roles = set(map(names.role_of, unnumbered))
+    if not by_role or not are_complete or "action" in unnumbered_roles:
         return False
-    if len({length_of(own["action"]) for own in roles}) > 1:
+    if len({length_of(group["action"]) for group in by_role}) > 1:
         return True
-    if is_nested or any(names.role_of(key) == "reward" for key in others):
+    if is_nested or "reward" in unnumbered_roles:
         return False
-    return any(role == "reward" or len(rows.shape) > 1 for role, rows in roles[0].items())
+    return any(role == "reward" or len(rows.shape) > 1 for role, rows in by_role[0].items())
 
 
-def _without_lists(arrays: dict[str, Rows]) -> dict[str, Rows]:
-    """One name for a list whose items differ in length, where those are no episodes."""
-    kept = {key: rows for key, rows in arrays.items() if not _LISTED.search(key)}
+def _collapse_ragged_lists(arrays: dict[str, Rows]) -> dict[str, Rows]:
+    """Replace the items `x/#0`, `x/#1`... of a list that is not episodes by one unusable `x`."""
+    kept = {key: rows for key, rows in arrays.items() if not _LIST_ITEM.search(key)}
     for key in arrays.keys() - kept.keys():
-        name = _LISTED.split(key)[0] or "0"
+        name = _LIST_ITEM.split(key)[0] or "0"
         kept.setdefault(name, unusable(name, "rows of different shapes"))
     return kept

@@ -1,9 +1,17 @@
-"""What the items of a tuple such as `(state, action, reward, next_state, done)` are."""
+"""Guessing what the items of a tuple such as `(state, action, reward, next_state, done)` are.
+
+The containers name such arrays by position: `0`, `1` and so on, or `0/image` inside a dict. Item 0
+is assumed to be the state. The next state is the item that equals the following step's state. The
+steps where it does not are "breaks", and a done flag is an item that is set at those breaks. The
+first of the usual orders that agrees with all this is chosen. `labels` uses this module when no
+array has a recognised name.
+"""
 
 import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping
+from enum import Enum, auto
 
 import numpy as np
 
@@ -11,186 +19,278 @@ from replaytool.fields import Array
 from replaytool.sources.decoders.rows import Rows, length_of
 from replaytool.sources.decoders.views import gaps_of, is_numeric, preview, problem_of
 from replaytool.sources.errors import MalformedError
-from replaytool.sources.plain.evidence import share_following, unequal
-from replaytool.sources.plain.names import FLAGS, Meaning
+from replaytool.sources.plain.evidence import continuity, unequal
+from replaytool.sources.plain.names import FLAGS, STEP_ROLES, Meaning
 
-# The orders that people use, commonest first: state, action, reward, next state and done.
+# The orders that people use, commonest first. Each letter stands for a role.
 _ORDERS = (
     *("sarnd", "sanrd", "snard", "sardn", "sadnr", "sandr"),
     *("sarn", "sanr", "snar", "sand", "sard", "san", "sna", "sar", "sad", "sa"),
 )
-_ROLES = {"s": "observation", "n": "next", "a": "action", "r": "reward"}
-_SHUFFLED = 0.9  # with more breaks than this, the steps are in no order
-_REMEDY = "Say what each is, as in --map observation=0 --map action=1 --map reward=2"
+_ROLE_OF_LETTER = {"s": "observation", "a": "action", "r": "reward", "n": "next", "d": "done"}
+# If this fraction of the steps are breaks, the steps are shuffled and the breaks mean nothing.
+_SHUFFLED_FRACTION = 0.9
+
+
+class _FlagKind(Enum):
+    """What the data shows about whether an item is a done flag."""
+
+    NOT_A_FLAG = auto()
+    POSSIBLE = auto()  # it holds only 0 and 1, and nothing more is known
+    DONE = auto()  # it is set at the breaks
+    NOT_DONE = auto()  # it is cleared at the breaks
 
 
 def is_position(key: str) -> bool:
+    """Return whether a key names an item of a tuple, as `0` and `3/image` do."""
     return re.match(r"\d{1,2}(/|$)", key) is not None
 
 
 class _Items:
-    """The arrays of each position. `lead` counts the axes before those of one step."""
+    """The items of a file's tuples.
+
+    `members[position]` has an item's arrays by subpath, which is "" if the item is a single array.
+    `num_leading_axes` is 2 if the arrays also have an axis of environments or episodes, else 1.
+    """
 
     def __init__(self, arrays: Mapping[str, Rows]) -> None:
         self.members: dict[int, dict[str, Rows]] = defaultdict(dict)
         for key, rows in arrays.items():
             if is_position(key):
-                number, slash, rest = key.partition("/")
-                self.members[int(number)][slash + rest] = rows
-        bare = [own[""] for own in self.members.values() if "" in own]
-        seconds = {rows.shape[1:2] for rows in bare[1:]}
-        self.lead = 1
-        if len(bare) > 2 and len(seconds) == 1 and seconds != {()}:
+                position, slash, rest = key.partition("/")
+                self.members[int(position)][slash + rest] = rows
+        single_arrays = [item[""] for item in self.members.values() if "" in item]
+        second_axes = {rows.shape[1:2] for rows in single_arrays[1:]}
+        self.num_leading_axes = 1
+        if len(single_arrays) > 2 and len(second_axes) == 1 and second_axes != {()}:
             # Three vectors of one size are one step only if one of them is the next state.
-            follows = any((self.share_following(n) or 0) > 0.5 for n in self.members if n)
-            self.lead = 2 if len(bare) > 3 or not follows else 1
-
-    def single(self, number: int) -> Rows | None:
-        """The item's array, if it has one number for each step."""
-        rows = self.members[number].get("")
-        is_single = rows is not None and math.prod(rows.shape[self.lead :]) == 1
-        return rows if rows is not None and is_single and is_numeric(rows) else None
-
-    def share_following(self, number: int) -> float | None:
-        """How often the item is the following step's first item. None if it cannot be."""
-        states, others = self.members[0], self.members[number]
-        if {k: v.shape for k, v in states.items()} != {k: v.shape for k, v in others.items()}:
-            return None
-        pairs = [(rows, others[key]) for key, rows in states.items() if not problem_of(rows)]
-        if not pairs or not all(_may_follow(*pair) for pair in pairs):
-            return None
-        return max(share_following(pairs, axis) for axis in range(self.lead))
-
-    def flags(self, number: int) -> Array | None:
-        """The item's first rows, if they are all 0 or 1."""
-        rows = self.single(number)
-        values = None if rows is None else preview(rows)[0]
-        return values != 0 if values is not None and np.isin(values, (0, 1)).all() else None
-
-    def breaks(self, following: int | None) -> Array | None:
-        """Where a next state is not the following state, if the steps are in order and some are."""
-        if following is None or self.lead > 1:
-            return None
-        pairs = [(rows, self.members[following][key]) for key, rows in self.members[0].items()]
-        previews = [preview(*pair) for pair in pairs if not any(map(problem_of, pair))]
-        count = min(len(seen) for seen, _ in previews)
-        breaks = np.any([unequal(after[: count - 1], seen[1:count]) for seen, after in previews], 0)
-        return np.asarray(breaks) if count > 2 and 0 < breaks.mean() < _SHUFFLED else None
-
-    def sense(self, number: int, breaks: Array | None) -> str | None:
-        """ "done" or "not done" if the breaks show the item to be that, and "" if nothing does.
-
-        None if it is no flag.
-        """
-        if (flags := self.flags(number)) is None:
-            return None
-        if breaks is None:
-            actions, own = self.single(1), self.members[number][""]
-            may_repeat = (
-                actions is not None and actions.shape == own.shape and 0.1 < flags.mean() < 0.9
+            has_next_state = any(
+                (self.continuity(position) or 0) > 0.5 for position in self.members if position
             )
-            is_next_action = may_repeat and share_following([(self.members[1][""], own)]) == 1
-            return None if is_next_action else ""
+            if len(single_arrays) > 3 or not has_next_state:
+                self.num_leading_axes = 2
+
+    def scalars(self, position: int) -> Rows | None:
+        """Return the item's array if it has one number for each step, and otherwise None."""
+        rows = self.members[position].get("")
+        if rows is None or not is_numeric(rows):
+            return None
+        return rows if math.prod(rows.shape[self.num_leading_axes :]) == 1 else None
+
+    def continuity(self, position: int) -> float | None:
+        """Return how often the item equals the following step's state, or None if it cannot."""
+        states, item = self.members[0], self.members[position]
+        if _shapes(states) != _shapes(item):
+            return None
+        pairs = [(rows, item[subpath]) for subpath, rows in states.items() if not problem_of(rows)]
+        if not pairs or not all(_may_be_next_state(*pair) for pair in pairs):
+            return None
+        return max(continuity(pairs, axis) for axis in range(self.num_leading_axes))
+
+    def flags(self, position: int) -> Array | None:
+        """Return the item's first rows as bools, or None unless they are all 0 or 1."""
+        rows = self.scalars(position)
+        if rows is None:
+            return None
+        values = preview(rows)[0]
+        return values != 0 if np.isin(values, (0, 1)).all() else None
+
+    def breaks(self, next_position: int | None) -> Array | None:
+        """Return a mask of the breaks in the first steps, or None if there are none or too many."""
+        if next_position is None or self.num_leading_axes > 1:
+            return None
+        next_states = self.members[next_position]
+        pairs = [(rows, next_states[subpath]) for subpath, rows in self.members[0].items()]
+        previews = [preview(*pair) for pair in pairs if not any(map(problem_of, pair))]
+        count = min(len(states) for states, _ in previews)
+        differences = [
+            unequal(following[: count - 1], states[1:count]) for states, following in previews
+        ]
+        breaks = np.any(differences, 0)
+        return np.asarray(breaks) if count > 2 and 0 < breaks.mean() < _SHUFFLED_FRACTION else None
+
+    def flag_kind(self, position: int, breaks: Array | None) -> _FlagKind:
+        """Return whether the item is a done flag, judged by the `breaks` if there are any."""
+        flags = self.flags(position)
+        if flags is None:
+            return _FlagKind.NOT_A_FLAG
+        rows = self.members[position][""]
+        if breaks is None:
+            # SARSA's tuples end with the next action, which may also be 0 or 1.
+            actions = self.scalars(1)
+            is_next_action = (
+                actions is not None
+                and actions.shape == rows.shape
+                and 0.1 < flags.mean() < 0.9
+                and continuity([(actions, rows)]) == 1
+            )
+            return _FlagKind.NOT_A_FLAG if is_next_action else _FlagKind.POSSIBLE
         flags = flags.reshape(-1)[: len(breaks)]
         breaks = breaks[: len(flags)]
-        for sense, marks in (("done", flags), ("not done", ~flags)):
-            # An episode may happen to end where the next one starts, so not each end is a break.
-            share = breaks[marks].mean() if 0 < marks.mean() < 1 else 0
-            if share > 0.8 or (share > 0.3 and marks[breaks].all()):
-                return sense
-        return None if 0 < flags.mean() < 1 and self.members[number][""].dtype != bool else ""
+        for kind, ends in ((_FlagKind.DONE, flags), (_FlagKind.NOT_DONE, ~flags)):
+            # An episode may happen to end where the next one starts, so not every end is a break.
+            agreement = breaks[ends].mean() if 0 < ends.mean() < 1 else 0
+            if agreement > 0.8 or (agreement > 0.3 and ends[breaks].all()):
+                return kind
+        if 0 < flags.mean() < 1 and rows.dtype != bool:
+            return _FlagKind.NOT_A_FLAG
+        return _FlagKind.POSSIBLE
 
-    def fits(self, letter: str, number: int) -> bool:
-        rows = self.single(number)
-        return letter != "r" or (rows is not None and rows.dtype != bool)
-
-
-def _may_follow(seen: Rows, other: Rows) -> bool:
-    is_flag = other.dtype == bool and seen.dtype != bool
-    return not problem_of(other) and not is_flag and is_numeric(seen) == is_numeric(other)
+    def may_be_reward(self, position: int) -> bool:
+        rows = self.scalars(position)
+        return rows is not None and rows.dtype != bool
 
 
-def _following(items: _Items) -> int | None:
-    """The position of the next state."""
+def _shapes(item: Mapping[str, Rows]) -> dict[str, tuple[int, ...]]:
+    return {subpath: rows.shape for subpath, rows in item.items()}
+
+
+def _may_be_next_state(states: Rows, other: Rows) -> bool:
+    is_flag = other.dtype == bool and states.dtype != bool
+    return not problem_of(other) and not is_flag and is_numeric(states) == is_numeric(other)
+
+
+def _find_next_state(items: _Items) -> int | None:
+    """Return the position of the next state, or None if there seems to be none."""
     count = len(items.members)
-    shares = {n: s for n in range(1, count) if (s := items.share_following(n)) is not None}
-    best = max(shares, key=lambda number: shares[number], default=None)
-    if best is None or shares[best] >= 0.5:
+    scores = {}
+    for position in range(1, count):
+        score = items.continuity(position)
+        if score is not None:
+            scores[position] = score
+    best = max(scores, key=lambda position: scores[position], default=None)
+    if best is None or scores[best] >= 0.5:
         return best
-    # In shuffled steps and short episodes, only its shape shows it.
-    alike = [
-        n for n in shares if n > 1 and (count > 4 or (items.single(0) is None and items.lead == 1))
-    ]
-    if len(alike) == 1:
-        return alike[0]
-    return next((n for n in [best] * (shares[best] > 0.2) + [3] if n in alike), None)
+    # In shuffled steps and short episodes, only its shape shows it. That is enough in a long tuple,
+    # or if the state is more than a single number.
+    shape_is_enough = count > 4 or (items.scalars(0) is None and items.num_leading_axes == 1)
+    candidates = [position for position in scores if position > 1 and shape_is_enough]
+    if len(candidates) == 1:
+        return candidates[0]
+    if scores[best] > 0.2 and best in candidates:
+        return best
+    return 3 if 3 in candidates else None  # where the commonest order has it
 
 
-def states(arrays: Mapping[str, Rows]) -> dict[str, Meaning]:
-    """The state and the next, which are known even in an unusual order."""
+def observations_only(arrays: Mapping[str, Rows]) -> dict[str, Meaning]:
+    """Return the meanings of just the state and the next state, which can be found in any order."""
     items = _Items(arrays)
-    following = _following(items)
-    return {} if following is None else _labelled(items, {0: "observation", following: "next"})
+    next_position = _find_next_state(items)
+    if next_position is None:
+        return {}
+    return _to_meanings(items, {0: "observation", next_position: "next"})
 
 
 def by_position(arrays: Mapping[str, Rows]) -> dict[str, Meaning]:
+    """Return the meanings of a tuple's items, or an empty dict if the arrays are not one.
+
+    Raise `MalformedError` if they are a tuple but match none of the usual orders.
+    """
     items = _Items(arrays)
     count = len(items.members)
-    rows = [rows for number in (0, 1) for rows in items.members.get(number, {}).values()]
-    lengths = set(map(length_of, rows))
-    is_tuple = count > 1 and sorted(items.members)[:2] == [0, 1]
-    if not is_tuple or min(lengths) < 1 or max(lengths) - min(lengths) > 1:
+    if sorted(items.members)[:2] != [0, 1]:
         return {}
-    following = _following(items)
-    breaks = items.breaks(following)
-    senses = {n: items.sense(n, breaks) for n in range(2, min(count, 8)) if n != following}
+    lengths = {length_of(rows) for position in (0, 1) for rows in items.members[position].values()}
+    if min(lengths) < 1 or max(lengths) - min(lengths) > 1:
+        return {}
+    next_position = _find_next_state(items)
+    breaks = items.breaks(next_position)
+    flag_kinds = {
+        position: items.flag_kind(position, breaks)
+        for position in range(2, min(count, 8))
+        if position != next_position
+    }
     for order in _ORDERS:
-        is_placed = order.find("n") == (-1 if following is None else following)
-        fits = len(order) <= count and is_placed and all(map(items.fits, order, range(count)))
-        if fits and (roles := _roles(items, order, senses)) and _is_plausible(items, order, roles):
-            infos = ((n, key) for n, own in items.members.items() if n not in roles for key in own)
-            found = {f"{n}{key}": Meaning("info", f"info{key}") for n, key in infos if key}
-            return _labelled(items, roles) | found
-    raise MalformedError(f"holds tuples of {count} items, in no order that is usual", _REMEDY)
+        if len(order) > count or _position_in(order, "n") != next_position:
+            continue
+        if "r" in order and not items.may_be_reward(order.index("r")):
+            continue
+        roles = _roles_for_order(items, order, flag_kinds)
+        if roles and _is_plausible(items, order, roles):
+            meanings = _to_meanings(items, roles)
+            # The members of any other dict, such as Gymnasium's `info`, go under `info`.
+            for position, item in items.members.items():
+                for subpath in item:
+                    if subpath and position not in roles:
+                        meanings[f"{position}{subpath}"] = Meaning("info", f"info{subpath}")
+            return meanings
+    raise MalformedError(
+        f"the steps are tuples of {count} items, and they match none of the usual orders, such as "
+        "(observation, action, reward, next observation, done)",
+        "Give the position of each item, as in --map observation=0 --map action=1 --map reward=2",
+    )
 
 
-def _roles(items: _Items, order: str, senses: Mapping[int, str | None]) -> dict[int, str] | None:
-    """None unless the order has its flag where the data shows one."""
-    roles = {number: _ROLES.get(letter, "done") for number, letter in enumerate(order)}
-    if (done := order.find("d")) >= 0:
-        if (sense := senses.get(done)) is None or (flags := items.flags(done)) is None:
+def _position_in(order: str, letter: str) -> int | None:
+    return order.index(letter) if letter in order else None
+
+
+def _roles_for_order(
+    items: _Items, order: str, flag_kinds: Mapping[int, _FlagKind]
+) -> dict[int, str] | None:
+    """Return the role at each position, or None unless the order has its flag where the data does.
+
+    A second flag just after the order's items makes the two Gymnasium's terminated and truncated.
+    """
+    roles = {position: _ROLE_OF_LETTER[letter] for position, letter in enumerate(order)}
+    done = _position_in(order, "d")
+    if done is not None:
+        kind = flag_kinds.get(done, _FlagKind.NOT_A_FLAG)
+        flags = None if kind is _FlagKind.NOT_A_FLAG else items.flags(done)
+        if flags is None:
             return None
-        beside = len(order)
-        if sense == "not done" or (not sense and len(flags) > 2 and flags.mean() > 0.5):
-            if not sense and not order.endswith("d"):
-                return None  # more likely a reward of 1
-            roles[done] = "not done"  # some keep `1 - done`
-        elif senses.get(beside) in ("", "done") and _is_like(items, beside, done):
-            roles |= {done: "terminated", beside: "truncated"}
-    shown = [number for number, sense in senses.items() if sense]
-    # A reward that only comes at a goal looks like a flag too.
-    is_kept = any(roles.get(number) in FLAGS for number in shown)
-    return roles if is_kept or all(roles.get(n) == "reward" and done < 0 for n in shown) else None
+        is_mostly_set = kind is _FlagKind.POSSIBLE and len(flags) > 2 and flags.mean() > 0.5
+        if is_mostly_set and not order.endswith("d"):
+            return None  # it is more likely a reward of 1
+        extra = len(order)
+        extra_may_be_flag = flag_kinds.get(extra) in (_FlagKind.POSSIBLE, _FlagKind.DONE)
+        if kind is _FlagKind.NOT_DONE or is_mostly_set:
+            roles[done] = "not done"  # some people store `1 - done`
+        elif extra_may_be_flag and _is_similar_flag(items, extra, done):
+            roles |= {done: "terminated", extra: "truncated"}
+    roles_of_proven_flags = [
+        roles.get(position)
+        for position, kind in flag_kinds.items()
+        if kind in (_FlagKind.DONE, _FlagKind.NOT_DONE)
+    ]
+    if any(role in FLAGS for role in roles_of_proven_flags):
+        return roles
+    # A reward that comes only at the goal looks like a done flag too.
+    if all(role == "reward" and done is None for role in roles_of_proven_flags):
+        return roles
+    return None
+
+
+def _is_similar_flag(items: _Items, position: int, done_position: int) -> bool:
+    """Return whether an item has the done flag's dtype, or is bools with no gaps."""
+    rows, done = items.members[position][""], items.members[done_position][""]
+    return rows.dtype == done.dtype or (rows.dtype == bool and gaps_of(rows) is None)
 
 
 def _is_plausible(items: _Items, order: str, roles: Mapping[int, str]) -> bool:
-    if len(order) < 5 and any("" in own for n, own in items.members.items() if n not in roles):
-        return False  # too little is known to call the rest extras
+    """Return False if an order that matches the data is still too doubtful to use."""
+    has_unexplained_array = any(
+        "" in item for position, item in items.members.items() if position not in roles
+    )
+    if len(order) < 5 and has_unexplained_array:
+        return False  # too little is known to treat the rest as extras
     if "r" not in order:
         return True
-    action, reward = items.single(order.index("a")), items.members[order.index("r")][""]
-    is_bare_float = action is not None and action.dtype.kind == "f" and len(action.shape) == 1
-    return not is_bare_float or reward.dtype.kind == "f"  # or the two may be the other way round
+    actions = items.scalars(order.index("a"))
+    rewards = items.members[order.index("r")][""]
+    # A single float as the action and an integer as the reward may be the other way round.
+    action_is_float = actions is not None and actions.dtype.kind == "f" and len(actions.shape) == 1
+    return not action_is_float or rewards.dtype.kind == "f"
 
 
-def _labelled(items: _Items, roles: Mapping[int, str]) -> dict[str, Meaning]:
-    found: dict[str, Meaning] = {}
-    for number, role in roles.items():
-        field = {"next": "observation"}.get(role, role) if role in _ROLES.values() else ""
-        found |= {f"{number}{k}": Meaning(role, field and field + k) for k in items.members[number]}
-    return found
-
-
-def _is_like(items: _Items, number: int, other: int) -> bool:
-    rows, others = items.members[number][""], items.members[other][""]
-    return rows.dtype == others.dtype or (rows.dtype == bool and gaps_of(rows) is None)
+def _to_meanings(items: _Items, roles: Mapping[int, str]) -> dict[str, Meaning]:
+    """Return a meaning for each array of the items that have a role."""
+    meanings: dict[str, Meaning] = {}
+    for position, role in roles.items():
+        if role == "next":
+            meaning = Meaning(role, "observation")
+        else:
+            meaning = Meaning(role, role if role in STEP_ROLES else "")
+        for subpath in items.members[position]:
+            meanings[f"{position}{subpath}"] = meaning.with_subpath(subpath)
+    return meanings

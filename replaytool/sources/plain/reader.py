@@ -1,9 +1,17 @@
-"""The one reader of named arrays. Each step of it has a module:
+"""The reader that turns a file's named arrays into episodes, whatever type the file is.
 
-`parts` finds the groups that hold steps, `labels` what each array means, `axes` which axis is time,
-and `rings` which rows are in use. That makes a `reading`, whose borders come from its flags and
-`indexes`. `checks` and `resets` hold it against the data, and `episodes`
-cuts it up.
+`Reader` runs these stages, each of which has its own module:
+
+1. `parts` splits a file that keeps its episodes apart, such as in HDF5 groups.
+2. `labels` decides what each array means.
+3. `axes` decides which axis is time, and separates stacked episodes or environments.
+4. `rings` drops unused rows, and puts a ring buffer in time order.
+5. `reading` sorts the arrays into fields, flags and metadata, which makes a `Reading`.
+6. `indexes` adds the episode boundaries that ids, lengths or offsets give.
+7. `checks` and `resets` deal with missing values, final observations and automatic resets.
+8. `episodes` cuts the steps into episodes, and yields them.
+
+Some library formats use this reader too, once they have opened a file in their own way.
 """
 
 import itertools
@@ -15,42 +23,64 @@ from typing import NamedTuple
 from replaytool.fields import is_under
 from replaytool.sources.base import Event, Note, Options
 from replaytool.sources.containers.base import ReadHints
+from replaytool.sources.containers.quoting import quoted
 from replaytool.sources.decoders.rows import Rows, length_of
 from replaytool.sources.decoders.transitions import Boundaries
 from replaytool.sources.errors import MalformedError
 from replaytool.sources.plain import checks, episodes, indexes, names, resets, rings
-from replaytool.sources.plain.axes import Axes
+from replaytool.sources.plain.axes import TIME_FIRST, Axes
 from replaytool.sources.plain.labels import Labels, mapped_names
 from replaytool.sources.plain.names import Meaning
 from replaytool.sources.plain.parts import Part, Parts
-from replaytool.sources.plain.reading import Reading, sort_out
+from replaytool.sources.plain.reading import Reading, make_reading
 
+# The values of `--option`, and the other command-line options, that this reader understands.
 OPTIONS: dict[str, tuple[str, ...]] = {"filler": ("drop", "keep")}
 FLAGS = ("split_on", "max_episode_steps", "time_axis")
 _PARTS_SAMPLED = 16
+_SINGLE_STEP_LABEL = re.compile(r"(^|/)(step|t|timestep|frame)[-_ ]?\d+$", re.IGNORECASE)
+# These notes count files, but are made for each part or environment, so repeats are dropped.
+_ONCE_PER_FILE = frozenset(
+    {
+        "episodes-without-reset",
+        "map-source-missing",
+        "no-actions",
+        "no-boundaries",
+        "no-observations",
+        "possible-late-flags",
+        "possible-single-step-files",
+        "reordered-rows",
+        "ring-buffer-reordered",
+    }
+)
 
 
-def read_hints(options: Options, is_glance: bool = False) -> ReadHints:
-    steps, asked = mapped_names(options.map, names.STEP_ROLES), mapped_names(options.map)
-    aside = mapped_names(options.map, ["info"])
+def read_hints(options: Options, is_preview: bool = False) -> ReadHints:
+    """Return the hints that tell a container which arrays matter, by name or through `--map`."""
+    mapped = mapped_names(options.map)
+    mapped_to_steps = mapped_names(options.map, names.STEP_ROLES)
+    mapped_to_info = mapped_names(options.map, ["info"])
 
     def is_step_data(key: str) -> bool:
-        is_mapped = any(is_under(key, name) and not name.isdigit() for name in steps)
-        return is_mapped or (names.is_step_data(key) and key not in aside)
+        is_mapped = any(is_under(key, name) and not name.isdigit() for name in mapped_to_steps)
+        return is_mapped or (names.is_step_data(key) and key not in mapped_to_info)
 
     def is_needed(key: str) -> bool:
-        return names.is_needed(key) or any(is_under(name, key) for name in asked)
+        return names.is_needed(key) or any(is_under(name, key) for name in mapped)
 
-    return ReadHints(is_step_data, is_needed, is_glance)
+    return ReadHints(is_step_data, is_needed, is_preview)
 
 
 def understand(arrays: Mapping[str, Rows]) -> Reading:
-    """The arrays by their names alone, for a format that knows its own layout."""
-    return sort_out(arrays, names.meanings(arrays))
+    """Return a `Reading` made from the arrays' names alone, for a format that knows its layout."""
+    return make_reading(arrays, names.meanings(arrays))
 
 
 class Stream(NamedTuple):
-    """The steps of one environment, in time order. `label` is the name of their group, if any."""
+    """The steps of one environment in time order, and where its episodes end.
+
+    `label` is the name of the group that they came from, if any.
+    """
 
     label: str
     reading: Reading
@@ -58,93 +88,136 @@ class Stream(NamedTuple):
 
 
 class Reader:
-    """`is_lenient` reads a file with a doubtful time axis, or no observation, with a warning."""
+    """A reader of one file's arrays.
+
+    `is_lenient` is set for npz files. It turns the error for an ambiguous time axis into a warning,
+    and prefers `obs` to `prev_obs` as the observation. `sample` is the part from which the meanings
+    and the time axis are guessed.
+    """
 
     def __init__(
         self, arrays: Mapping[str, Rows], options: Options, is_lenient: bool = False
     ) -> None:
-        self._options, self._is_lenient = options, is_lenient
+        self._options = options
+        self._is_lenient = is_lenient
         self._parts = Parts(arrays, read_hints(options).is_step_data)
         self._labels = Labels(options.map, is_lenient)
         self._drops_filler = options.switch("filler") != "keep"
-        first = list(itertools.islice(self._parts, _PARTS_SAMPLED))
-        self._is_whole = len(first) == 1
-        # The longest shows most of what its arrays are.
+        first_parts = list(itertools.islice(self._parts, _PARTS_SAMPLED))
+        self._has_one_part = len(first_parts) == 1
+        # The longest part gives the most evidence about what its arrays are.
         self.sample = max(
-            first, key=lambda part: max(map(length_of, part.arrays.values()), default=0)
+            first_parts, key=lambda part: max(map(length_of, part.arrays.values()), default=0)
         )
 
     def labelled(self, part: Part | None = None) -> tuple[dict[str, Rows], dict[str, Meaning]]:
+        """Return the arrays of a part, by default the sample, and their meanings."""
         return self._labels((part or self.sample).arrays)
 
     def streams(self) -> Iterator[Stream]:
+        """Yield a stream for each part, or for each environment or stacked episode within it."""
         options = self._options
-        axis, notes = Axes(*self.labelled()).time_axis(options.time_axis, self._is_lenient)
-        is_told = options.split_on != "auto" or bool(mapped_names(options.map, names.FLAGS))
+        arrays, meanings = self.labelled()
+        axis, axis_notes = Axes(arrays, meanings).time_axis(options.time_axis, self._is_lenient)
+        trusts_flags = options.split_on != "auto" or bool(mapped_names(options.map, names.FLAGS))
         for part in self._parts:
-            for readings in self._readings(part, axis):
-                resets.settle(readings, is_told, self._drops_filler)
+            for readings in self._reading_groups(part, axis):
+                resets.handle_resets(readings, trusts_flags, self._drops_filler)
                 for reading in readings:
-                    reading.notes += [*notes, *self._labels.notes]
-                    notes, self._labels.notes = [], {}
-                    yield Stream(part.label, reading, self._borders(reading, axis))
+                    reading.notes += [*axis_notes, *self._labels.notes]
+                    axis_notes = []
+                    self._labels.notes = {}
+                    yield Stream(part.label, reading, self._find_boundaries(reading, axis))
 
-    def _readings(self, part: Part, axis: int | None) -> Iterator[list[Reading]]:
-        """Environments that ran side by side come together, and episodes one at a time."""
-        if re.search(r"(^|/)(step|t|timestep|frame)[-_ ]?\d+$", part.label, re.IGNORECASE):
-            cause = f"has a group for each step, like {part.label!r}"
-            raise MalformedError(cause, "Stack each episode's steps into arrays")
+    def _reading_groups(self, part: Part, axis: int | None) -> Iterator[list[Reading]]:
+        """Yield a part's readings, in the groups whose resets are to be judged together.
+
+        Environments that ran side by side are one group. Stacked episodes come one at a time.
+        """
+        if _SINGLE_STEP_LABEL.search(part.label):
+            raise MalformedError(
+                f"the file has a group for each step, such as {quoted(part.label)}, which is not "
+                "supported",
+                "Stack the steps of each episode into arrays whose first axis is time",
+            )
         arrays, meanings = self.labelled(part)
         if axis is None:
-            yield self._reading(arrays, meanings)
+            yield self._read_flat(arrays, meanings)
             return
-        Axes(arrays, meanings).time_axis(1, self._is_lenient)  # every part must have both axes
+        if not Axes(arrays, meanings).are_shared:
+            raise _inconsistent_axes_error(part, axis)
         if axis == 1 and self._drops_filler:
-            arrays, meanings = rings.with_lengths_for_a_mask(arrays, meanings)
+            arrays, meanings = rings.mask_to_lengths(arrays, meanings)
         lanes = Axes(arrays, meanings).lanes(axis)
-        readings = (self._reading(lane, meanings, is_padded=axis == 1) for lane in lanes)
-        yield from readings if axis == 1 else [list(itertools.chain(*readings))]
+        if axis == 1:
+            for lane in lanes:
+                yield self._read_flat(lane, meanings, is_padded=True)
+        else:
+            yield [reading for lane in lanes for reading in self._read_flat(lane, meanings)]
 
-    def _reading(
+    def _read_flat(
         self, arrays: Mapping[str, Rows], meanings: Mapping[str, Meaning], is_padded: bool = False
     ) -> list[Reading]:
-        """None for a row of a stack that is all padding."""
+        """Return a list of the one reading of these arrays, or an empty list if all is padding.
+
+        `is_padded` says that the arrays are one episode from a stack of them.
+        """
         arrays, notes = rings.in_time_order(arrays, meanings, is_padded, self._drops_filler)
-        acts = [arrays[key] for key, each in meanings.items() if each.role == "action"]
-        if is_padded and acts and not any(map(length_of, acts)):
+        actions = [arrays[key] for key in names.keys_with_role(meanings, "action")]
+        if is_padded and actions and not any(map(length_of, actions)):
             return []
-        reading = sort_out(arrays, meanings)
+        reading = make_reading(arrays, meanings)
         reading.notes += notes
-        indexes.mark_borders(reading, arrays, meanings)
-        checks.settle_gaps(reading)
+        indexes.mark_boundaries(reading, arrays, meanings)
+        checks.resolve_gaps(reading)
         return [reading]
 
-    def _borders(self, reading: Reading, axis: int | None) -> Boundaries:
+    def _find_boundaries(self, reading: Reading, axis: int | None) -> Boundaries:
+        """Return where the reading's episodes end, and add notes about anything that it lacks."""
         boundaries = episodes.borders_of(reading, self._options)
-        checks.settle_spare_rows(reading, boundaries.last)
-        if self._is_whole and axis != 1 and not boundaries.last.any():
-            checks.note_lack_of_borders(reading)
-        for role in ("observation", "action"):
-            if not any(is_under(name, role) for name in reading.columns):
-                text = f"Files with no {role}. If an array is it, pass --map {role}=NAME"
-                reading.notes.append(Note(text, 1, warning=True))
+        checks.locate_final_rows(reading, boundaries.last)
+        if self._has_one_part and axis != 1 and not boundaries.last.any():
+            checks.note_missing_boundaries(reading, is_one_of_several_environments=axis == 0)
+        checks.note_missing_fields(reading)
         return boundaries
 
     def events(self, stem: str, is_numbered: bool = False) -> Iterator[Event]:
-        """An id is the stem, then the group's label, and a number if there are several."""
+        """Yield the notes and the episodes of the whole file.
+
+        An episode's id is `<stem>/<group>/episode_<number>`. The group is left out if there is
+        none. So is the number if it is the only episode there, unless `is_numbered` is set.
+        """
         numbers: dict[str, Iterator[int]] = defaultdict(itertools.count)
-        streams = itertools.chain(self.streams(), [None])
-        account = None
-        for stream, following in itertools.pairwise(streams):
+        reported_keys = None
+        reported_notes: set[Note] = set()
+        for stream, following in itertools.pairwise(itertools.chain(self.streams(), [None])):
             assert stream is not None
             label, reading, boundaries = stream
             prefix = f"{stem}/{label}" if label else stem
-            is_only = label not in numbers and (following is None or following.label != label)
-            ids = (f"{prefix}/episode_{number}" for number in numbers[label])
-            if is_only and not is_numbered and episodes.is_one_episode(reading, boundaries):
-                ids = (each for each in [prefix])
-            if account is None or account.keys() != reading.account.keys():
-                account = reading.account
+            is_alone = label not in numbers and (following is None or following.label != label)
+            ids: Iterator[str] = (f"{prefix}/episode_{number}" for number in numbers[label])
+            if is_alone and not is_numbered and episodes.is_one_episode(reading, boundaries):
+                ids = iter([prefix])
+            if reported_keys != reading.uses.keys():
+                reported_keys = reading.uses.keys()
                 yield reading.note()
-            yield from reading.notes
+            for note in reading.notes:
+                if note.code in _ONCE_PER_FILE:
+                    if note in reported_notes:
+                        continue
+                    reported_notes.add(note)
+                yield note
             yield from episodes.episodes(reading, boundaries, ids)
+
+
+def _inconsistent_axes_error(part: Part, axis: int) -> MalformedError:
+    """Return the error for a part that lacks the two leading axes that the sample has."""
+    where = f"the group {quoted(part.label)}" if part.label else "one episode"
+    cause = (
+        f"the observations and actions of {where} do not share their first two axes, although "
+        "those elsewhere in the file do"
+    )
+    if axis == 1:
+        remedy = "If the first axis of every array is time, pass --time-axis 0"
+        return MalformedError(cause, remedy, TIME_FIRST)
+    return MalformedError(cause, "Give the arrays the same axes throughout the file")

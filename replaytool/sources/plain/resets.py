@@ -1,7 +1,11 @@
-"""What a loop saved around each ending, as the observations and rewards show it.
+"""Detecting how a training loop recorded its resets, from the rows around each done flag.
 
-A vector environment resets by itself. It then either spends the next row on the reset, or gives
-the next episode's first observation in place of the final one.
+A vector environment resets itself when an episode ends, in one of two ways. With Gymnasium's
+next-step autoreset, the row after the done flag only performs the reset, so it is dropped here.
+With same-step autoreset, the last step's next observation is really the first of the next episode,
+so it is not kept as a final observation. `--option filler=keep` turns both corrections off.
+
+This module also notices done flags that are one row late. `reader` calls `handle_resets`.
 """
 
 from collections.abc import Sequence
@@ -11,116 +15,199 @@ import numpy as np
 
 from replaytool.fields import Array
 from replaytool.sources.base import Note
+from replaytool.sources.containers.quoting import map_option, quoted
 from replaytool.sources.decoders.rows import length_of
 from replaytool.sources.decoders.views import is_numeric, preview
 from replaytool.sources.errors import MalformedError
 from replaytool.sources.plain import evidence
-from replaytool.sources.plain.reading import Reading
+from replaytool.sources.plain.reading import Outcome, Reading
 
-# How many times an ordinary step a reset must move the observation. It has the dtype of the
-# distances, or NumPy 1 would multiply them as float64 and settle ties differently.
-_JUMP = np.float32(3)
-_KEEP = "pass --option filler=keep"
+# A reset must move the observation this many times as far as an ordinary step. It has the dtype of
+# the distances, because otherwise NumPy 1 would multiply in float64 and settle ties differently.
+_JUMP_FACTOR = np.float32(3)
+# The columns of the arrays in `_Around`.
+_BEFORE, _AT, _AFTER = range(3)
 
 
 class _Around(NamedTuple):
-    """Measures with a row for each ending. Columns are the row before, its own, and the next.
+    """Measurements around the done flags.
 
-    `moves` is how far the observation then moves, `breaks` whether the next observation is not
-    that following one, and `restarts` whether that is the very first again. `unpaid` says that
-    a row has no reward though most have one, and `paid` that it has one.
+    Each array but the last has a row for each flag. Its three columns describe the step before the
+    flag, the flagged step, and the step after it.
+
+    Attributes:
+        moves: How far the observation moves from that step to the following one.
+        breaks: Whether the step's next observation differs from the following observation.
+        restarts: Whether the following observation equals the very first one in the file.
+        has_reward: Whether the step's reward is not zero.
+        lacks_usual_reward: Whether its reward is zero, although that of most steps is not.
+        all_moves: How far the observation moves at every step, for comparison.
     """
 
     moves: Array
     breaks: Array
     restarts: Array
-    paid: Array
-    unpaid: Array
-    usual_moves: Array
+    has_reward: Array
+    lacks_usual_reward: Array
+    all_moves: Array
 
 
-def _around(reading: Reading) -> _Around | None:
-    name = evidence.witness(reading.observed)
-    if name is None or reading.spare is not None or reading.unknown is not None:
+def _measure(reading: Reading) -> _Around | None:
+    """Return the measurements for a reading's first rows, or None if they could show nothing."""
+    name = evidence.probe_field(reading.observed)
+    if name is None or reading.has_final_row is not None or reading.next_is_unknown is not None:
         return None
-    observed, following = reading.columns[name], reading.successors.get(name)
-    if not 4 <= reading.length <= length_of(observed) <= reading.length + (following is None):
+    observations = reading.columns[name]
+    next_observations = reading.next_observations.get(name)
+    max_rows = reading.length + 1 if next_observations is None else reading.length
+    if not 4 <= reading.length <= length_of(observations) <= max_rows:
         return None
-    if following is not None and (following.shape != observed.shape or not is_numeric(following)):
+    if next_observations is None:
+        observed = preview(observations)[0][: reading.length]
+        following = None
+    elif next_observations.shape == observations.shape and is_numeric(next_observations):
+        observed, following = preview(observations, next_observations)
+    else:
         return None
-    seen, *after = preview(observed) if following is None else preview(observed, following)
-    seen = seen[: reading.length]
-    ends = np.flatnonzero(_flagged(reading)[1 : len(seen) - 2]) + 1
+    ends = np.flatnonzero(_done_flags(reading)[1 : len(observed) - 2]) + 1
     if not len(ends) or 2 * (np.diff(ends) < 3).sum() >= len(ends):
-        return None
-    moves, rows = evidence.distances(seen[1:], seen[:-1]), np.add.outer(ends, [-1, 0, 1])
-    breaks = evidence.unequal(after[0][:-1], seen[1:]) if after else np.zeros(len(moves), bool)
-    restarts = ~evidence.unequal(seen[1:], np.broadcast_to(seen[:1], seen[1:].shape))
-    paid: Any = np.zeros(len(seen), bool)
-    if (rewards := reading.columns.get("reward")) is not None and is_numeric(rewards):
-        paid = rewards[: len(seen)].reshape(len(seen), -1).any(axis=1)
-    unpaid = ~paid & (paid.mean() > 0.5)
-    return _Around(moves[rows], breaks[rows], restarts[rows], paid[rows], unpaid[rows], moves)
+        return None  # in very short episodes, the rows around one flag overlap those of the next
+    moves = evidence.distances(observed[1:], observed[:-1])
+    if following is None:
+        breaks = np.zeros(len(moves), bool)
+    else:
+        breaks = evidence.unequal(following[:-1], observed[1:])
+    restarts = ~evidence.unequal(observed[1:], np.broadcast_to(observed[:1], observed[1:].shape))
+    has_reward: Any = np.zeros(len(observed), bool)
+    rewards = reading.columns.get("reward")
+    if rewards is not None and is_numeric(rewards):
+        has_reward = rewards[: len(observed)].reshape(len(observed), -1).any(axis=1)
+    lacks_usual_reward = ~has_reward & (has_reward.mean() > 0.5)
+    rows = np.add.outer(ends, [-1, 0, 1])
+    return _Around(
+        moves[rows], breaks[rows], restarts[rows], has_reward[rows], lacks_usual_reward[rows], moves
+    )
 
 
-def _flagged(reading: Reading) -> Array:
+def _done_flags(reading: Reading) -> Array:
     return reading.marked("done", "terminated", "truncated")
 
 
-def settle(readings: Sequence[Reading], is_told: bool, drops_filler: bool) -> None:
-    """One loop wrote all these environments, so one verdict holds. `is_told` trusts the flags."""
-    if not (measured := list(filter(None, map(_around, readings)))):
+def _is_jump(move: Any, *ordinary_moves: Any) -> bool:
+    return bool(move > _JUMP_FACTOR * max(ordinary_moves) > 0)
+
+
+def handle_resets(readings: Sequence[Reading], trusts_flags: bool, drops_filler: bool) -> None:
+    """Detect the autoreset mode, and correct every reading for it.
+
+    The readings are environments that one loop ran side by side, so they are judged together.
+    Flags that seem to mark first steps are an error, unless `trusts_flags` is set because the user
+    chose them. Without `drops_filler`, nothing is corrected.
+    """
+    measurements = [around for around in map(_measure, readings) if around is not None]
+    if not measurements:
         return
-    around, first = _Around(*map(np.concatenate, zip(*measured, strict=True))), readings[0]
-    (before, at, later), usual = np.median(around.moves, 0), np.median(around.usual_moves)
-    has_next, are_several = bool(first.successors), len(around.moves) > 1
-    if around.breaks[:, 1].any():
-        return
-    is_smooth = first.columns[evidence.witness(first.observed) or ""].dtype.kind == "f"
-    jumps_early = is_smooth and are_several and before > _JUMP * max(at, later, usual) > 0
-    restarts_early = (
-        are_several and around.restarts[:, 0].all() and not around.restarts[:, 1:].all(0).any()
-    )
-    if not is_told and (around.breaks[:, 0].all() if has_next else jumps_early or restarts_early):
-        key = next(key for key, to in first.account.items() if to.endswith(" flags"))
-        raise MalformedError(
-            f"the observations start afresh on the rows that {key!r} marks, and not after them",
-            f"If it marks first rows, pass --map is_first={key}, and otherwise --map done={key}",
-            ["--map", f"is_first={key}"],
-        )
+    around = _Around(*map(np.concatenate, zip(*measurements, strict=True)))
+    if around.breaks[:, _AT].any():
+        return  # the next observation at a flag is a real final observation, as it should be
+    first = readings[0]
+    move_before, move_at, move_after = np.median(around.moves, 0)
+    usual_move = np.median(around.all_moves)
+    has_next = bool(first.next_observations)
+    has_several_ends = len(around.moves) > 1
+    always_restarts = np.asarray(around.restarts.all(0))
+
+    if has_next:
+        resets_before_flag = bool(around.breaks[:, _BEFORE].all())
+    else:
+        is_float = first.columns[evidence.probe_field(first.observed) or ""].dtype.kind == "f"
+        jumps_before = is_float and _is_jump(move_before, move_at, move_after, usual_move)
+        restarts_before = always_restarts[_BEFORE] and not always_restarts[_AT:].any()
+        resets_before_flag = has_several_ends and (jumps_before or restarts_before)
+    if resets_before_flag and not trusts_flags:
+        raise _late_flags_error(first)
     if not drops_filler:
         return
-    restarts_late = around.restarts[:, 2].all() and not around.restarts[:, 1].all()
-    jumps_late = later > _JUMP * max(at, usual) > 0
-    lacks_pay = around.unpaid[:, 2].all() and later > max(at, usual)
-    is_shown = lacks_pay or ((has_next or are_several) and (jumps_late or restarts_late))
-    if is_shown and not around.paid[:, 2].any():
-        for reading in readings:
-            _drop_resets(reading)
-    elif has_next and (at > _JUMP * max(later, usual) > 0 or around.restarts[:, 1].all()):
-        for reading in readings:
-            reading.unknown = flagged = _flagged(reading)
-            text = "Final observations dropped, as each is the next episode's first. If they are "
-            reading.notes.append(Note(f"{text}real, {_KEEP}", int(flagged.sum()), warning=True))
-    elif has_next and usual > 0:
-        text = "Files whose episodes start on the final observation of the one before"
-        first.notes.append(Note(text, 1, warning=True))
-    elif len(readings) > 1 and are_several and around.unpaid[:, 1].all():
-        text = (
-            "Files whose last steps have no reward, unlike the rest. If their flags are one row "
-            "late, those rows only reset the environment: save the flags with their own step"
-        )
-        first.notes.append(Note(text, 1, warning=True))
 
-
-def _drop_resets(reading: Reading) -> None:
-    flagged = _flagged(reading)
-    idle = np.r_[False, flagged[:-1]] & ~flagged
-    has_last = any(length_of(rows) > reading.length for rows in reading.observed.values())
-    spare = np.r_[idle[1:], has_last]
-    reading.flags["first"] = reading.marked("first") & ~idle
-    reading.drop_idle(idle, spare)
-    text = (
-        f"Rows dropped that only reset the environment, after an ending. If they are steps, {_KEEP}"
+    restarts_after = always_restarts[_AFTER] and not always_restarts[_AT]
+    jumps_after = _is_jump(move_after, move_at, usual_move)
+    lacks_reward_after = around.lacks_usual_reward[:, _AFTER].all()
+    resets_after_flag = (lacks_reward_after and move_after > max(move_at, usual_move)) or (
+        (has_next or has_several_ends) and (jumps_after or restarts_after)
     )
-    reading.notes.append(Note(text, int(idle.sum()), warning=True))
+    if resets_after_flag and not around.has_reward[:, _AFTER].any():
+        for reading in readings:
+            _drop_reset_rows(reading)
+    elif has_next and (_is_jump(move_at, move_after, usual_move) or always_restarts[_AT]):
+        for reading in readings:
+            _drop_final_observations(reading)
+    elif has_next and usual_move > 0:
+        rest = (
+            "episodes that start from the final observation of the episode before. Nothing was "
+            "changed. Check that the flags really mark resets of the environment"
+        )
+        note = Note.counted(
+            "episodes-without-reset", 1, f"file has {rest}", f"files have {rest}", warning=True
+        )
+        first.notes.append(note)
+    elif len(readings) > 1 and has_several_ends and around.lacks_usual_reward[:, _AT].all():
+        rest = (
+            "no reward on the last step of each episode, unlike on most other steps. If the done "
+            "flags were recorded one row late, those rows are only resets, so move the flags one "
+            "row earlier and convert again"
+        )
+        note = Note.counted(
+            "possible-late-flags", 1, f"file has {rest}", f"files have {rest}", warning=True
+        )
+        first.notes.append(note)
+
+
+def _late_flags_error(reading: Reading) -> MalformedError:
+    key = next(
+        key
+        for key, use in reading.uses.items()
+        if use.outcome is Outcome.FLAGS and use.target not in ("first", "last")
+    )
+    return MalformedError(
+        f"{quoted(key)} seems to mark the first step of each episode and not the last, because the "
+        "observations reset just before the rows that it marks",
+        f"If it marks first steps, pass {map_option('is_first', key)}. If it does mark last steps, "
+        f"pass {map_option('done', key)}",
+        ["--map", f"is_first={key}"],
+    )
+
+
+def _drop_reset_rows(reading: Reading) -> None:
+    """Drop the row after each done flag, which next-step autoreset spends on the reset."""
+    done = _done_flags(reading)
+    is_reset = np.r_[False, done[:-1]] & ~done
+    has_extra_row = any(length_of(rows) > reading.length for rows in reading.observed.values())
+    has_final_row = np.r_[is_reset[1:], has_extra_row]
+    reading.flags["first"] = reading.marked("first") & ~is_reset
+    reading.drop_non_steps(is_reset, has_final_row)
+    note = Note.counted(
+        "autoreset-rows",
+        int(is_reset.sum()),
+        "row was dropped because it only resets the environment after an episode. If it is a real "
+        "step, pass --option filler=keep",
+        "rows were dropped because they only reset the environment after an episode. If they are "
+        "real steps, pass --option filler=keep",
+        warning=True,
+    )
+    reading.notes.append(note)
+
+
+def _drop_final_observations(reading: Reading) -> None:
+    """Discard the next observation at each done flag, which same-step autoreset has replaced."""
+    done = _done_flags(reading)
+    reading.next_is_unknown = done
+    note = Note.counted(
+        "autoreset-final-observations",
+        int(done.sum()),
+        "final observation was dropped because it is the first observation of the next episode. "
+        "If it is real, pass --option filler=keep",
+        "final observations were dropped because each is the first observation of the next "
+        "episode. If they are real, pass --option filler=keep",
+        warning=True,
+    )
+    reading.notes.append(note)

@@ -1,4 +1,12 @@
-"""Preallocated arrays and ring buffers: which rows hold steps, and in what order."""
+"""Finding which rows of a preallocated buffer hold steps, and putting them in time order.
+
+Replay buffers are usually allocated at full size, and saved as they are. One that is not yet full
+ends in unused rows. A full ring buffer has wrapped around, so its oldest step is at the write
+position and not at row 0. Stacked episodes of different lengths are padded in a similar way.
+
+Values such as `pos`, `size` and `full` are used if the file has them. Otherwise a tail of blank
+rows is taken for padding. `reader` calls `in_time_order` before it looks for episodes.
+"""
 
 import re
 from collections.abc import Mapping
@@ -7,6 +15,7 @@ import numpy as np
 
 from replaytool.fields import Array
 from replaytool.sources.base import Note
+from replaytool.sources.containers.quoting import quoted
 from replaytool.sources.decoders.rows import Rows, blocks, length_of
 from replaytool.sources.decoders.views import (
     first_rows,
@@ -18,165 +27,251 @@ from replaytool.sources.decoders.views import (
 )
 from replaytool.sources.errors import MalformedError, set_aside
 from replaytool.sources.plain import evidence
-from replaytool.sources.plain.names import STEP_ROLES, Meaning
+from replaytool.sources.plain.names import STEP_ROLES, Meaning, keys_with_role
 
 _MASK = re.compile(r"(attention_|valid_|loss_)?masks?|(is_)?valids?|filled", re.IGNORECASE)
-KEEP = "If they are steps, pass --option filler=keep"
+_KEEP_ROW = "If it is a real step, pass --option filler=keep"
+_KEEP_ROWS = "If they are real steps, pass --option filler=keep"
 
 
 class _Buffer:
-    def __init__(self, arrays: Mapping[str, Rows], meanings: Mapping[str, Meaning]) -> None:
-        self.arrays, self._meanings = arrays, meanings
-        self.steps = [rows for rows in self.having(*STEP_ROLES).values() if rows.shape]
-        self.capacity = min(map(length_of, self.steps), default=0)
+    """Flat arrays that may have unused rows. `capacity` is the length of the shortest step data."""
 
-    def having(self, *roles: str) -> dict[str, Rows]:
-        keys = (key for key, meaning in self._meanings.items() if meaning.role in roles)
+    def __init__(self, arrays: Mapping[str, Rows], meanings: Mapping[str, Meaning]) -> None:
+        self.arrays = arrays
+        self._meanings = meanings
+        self.step_data = [rows for rows in self.with_role(*STEP_ROLES).values() if rows.shape]
+        self.capacity = min(map(length_of, self.step_data), default=0)
+
+    def with_role(self, *roles: str) -> dict[str, Rows]:
+        """Return the readable arrays that have one of these roles, by key."""
+        keys = keys_with_role(self._meanings, *roles)
         return {key: self.arrays[key] for key in keys if not problem_of(self.arrays[key])}
 
-    def stated(self, *roles: str) -> dict[str, int]:
-        """The single whole numbers of these roles."""
-        singles = {k: v for k, v in self.having(*roles).items() if size_of(v) == 1 < self.capacity}
-        values = {key: whole(rows).item() for key, rows in singles.items() if is_numeric(rows)}
+    def integers(self, role: str) -> dict[str, int]:
+        """Return the values of this role that are single non-negative integers, by key."""
+        if self.capacity <= 1:
+            return {}  # a single value may then be a column with one step
+        values = {
+            key: whole(rows).item()
+            for key, rows in self.with_role(role).items()
+            if size_of(rows) == 1 and is_numeric(rows)
+        }
         return {key: int(value) for key, value in values.items() if value >= 0 and value % 1 == 0}
 
-    def is_blank_from(self, row: int) -> bool:
-        """The row itself may hold a final observation."""
-        acts = [rows for rows in self.having("action", "reward", "next").values() if rows.shape]
-        later = slice(row + 1, min(row + 3, self.capacity))
-        is_idle = not acts or evidence.is_blank(acts, slice(row, row + 1)).all()
-        is_idle = is_idle or self.blank(slice(row, row + 1)).all()
-        return bool(is_idle and (later.start == later.stop or self.blank(later).all()))
+    def is_unused_from(self, row: int) -> bool:
+        """Return whether this row and the next two are blank, apart from a final observation."""
+        non_observations = [
+            rows for rows in self.with_role("action", "reward", "next").values() if rows.shape
+        ]
+        this_row = slice(row, row + 1)
+        later_rows = slice(row + 1, min(row + 3, self.capacity))
+        has_no_step = (
+            not non_observations
+            or evidence.is_blank(non_observations, this_row).all()
+            or self.blank(this_row).all()
+        )
+        is_last_row = later_rows.start == later_rows.stop
+        return bool(has_no_step and (is_last_row or self.blank(later_rows).all()))
 
     def blank(self, rows: slice) -> Array:
-        """Which of these rows hold nothing, or an observation that is all NaN."""
-        marks = evidence.is_blank(self.steps, rows)
-        for seen in self.having("observation").values():
-            if seen.dtype.kind == "f" and seen.shape[1:] and len(self.having("observation")) == 1:
-                marks |= np.isnan(seen[rows]).reshape(len(marks), -1).all(1)
-        return marks
+        """Return a mask of those `rows` that hold nothing, or whose only observation is all NaN."""
+        is_blank = evidence.is_blank(self.step_data, rows)
+        observations = list(self.with_role("observation").values())
+        if len(observations) == 1:
+            [observed] = observations
+            if observed.dtype.kind == "f" and observed.shape[1:]:
+                is_blank |= np.isnan(observed[rows]).reshape(len(is_blank), -1).all(1)
+        return is_blank
 
-    def is_seam(self, oldest: int) -> bool | None:
-        """Whether the last row leads to the first better than rows do across this one."""
-        seen, following = (
-            {self._meanings[key].field: rows for key, rows in self.having(role).items()}
-            for role in ("observation", "next")
-        )
-        if (trail := evidence.Trail.of(seen, following)) is None:
+    def has_wrapped(self, oldest: int) -> bool | None:
+        """Return whether the steps start at row `oldest` and wrap around, or None if unclear.
+
+        If they do, the last row leads on to row 0, and there is a jump just before `oldest`.
+        """
+
+        def by_field(role: str) -> dict[str, Rows]:
+            return {self._meanings[key].field: rows for key, rows in self.with_role(role).items()}
+
+        trail = evidence.Trail.of(by_field("observation"), by_field("next"))
+        if trail is None:
             return None
-        wrap, seam = trail.gap(self.capacity - 1, 0), trail.gap(oldest - 1, oldest)
-        if trail.following is not trail.seen and bool(wrap) != bool(seam):
-            return not wrap
-        return True if 3 * wrap < seam else None
+        jump_at_end = trail.distance(self.capacity - 1, 0)
+        jump_at_oldest = trail.distance(oldest - 1, oldest)
+        has_next_observations = trail.following is not trail.observed
+        if has_next_observations and (jump_at_end == 0) != (jump_at_oldest == 0):
+            return jump_at_end == 0
+        return True if 3 * jump_at_end < jump_at_oldest else None
 
-    def cut(self, count: int) -> dict[str, Rows]:
-        """An array with a spare row keeps one."""
-        return {
-            key: first_rows(rows, count + spare) if spare in (0, 1) else rows
-            for key, rows in self.arrays.items()
-            for spare in [length_of(rows) - self.capacity]
-        }
+    def first_steps(self, count: int) -> dict[str, Rows]:
+        """Return the arrays cut to `count` steps. One with a final-observation row keeps one."""
+        result = dict(self.arrays)
+        for key, rows in self.arrays.items():
+            extra_rows = length_of(rows) - self.capacity
+            if extra_rows in (0, 1):
+                result[key] = first_rows(rows, count + extra_rows)
+        return result
 
 
-def with_lengths_for_a_mask(
+def mask_to_lengths(
     arrays: dict[str, Rows], meanings: dict[str, Meaning]
 ) -> tuple[dict[str, Rows], dict[str, Meaning]]:
-    """In a stack of episodes, a mask of the real steps only gives their lengths."""
+    """Replace a mask of the real steps in stacked episodes, if there is one, by their lengths."""
     for key, rows in arrays.items():
-        is_told = key in meanings and meanings[key].is_sure
-        if _MASK.fullmatch(key) and not is_told and is_numeric(rows) and len(rows.shape) == 2:
-            mask = whole(rows)
-            lengths = np.count_nonzero(mask, axis=1)
-            is_prefix = (
-                mask == (np.arange(mask.shape[1], dtype=np.int64) < lengths[:, None])
-            ).all()
-            # With no more than one zero in a row, it may as well be `1 - done`.
-            if is_prefix and lengths.min() < mask.shape[1] - 1:
-                return arrays | {key: lengths}, meanings | {key: Meaning("lengths", is_sure=False)}
+        has_other_meaning = key in meanings and meanings[key].is_sure
+        may_be_mask = _MASK.fullmatch(key) and is_numeric(rows) and len(rows.shape) == 2
+        if has_other_meaning or not may_be_mask:
+            continue
+        mask = whole(rows)
+        width = mask.shape[1]
+        lengths = np.count_nonzero(mask, axis=1)
+        is_ones_then_zeros = (mask == (np.arange(width, dtype=np.int64) < lengths[:, None])).all()
+        # With no more than one zero in each row, it may as well be `1 - done`.
+        if is_ones_then_zeros and lengths.min() < width - 1:
+            return arrays | {key: lengths}, meanings | {key: Meaning("lengths", is_sure=False)}
     return arrays, meanings
 
 
 def in_time_order(
     arrays: Mapping[str, Rows], meanings: Mapping[str, Meaning], is_padded: bool, drops_filler: bool
 ) -> tuple[Mapping[str, Rows], list[Note]]:
-    """The rows that are in use. With `is_padded`, they are one episode of a stack of them."""
+    """Return the rows that are in use, oldest first, with notes on what was dropped or moved.
+
+    `is_padded` says that the arrays are one episode from a stack of them. Without `drops_filler`,
+    rows are dropped only if a stored size excludes them and they are also blank.
+    """
     buffer = _Buffer(arrays, meanings)
     capacity = buffer.capacity
-    positions, sizes = buffer.stated("position"), buffer.stated("size")
-    fulls = set(buffer.stated("full").values())
-    lengths = buffer.stated("lengths") if is_padded else {}
+    positions = buffer.integers("position")
+    sizes = buffer.integers("size")
+    full_flags = set(buffer.integers("full").values())
+    lengths = buffer.integers("lengths") if is_padded else {}
+
+    # A buffer that is not full says how many rows are in use. Names such as `size` and `index` are
+    # common, so blank rows or a second value must confirm it.
     for key, count in (lengths | sizes | positions).items():
-        is_agreed = (
-            key in lengths or 0 in fulls or count in {*sizes.values()} & {*positions.values()}
-        )
-        if count >= capacity or 1 in fulls:
+        if count >= capacity or 1 in full_flags:
             continue
-        if (is_blank := buffer.is_blank_from(count)) or (is_agreed and drops_filler):
+        is_confirmed = (
+            key in lengths
+            or 0 in full_flags
+            or (count in sizes.values() and count in positions.values())
+        )
+        is_blank = buffer.is_unused_from(count)
+        if is_blank or (is_confirmed and drops_filler):
             if not count and not is_padded:
                 raise MalformedError(
-                    f"holds no steps, as its {key!r} is 0", "Save it when it has some"
+                    f"the buffer holds no steps, because {quoted(key)} is 0",
+                    "Remove the file from the source, or save the buffer after it has been filled",
                 )
-            is_sure = is_blank or key in lengths
-            text = f"Unused rows dropped, past {key!r}" + f". {KEEP}" * (not is_sure)
-            return buffer.cut(count), [Note(text, capacity - count, warning=not is_sure)]
-    is_full = 1 in fulls or capacity in sizes.values()
+            note = _unused_rows_note(key, capacity - count, is_sure=is_blank or key in lengths)
+            return buffer.first_steps(count), [note]
+
+    is_full = 1 in full_flags or capacity in sizes.values()
     for key, position in positions.items():
-        if not (oldest := position % capacity):
+        oldest = position % capacity
+        if not oldest:
             continue
-        is_seam = buffer.is_seam(oldest)
-        if is_seam or (is_full and is_seam is None):
-            return _rolled(buffer, key, oldest)
-        if is_seam is None:
-            text = f"Rows were kept in their order. If {key!r} is where a full ring writes next, "
-            return arrays, [Note(f"{text}save it again with full=True", warning=True)]
-    if drops_filler and (count := _filled(buffer, is_padded)) < capacity:
-        text = f"Rows dropped as padding, after the last that holds anything new. {KEEP}"
-        return buffer.cut(count), [Note(text, capacity - count, warning=True)]
+        has_wrapped = buffer.has_wrapped(oldest)
+        if has_wrapped or (is_full and has_wrapped is None):
+            return _unroll(buffer, key, oldest)
+        if has_wrapped is None:
+            text = (
+                f"The rows were kept in their saved order, although {quoted(key)} may be the write "
+                "position of a full ring buffer. If it is, add the value full=True to the file and "
+                "convert again"
+            )
+            return arrays, [Note(text, warning=True, code="possible-ring-buffer")]
+
+    count = _count_rows_before_padding(buffer, is_padded) if drops_filler else capacity
+    if count < capacity:
+        note = Note.counted(
+            "padding-rows",
+            capacity - count,
+            "row was dropped from the end of the arrays because it looks like padding. "
+            f"{_KEEP_ROW}",
+            "rows were dropped from the end of the arrays because they look like padding. "
+            f"{_KEEP_ROWS}",
+            warning=True,
+        )
+        return buffer.first_steps(count), [note]
     return arrays, []
 
 
-def _rolled(buffer: _Buffer, key: str, oldest: int) -> tuple[dict[str, Rows], list[Note]]:
-    if any(length_of(rows) != buffer.capacity for rows in buffer.steps):
-        cause = f"is a ring by its {key!r}, and its arrays differ in length"
-        raise set_aside(key, cause, "Save them at one length")
+def _unused_rows_note(key: str, count: int, is_sure: bool) -> Note:
+    singular = f"row was dropped because {quoted(key)} shows that it is unused"
+    plural = f"rows were dropped because {quoted(key)} shows that they are unused"
+    if not is_sure:
+        singular += f". {_KEEP_ROW}"
+        plural += f". {_KEEP_ROWS}"
+    return Note.counted("unused-rows", count, singular, plural, warning=not is_sure)
+
+
+def _unroll(buffer: _Buffer, position_key: str, oldest: int) -> tuple[dict[str, Rows], list[Note]]:
+    """Return the arrays of a full ring buffer, rotated so that row `oldest` comes first."""
+    if any(length_of(rows) != buffer.capacity for rows in buffer.step_data):
+        cause = (
+            f"{quoted(position_key)} suggests a ring buffer that has wrapped around, but the "
+            "arrays differ in length, so they cannot be put in time order"
+        )
+        raise set_aside(position_key, cause, "Give the arrays the same length")
     order = np.roll(np.arange(buffer.capacity, dtype=np.int64), -oldest)
-    rolled = {
+    rotated = {
         key: picked(rows, order) if length_of(rows) == buffer.capacity else rows
         for key, rows in buffer.arrays.items()
     }
-    text = f"Ring buffers put in time order by {key!r}; their first episode may lack its start"
-    return rolled, [Note(text, 1)]
+    rest = (
+        f"put in time order by {quoted(position_key)}. The start of the oldest episode may have "
+        "been overwritten"
+    )
+    note = Note.counted(
+        "ring-buffer-reordered",
+        1,
+        f"file holds a ring buffer, which was {rest}",
+        f"files hold ring buffers, which were {rest}",
+    )
+    return rotated, [note]
 
 
-def _filled(buffer: _Buffer, is_padded: bool) -> int:
-    """How many rows come before a tail of zeros, or of an ending that stays set."""
+def _count_rows_before_padding(buffer: _Buffer, is_padded: bool) -> int:
+    """Return how many rows come before the padding, or the capacity if there seems to be none.
+
+    Padding is a tail of blank rows. In a stacked episode, it may be a done flag that stays set.
+    """
     capacity = buffer.capacity
-    endings = [
+    flag_columns = [
         whole(rows).reshape(-1) != 0
-        for rows in buffer.having("done", "terminated", "truncated").values()
+        for rows in buffer.with_role("done", "terminated", "truncated").values()
         if is_numeric(rows) and size_of(rows) == length_of(rows) == capacity
     ]
-    ended = np.logical_or.reduce([np.zeros(capacity, bool), *endings])
-    seen = [rows for rows in buffer.having("observation").values() if rows.shape]
-    if is_padded and ended.any():
-        first = int(ended.argmax())
-        later = slice(first + 2, capacity)  # the row between may hold a final observation
-        is_idle = bool(seen) and first + 2 < capacity and evidence.is_blank(seen, later).all()
-        if is_idle or ended[first:].all():
-            return first + 1
-    last = slice(capacity - 1, capacity)
-    if not seen or not capacity or not buffer.blank(last)[0]:
+    done = np.logical_or.reduce([np.zeros(capacity, bool), *flag_columns])
+    observations = [rows for rows in buffer.with_role("observation").values() if rows.shape]
+    if is_padded and done.any():
+        end = int(done.argmax())
+        later_rows = slice(end + 2, capacity)  # the row between may hold a final observation
+        is_blank_later = (
+            bool(observations)
+            and end + 2 < capacity
+            and evidence.is_blank(observations, later_rows).all()
+        )
+        if is_blank_later or done[end:].all():
+            return end + 1
+    if not observations or not capacity or not buffer.blank(slice(capacity - 1, capacity))[0]:
         return capacity
+
     count = 0
-    for rows in blocks(buffer.having(*STEP_ROLES), 0, capacity):
+    for rows in blocks(buffer.with_role(*STEP_ROLES), 0, capacity):
         used = np.flatnonzero(~buffer.blank(rows))
-        count = rows.start + int(used[-1]) + 1 if len(used) else count
-    # With a spare row for each array of observations, the last that is filled is the final one.
-    has_spare = all(length_of(rows) > capacity for rows in seen)
-    if has_spare and count > 1 and buffer.is_blank_from(count - 1) and not ended[count - 1]:
+        if len(used):
+            count = rows.start + int(used[-1]) + 1
+    # If the observations have an extra row, the last one that is filled may be the final one.
+    has_final_row = all(length_of(rows) > capacity for rows in observations)
+    if has_final_row and count > 1 and buffer.is_unused_from(count - 1) and not done[count - 1]:
         count -= 1
-    is_rich = sum(size_of(rows) // length_of(rows) for rows in seen) > 1
-    is_plain = count > 0 and (ended[count - 1] or capacity - count > 1) and not ended[count:].any()
-    return (
-        count if is_plain and (is_rich or is_padded or capacity - count > count / 4) else capacity
+    looks_like_padding = (
+        count > 0 and (done[count - 1] or capacity - count > 1) and not done[count:].any()
     )
+    # An observation that is a single number may really be zero, so its blank tail must be long.
+    has_several_features = sum(size_of(rows) // length_of(rows) for rows in observations) > 1
+    is_convincing = has_several_features or is_padded or capacity - count > count / 4
+    return count if looks_like_padding and is_convincing else capacity
