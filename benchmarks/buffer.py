@@ -126,7 +126,7 @@ def race(
                 began = time.perf_counter()
                 deque(itertools.starmap(add, some), maxlen=0)
                 spent[name] += (time.perf_counter() - began) / capacity * lap
-    told(
+    report_ratio(
         f"{label}: `add`, times Stable-Baselines3's time",
         spent,
         "Stable-Baselines3",
@@ -158,17 +158,21 @@ def race(
             "MushroomRL": lambda: memories["MushroomRL"].get(size),
         }
     )
-    told(f"{label}: `sample`, times Stable-Baselines3's time", times, "Stable-Baselines3", 2.5)
+    report_ratio(
+        f"{label}: `sample`, times Stable-Baselines3's time", times, "Stable-Baselines3", 2.5
+    )
     times = seconds_per_call(
         {
             "ours": lambda: draw_and_update(memories["our prioritised"]),
             "MushroomRL": lambda: draw_and_update(memories["prioritised"]),
         }
     )
-    told(f"{label}: prioritised draw and update, times MushroomRL's time", times, "MushroomRL", 1)
+    report_ratio(
+        f"{label}: prioritised draw and update, times MushroomRL's time", times, "MushroomRL", 1
+    )
 
 
-def told(what: str, times: dict[str, float], rival: str, most: float | None) -> None:
+def report_ratio(what: str, times: dict[str, float], rival: str, most: float | None) -> None:
     detail = ", ".join(f"{name} {seconds * 1e6:,.0f} µs" for name, seconds in times.items())
     report(what, times["ours"] / times[rival], most=most, detail=detail)
 

@@ -221,4 +221,6 @@ def run(folder: Path) -> None:
     record_atari(folder / "atari.zarr")
     convert(folder / "atari.zarr", path, codec="zstd", overwrite=True)
     stacks = open_store(path).sequences(4, fields=["observation", "next_observation"])
-    zstd(path, "observation", "Atari stacks with next observations", 5, stacks.batches(32, **endless))
+    zstd(
+        path, "observation", "Atari stacks with next observations", 5, stacks.batches(32, **endless)
+    )

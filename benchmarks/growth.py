@@ -30,7 +30,7 @@ def npz_files(folder: Path, count: int) -> None:
 
 
 def stores(folder: Path, count: int) -> None:
-    """All have the same id, so each must be told from all before it."""
+    """All have the same id, so each must be distinguished from all earlier ones."""
     for number in range(count):
         with create_store(folder / f"{number}.zarr") as writer:
             writer.add_episode(steps(number))

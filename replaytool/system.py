@@ -39,7 +39,7 @@ def address_of(memory: Any) -> int:
 
 def check_free(path: Path) -> None:
     """Raise PermissionError if an open file at or under `path` blocks replacing or removing it."""
-    if open_path := held_file(path):
+    if open_path := file_in_use(path):
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(open_path))
 
 
@@ -139,7 +139,7 @@ if sys.platform != "win32":
         finally:
             os.close(fd)
 
-    def held_file(path: Path) -> Path | None:
+    def file_in_use(path: Path) -> Path | None:
         """Return an open file at or under `path` that cannot be replaced or removed, or None.
 
         Only Windows has such files.
@@ -147,7 +147,7 @@ if sys.platform != "win32":
         return None
 
     def may_be_in_use(error: OSError) -> bool:
-        """Return whether an error may come from a use of the path that `held_file` cannot see."""
+        """Return whether an error may come from a use of the path that `file_in_use` cannot see."""
         return False
 
     def is_too_long(path: object) -> bool:
@@ -191,7 +191,7 @@ if sys.platform != "win32":
             mapped.append((span, offset))
         return mapped
 
-    def give_back(span: mmap.mmap) -> None:
+    def release_pages(span: mmap.mmap) -> None:
         """Drop a map's pages from the process's resident memory. They reload when next read."""
         span.madvise(mmap.MADV_DONTNEED)
 
@@ -328,7 +328,7 @@ else:
     def sync_folder(folder: Path) -> None:
         """Do nothing: Python cannot open a folder here, and NTFS journals its renames in order."""
 
-    def held_file(path: Path) -> Path | None:
+    def file_in_use(path: Path) -> Path | None:
         for file in path.rglob("*") if path.is_dir() else [path]:
             handle = _kernel.CreateFileW(str(file), _DELETE, _SHARE_ALL, None, _OPEN_EXISTING, 0, 0)
             if handle != _NO_HANDLE:
@@ -367,7 +367,7 @@ else:
     ) -> list[tuple[mmap.mmap, int]]:
         return [(mmap.mmap(fd, size, access=mmap.ACCESS_READ), 0) for fd, size in files]
 
-    def give_back(span: mmap.mmap) -> None:
+    def release_pages(span: mmap.mmap) -> None:
         """Evict the pages by unlocking them, which works although it reports a failure."""
         _kernel.VirtualUnlock(address_of(span), len(span))
 

@@ -39,7 +39,7 @@ def expected(collections):
 
 @pytest.fixture
 def small_shards(monkeypatch):
-    """Shards of 64 KiB, so that a few hundred steps cross many chunk and shard borders."""
+    """Shards of 64 KiB, so that a few hundred steps cross many chunk and shard boundaries."""
     monkeypatch.setattr(arrays, "CHUNK_BYTES", 4096)
     monkeypatch.setattr(arrays, "SHARD_BYTES", 65536)
 
@@ -51,12 +51,13 @@ def out(tmp_path):
 
 @pytest.fixture
 def converted(tmp_path):
-    """Convert a source, prove the store equal to it, and open the store."""
+    """Convert a source, check that the store holds what was read, and open the store."""
     numbers = itertools.count()
 
     def run(source, **options):
         path = tmp_path / f"converted{next(numbers)}.zarr"
-        convert(source, path, **options)
+        report = convert(source, path, **options)
+        assert len(report.messages) == len(report.notes) + len(report.warnings)
         assert verify(path, source).damage == []
         return open_store(path)
 

@@ -148,12 +148,6 @@ def files_of(folder):
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
 
 
-def notes(store):
-    return "\n".join(
-        line for account in store.conversions for line in account["notes"] + account["warnings"]
-    )
-
-
 def messages(result):
     """Return the messages of a store's history, or of a result such as a `Report`."""
     if isinstance(result, Store):

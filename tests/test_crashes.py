@@ -269,7 +269,7 @@ def test_a_signal_stops_the_run_whatever_becomes_of_its_exception(tmp_path, out,
             def __del__(self):
                 signal.raise_signal({int(number)})
 
-        def disturbed(*arguments, split=episodes.borders_of):
+        def disturbed(*arguments, split=episodes.find_boundaries):
             if "destructor" in {fate!r}:
                 Doomed()
                 return split(*arguments)
@@ -278,7 +278,7 @@ def test_a_signal_stops_the_run_whatever_becomes_of_its_exception(tmp_path, out,
             except KeyboardInterrupt:
                 raise OSError("a callback failed") from None
 
-        episodes.borders_of = disturbed
+        episodes.find_boundaries = disturbed
         signal.signal(signal.SIGINT, signal.default_int_handler)
         result = helpers.cli("convert", *sys.argv[1:], "--skip-bad")
         print(result.exit_code, result.stderr)

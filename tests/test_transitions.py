@@ -462,6 +462,7 @@ def test_a_mix_pads_text_with_zeros_and_warns_if_element_names_differ(folder, tm
     with pytest.warns(ReplayWarning, match="'action'.*'p', 'q'.*'q', 'p'") as caught:
         mix([each.sequences(1) for each in arms])
     assert [warning.message.code for warning in caught] == ["mix-different-element-names"]
+    assert caught[0].filename == __file__
 
 
 def test_a_batch_has_stored_fields_then_next_observations_then_computed_fields(store):

@@ -186,7 +186,7 @@ def remove_all_but(folder: Path, kept: Collection[Path]) -> None:
     On Windows, a file that a reader has open is left for a later call.
     """
     for path in list(folder.iterdir()):
-        if _BUFFER_FILE.fullmatch(path.name) and path not in kept and not system.held_file(path):
+        if _BUFFER_FILE.fullmatch(path.name) and path not in kept and not system.file_in_use(path):
             disk.remove(path)
 
 

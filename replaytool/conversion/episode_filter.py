@@ -117,7 +117,7 @@ class EpisodeFilter:
         encodings = codecs.encodings(schema)
         for reason in codecs.idle(schema).values():
             yield Note(reason, warning=True, code="unused-codec")
-        for name in codecs.passed_over(schema):
+        for name in codecs.images_left_exact(schema):
             yield Note(
                 f"{short_repr(name)} looks like depth or a mask, so it was not stored as JPEG. "
                 f"If it is a camera image, pass --codec {name}=jpeg",
@@ -179,7 +179,7 @@ class EpisodeFilter:
         """Reserve and return the episode's id in the store, or None if it is a duplicate."""
         path, format, _ = self._plan.sources[planned.source]
         file = planned.task.files[0]
-        lookup = self.catalog.place_from(path, file.stem, episode_id, content)
+        lookup = self.catalog.look_up(path, file.stem, episode_id, content)
         if not lookup.is_new:
             self._tally.already_present += 1
             self._unchanged_ids.add(episode_id)

@@ -25,7 +25,7 @@ from replaytool.conversion.estimate import (
     space_problem,
 )
 from replaytool.conversion.jobs import OUTCOME, SpoolJob
-from replaytool.conversion.plan import Plan, PlannedTask, grouped, joint_hash
+from replaytool.conversion.plan import Plan, PlannedTask, group_tasks, joint_hash
 from replaytool.conversion.progress import ProgressTracker
 from replaytool.conversion.report import (
     Estimate,
@@ -100,7 +100,7 @@ class Conversion:
         size = None
         codec_bytes: dict[str, int] = {}
         if not self._tally.complete:
-            groups = list(grouped(self._remaining))
+            groups = list(group_tasks(self._remaining))
             jobs = self._spool_jobs(groups)
             scratch = transaction.scratch if transaction else None
             with start_workers(
@@ -202,7 +202,7 @@ class Conversion:
         manifest = self._transaction.manifest if self._transaction else None
         arrays = manifest.arrays.values() if manifest else []
         rewritten = sum(
-            array.rows % array.shard_rows * array.row_bytes // array.codec.usual_gain
+            array.rows % array.shard_rows * array.row_bytes // array.codec.typical_compression
             for array in arrays
         )
         return max(_round_bytes(workers), _NEW_PER_REWRITTEN * rewritten)

@@ -121,10 +121,10 @@ def make_plan(
     if options.format is not None and options.format not in formats:
         # The format may belong to a plug-in that failed to load, which the notes would say.
         plugin_failures = "".join(f" {note.sentence()}" for note in notes)
+        suggestion = did_you_mean(str(options.format), formats)
+        advice = f"{suggestion} The formats are: {', '.join(formats)}.".lstrip()
         raise ArgumentError(
-            f"There is no format {short_repr(options.format)}. "
-            f"{did_you_mean(str(options.format), formats)} "
-            f"The formats are: {', '.join(formats)}.{plugin_failures}"
+            f"There is no format {short_repr(options.format)}. {advice}{plugin_failures}"
         )
     plan = Plan([], [], notes)
     for number, source in enumerate(sources):
@@ -223,7 +223,7 @@ def check_environments(plan: Plan) -> None:
     )
 
 
-def grouped(tasks: Sequence[PlannedTask]) -> Iterator[list[PlannedTask]]:
+def group_tasks(tasks: Sequence[PlannedTask]) -> Iterator[list[PlannedTask]]:
     """Yield consecutive tasks in groups that are large enough to be worth sending to a worker.
 
     The groups do not depend on the number of workers, so a resumed run can reuse finished jobs.

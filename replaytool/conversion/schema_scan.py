@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from replaytool.conversion.jobs import SpoolJob
-from replaytool.conversion.plan import Plan, grouped
+from replaytool.conversion.plan import Plan, group_tasks
 from replaytool.conversion.request import Request
 from replaytool.conversion.schema_merge import SchemaChanged, SchemaMerger
 from replaytool.conversion.workers import start_workers
@@ -35,7 +35,7 @@ class _ScanJob:
 def scan_schemas(plan: Plan, request: Request, merger: SchemaMerger) -> SchemaMerger:
     """Read every task, and return the merger with the merged schemas that they need."""
     jobs = []
-    for group in grouped(plan.tasks):
+    for group in group_tasks(plan.tasks):
         tasks = [planned.task for planned in group]
         # Bad episodes are left for the conversion itself to report.
         jobs.append(_ScanJob(SpoolJob(tasks, request.options, merger, skip_bad=True)))

@@ -31,14 +31,14 @@ class Codec(ABC):
             itself, so a checksum follows each of its chunks in a shard.
         least_gain: The lowest compression ratio to expect. A shard may hold this many times the
             rows of a raw one.
-        usual_gain: A typical compression ratio, for estimating what it costs to copy a shard.
+        typical_compression: A typical compression ratio, for estimating the cost of a copy.
     """
 
     name: ClassVar[str]
     is_plain: ClassVar[bool] = False
     is_lossy: ClassVar[bool] = False
     least_gain: ClassVar[int] = 1
-    usual_gain: ClassVar[int] = 1
+    typical_compression: ClassVar[int] = 1
 
     def __str__(self) -> str:
         return self.name
@@ -120,7 +120,7 @@ class Jpeg(Codec):
     name = "jpeg"
     is_lossy = True
     least_gain = 4
-    usual_gain = 16
+    typical_compression = 16
 
     def __str__(self) -> str:
         return f"jpeg:{self.quality}" if self.quality else "jpeg"

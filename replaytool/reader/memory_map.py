@@ -92,7 +92,7 @@ class Residency:
             for reference in list(self._charged.values()):
                 charged = reference()
                 if charged is not None:
-                    system.give_back(charged)
+                    system.release_pages(charged)
             self._touched.clear()
         self._touched |= pages
         self._charged[key] = weakref.ref(mapping)

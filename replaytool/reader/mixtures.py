@@ -173,7 +173,8 @@ def _merged_fields(sources: list[Samples]) -> dict[str, Field]:
     for source in sources:
         for field in _stored_fields(source).values():
             by_name.setdefault(field.name, []).append(field)
-    return Fields({name: _merge_field(fields) for name, fields in by_name.items()})
+    # A comprehension is a stack frame only before Python 3.12, which would move the warning's line.
+    return Fields(zip(by_name, map(_merge_field, by_name.values()), strict=True))
 
 
 def _merge_field(fields: list[Field]) -> Field:
@@ -191,7 +192,7 @@ def _merge_field(fields: list[Field]) -> Field:
             f"[{first}] in one, and [{second}] in another. Elements are mixed by position, not by "
             "name, so check that each position means the same in every store."
         )
-        warnings.warn(ReplayWarning(text, code="mix-different-element-names"), stacklevel=6)
+        warnings.warn(ReplayWarning(text, code="mix-different-element-names"), stacklevel=5)
         names = None
     return replace(fields[0], categories=list(categories) or None, names=names)
 

@@ -30,7 +30,7 @@ _CHECK_DISK_EVERY = 8  # how many are skipped between checks of the disk, when n
 PlannedBatch: TypeAlias = tuple[BatchPlan, slice, tuple[int, int, int, tuple[int, ...]]]
 
 _PASS_SAVED_STATE = "Pass the dict that state_dict() returned, unchanged"
-_START_AFRESH = "or skip load_state_dict and choose an epoch to start at with set_epoch"
+_HOW_TO_START_OVER = "or skip load_state_dict and choose an epoch to start at with set_epoch"
 
 
 @dataclass
@@ -254,7 +254,7 @@ def _check_same_options(saved: dict[str, Any], current: dict[str, Any]) -> None:
             raise ArgumentError(
                 "The state was saved from another store or subset, or before episodes were "
                 "appended to this store",
-                remedy=f"Use exactly the episodes that it was saved from, {_START_AFRESH}",
+                remedy=f"Use exactly the episodes that it was saved from, {_HOW_TO_START_OVER}",
             )
         # Weights are saved as a checksum, which would mean nothing to the user.
         if key != "weights" and key in current and key in saved:
@@ -263,5 +263,5 @@ def _check_same_options(saved: dict[str, Any], current: dict[str, Any]) -> None:
             difference = f"a different value of {key}"
         raise ArgumentError(
             f"The state was saved with {difference}",
-            remedy=f"Use the options that it was saved with, {_START_AFRESH}",
+            remedy=f"Use the options that it was saved with, {_HOW_TO_START_OVER}",
         )

@@ -26,12 +26,12 @@ class IdLookup(NamedTuple):
     Attributes:
         id: The id that the episode has in the store, or would get if it were added.
         is_new: Whether the store does not have this episode yet.
-        rivals: The ids that it would have preferred, but which belong to different episodes.
+        conflicting_ids: The ids that it would have preferred, but which other episodes have.
     """
 
     id: str
     is_new: bool
-    rivals: Sequence[str] = ()
+    conflicting_ids: Sequence[str] = ()
 
 
 class Catalog:
@@ -81,7 +81,7 @@ class Catalog:
         is_new = self._digests.get(episode_id) != content
         return IdLookup(episode_id, is_new, [episode_id] if is_new and episode_id in self else ())
 
-    def place_from(self, source: Path, file_id: str, episode_id: str, content: int) -> IdLookup:
+    def look_up(self, source: Path, file_id: str, episode_id: str, content: int) -> IdLookup:
         """Look up a converted episode. If its id is taken, the source's name is put in front."""
         lookup = self._search(source, episode_id, content)
         # A file's only episode has the file's id. If the file later gains episodes, that same
@@ -92,13 +92,15 @@ class Catalog:
             other = self._search(source, alias, content)
             if not other.is_new:
                 return other
-            return lookup._replace(rivals=[*lookup.rivals, *other.rivals])
+            return lookup._replace(
+                conflicting_ids=[*lookup.conflicting_ids, *other.conflicting_ids]
+            )
         return lookup
 
     def has_changed(self, source: Path, lookup: IdLookup) -> bool:
         """Return whether an earlier conversion of this source stored other data under the id."""
-        earlier = self._ids_by_source.get(source) if lookup.rivals else None
-        return earlier is not None and not earlier.isdisjoint(lookup.rivals)
+        earlier = self._ids_by_source.get(source) if lookup.conflicting_ids else None
+        return earlier is not None and not earlier.isdisjoint(lookup.conflicting_ids)
 
     def is_contested(self, source: Path, episode_id: str) -> bool:
         """Return whether an episode's content is needed to tell which id it has in the store."""

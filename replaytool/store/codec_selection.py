@@ -191,7 +191,7 @@ class Codecs:
             and not any(rule.applies_to(name, kind) for name, kind in schema.items())
         }
 
-    def passed_over(self, schema: Schema) -> list[str]:
+    def images_left_exact(self, schema: Schema) -> list[str]:
         """Return the colour images that JPEG skips only because of their names."""
         return [
             name

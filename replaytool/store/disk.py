@@ -39,7 +39,7 @@ def writing(path: Path) -> Iterator[None]:
 def _as_disk_error(path: Path, error: OSError) -> DiskError:
     for name in filter(None, (error.filename2, error.filename)):
         if isinstance(error, PermissionError):
-            open_file = system.held_file(Path(name))
+            open_file = system.file_in_use(Path(name))
             if open_file:
                 return InUseError(f"{open_file}: {_IN_USE}", remedy=_CLOSE_READERS)
         if isinstance(error, FileNotFoundError):

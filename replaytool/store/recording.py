@@ -212,7 +212,7 @@ class Recording:
         finalized = self._spool.finalize(episode, final)
         content = digest(finalized.length, ending, finalized.checksums)
         lookup = self._catalog.place_named(episode_id, content)
-        if lookup.rivals:
+        if lookup.conflicting_ids:
             raise ArgumentError(
                 f"{self.path}: the store already has a different episode with the id "
                 f"{short_repr(episode_id)}. Choose another id, or give none to have one generated."

@@ -14,7 +14,7 @@ from replaytool.errors import ArgumentError, ArgumentTypeError, UnknownNameError
 from replaytool.layout.descriptions import Description
 from replaytool.schema import Schema
 from replaytool.store.spool import metadata_text
-from replaytool.wording import counted, short_repr
+from replaytool.wording import counted, list_some, short_repr
 
 
 def checked_description(
@@ -46,7 +46,10 @@ def check_names(description: Description, schema: Schema) -> None:
     """Raise an error unless each labelled field exists, and has one label for each element."""
     for field, labels in description.names.items():
         if field not in schema:
-            hint = did_you_mean(str(field), schema)
+            hint = (
+                did_you_mean(str(field), schema)
+                or f"The fields are: {list_some(list(schema), 12)}."
+            )
             raise UnknownNameError(
                 f"names has the key {short_repr(field)}, but there is no such field. {hint}"
             )

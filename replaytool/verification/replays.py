@@ -174,10 +174,8 @@ class _EpisodeMatcher:
         if not self._catalog.is_contested(self._part.source, name):
             return name
         content = self._contents[name].popleft() if self._contents.get(name) else 0
-        lookup = self._catalog.place_from(
-            self._part.source, self._task.files[0].stem, name, content
-        )
-        return next(reversed(lookup.rivals), None) if lookup.is_new else lookup.id
+        lookup = self._catalog.look_up(self._part.source, self._task.files[0].stem, name, content)
+        return next(reversed(lookup.conflicting_ids), None) if lookup.is_new else lookup.id
 
     def is_storable(self, name: str) -> bool:
         """Return whether the store's fields could hold the task's episode with this id."""

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from replaytool import interrupts
 from replaytool.arguments import as_path, integer
-from replaytool.conversion.plan import SourceInput, grouped, make_plan, path_of
+from replaytool.conversion.plan import SourceInput, group_tasks, make_plan, path_of
 from replaytool.conversion.request import Sources, sources_of
 from replaytool.conversion.schema_merge import SchemaMerger
 from replaytool.conversion.workers import start_workers
@@ -300,5 +300,5 @@ def _replay_groups(
     schema = tables.manifest.schema
     original = {name: kind for name, kind in schema.items() if name not in tables.added_fields}
     merger = SchemaMerger(plan.optional, options.fields, (original, schema), is_fixed=True)
-    for group in grouped(plan.tasks):
+    for group in group_tasks(plan.tasks):
         yield ReplayGroup(path_of(source), [planned.task for planned in group], options, merger)

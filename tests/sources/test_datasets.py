@@ -66,7 +66,7 @@ def test_every_dataset_matches_what_its_library_reads(datasets, expected, conver
         if "partial" in path:
             options = {"skip_bad": True, "fields": ["observation/state", "action"]}
         store = converted(datasets / path, **options)
-        # antmaze flags every step at the goal as terminal, while the trajectory carries on.
+        # antmaze flags every step at the goal as terminal, while the trajectory continues.
         stated = truth.get("lengths_if_split_on_timeouts_only", truth["lengths_first20"])
         assert (store.num_steps, lengths(store)[:20]) == (truth["transitions"], stated), path
         assert store.num_episodes == (len(stated) if "antmaze" in path else truth["episodes"]), path

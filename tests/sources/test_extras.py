@@ -18,7 +18,7 @@ MODULES = {"pillow": "PIL", "protobuf": "google.protobuf", "stable-baselines3": 
 EXTRAS = {
     extra: {MODULES.get(name, name) for name in (each.split(">=")[0] for each in requirements)}
     for extra, requirements in PROJECT["optional-dependencies"].items()
-    if extra not in ("all", "test", "lint", "benchmark")
+    if extra not in ("all", "test", "lint", "docs", "benchmark")
 }
 
 

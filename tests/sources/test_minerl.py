@@ -109,10 +109,11 @@ def test_every_way_of_giving_the_data(root, tmp_path, converted):
     assert codes(store)["minerl-archived-copies"] == 2
 
 
-def test_a_routine_conversion_prints_no_notes_about_minerl(root, out):
+def test_a_routine_conversion_prints_only_that_frames_were_skipped(root, out):
     report = convert(root, out)
     assert codes(report)["minerl-lead-in-frames"] == 6
-    assert all(note.detail for note in messages(report) if note.code.startswith("minerl-"))
+    printed = [note.code for note in messages(report) if not note.detail]
+    assert [code for code in printed if code.startswith("minerl-")] == ["minerl-lead-in-frames"]
 
 
 def test_a_messy_copy_changes_nothing(root, tmp_path, converted):

@@ -43,12 +43,12 @@ class Boundaries(NamedTuple):
 class Transitions(NamedTuple):
     """A block of consecutive steps, which may span several episodes.
 
-    `successors` has the next observations, keyed by the names of the observation fields. It is
-    empty if the file has none.
+    `next_observations` is keyed by the names of the observation fields. It is empty if the file
+    has none.
     """
 
     fields: Mapping[str, Array]
-    successors: Mapping[str, Array]
+    next_observations: Mapping[str, Array]
     boundaries: Boundaries
 
 

@@ -1,8 +1,8 @@
 """Cutting a `Reading` into episodes, which is the last stage of `reader`.
 
-`borders_of` combines the reading's flags with `--split-on` and `--max-episode-steps` to find the
-episode boundaries. `episodes` then reads the data, and yields it as `Steps` and `End` events. If
-the file has next observations, an episode also ends wherever a step's next observation differs
+`find_boundaries` combines the reading's flags with `--split-on` and `--max-episode-steps` to find
+the episode boundaries. `episodes` then reads the data, and yields it as `Steps` and `End` events.
+If the file has next observations, an episode also ends wherever a step's next observation differs
 from the following step's observation.
 """
 
@@ -20,7 +20,7 @@ from replaytool.sources.naming import distinct
 from replaytool.sources.plain.reading import Reading
 
 
-def borders_of(reading: Reading, options: Options, goal_flags: bool = False) -> Boundaries:
+def find_boundaries(reading: Reading, options: Options, goal_flags: bool = False) -> Boundaries:
     """Return where each episode ends, and whether it was terminated or truncated.
 
     If `--split-on` leaves terminal flags that end no episode, they are added to the reading as the

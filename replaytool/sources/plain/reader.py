@@ -174,7 +174,7 @@ class Reader:
 
     def _find_boundaries(self, reading: Reading, axis: int | None) -> Boundaries:
         """Return where the reading's episodes end, and add notes about anything that it lacks."""
-        boundaries = episodes.borders_of(reading, self._options)
+        boundaries = episodes.find_boundaries(reading, self._options)
         checks.locate_final_rows(reading, boundaries.last)
         if self._has_one_part and axis != 1 and not boundaries.last.any():
             checks.note_missing_boundaries(reading, is_one_of_several_environments=axis == 0)

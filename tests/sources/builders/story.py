@@ -16,7 +16,7 @@ BUILDERS = {}
 
 
 def builds(format, *variants):
-    """List a builder under its format. One that has variants is told which to write."""
+    """Register a builder for a format. A builder with variants gets the one to write."""
 
     def register(build):
         for variant in variants:

@@ -269,7 +269,6 @@ def _steps_with_frames(
         lead_in,
         "video frame from before an episode began was skipped, as in MineRL's own loader",
         "video frames from before the episodes began were skipped, as in MineRL's own loader",
-        detail=True,
     )
 
 

@@ -119,7 +119,7 @@ def _starts_with_a_sample(file: File) -> bool:
 
 
 def _continues_after_absorbing(rows: Sequence[Any]) -> bool:
-    """Return whether the states carry on after the rows whose fifth item is set.
+    """Return whether the states continue after the rows whose fifth item is set.
 
     If they do, that item is not `absorbing` but something else, such as the next action.
     """

@@ -2,7 +2,7 @@
 
 A record is one line of JSON or one row of Parquet. It holds a whole batch, a chunk of an episode,
 or a single transition, and single transitions are gathered into batches here. A record that cannot
-be read gives a `Bad` event that says where it is, and reading carries on after it. The RLlib format
+be read gives a `Bad` event that says where it is, and reading continues after it. The RLlib format
 iterates over one `Records` object for each worker's files.
 """
 
