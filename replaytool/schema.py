@@ -129,3 +129,16 @@ def difference(found: Mapping[str, Any], expected: Mapping[str, Any]) -> str:
     if extra := [short_repr(name) for name in found if name not in expected]:
         clauses.append(f"adds {list_some(extra)}")
     return " and ".join(clauses)
+
+
+def ways_to_match(found: Schema, expected: Schema) -> list[str]:
+    """Return the options of `convert` that could remove these differences, as clauses of advice."""
+    ways = []
+    if found.keys() != expected.keys():
+        ways.append("keep only the shared fields with --fields")
+    pairs = [(kind, expected[name]) for name, kind in found.items() if name in expected]
+    if any(a.shape != b.shape and min(len(a.shape), len(b.shape)) >= 2 for a, b in pairs):
+        ways.append("give images one size with --resize HxW")
+    if any(a.dtype != b.dtype and TEXT not in (a.dtype, b.dtype) for a, b in pairs):
+        ways.append("choose one dtype with --dtype FIELD=DTYPE")
+    return ways

@@ -81,7 +81,7 @@ if sys.platform != "win32":
     STOP_SIGNALS = (signal.SIGTERM,)  # job schedulers send this to pre-empt a job
     # The arguments of `Popen` that keep the terminal's Ctrl-C from reaching the child.
     WITHOUT_CTRL_C: dict[str, Any] = {"start_new_session": True}
-    MORE_OPEN_FILES = "Allow more open files with `ulimit -n`"
+    MORE_OPEN_FILES = "Allow more open files, as with `ulimit -n 4096`"
 
     _MAP_FIXED = 0x10  # the same on Linux, macOS and the BSDs; Python does not export it
     _AT_FDCWD, _RENAME_EXCHANGE = -100, 2

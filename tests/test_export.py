@@ -12,7 +12,7 @@ import pytest
 from helpers import cli, codes, contents, files_of, lengths, message, pictures, values
 from numpy.testing import assert_allclose, assert_array_equal
 
-from replaytool import ReplayError, convert, create_store, export, open_store
+from replaytool import ReplayError, add_field, convert, create_store, export, open_store
 from replaytool.errors import ArgumentError, ExistsError
 
 ENDINGS = [(True, True), (False, True), (True, False), (False, False)]  # terminated, has_final
@@ -147,13 +147,15 @@ def test_the_other_formats_suffix_is_refused(store, tmp_path):
         export(store, tmp_path / "out.parquet", "mlagents")
 
 
-@pytest.mark.parametrize("format", ["rllib", "mlagents"])
-def test_the_advice_for_several_rewards_in_a_step_works(tmp_path, out, format):
+@pytest.mark.parametrize(("format", "suffix"), [("rllib", "parquet"), ("mlagents", "demo")])
+def test_the_advice_for_several_rewards_in_a_step_works(tmp_path, out, format, suffix):
     steps = {"observation": np.ones((4, 2)), "action": np.ones(3), "reward": np.ones((3, 2))}
     with create_store(out) as writer:
         writer.add_episode(steps, terminated=True)
-    with pytest.raises(ReplayError, match=r"'reward'.*\(2,\).*--map info/reward=reward"):
+    with pytest.raises(ReplayError, match=r"'reward'.*\(2,\).*--map reward=info/total"):
         export(out, tmp_path / "exported", format)
-    convert(out, tmp_path / "mapped.zarr", map={"info/reward": "reward"})
-    result = export(tmp_path / "mapped.zarr", tmp_path / "exported", format)
-    assert "export-no-reward" in codes(result)
+    add_field(out, "info/total", lambda episode: episode["reward"].sum(1))
+    convert(out, tmp_path / "mapped.zarr", map={"reward": "info/total", "info/rewards": "reward"})
+    export(tmp_path / "mapped.zarr", tmp_path / f"exported.{suffix}", format)
+    convert(tmp_path / f"exported.{suffix}", tmp_path / "back.zarr")
+    assert open_store(tmp_path / "back.zarr").array("reward").tolist() == [2, 2, 2]

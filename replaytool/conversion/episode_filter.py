@@ -17,7 +17,7 @@ from replaytool.conversion.schema_merge import SchemaShape
 from replaytool.errors import BadReplayError, ReplayError
 from replaytool.layout.codecs import Raw
 from replaytool.layout.manifest import UNFINISHED
-from replaytool.schema import Schema, difference
+from replaytool.schema import Schema, difference, ways_to_match
 from replaytool.sources.base import Note
 from replaytool.store.catalog import Catalog, digest
 from replaytool.store.spooled import Admitted, EpisodeTable
@@ -168,11 +168,12 @@ class EpisodeFilter:
 
     def _mismatch_reason(self, planned: PlannedTask, episode_id: str, schema: Schema) -> str:
         others = "the store's episodes" if self._merger.is_fixed else "the other episodes"
+        expected = self.catalog.schema
+        remedies = ["Convert it into a separate store", *ways_to_match(schema, expected)]
         return (
             f"{planned.task.files[0]}: episode {short_repr(episode_id)} differs from {others}: it "
-            f"{difference(schema, self.catalog.schema)}. All episodes of a store need the same "
-            "fields, shapes and dtypes. Convert it into a separate store, or make the episodes "
-            "agree with --fields, --resize or --dtype."
+            f"{difference(schema, expected)}. All episodes of a store need the same fields, shapes "
+            f"and dtypes. {', or '.join(remedies)}."
         )
 
     def _assign_id(self, planned: PlannedTask, episode_id: str, content: int) -> str | None:

@@ -88,10 +88,12 @@ class SpoolJob:
         skipped = []
         with closing(Spool(folder, self.codecs)) as spool:
             for number, event in self._spool(spool, tick):
-                if isinstance(event, Note):
-                    notes.add(event)
-                else:
+                if isinstance(event, Bad):
                     skipped.append((number, event.reason))
+                elif event.warning and event.code:
+                    notes.add(event._replace(source=self.tasks[number].name))
+                else:
+                    notes.add(event)
             # The set is copied first, because jobs in other threads may be adding to it.
             matched = sorted(self.options.matched.copy())
             outcome = Outcome(spool.seal(), list(notes), skipped, matched)

@@ -51,10 +51,13 @@ class Notes:
 
     def add(self, note: Note) -> None:
         """Add a note, or add its amount to an earlier one. A note that counts 0 is dropped."""
+        earlier = self._by_text.get(note.text)
+        if earlier and earlier.source:
+            note = note._replace(source=earlier.source)
         if note.amount is not None:
             # A format may give NumPy scalars, which cannot be saved as JSON.
             total = int(note.amount)
-            if earlier := self._by_text.get(note.text):
+            if earlier:
                 total += earlier.amount or 0
             note = note._replace(amount=total, warning=bool(note.warning))
         if note.amount != 0:

@@ -31,9 +31,9 @@ def check_single_reward(store: Store, trainer: str) -> None:
         raise ReplayError(
             f"{store.path}: 'reward' has the shape {store.fields['reward'].shape} in each step, "
             f"but {trainer} takes a single number",
-            remedy="Convert the replays again with one reward for each step. To export with "
-            "rewards of 0 instead, convert the store with --map info/reward=reward, "
-            "and export the result",
+            remedy="Add a single reward in Python, as in add_field(path, 'info/total', lambda "
+            "episode: episode['reward'].sum(1)). Then run `replaytool convert STORE NEW --map "
+            "reward=info/total --map info/rewards=reward`, and export NEW",
         )
 
 

@@ -37,6 +37,7 @@ from replaytool.layout.descriptions import Description
 from replaytool.schema import Values
 from replaytool.sources.errors import REFETCH, RefusedError, bad, blaming, explained
 from replaytool.sources.files import File
+from replaytool.wording import short_repr
 
 __all__ = [
     "BLOCK_BYTES", "FLAGS", "MAX_EXPANDED_BYTES", "MAX_RECORD_BYTES", "REFETCH", "SPLIT_RULES",
@@ -230,6 +231,8 @@ class Note(NamedTuple):
         singular: For a note made by `counted`, the text to use when the total is 1.
         detail: Whether `convert` leaves it out of its printed summary. `inspect` and `stats` still
             show it. A note about something that was dropped, shifted or guessed is never a detail.
+        source: For a warning with a code, the name of the first task that gave it.
+            replaytool fills this in.
     """
 
     text: str
@@ -238,6 +241,7 @@ class Note(NamedTuple):
     code: str | None = None
     singular: str | None = None
     detail: bool = False
+    source: str = ""
 
     @classmethod
     def counted(
@@ -265,10 +269,14 @@ class Note(NamedTuple):
     def sentence(self) -> str:
         """Return the note as it is shown to the user."""
         if self.amount is None:
-            return f"{self.text}."
-        if self.singular is None:
-            return f"{self.text}: {self.amount:,}."
-        return f"{self.amount:,} {self.singular if self.amount == 1 else self.text}."
+            text = self.text
+        elif self.singular is None:
+            text = f"{self.text}: {self.amount:,}"
+        else:
+            text = f"{self.amount:,} {self.singular if self.amount == 1 else self.text}"
+        if self.source:
+            text += f". This was first seen in {short_repr(self.source, 120)}"
+        return f"{text}."
 
 
 class Bad(NamedTuple):

@@ -1,7 +1,11 @@
 """Assigning integer codes to the strings in a text field.
 
 A store holds text as integers, together with the list of distinct strings (the categories) that
-they index. Each spool assigns codes of its own, and staging translates those into the store's.
+they index.
+
+Workers convert files independently, so each `Spool` (a worker's temporary file of episodes) keeps a
+`Vocabulary` of its own for each text field. When `Staging` copies the episodes into the store, it
+looks their strings up in the store's `Vocabulary`, and replaces the codes.
 """
 
 from collections.abc import Iterable
@@ -38,7 +42,7 @@ class Vocabulary:
         return codes
 
     def hashes(self) -> Array:
-        """Return the hash of each word, by its code."""
+        """Return the hash of each string, by its code. Checksums of text are built from these."""
         return self._hashes[: len(self.words)]
 
     def _code(self, word: str) -> int:

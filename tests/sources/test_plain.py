@@ -486,3 +486,31 @@ def test_groups_called_episode_and_arrays_saved_by_position(tmp_path, converted,
         file.update({f"run/step_{t}/{key}": np.ones(7) for t in range(3) for key in NAMES[:2]})
     with pytest.raises(BadReplayError, match="a.h5: .*'run/step_0'"):
         convert(path, out)
+
+
+def test_a_warning_names_the_first_file_that_gave_it(saved, out):
+    for name in ("b", "c"):
+        folder = saved(without("action"), f"data/{name}.npz").parent
+    report = convert(folder, out)
+    [warning] = [entry for entry in report.messages if entry.code == "no-actions"]
+    assert warning.count == 2
+    assert "'b.npz'" in warning.text
+
+
+@pytest.mark.parametrize(
+    ("changed", "options"),
+    [
+        ({"action": np.ones((4, 2))}, []),
+        ({"obs": np.ones((4, 9, 9, 3), "u1")}, ["--resize"]),
+        ({"reward": np.ones(4)}, ["--fields"]),
+    ],
+)
+def test_episodes_that_differ_are_offered_only_options_that_could_help(
+    saved, out, changed, options
+):
+    steps = {"obs": np.ones((4, 8, 8, 3), "u1"), "action": np.ones(4)}
+    saved(steps, "data/a.pkl")
+    with pytest.raises(BadReplayError, match="differs from") as caught:
+        convert(saved(steps | changed, "data/b.pkl").parent, out)
+    offered = [name for name in ("--fields", "--resize", "--dtype") if name in str(caught.value)]
+    assert offered == options

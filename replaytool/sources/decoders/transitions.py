@@ -256,10 +256,13 @@ def _one_step_warning(rule: str, terminals: Array, timeouts: Array | None) -> No
         if name != rule and flags is not None and flags.any() and not _count_adjacent(flags)
     ]
     if rule != "none":
-        alternatives.append("--split-on none")
-    text = "Episodes end on consecutive rows, which gave one-step episodes"
+        alternatives.append("--split-on none, which ignores all end flags")
+    text = (
+        "Some episodes are only one step long, because end flags are set on consecutive rows. "
+        "That is right if the environment was reset each time. Otherwise "
+    )
     if alternatives:
-        text += f". If those are not real episodes, pass {' or '.join(alternatives)}"
+        text += f"pass {' or '.join(alternatives)}"
     else:
-        text += ". If those are not real episodes, check the value of --max-episode-steps"
+        text += "check the value of --max-episode-steps"
     return Note(text, warning=True, code="one-step-episodes")

@@ -1,4 +1,4 @@
-"""Finding episode boundaries in arrays that are not done flags, here called indexes.
+"""Finding episode boundaries in ids, counters, offsets and lengths, here called indexes.
 
 Each of these indexes describes two episodes, of three steps and of two:
 
