@@ -141,5 +141,5 @@ def _cast(values: Values, dtype: np.dtype[np.generic], what: str) -> Values:
         cast, changed = cast_and_compare(original, dtype)
     if changed.any():
         cause = f"{what} holds {original[changed][0]}, which {dtype} cannot represent"
-        raise ArgumentError(cause, remedy="Give --dtype a type that can hold this value")
+        raise ArgumentError(cause, remedy="Give --dtype FIELD=DTYPE a type that holds this value")
     return cast

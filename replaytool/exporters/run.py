@@ -99,10 +99,11 @@ def export(
     target = as_path(output).resolve()
     suffix = target.suffix.lower()
     if suffix != exporter.suffix:
-        if any(suffix == other.suffix for other in EXPORTERS.values()):
+        by_suffix = {other.suffix: name for name, other in EXPORTERS.items()}
+        if suffix in by_suffix:
             raise ArgumentError(
                 f"{target}: {format} files end in {exporter.suffix}, not {suffix}",
-                remedy="Change the output's extension, or choose the other format",
+                remedy=f"Change the output's extension, or pass --format {by_suffix[suffix]}",
             )
         target /= f"episodes{exporter.suffix}"
     if target.is_relative_to(store.path):

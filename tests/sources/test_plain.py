@@ -514,3 +514,21 @@ def test_episodes_that_differ_are_offered_only_options_that_could_help(
         convert(saved(steps | changed, "data/b.pkl").parent, out)
     offered = [name for name in ("--fields", "--resize", "--dtype") if name in str(caught.value)]
     assert offered == options
+
+
+def test_the_warning_about_one_step_episodes_is_given_once_and_not_in_a_circle(saved, out):
+    in_runs, once = np.arange(8) < 3, np.arange(8) == 7
+    steps = {"obs": np.ones((8, 2, 3)), "action": np.ones((8, 2))}
+    steps |= {"terminals": np.c_[in_runs, once], "timeouts": np.c_[once, in_runs]}
+    for rule in ("auto", "timeouts"):
+        report = convert(saved(steps), out, time_axis=0, split_on=rule, overwrite=True)
+        [warning] = [entry for entry in report.messages if entry.code == "one-step-episodes"]
+        assert "--split-on terminals" not in warning.text
+
+
+def test_a_tuple_of_columns_may_end_with_a_single_value(saved, converted):
+    store = converted(
+        saved((STEPS["obs"], STEPS["action"], STEPS["reward"], 0.99, True)),
+        map={"observation": 0, "action": 1, "reward": 2},
+    )
+    assert_array_equal(store.array("reward"), STEPS["reward"])

@@ -253,7 +253,7 @@ def _one_step_warning(rule: str, terminals: Array, timeouts: Array | None) -> No
     alternatives = [
         f"--split-on {name}"
         for name, flags in (("timeouts", timeouts), ("terminals", terminals))
-        if name != rule and flags is not None and flags.any() and not _count_adjacent(flags)
+        if rule == "both" and flags is not None and flags.any() and not _count_adjacent(flags)
     ]
     if rule != "none":
         alternatives.append("--split-on none, which ignores all end flags")

@@ -3,7 +3,7 @@
 The file has no groups. Each array's name ends in its episode's number, as in `observations_3`,
 `actions_3`, `rewards_3` and `terminated_3`; member 1 of a Tuple observation is `observations_3_1`.
 This module regroups the arrays by episode, and passes them to the general reader in
-`sources/plain`. Files from d3rlpy 0 and 1 have another layout, which `d4rl.py` reads.
+`sources/plain`. Files from versions 0.x and 1.x have another layout, which `d4rl.py` reads.
 """
 
 import re

@@ -1,11 +1,11 @@
-"""The `d4rl` format: HDF5 files from the D4RL benchmark, and from d3rlpy 0 and 1.
+"""The `d4rl` format: HDF5 files from the D4RL benchmark, and from d3rlpy 0.x and 1.x.
 
 A file has all its episodes end to end in `observations`, `actions` and `rewards`. The flags
 `terminals` and `timeouts` usually mark each episode's last row, but not in every environment, so
 `--split-on` can choose which flags count. If there is a `next_observations`, it supplies the final
 observations.
 
-d3rlpy 0 and 1 use the same names, but mark the last rows with `episode_terminals`. In d3rlpy 0,
+Those versions of d3rlpy use the same names, but mark last rows with `episode_terminals`. In 0.x,
 each reward is also one row late, and each episode's last row only holds its final observation.
 A file that has these names in some other layout goes to the general reader in `sources/plain`.
 """
@@ -133,16 +133,17 @@ def _read_d3rlpy_0(
     if options.max_episode_steps or options.split_on != "auto":
         raise bad(
             file,
-            "the file is read as d3rlpy 0, whose flags mark the rows of final observations, so it "
-            "cannot be split anywhere else",
-            "Leave out --split-on and --max-episode-steps. If the file is not from d3rlpy 0, pass "
-            "--option rewards=in_step",
+            "the file is read as d3rlpy 0.x, whose flags mark the rows of final observations, so "
+            "it cannot be split anywhere else",
+            "Leave out --split-on and --max-episode-steps. If the file is not from that version, "
+            "pass --option rewards=in_step",
         )
     yield from episodes_with_final_rows(file.stem, columns, boundaries, {"reward": 1})
     yield Note(
-        "The data was read as d3rlpy 0, so rewards were moved one row earlier, and each episode's "
-        "last row became its final observation. If it is not from d3rlpy 0, pass "
-        "--option rewards=in_step",
+        "The data was read as d3rlpy 0.x saves it, with a padding reward of 0 at the start of "
+        "every episode. So rewards were moved one row earlier, and each episode's last row became "
+        "its final observation. If each row's reward belongs to that row's action, pass "
+        "--option rewards=in_step, which undoes both changes",
         warning="create_mask" not in settings and not options.switch("rewards"),
         code="d3rlpy-late-rewards",
     )
@@ -222,7 +223,7 @@ def _d3rlpy_boundaries(
 def _has_late_rewards(
     settings: set[str], rewards: Rows, boundaries: Boundaries, options: Options
 ) -> bool:
-    """Return whether the file is from d3rlpy 0. `settings` are the d3rlpy settings that it has."""
+    """Return whether the file is from d3rlpy 0.x. `settings` names its keys that d3rlpy adds."""
     if given := options.switch("rewards"):
         return given == "late"
     if "version" in settings:

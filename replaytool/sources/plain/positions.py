@@ -73,14 +73,14 @@ class _Items:
     def scalars(self, position: int) -> Rows | None:
         """Return the item's array if it has one number for each step, and otherwise None."""
         rows = self.members[position].get("")
-        if rows is None or not is_numeric(rows):
+        if rows is None or not rows.shape or not is_numeric(rows):
             return None
         return rows if math.prod(rows.shape[self.num_leading_axes :]) == 1 else None
 
     def continuity(self, position: int) -> float | None:
         """Return how often the item equals the following step's state, or None if it cannot."""
         states, item = self.members[0], self.members[position]
-        if _shapes(states) != _shapes(item):
+        if _shapes(states) != _shapes(item) or not all(_shapes(item).values()):
             return None
         pairs = [(rows, item[subpath]) for subpath, rows in states.items() if not problem_of(rows)]
         if not pairs or not all(_may_be_next_state(*pair) for pair in pairs):

@@ -39,14 +39,14 @@ OPTIONS: dict[str, tuple[str, ...]] = {"filler": ("drop", "keep")}
 FLAGS = ("split_on", "max_episode_steps", "time_axis")
 _PARTS_SAMPLED = 16
 _SINGLE_STEP_LABEL = re.compile(r"(^|/)(step|t|timestep|frame)[-_ ]?\d+$", re.IGNORECASE)
-# These notes count files, but are made for each part or environment, so repeats are dropped.
+# These notes describe a file, but are made for each part or environment, so repeats are dropped.
 _ONCE_PER_FILE = frozenset(
     {
         "episodes-without-reset",
-        "map-source-missing",
         "no-actions",
         "no-boundaries",
         "no-observations",
+        "one-step-episodes",
         "possible-late-flags",
         "possible-single-step-files",
         "reordered-rows",
@@ -120,13 +120,14 @@ class Reader:
         arrays, meanings = self.labelled()
         axis, axis_notes = Axes(arrays, meanings).time_axis(options.time_axis, self._is_lenient)
         trusts_flags = options.split_on != "auto" or bool(mapped_names(options.map, names.FLAGS))
+        given_notes: set[Note] = set()
         for part in self._parts:
             for readings in self._reading_groups(part, axis):
                 resets.handle_resets(readings, trusts_flags, self._drops_filler)
                 for reading in readings:
-                    reading.notes += [*axis_notes, *self._labels.notes]
-                    axis_notes = []
-                    self._labels.notes = {}
+                    file_notes = [*axis_notes, *self._labels.notes]
+                    reading.notes += [note for note in file_notes if note not in given_notes]
+                    given_notes.update(file_notes)
                     yield Stream(part.label, reading, self._find_boundaries(reading, axis))
 
     def _reading_groups(self, part: Part, axis: int | None) -> Iterator[list[Reading]]:
@@ -189,7 +190,7 @@ class Reader:
         """
         numbers: dict[str, Iterator[int]] = defaultdict(itertools.count)
         reported_keys = None
-        reported_notes: set[Note] = set()
+        reported_codes: set[str | None] = set()
         for stream, following in itertools.pairwise(itertools.chain(self.streams(), [None])):
             assert stream is not None
             label, reading, boundaries = stream
@@ -202,11 +203,9 @@ class Reader:
                 reported_keys = reading.uses.keys()
                 yield reading.note()
             for note in reading.notes:
-                if note.code in _ONCE_PER_FILE:
-                    if note in reported_notes:
-                        continue
-                    reported_notes.add(note)
-                yield note
+                if note.code not in _ONCE_PER_FILE or note.code not in reported_codes:
+                    reported_codes.add(note.code)
+                    yield note
             yield from episodes.episodes(reading, boundaries, ids)
 
 
