@@ -1,8 +1,10 @@
 import itertools
 import json
 import os
+import pickle
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -62,3 +64,19 @@ def converted(tmp_path):
         return open_store(path)
 
     return run
+
+
+@pytest.fixture
+def saved_tree(tmp_path):
+    """Return a function that saves Python data as a pickle, or as npz if the name ends so."""
+
+    def save(tree, name="run.pkl"):
+        path = tmp_path / name
+        path.parent.mkdir(exist_ok=True, parents=True)
+        if path.suffix == ".npz":
+            np.savez(path, **tree)
+        else:
+            path.write_bytes(pickle.dumps(tree))
+        return path
+
+    return save

@@ -7,7 +7,7 @@ import pytest
 from helpers import values
 from numpy.testing import assert_allclose, assert_equal
 
-from replaytool import create_store, load_statistics, open_store, save_statistics
+from replaytool import create_store, load_statistics, normalize, open_store, save_statistics
 from replaytool.errors import ArgumentError
 from replaytool.reader import statistics
 
@@ -93,3 +93,23 @@ def test_saved_statistics_load_with_no_loss(store, tmp_path):
     path.write_text('{"mean": 1}')
     with pytest.raises(ArgumentError, match="statistics.json.*save_statistics"):
         load_statistics(path)
+
+
+@pytest.mark.parametrize("shape", [(8, 8, 3), (3, 8, 8), (8, 8)])
+@pytest.mark.parametrize("fields", [None, ["observation"]])
+def test_a_single_image_is_normalised_as_it_is_in_a_batch(out, shape, fields):
+    frames = np.random.default_rng(0).integers(0, 256, (64, *shape), np.uint8)
+    with create_store(out) as writer:
+        writer.add_episode({"observation": frames, "action": np.ones((64, 2))})
+    statistics = open_store(out).statistics(fields=fields)
+    single = normalize({"observation": frames[5]}, statistics)["observation"]
+    assert single.dtype == np.float32
+    assert np.array_equal(single, normalize({"observation": frames}, statistics)["observation"][5])
+
+
+def test_sequences_of_discrete_actions_are_not_taken_for_an_image(out):
+    actions = np.random.default_rng(0).integers(0, 5, (64, 3), np.uint8)
+    with create_store(out) as writer:
+        writer.add_episode({"observation": np.ones((64, 2)), "action": actions})
+    batch = {"action": actions.reshape(8, 8, 3)}
+    assert normalize(batch, open_store(out).statistics())["action"] is batch["action"]

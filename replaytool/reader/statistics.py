@@ -89,7 +89,7 @@ def normalize(batch: Mapping[str, Array], statistics: Mapping[str, Mapping[str, 
 
     Args:
         batch: A dict of NumPy arrays, such as a batch of sequences or transitions. It is not
-            modified. Its images need a leading axis, for the batch or for time.
+            modified. It may also be a single sample, such as one observation at inference.
         statistics: What `Store.statistics` or `load_statistics` returned.
 
     Returns:
@@ -125,9 +125,7 @@ def normalize(batch: Mapping[str, Array], statistics: Mapping[str, Mapping[str, 
             )
         mean = np.asarray(statistics[name]["mean"])
         std = np.asarray(statistics[name]["std"])
-        # Any other field has at most two more axes than its statistics: batch and time.
-        is_image = values.dtype == np.uint8 and values.ndim - mean.ndim > 2
-        if values.dtype.kind != "f" and not is_image:
+        if values.dtype.kind != "f" and not _is_uint8_image(values, name, statistics):
             continue
         if values.shape[values.ndim - mean.ndim :] != mean.shape:
             if values.shape[-3:-2] != mean.shape:
@@ -143,6 +141,26 @@ def normalize(batch: Mapping[str, Array], statistics: Mapping[str, Mapping[str, 
         scaled = centred / np.where(std > _MIN_STD, std, 1).astype(dtype)
         result[key] = scaled.astype(np.float32, copy=False)
     return result
+
+
+def _is_uint8_image(values: Array, name: str, statistics: Mapping[str, Mapping[str, Any]]) -> bool:
+    """Return whether an array holds one or more uint8 images of the field `name`."""
+    shape = np.shape(statistics[name]["mean"])
+    extra_axes = values.ndim - len(shape)
+    if values.dtype != np.uint8 or extra_axes < 2:
+        return False
+    if extra_axes > 2:
+        return True
+    # The two extra axes are either height and width, or batch and time. The statistics of an image
+    # count its pixels, where those of other fields count steps.
+    axes = image_axes(values.shape, values.dtype)
+    count = statistics[name].get("count")
+    if axes is None or not count:
+        return False
+    num_steps, remainder = divmod(count, values.shape[axes[0]] * values.shape[axes[1]])
+    counts = {other.get("count") for other in statistics.values()}
+    has_only_images = all(np.shape(other["mean"]) == shape for other in statistics.values())
+    return not remainder and (num_steps in counts or has_only_images)
 
 
 def _statistics_names(batch: Mapping[str, Array], statistics: Mapping[str, Any]) -> dict[str, str]:

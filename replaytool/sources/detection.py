@@ -5,7 +5,6 @@ read. One source must be in one format, so it is an error if several formats cla
 if none claims any. Planning a conversion starts here.
 """
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,6 +12,7 @@ from pathlib import Path
 from replaytool import interrupts, system
 from replaytool.errors import ReaderError, ReplayError
 from replaytool.sources.base import Format, Note, Options, Task
+from replaytool.sources.containers import CONTAINERS, CSV, JSON
 from replaytool.sources.errors import reader_failed, shortened
 from replaytool.sources.files import File
 from replaytool.sources.plain.outline import outlines
@@ -21,9 +21,11 @@ from replaytool.version_errors import is_version_error
 from replaytool.wording import list_some
 
 # Files that might be replays, so that ignoring one deserves a warning.
-_DATA_FILE = re.compile(
-    r".*\.(np[yz]|hdf5|h5|parquet|arrow|mp4|demo|msh|pkl|pickle|jsonl|t?gz|bz2|xz|zst|zip|tar)",
-    re.I,
+# CSV and JSON files are not among them, because most are logs and settings.
+_DATA_SUFFIXES = (
+    *(suffix for each in CONTAINERS if each not in (CSV, JSON) for suffix in each.suffixes),
+    *(".mp4", ".demo", ".msh", ".jsonl", ".ndjson"),
+    *(".gz", ".tgz", ".bz2", ".xz", ".zst", ".zip", ".tar"),
 )
 _MAX_OUTLINES = 3  # how many files are described when no format recognises any
 _UNKNOWN = Format("unknown", lambda files, options: ())
@@ -84,7 +86,7 @@ def detect(
     chosen.tasks += [task for other in found if other is not chosen for task in other.tasks]
     chosen.tasks += listing.broken
     chosen.notes += notes
-    if ignored := [file for file in unclaimed if _DATA_FILE.fullmatch(file.location.name)]:
+    if ignored := [file for file in unclaimed if file.suffix in _DATA_SUFFIXES]:
         chosen.notes.append(_ignored_files_note(ignored, chosen.format))
     return chosen
 

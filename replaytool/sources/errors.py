@@ -49,6 +49,7 @@ _MACHINE_LIMITS = {
     errno.EIO: "Check the disk",
     errno.ESTALE: "Check the network file system",
 }
+_NETWORK_ERRORS = {errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH, errno.ENOTCONN}
 # Any exception from these packages is about the bytes that they were given.
 _PARSERS = {"PIL", "av", "h5py", "json", "lz4", "msgpack", "numcodecs", "pyarrow", "zipfile"}
 _HDF5_DAMAGE = re.compile("truncated file|checksum|filter returned failure")
@@ -184,6 +185,10 @@ def explained(file: File, error: Exception, where: str = "") -> BadReplayError:
     if isinstance(error, OSError) and (remedy := _MACHINE_LIMITS.get(error.errno or 0)):
         cause = f"{file}: the file cannot be read ({error.strerror})"
         raise DiskError(cause, remedy=remedy) from error
+    has_network_errno = isinstance(error, OSError) and error.errno in _NETWORK_ERRORS
+    if has_network_errno or isinstance(error, TimeoutError | ConnectionError):
+        cause = f"{file}: the file cannot be read ({_one_line(error)})"
+        raise DiskError(cause, remedy="Check the network, and run the command again") from error
     location = f"{file}{where}"
     if library := library_older_than_file(error):
         raise MissingExtraError(

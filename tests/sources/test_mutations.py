@@ -125,7 +125,7 @@ RING = {name: np.ones((6, 2)) for name in ("actions", "rewards", "dones", "timeo
 RING |= dict.fromkeys(["observations", "next_observations"], np.ones((6, 2, 3)))
 INTACT_FILES = {
     "plain.npz": STEPS | {"next_obs": PAIRS + 1, "timeouts": LAST, "episode_ends": [6], "seed": 1},
-    "ogbench.npz": {"observations": PAIRS, "actions": T, "terminals": LAST},
+    "ogbench-v0.npz": {"observations": PAIRS, "actions": T, "terminals": LAST},
     "expert.npz": {"obs": PAIRS, "actions": T, "rewards": T}
     | {"episode_starts": T == 0, "episode_returns": [15.0]},
     "ring.npz": RING | {"pos": 2, "full": True},

@@ -377,7 +377,7 @@ def test_dreamers_latents_are_no_observations(saved, converted):
 
 
 def test_a_cut_off_file_among_ogbenchs_is_named(saved, tmp_path, out):
-    whole = saved("a", observations=SEEN[:6], actions=ACTS, terminals=THIRD | LAST)
+    whole = saved("a-v0", observations=SEEN[:6], actions=ACTS, terminals=THIRD | LAST)
     (tmp_path / "a-val.npz").write_bytes(whole.read_bytes()[:200])
     with pytest.raises(ReplayError, match="a-val.npz: .*cut off"):
         convert(tmp_path, out)

@@ -22,19 +22,6 @@ EPISODES = walks([6, 9, 7], 0)
 STEPS = flat(NAMES, EPISODES)
 
 
-@pytest.fixture
-def saved(tmp_path):
-    def save(tree, name="run.pkl"):
-        (path := tmp_path / name).parent.mkdir(exist_ok=True, parents=True)
-        if path.suffix == ".npz":
-            np.savez(path, **tree)
-        else:
-            path.write_bytes(pickle.dumps(tree))
-        return path
-
-    return save
-
-
 def without(*keys):
     return {key: rows for key, rows in STEPS.items() if key not in keys}
 
@@ -80,83 +67,83 @@ def test_names(keys, fields):
         {"masks": 1 - STEPS["done"]},
     ],
 )
-def test_each_kind_of_boundary_splits_the_episodes(saved, converted, boundaries):
-    assert lengths(converted(saved(without("done", "next_obs") | boundaries))) == [6, 9, 7]
+def test_each_kind_of_boundary_splits_the_episodes(saved_tree, converted, boundaries):
+    assert lengths(converted(saved_tree(without("done", "next_obs") | boundaries))) == [6, 9, 7]
 
 
-def test_flags_on_first_rows_conflict_with_the_observations(saved, converted, out):
-    path = saved(without("next_obs") | {"done": np.roll(STEPS["done"], 1)})
+def test_flags_on_first_rows_conflict_with_the_observations(saved_tree, converted, out):
+    path = saved_tree(without("next_obs") | {"done": np.roll(STEPS["done"], 1)})
     with pytest.raises(ReplayError, match="--map is_first=done"):
         convert(path, out)
     assert lengths(converted(path, map={"is_first": "done"})) == [6, 9, 7]
 
 
-def test_a_file_with_no_boundaries_gets_a_note(saved, converted):
+def test_a_file_with_no_boundaries_gets_a_note(saved_tree, converted):
     seen, actions, *_ = joined(walks([40, 40], 1))
-    path = saved({"s": seen, "a": actions})
+    path = saved_tree({"s": seen, "a": actions})
     assert warnings(converted(path)) == {"no-boundaries"}  # because the observations jump
     assert lengths(converted(path, max_episode_steps=40)) == [40, 40]
-    smooth = converted(saved({"s": seen[:40], "a": actions[:40]}))
+    smooth = converted(saved_tree({"s": seen[:40], "a": actions[:40]}))
     assert codes(smooth)["no-boundaries"] == 1 and not warnings(smooth)
 
 
-def test_the_note_about_boundaries_starts_with_the_number_of_files(saved, converted):
+def test_the_note_about_boundaries_starts_with_the_number_of_files(saved_tree, converted):
     for number, episode in enumerate(EPISODES):
-        path = saved(named(NAMES[:3], episode[:3]), f"runs/{number}.pkl")
+        path = saved_tree(named(NAMES[:3], episode[:3]), f"runs/{number}.pkl")
     text = message(converted(path.parent), "no-boundaries")
     assert text.startswith("3 files ") and "--max-episode-steps" in text
 
 
-def test_a_note_about_a_file_counts_it_once_however_many_episodes_it_has(saved, converted):
-    store = converted(saved([{"obs": episode[0]} for episode in EPISODES]), format="pickle")
+def test_a_note_about_a_file_counts_it_once_however_many_episodes_it_has(saved_tree, converted):
+    store = converted(saved_tree([{"obs": episode[0]} for episode in EPISODES]), format="pickle")
     assert lengths(store) == [6, 9, 7] and codes(store)["no-actions"] == 1
 
 
-def test_many_long_keys_give_a_short_note_that_still_lists_the_step_data(saved, converted):
+def test_many_long_keys_give_a_short_note_that_still_lists_the_step_data(saved_tree, converted):
     settings = {f"a_setting_{'x' * 300}_{number}y": number for number in range(500)}
-    text = message(converted(saved(settings | STEPS | {"z": np.ones(999)})), "key-meanings")
+    text = message(converted(saved_tree(settings | STEPS | {"z": np.ones(999)})), "key-meanings")
     assert len(text) < 1500 and "494 more" in text
     assert all(f"{key} -> " in text for key in [*STEPS, "z"])
 
 
-def test_an_error_lists_only_some_of_many_long_keys(saved, out):
-    path = saved({f"{'x' * 300}_{number}y": number for number in range(500)})
+def test_an_error_lists_only_some_of_many_long_keys(saved_tree, out):
+    path = saved_tree({f"{'x' * 300}_{number}y": number for number in range(500)})
     with pytest.raises(BadReplayError, match="488 more.*--map observation=") as caught:
         convert(path, out, format="pickle")
     assert len(str(caught.value)) < 1500
 
 
-def test_the_advice_for_two_keys_with_one_meaning_works(saved, converted, out):
-    path = saved(STEPS | {"not_done": 1 - STEPS["done"]})
+def test_the_advice_for_two_keys_with_one_meaning_works(saved_tree, converted, out):
+    path = saved_tree(STEPS | {"not_done": 1 - STEPS["done"]})
     with pytest.raises(BadReplayError, match="'done'.*'not_done'.*--map info/not_done=not_done"):
         convert(path, out)
     assert lengths(converted(path, map={"info/not_done": "not_done"})) == [6, 9, 7]
 
 
-def test_time_axis_1_is_not_suggested_for_arrays_that_lack_that_axis(saved, converted):
-    path = saved(STEPS | {"reward": np.ones((22, 4))})
+def test_time_axis_1_is_not_suggested_for_arrays_that_lack_that_axis(saved_tree, converted):
+    path = saved_tree(STEPS | {"reward": np.ones((22, 4))})
     text = message(converted(path), "several-rewards-per-step")
     assert "--time-axis 0" in text and "--time-axis 1" not in text
     assert not warnings(converted(path, time_axis=0))
     assert not warnings(converted(path, map={"reward": "reward[0]"}))
 
 
-def test_time_axis_0_is_not_suggested_to_someone_who_passed_it(saved, out):
+def test_time_axis_0_is_not_suggested_to_someone_who_passed_it(saved_tree, out):
     groups = {"run_0": stacked(NAMES, walks([5] * 30, 0)), "run_1": STEPS | {"obs": np.ones(22)}}
     with pytest.raises(BadReplayError, match="run.pkl: .*'run_1'") as caught:
-        convert(saved(groups), out, time_axis=0)
+        convert(saved_tree(groups), out, time_axis=0)
     assert "--time-axis" not in str(caught.value)
 
 
 @pytest.mark.parametrize(("source", "advice"), [("obs[:9]", r"\[0:3\]"), ("reward[0]", "brackets")])
-def test_the_advice_for_a_bad_slice_depends_on_the_shape(saved, out, source, advice):
+def test_the_advice_for_a_bad_slice_depends_on_the_shape(saved_tree, out, source, advice):
     with pytest.raises(ArgumentError, match=advice):
-        convert(saved(STEPS), out, map={"observation": source})
+        convert(saved_tree(STEPS), out, map={"observation": source})
 
 
-def test_an_outline_describes_each_use_and_can_be_pickled(saved):
+def test_an_outline_describes_each_use_and_can_be_pickled(saved_tree):
     extras = {"episode": np.repeat([0, 1, 2], [6, 9, 7]), "seed": 1}
-    [outline] = inspect(saved(STEPS | extras)).files
+    [outline] = inspect(saved_tree(STEPS | extras)).files
     assert pickle.loads(pickle.dumps(outline)) == outline
     assert {entry.name: entry.meaning for entry in outline.arrays} == {
         "obs": "observation",
@@ -171,11 +158,11 @@ def test_an_outline_describes_each_use_and_can_be_pickled(saved):
 
 @pytest.mark.parametrize("axis", [0, 1])
 @pytest.mark.parametrize("left_out", [(), ("next_obs",), ("next_obs", "done")])
-def test_the_time_axis_is_found(saved, converted, axis, left_out):
+def test_the_time_axis_is_found(saved_tree, converted, axis, left_out):
     episodes = walks([12] * 5, 2)
     arrays = stacked(NAMES, episodes)
     arrays = {k: v.swapaxes(1, axis) for k, v in arrays.items() if k not in (*left_out, "lengths")}
-    store = converted(saved(arrays))
+    store = converted(saved_tree(arrays))
     if axis == 0 and "done" in left_out:  # with no flag for each, they may as well be agents
         assert lengths(store) == [12] and "ambiguous-time-axis" in warnings(store)
         return
@@ -184,30 +171,33 @@ def test_the_time_axis_is_found(saved, converted, axis, left_out):
     assert f"--time-axis {1 - axis}" in message(store, "time-axis")
 
 
-def test_a_slow_position_shows_time_beside_a_flipping_velocity(saved, converted):
+def test_a_slow_position_shows_time_beside_a_flipping_velocity(saved_tree, converted):
     random, t = np.random.default_rng(0), np.arange(30)
     slow = random.normal(size=(20, 1, 2)) * 0.01 + t[:, None] * 0.001
     seen = np.concatenate([slow, random.choice([-1.0, 1.0], (20, 30, 2))], 2)
-    assert lengths(converted(saved({"obs": seen, "actions": seen[..., :1]}, "a.npz"))) == [30] * 20
+    assert (
+        lengths(converted(saved_tree({"obs": seen, "actions": seen[..., :1]}, "a.npz")))
+        == [30] * 20
+    )
 
 
-def test_a_time_axis_that_nothing_shows(saved, converted, out):
+def test_a_time_axis_that_nothing_shows(saved_tree, converted, out):
     noise = np.random.default_rng(0).normal(size=(40, 30, 2))
     arrays = {"obs": noise, "actions": noise, "rewards": noise[..., 0]}
     with pytest.raises(BadReplayError, match=r"\(40, 30\).*--time-axis 0.*--time-axis 1"):
-        convert(saved(arrays), out)
-    assert "ambiguous-time-axis" in warnings(converted(saved(arrays, "as_released.npz")))
-    assert lengths(converted(saved(arrays), time_axis=1)) == [30] * 40
-    assert lengths(converted(saved(arrays), time_axis=0)) == [40] * 30
+        convert(saved_tree(arrays), out)
+    assert "ambiguous-time-axis" in warnings(converted(saved_tree(arrays, "as_released.npz")))
+    assert lengths(converted(saved_tree(arrays), time_axis=1)) == [30] * 40
+    assert lengths(converted(saved_tree(arrays), time_axis=0)) == [40] * 30
 
 
 @pytest.mark.parametrize("has_next", [True, False])
-def test_the_rows_of_an_automatic_reset(saved, converted, has_next):
+def test_the_rows_of_an_automatic_reset(saved_tree, converted, has_next):
     rows = tuples(EPISODES[0])
     for episode in EPISODES[1:]:
         rows += [(rows[-1][3], np.zeros(2), 0.0, episode[0][0], False), *tuples(episode)]
     arrays = named(NAMES, map(np.array, zip(*rows, strict=True)))
-    path = saved({k: v for k, v in arrays.items() if has_next or k != "next_obs"}, "a.npz")
+    path = saved_tree({k: v for k, v in arrays.items() if has_next or k != "next_obs"}, "a.npz")
     store = converted(path)
     assert lengths(store) == [6, 9, 7] and "autoreset-rows" in warnings(store)
     assert codes(store)["autoreset-rows"] == 2 and "filler=keep" in message(store, "autoreset-rows")
@@ -215,58 +205,58 @@ def test_the_rows_of_an_automatic_reset(saved, converted, has_next):
     assert lengths(converted(path, options={"filler": "keep"})) == [6, 10, 8]
 
 
-def test_a_tail_of_zeros_is_dropped_with_a_warning(saved, converted):
+def test_a_tail_of_zeros_is_dropped_with_a_warning(saved_tree, converted):
     arrays = {key: np.concatenate([rows, np.zeros_like(rows)]) for key, rows in STEPS.items()}
-    store = converted(saved(arrays))
+    store = converted(saved_tree(arrays))
     assert lengths(store) == [6, 9, 7] and "padding-rows" in warnings(store)
     assert codes(store)["padding-rows"] == 22
 
 
-def test_a_final_observation_that_is_the_next_reset_is_not_kept(saved, converted):
+def test_a_final_observation_that_is_the_next_reset_is_not_kept(saved_tree, converted):
     arrays = STEPS | {"next_obs": np.roll(STEPS["obs"], -1, 0)}
-    store = converted(saved(arrays))
+    store = converted(saved_tree(arrays))
     assert [each.final_observation for each in store.episodes] == [None] * 3
     assert codes(store)["autoreset-final-observations"] == 3
 
 
-def test_a_next_observation_with_an_axis_of_one(saved, converted):
+def test_a_next_observation_with_an_axis_of_one(saved_tree, converted):
     batched = STEPS | {"next_obs": STEPS["next_obs"][:, None]}
-    assert contents(converted(saved(batched))) == contents(converted(saved(STEPS)))
+    assert contents(converted(saved_tree(batched))) == contents(converted(saved_tree(STEPS)))
 
 
-def test_pairs_and_text_actions(saved, converted):
+def test_pairs_and_text_actions(saved_tree, converted):
     words = ["left", "right", "[red]jump", "left"]
-    store = converted(saved([(np.full(2, t), word) for t, word in enumerate(words)]))
+    store = converted(saved_tree([(np.full(2, t), word) for t, word in enumerate(words)]))
     assert values(store, "action").tolist() == words and "assumed-tuple-order" in warnings(store)
 
 
-def test_gymnasiums_tuples(saved, converted):
+def test_gymnasiums_tuples(saved_tree, converted):
     steps = [(s, a, r, n, False, d, {"lives": 3}) for s, a, r, n, d in tuples(joined(EPISODES))]
     steps[0] = ((steps[0][0], {}), *steps[0][1:])  # all that `reset` returned
-    store = converted(saved(steps))
+    store = converted(saved_tree(steps))
     assert list(map(ending, store.episodes)) == ["truncated"] * 3 and "info/lives" in store.fields
 
 
-def test_a_terminal_step_with_no_next_state(saved, converted):
+def test_a_terminal_step_with_no_next_state(saved_tree, converted):
     steps = [(s, a, None if d else n, r) for s, a, r, n, d in tuples(joined(EPISODES))]
-    store = converted(saved(deque(steps)))
+    store = converted(saved_tree(deque(steps)))
     assert [(len(e), ending(e), e.final_observation) for e in store.episodes] == [
         (length, "terminated", None) for length in (6, 9, 7)
     ]
 
 
-def test_a_file_for_each_array(tmp_path, saved, converted):
+def test_a_file_for_each_array(tmp_path, saved_tree, converted):
     (folder := tmp_path / "set").mkdir()
     for key, rows in STEPS.items():
         np.save(folder / f"{key}.npy", rows)
-    assert contents(converted(folder), False) == contents(converted(saved(STEPS)), False)
+    assert contents(converted(folder), False) == contents(converted(saved_tree(STEPS)), False)
 
 
 @pytest.mark.parametrize("name", ["{}.png", "frame_{:04}.png"])
-def test_numbered_images_beside_an_episodes_arrays(tmp_path, saved, converted, out, name):
+def test_numbered_images_beside_an_episodes_arrays(tmp_path, saved_tree, converted, out, name):
     frames = pictures(12)
     for run in ("a", "b"):
-        saved({"actions": np.arange(11)}, f"runs/{run}/steps.pkl")
+        saved_tree({"actions": np.arange(11)}, f"runs/{run}/steps.pkl")
         (tmp_path / "runs" / run / "images").mkdir()
         for number, frame in enumerate(frames):
             Image.fromarray(frame).save(tmp_path / "runs" / run / "images" / name.format(number))
@@ -278,11 +268,13 @@ def test_numbered_images_beside_an_episodes_arrays(tmp_path, saved, converted, o
         convert(tmp_path / "runs", out)
 
 
-def test_weights_and_logs_beside_the_replays(tmp_path, saved, converted):
-    folder = saved(STEPS, "run/buffer.pkl").parent
+def test_weights_and_logs_beside_the_replays(tmp_path, saved_tree, converted):
+    folder = saved_tree(STEPS, "run/buffer.pkl").parent
     expected = contents(converted(folder))
-    saved({"actor.weight": np.ones((4, 4)), "state": {0: {"exp_avg": np.ones(4)}}}, "run/model.pkl")
-    saved({"reward": np.ones(9), "loss": np.ones(9)}, "run/curve.npz")
+    saved_tree(
+        {"actor.weight": np.ones((4, 4)), "state": {0: {"exp_avg": np.ones(4)}}}, "run/model.pkl"
+    )
+    saved_tree({"reward": np.ones(9), "loss": np.ones(9)}, "run/curve.npz")
     (folder / "progress.csv").write_text("episode,reward,steps\n1,10,5\n2,12,6\n")
     (folder / "config.json").write_text('{"state_dim": 3, "actions": 2, "obs": "pixels"}')
     np.save(folder / "rewards.npy", np.ones(5))
@@ -293,16 +285,16 @@ def test_weights_and_logs_beside_the_replays(tmp_path, saved, converted):
     assert "model.pkl" in message(store, "ignored-files")
 
 
-def test_a_table_beside_replays_of_a_known_format_changes_nothing(saved, converted):
-    folder = saved(STEPS, "run/a.npz").parent
+def test_a_table_beside_replays_of_a_known_format_changes_nothing(saved_tree, converted):
+    folder = saved_tree(STEPS, "run/a.npz").parent
     expected = contents(converted(folder))
     (folder / "steps.csv").write_text("obs,action,reward\n1,0,1\n2,1,0\n")
     assert contents(converted(folder)) == expected
 
 
-def test_a_damaged_file_of_a_family_is_not_skipped(saved, out):
-    saved(STEPS, "run/part_1.pkl")
-    (path := saved(STEPS, "run/part_0.pkl")).write_bytes(path.read_bytes()[:-99])
+def test_a_damaged_file_of_a_family_is_not_skipped(saved_tree, out):
+    saved_tree(STEPS, "run/part_1.pkl")
+    (path := saved_tree(STEPS, "run/part_0.pkl")).write_bytes(path.read_bytes()[:-99])
     with pytest.raises(ReplayError, match="part_0.pkl: "):
         convert(path.parent, out)
 
@@ -332,21 +324,22 @@ def doubled(times, wrap):
     ids=["lists", "dicts", "deep", "repeated"],
 )
 @pytest.mark.slow
-def test_a_pickle_may_not_expand_without_limit(saved, out, tree):
+def test_a_pickle_may_not_expand_without_limit(saved_tree, out, tree):
     with pytest.raises(BadReplayError, match="run.pkl: .*(numpy.savez|'obs' holds objects)"):
-        convert(saved({"obs": tree, "actions": [0, 1]}), out, format="pickle")
+        convert(saved_tree({"obs": tree, "actions": [0, 1]}), out, format="pickle")
 
 
-def test_a_list_that_holds_itself(saved, converted):
+def test_a_list_that_holds_itself(saved_tree, converted):
     tree = dict(STEPS)
     tree["self"] = [tree, tree]
-    assert lengths(converted(saved(tree))) == [6, 9, 7]
+    assert lengths(converted(saved_tree(tree))) == [6, 9, 7]
 
 
-def test_an_odd_episode_in_a_list_is_not_dropped(saved, out):
+def test_an_odd_episode_in_a_list_is_not_dropped(saved_tree, out):
     with pytest.raises(ReplayError, match="run.pkl: "):
         convert(
-            saved([named(NAMES, EPISODES[0]), {"x": np.ones(3)}, named(NAMES, EPISODES[1])]), out
+            saved_tree([named(NAMES, EPISODES[0]), {"x": np.ones(3)}, named(NAMES, EPISODES[1])]),
+            out,
         )
     assert not out.exists()
 
@@ -375,39 +368,39 @@ NOISE = np.random.default_rng(0).random(22)
     ],
     ids=lambda extra: next(iter(extra)),
 )
-def test_a_guessed_name_is_ignored_unless_the_observations_agree(saved, converted, extra):
-    store = converted(saved(without("next_obs") | extra, "a.npz"))
+def test_a_guessed_name_is_ignored_unless_the_observations_agree(saved_tree, converted, extra):
+    store = converted(saved_tree(without("next_obs") | extra, "a.npz"))
     assert lengths(store) == [6, 9, 7]
     assert_array_equal(values(store, "observation"), STEPS["obs"])
 
 
-def test_a_mask_with_no_jump_is_no_ending(saved, converted):
+def test_a_mask_with_no_jump_is_no_ending(saved_tree, converted):
     arrays = named(NAMES[:3], walks([30], 0)[0][:3]) | {"mask": np.arange(30) % 9 != 4}
-    assert lengths(store := converted(saved(arrays))) == [30] and "info/mask" in store.fields
+    assert lengths(store := converted(saved_tree(arrays))) == [30] and "info/mask" in store.fields
 
 
-def test_ids_that_each_run_uses_again(saved, converted):
+def test_ids_that_each_run_uses_again(saved_tree, converted):
     columns = {"episode": np.repeat([0, 1, 0], [6, 9, 7]), "step": np.arange(22)}
-    path = saved(without("next_obs", "done") | columns | {"seed": np.repeat([1, 2], [15, 7])})
+    path = saved_tree(without("next_obs", "done") | columns | {"seed": np.repeat([1, 2], [15, 7])})
     assert lengths(converted(path)) == [6, 9, 7]
     assert lengths(converted(path, map={"episode": "seed,episode"})) == [6, 9, 7]
 
 
-def test_interleaved_environments_are_put_in_order(saved, converted):
+def test_interleaved_environments_are_put_in_order(saved_tree, converted):
     first, second = (flat(NAMES, walks([5, 5], seed)) for seed in (1, 2))
     table = {k: np.stack([first[k], second[k]], 1).reshape(20, *first[k].shape[1:]) for k in first}
-    store = converted(saved(table | {"env_id": np.arange(20) % 2}))
+    store = converted(saved_tree(table | {"env_id": np.arange(20) % 2}))
     assert_array_equal(values(store, "observation"), np.r_[first["obs"], second["obs"]])
 
 
-def test_a_done_flag_is_judged_by_the_observations_and_not_by_its_frequency(saved, converted):
+def test_a_done_flag_is_judged_by_the_observations_and_not_by_its_frequency(saved_tree, converted):
     short = walks([1, 1, 2, 1, 1, 3, 1, 1], 0)
-    store = converted(saved(tuples(joined(short))))
+    store = converted(saved_tree(tuples(joined(short))))
     assert lengths(store) == [1, 1, 2, 1, 1, 3, 1, 1] and all(e.terminated for e in store.episodes)
     inverted = flat(SPELLINGS[-1], EPISODES) | {"terminal_memory": 1.0 - STEPS["done"]}
-    assert all(each.terminated for each in converted(saved(inverted)).episodes)
+    assert all(each.terminated for each in converted(saved_tree(inverted)).episodes)
     store = converted(
-        saved([(s, a, n, float(d), 1.0) for s, a, _, n, d in tuples(joined(EPISODES))])
+        saved_tree([(s, a, n, float(d), 1.0) for s, a, _, n, d in tuples(joined(EPISODES))])
     )
     assert lengths(store) == [6, 9, 7] and values(store, "reward").tolist() == [1] * 22
 
@@ -421,11 +414,11 @@ def test_a_done_flag_is_judged_by_the_observations_and_not_by_its_frequency(save
     ],
     ids=["log probability", "next action", "reward first"],
 )
-def test_tuples_in_another_order_are_refused_until_mapped(saved, converted, out, arrange):
+def test_tuples_in_another_order_are_refused_until_mapped(saved_tree, converted, out, arrange):
     steps = [arrange(t, s, n, d) for t, (s, _, _, n, d) in enumerate(tuples(joined(EPISODES)))]
     with pytest.raises(ReplayError, match=f"{len(steps[0])} items.*--map observation=0"):
-        convert(saved(steps), out)
-    assert lengths(converted(saved(steps), map={"action": 1})) == [6, 9, 7]
+        convert(saved_tree(steps), out)
+    assert lengths(converted(saved_tree(steps), map={"action": 1})) == [6, 9, 7]
 
 
 def test_episodes_that_were_dumped_one_by_one(tmp_path, converted):
@@ -434,21 +427,21 @@ def test_episodes_that_were_dumped_one_by_one(tmp_path, converted):
     assert lengths(converted(path)) == [6, 9, 7]
 
 
-def test_equally_long_episodes_as_tuples_of_columns(saved, converted):
+def test_equally_long_episodes_as_tuples_of_columns(saved_tree, converted):
     columns = [(list(range(n, n + 9)), [0] * 9, [-1] * 9) for n in (0, 40)]
-    assert lengths(converted(saved(columns))) == [9, 9]
+    assert lengths(converted(saved_tree(columns))) == [9, 9]
 
 
 @pytest.mark.parametrize("filler", [np.nan, 7.0])
-def test_padding_that_is_not_zero(saved, converted, filler):
+def test_padding_that_is_not_zero(saved_tree, converted, filler):
     arrays = stacked(NAMES, EPISODES)
     mask = np.arange(9) < arrays.pop("lengths")[:, None]
     arrays = {key: arrays[key] for key in NAMES[:3]} | ({"mask": mask} if filler == 7 else {})
     arrays["obs"][~mask], arrays["action"][~mask] = filler, -10
-    assert lengths(converted(saved(arrays), time_axis=1)) == [6, 9, 7]
+    assert lengths(converted(saved_tree(arrays), time_axis=1)) == [6, 9, 7]
 
 
-def test_the_resets_of_all_environments_are_judged_together(saved, converted):
+def test_the_resets_of_all_environments_are_judged_together(saved_tree, converted):
     def lane(seed):
         first, second = walks([6, 5], seed)
         reset = first[3][-1], np.zeros(2), 0.0, second[0][0], False
@@ -456,12 +449,12 @@ def test_the_resets_of_all_environments_are_judged_together(saved, converted):
 
     arrays = named(NAMES, (np.stack(each, 1) for each in zip(*map(lane, range(3)), strict=True)))
     del arrays["next_obs"]
-    assert lengths(converted(saved(arrays), time_axis=0)) == [6, 5] * 3
+    assert lengths(converted(saved_tree(arrays), time_axis=0)) == [6, 5] * 3
 
 
-def test_files_that_only_look_like_steps_are_skipped(saved, converted):
-    folder = saved([(np.full(4, t), t % 2) for t in range(5)], "run/demos.pkl").parent
-    saved([np.ones((8, 4)), np.ones(8)], "run/policy.pkl")
+def test_files_that_only_look_like_steps_are_skipped(saved_tree, converted):
+    folder = saved_tree([(np.full(4, t), t % 2) for t in range(5)], "run/demos.pkl").parent
+    saved_tree([np.ones((8, 4)), np.ones(8)], "run/policy.pkl")
     (folder / "config.json").write_text('{"observation": ["x", "y"], "action": ["v", "w"]}')
     (folder / "run.csv").write_text("episode,frames,reward,moves\n0,9,1,4\n1,8,2,5\n2,7,1,5\n")
     assert lengths(converted(folder)) == [5]
@@ -488,9 +481,9 @@ def test_groups_called_episode_and_arrays_saved_by_position(tmp_path, converted,
         convert(path, out)
 
 
-def test_a_warning_names_the_first_file_that_gave_it(saved, out):
+def test_a_warning_names_the_first_file_that_gave_it(saved_tree, out):
     for name in ("b", "c"):
-        folder = saved(without("action"), f"data/{name}.npz").parent
+        folder = saved_tree(without("action"), f"data/{name}.npz").parent
     report = convert(folder, out)
     [warning] = [entry for entry in report.messages if entry.code == "no-actions"]
     assert warning.count == 2
@@ -506,29 +499,29 @@ def test_a_warning_names_the_first_file_that_gave_it(saved, out):
     ],
 )
 def test_episodes_that_differ_are_offered_only_options_that_could_help(
-    saved, out, changed, options
+    saved_tree, out, changed, options
 ):
     steps = {"obs": np.ones((4, 8, 8, 3), "u1"), "action": np.ones(4)}
-    saved(steps, "data/a.pkl")
+    saved_tree(steps, "data/a.pkl")
     with pytest.raises(BadReplayError, match="differs from") as caught:
-        convert(saved(steps | changed, "data/b.pkl").parent, out)
+        convert(saved_tree(steps | changed, "data/b.pkl").parent, out)
     offered = [name for name in ("--fields", "--resize", "--dtype") if name in str(caught.value)]
     assert offered == options
 
 
-def test_the_warning_about_one_step_episodes_is_given_once_and_not_in_a_circle(saved, out):
+def test_the_warning_about_one_step_episodes_is_given_once_and_not_in_a_circle(saved_tree, out):
     in_runs, once = np.arange(8) < 3, np.arange(8) == 7
     steps = {"obs": np.ones((8, 2, 3)), "action": np.ones((8, 2))}
     steps |= {"terminals": np.c_[in_runs, once], "timeouts": np.c_[once, in_runs]}
     for rule in ("auto", "timeouts"):
-        report = convert(saved(steps), out, time_axis=0, split_on=rule, overwrite=True)
+        report = convert(saved_tree(steps), out, time_axis=0, split_on=rule, overwrite=True)
         [warning] = [entry for entry in report.messages if entry.code == "one-step-episodes"]
         assert "--split-on terminals" not in warning.text
 
 
-def test_a_tuple_of_columns_may_end_with_a_single_value(saved, converted):
+def test_a_tuple_of_columns_may_end_with_a_single_value(saved_tree, converted):
     store = converted(
-        saved((STEPS["obs"], STEPS["action"], STEPS["reward"], 0.99, True)),
+        saved_tree((STEPS["obs"], STEPS["action"], STEPS["reward"], 0.99, True)),
         map={"observation": 0, "action": 1, "reward": 2},
     )
     assert_array_equal(store.array("reward"), STEPS["reward"])

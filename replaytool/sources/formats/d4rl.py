@@ -80,7 +80,7 @@ def _has_d4rl_layout(arrays: Mapping[str, Rows], options: Options) -> bool:
         or any(map(_is_next_observation, arrays))
     )
     has_other_boundaries = any(role in (*names.INDEXES, *names.FLAGS) for role in roles.values())
-    return has_d4rl_boundaries or not has_other_boundaries
+    return has_d4rl_boundaries or ("rewards" in arrays and not has_other_boundaries)
 
 
 def read(file: File, options: Options) -> Iterator[Event]:

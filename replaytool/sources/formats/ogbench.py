@@ -5,6 +5,7 @@ Here `terminals` does not mean termination: it marks the row that holds an episo
 observation, and the action in that row is dropped. Episodes are neither terminated nor truncated.
 """
 
+import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -16,6 +17,7 @@ from replaytool.sources.decoders import transitions
 from replaytool.sources.decoders.npy import open_npz
 from replaytool.sources.decoders.rows import flags
 from replaytool.sources.decoders.transitions import Boundaries
+from replaytool.sources.decoders.views import whole
 from replaytool.sources.errors import bad
 from replaytool.sources.files import File
 from replaytool.sources.plain import npz_dialect
@@ -24,16 +26,27 @@ from replaytool.wording import counted
 
 _REQUIRED_KEYS = {"observations", "actions", "terminals"}
 _OPTIONAL_KEYS = {"qpos", "qvel", "button_states"}
+_DATASET_NAME = re.compile(r"-(v\d+(-\d+)?|val)$")
 
 
 def _is_ogbench(file: File, keys: set[str]) -> bool:
-    """Return whether a file has only OGBench's keys, in flat arrays of equal length."""
+    """Return whether a file has only OGBench's keys in flat arrays, and some mark of OGBench.
+
+    People use the three required names too, with `terminals` on an episode's last step. So a file
+    must also have a simulator's state, a dataset's name, or episodes of lengths such as 1,001.
+    """
     if not _REQUIRED_KEYS <= keys <= _REQUIRED_KEYS | _OPTIONAL_KEYS:
         return False
     try:
         with open_npz(file) as arrays:
             is_flat = arrays["terminals"].shape[1:] in ((), (1,))
-            return is_flat and len({rows.shape[:1] for rows in arrays.values()}) == 1
+            if not is_flat or len({rows.shape[:1] for rows in arrays.values()}) > 1:
+                return False
+            if keys & _OPTIONAL_KEYS or _DATASET_NAME.search(file.stem):
+                return True
+            ends = np.flatnonzero(whole(arrays["terminals"]))
+            lengths = set(np.diff(ends, prepend=-1).tolist())
+            return len(lengths) == 1 and all(length > 1 and length % 100 == 1 for length in lengths)
     except BadReplayError:
         return False  # the npz format looks at the file later, and reports the problem
 

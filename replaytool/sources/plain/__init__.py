@@ -40,7 +40,15 @@ def _make_format(name: str, list_bundles: Lister, switches: dict[str, tuple[str,
     def glean(files: Sequence[File], options: Options) -> Found:
         return finding.tasks_for_replays(list_bundles(files, options), files, options)
 
-    return Format(name, find, options=switches, flags=reader.FLAGS, optional=("info",), glean=glean)
+    return Format(
+        name,
+        find,
+        revision=2,
+        options=switches,
+        flags=reader.FLAGS,
+        optional=("info",),
+        glean=glean,
+    )
 
 
 def _container_format(container: Container) -> Format:
@@ -94,9 +102,10 @@ def npz_dialect(
 NPZ_FORMAT = Format(
     "npz",
     _find_npz,
-    revision=2,
+    revision=3,
     options=reader.OPTIONS,
     flags=reader.FLAGS,
+    optional=("info",),
     glean=_container_format(NPZ).glean,
 )
 FORMATS = (

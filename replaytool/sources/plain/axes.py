@@ -10,6 +10,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from replaytool.images import image_axes
 from replaytool.sources.base import Note
 from replaytool.sources.decoders.rows import Rows, length_of
 from replaytool.sources.decoders.views import (
@@ -30,6 +31,9 @@ _CHOOSE_AXIS = (
 )
 TIME_FIRST = ("--time-axis", "0")
 _MAX_PREVIEW_BYTES = 256 << 20
+_MAX_CHANNELS = 4
+# Few actions have this many elements, so an axis of this length is more likely to be time.
+_LONG_AXIS = 16
 
 
 class _Clue(NamedTuple):
@@ -96,9 +100,41 @@ class Axes:
 
         It is not enough that the observation and the action are vectors of the same size.
         """
+        if self._scalars_have_two_axes:
+            return True
         has_third_axis = any(len(rows.shape) > 2 for rows in self._observations.values())
-        return self._scalars_have_two_axes or (
-            self.are_shared and self._shape[1] > 1 and has_third_axis
+        return self.are_shared and self._shape[1] > 1 and has_third_axis
+
+    @property
+    def _second_axis_may_be_features(self) -> bool:
+        """Whether no reward or flag has both axes, and no action has a third axis either."""
+        return not self._scalars_have_two_axes and all(
+            len(rows.shape) <= 2 for rows in self._actions
+        )
+
+    @property
+    def _rows_are_images(self) -> bool:
+        """Whether the second axis is only the channels or the height of one image in each row."""
+
+        def is_image(rows: Rows) -> bool:
+            shape = rows.shape[1:]
+            if image_axes(shape, rows.dtype) is None:
+                return False
+            has_channels = len(shape) == 3 and min(shape[0], shape[2]) <= _MAX_CHANNELS
+            return has_channels or (len(shape) == 2 and not self._actions)
+
+        return self._second_axis_may_be_features and all(map(is_image, self._observations.values()))
+
+    @property
+    def _has_environment_axis(self) -> bool:
+        """Whether the second axis counts environments, given that the first is time."""
+        sizes = {rows.shape[1:2] for rows in (*self._observations.values(), *self._actions)}
+        is_only_frames = self._rows_are_images and not self._actions
+        return (
+            self._may_have_two_axes
+            and len(sizes) == 1
+            and not is_only_frames
+            and not self._has_one_reward_per_row
         )
 
     @property
@@ -128,8 +164,13 @@ class Axes:
         ]
         continuity = [evidence.continuity(pairs, axis) for axis in (0, 1)]
         clues: dict[int, _Clue] = {}
+        # Observations of shape (T, 5, 3) may also have actions of shape (T, 4) by chance.
+        may_be_chance = self._second_axis_may_be_features and self._shape[1] < _LONG_AXIS
         for axis in (0, 1):
-            if any(rows.shape[axis] == self._shape[axis] + 1 for rows in observations.values()):
+            has_extra_row = any(
+                rows.shape[axis] == self._shape[axis] + 1 for rows in observations.values()
+            )
+            if has_extra_row and not (axis == 1 and may_be_chance):
                 clues[axis] = _Clue("the observations have one extra row along it")
             elif continuity[axis] > max(0.1, 2 * continuity[1 - axis]):
                 clues[axis] = _Clue("next observations match the following observations along it")
@@ -174,11 +215,11 @@ class Axes:
                 "and actions do not share their first two axes"
             )
             raise MalformedError(cause, "Pass --time-axis 0 instead", TIME_FIRST)
-        if explicit == 0 and (not self._may_have_two_axes or self._has_one_reward_per_row):
+        if explicit == 0 and not self._has_environment_axis:
             return None, []
         if explicit is not None:
             return explicit, []
-        if self._may_have_two_axes:
+        if self._may_have_two_axes and not self._rows_are_images:
             return self._guess_time_axis(is_lenient)
         if not self._has_several_rewards_per_row:
             return None, []

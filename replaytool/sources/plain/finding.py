@@ -98,11 +98,15 @@ def _is_lookalike(
     if "next" in roles or not roles.isdisjoint(names.FLAGS):
         return False
     observations = [arrays[key] for key in names.keys_with_role(meanings, "observation")]
+    step_keys = names.keys_with_role(meanings, *names.STEP_ROLES)
     for key in names.keys_with_role(meanings, "ids"):
         if is_numeric(arrays[key]) and arrays[key].shape == observations[0].shape[:1]:
             ids = whole(arrays[key])
             if 2 < len(ids) == len(np.unique(ids)):
                 return True  # a log has one row for each episode
+    is_numbers = all(is_numeric(arrays[key]) for key in step_keys)
+    if {"action", "reward"} <= roles and is_numbers and all(map(names.is_exact, step_keys)):
+        return False  # the keys say more than the name of a file such as `expert_policy.pt`
     file_name = bundle.stem.rpartition("/")[2]
     words = [word for word in names.words_of(file_name) if not word.isdigit()]
     return bool(words and _NON_REPLAY_WORD.fullmatch(words[-1]))

@@ -22,7 +22,7 @@ from replaytool.sources.decoders.rows import Rows, length_of
 from replaytool.sources.decoders.views import gaps_of, is_numeric, problem_of, size_of, whole
 from replaytool.sources.errors import MalformedError
 from replaytool.sources.plain.names import INDEXES, Meaning, is_exact
-from replaytool.sources.plain.reading import Outcome, Reading, Use
+from replaytool.sources.plain.reading import Outcome, Reading
 from replaytool.wording import counted
 
 
@@ -37,7 +37,7 @@ def mark_boundaries(
     """Put interleaved rows in order, and flag the episode starts of each index that is usable."""
     indexes = {}
     for key, meaning in meanings.items():
-        if meaning.role in (*INDEXES, "first") and not _holds_start_flags(reading.uses[key]):
+        if meaning.role in (*INDEXES, "first") and reading.uses[key].outcome is not Outcome.FLAGS:
             values = _index_values(key, arrays[key], meaning)
             if values is not None:
                 indexes[key] = _Index(meaning.role, values)
@@ -64,16 +64,6 @@ def mark_boundaries(
         if not is_only_a_hint or _may_be_boundaries(reading, starts, flagged_ends):
             reading.flags.setdefault("first", np.zeros(reading.length, bool))[starts] = True
             reading.uses[key].gives_boundaries = True
-
-
-def _holds_start_flags(use: Use) -> bool:
-    """Return whether an array has a start flag for each step, and so is not a list of offsets.
-
-    That is also assumed of a field with one row for each step whose name ends in "starts".
-    """
-    if use.outcome is Outcome.FLAGS:
-        return use.target == "first"
-    return use.outcome is Outcome.FIELD and use.target.endswith("starts") and not use.drops_last_row
 
 
 def _reordered_note(key: str) -> Note:

@@ -9,12 +9,20 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
+import numpy as np
+
 from replaytool.errors import ArgumentError, did_you_mean
 from replaytool.fields import is_under
 from replaytool.sources.base import Note
 from replaytool.sources.containers.quoting import map_option, quoted, quoted_list, shortened
 from replaytool.sources.decoders.rows import Rows
-from replaytool.sources.decoders.views import is_numeric, problem_of, side_by_side, within_rows
+from replaytool.sources.decoders.views import (
+    is_numeric,
+    picked,
+    problem_of,
+    side_by_side,
+    within_rows,
+)
 from replaytool.sources.errors import MalformedError
 from replaytool.sources.plain import names, positions
 from replaytool.sources.plain.evidence import continuity
@@ -31,8 +39,10 @@ _ROLE_OF_TARGET = {
     "is_first": "first",
     "episode": "ids",
 }
-# A source such as `data[3]` or `data[1:-1]`.
-_SLICE = re.compile(r"(.+)\[(?:(-?\d+)|(-?\d*):(-?\d*))\]")
+# In front of a source of flags, as in `done=~mask`, this inverts them.
+INVERSE = "~"
+# A source such as `data[3]`, `data[1:-1]` or `data[1::3]`.
+_SLICE = re.compile(r"(.+)\[(?:(-?\d+)|(-?\d*):(-?\d*)(?::([1-9]\d*)?)?)\]")
 # A numbered column such as `obs_3`, `obs[3]` or `obs2_3`, as its name and its number.
 _NUMBERED_COLUMN = re.compile(r"(.*?[^\d\s_./\[-](?:[12](?=[_.\[]))?)[-_. \[]?(\d+)\]?")
 
@@ -47,6 +57,7 @@ def mapped_names(pairs: Pairs, roles: Sequence[str] = ()) -> set[str]:
         source for target, source in pairs if not roles or _meaning_of_target(target).role in roles
     ]
     pieces = {piece for source in sources for piece in (source, *_split_source(source))}
+    pieces |= {piece.removeprefix(INVERSE) for piece in pieces}
     return pieces | {match[1] for match in map(_SLICE.fullmatch, pieces) if match}
 
 
@@ -114,6 +125,10 @@ class Labels:
         used_keys: set[str] = set()
         unmatched_pairs = []
         for target, source in self._pairs:
+            meaning = _meaning_of_target(target)
+            if target in ("done", "terminated") and source[0] == INVERSE and source not in joined:
+                meaning = Meaning(f"not {target}")
+                source = source[1:]
             matches = list(_resolve_source(joined, source, used_keys))
             if not matches:
                 unmatched_pairs.append((target, source))
@@ -122,7 +137,7 @@ class Labels:
                 while key in mapped_arrays:  # a source with several targets needs a key for each
                     key += " "
                 mapped_arrays[key] = rows
-                explicit[key] = _meaning_of_target(target).with_subpath(subpath)
+                explicit[key] = meaning.with_subpath(subpath)
         unmapped = {key: rows for key, rows in joined.items() if key not in used_keys}
         keys = tuple(joined)
         if keys not in self._guesses_by_keys:
@@ -177,18 +192,15 @@ class Labels:
         self, arrays: dict[str, Rows], unmapped: dict[str, Rows], explicit: dict[str, Meaning]
     ) -> dict[str, Meaning]:
         """Return the meanings of those items of a tuple that `--map` has not settled."""
-        if self._by_position is None:
-            try:
-                self._by_position = positions.by_position(arrays)
-            except MalformedError:
-                if not explicit:
-                    raise
-                self._by_position = positions.observations_only(arrays)
+        if self._by_position is None and explicit:
+            self._by_position = _confirmed_positions(arrays, explicit)
+        elif self._by_position is None:
+            self._by_position = positions.by_position(arrays)
         for key in names.keys_with_role(self._by_position, "observation"):
             if key in explicit and explicit[key].role != "observation":
                 return {}  # the first item is something else, so this is none of the usual orders
         taken_roles = {meaning.role for meaning in explicit.values()}
-        if taken_roles & {"done", "terminated"}:
+        if taken_roles & {"done", "terminated", "not done", "not terminated"}:
             taken_roles |= {"done", "not done"}
         guessed = {
             key: meaning
@@ -230,6 +242,26 @@ class Labels:
         )
         self.notes[Note(text, warning=True, code="ambiguous-observation")] = None
         return found
+
+
+def _confirmed_positions(
+    arrays: Mapping[str, Rows], explicit: Mapping[str, Meaning]
+) -> dict[str, Meaning]:
+    """Return what the data shows about a tuple's items, for a user who has passed `--map`.
+
+    A position alone counts for nothing then. A usual order is used only if the next states match
+    the following states, and `--map` gives no item a role that contradicts it.
+    """
+    proven = positions.observations_only(arrays)
+    if not proven:
+        return {}
+    try:
+        usual = positions.by_position(arrays)
+    except MalformedError:
+        return proven
+    given = {key: each.role for key, each in explicit.items() if each.role in names.STEP_ROLES}
+    agrees = all(key in usual and usual[key].role == role for key, role in given.items())
+    return usual if agrees else proven
 
 
 def _is_frame_number(key: str, rows: Rows) -> bool:
@@ -276,8 +308,9 @@ def _resolve_piece(arrays: Mapping[str, Rows], piece: str, used_keys: set[str]) 
     used_keys.add(name)
     if not match or problem_of(rows):
         return rows
-    width = rows.shape[-1] if rows.shape[1:] else 0
-    index, start, stop = (int(text) if text else None for text in match.groups()[1:])
+    index, start, stop, step = (int(text) if text else None for text in match.groups()[1:])
+    is_vector = len(rows.shape) == 1
+    width = rows.shape[-1] if rows.shape and not (is_vector and index is not None) else 0
     is_outside = any(abs(end or 0) > width for end in (start, stop))
     if not range(width)[start:stop] or is_outside or not -width <= (index or 0) < width:
         cause = f"--map asks for {shortened(piece)}, but {quoted(name)} has the shape {rows.shape}"
@@ -286,4 +319,6 @@ def _resolve_piece(arrays: Mapping[str, Rows], piece: str, used_keys: set[str]) 
         else:
             remedy = "It has no columns to slice, so leave out the brackets"
         raise ArgumentError(cause, remedy=remedy)
-    return within_rows(rows, ..., slice(start, stop) if index is None else index)
+    if is_vector:
+        return picked(rows, np.arange(*slice(start, stop, step).indices(width), dtype=np.int64))
+    return within_rows(rows, ..., slice(start, stop, step) if index is None else index)

@@ -8,7 +8,7 @@ one of these strings:
     next, previous                the observation after the action, or an earlier one
     action, reward
     done, terminated, truncated   flags on an episode's last step
-    not done                      the inverse of done, such as `masks`
+    not done, not terminated      their inverses, such as `masks`
     first, last                   flags on an episode's first or last step
     ids, counter, marks,
     starts, stops, lengths        other ways to give the episodes; see `indexes`
@@ -26,7 +26,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 STEP_ROLES = ("observation", "view", "next", "action", "reward")
-FLAGS = ("done", "not done", "terminated", "truncated", "last", "first")
+FLAGS = ("done", "not done", "terminated", "not terminated", "truncated", "last", "first")
 INDEXES = ("stops", "starts", "lengths", "ids", "marks", "counter")
 RING = ("position", "size", "full")
 
@@ -236,6 +236,7 @@ def meanings(keys: Collection[str], taken: Collection[Meaning] = ()) -> dict[str
         if guess and role_of(key):
             guesses[head] = guess
     taken_roles = {meaning.role for meaning in taken}
+    taken_roles |= {role.removeprefix("not ") for role in taken_roles}
     by_head: dict[str, Meaning] = {}
     for role in ("action", "reward", *FLAGS):
         if role not in taken_roles:

@@ -19,7 +19,7 @@ from replaytool.fields import Array
 from replaytool.sources.decoders.rows import Rows, length_of
 from replaytool.sources.decoders.views import gaps_of, is_numeric, preview, problem_of
 from replaytool.sources.errors import MalformedError
-from replaytool.sources.plain.evidence import continuity, unequal
+from replaytool.sources.plain.evidence import Trail, continuity, drift, unequal
 from replaytool.sources.plain.names import FLAGS, STEP_ROLES, Meaning
 
 # The orders that people use, commonest first. Each letter stands for a role.
@@ -30,6 +30,10 @@ _ORDERS = (
 _ROLE_OF_LETTER = {"s": "observation", "a": "action", "r": "reward", "n": "next", "d": "done"}
 # If this fraction of the steps are breaks, the steps are shuffled and the breaks mean nothing.
 _SHUFFLED_FRACTION = 0.9
+# If this fraction of an item's rows equal the following state, it is shown to be the next state.
+_PROVEN_CONTINUITY = 0.5
+_SMOOTH_DRIFT = 0.6
+_DONE_OR_INVERSE = "done or not done"
 
 
 class _FlagKind(Enum):
@@ -136,6 +140,17 @@ class _Items:
             return _FlagKind.NOT_A_FLAG
         return _FlagKind.POSSIBLE
 
+    def continues_at(self, flags: Array, order: str) -> bool:
+        """Return whether the states show that the episode goes on after the flagged steps."""
+        if "n" in order:
+            return (self.continuity(order.index("n")) or 0) > _PROVEN_CONTINUITY
+        trail = Trail.of(self.members[0], {})
+        if trail is None or flags.ndim > 1:
+            return False
+        if flags[:-1].all():  # this is either one episode, or many of one step
+            return drift(preview(trail.observed)[0][:, None]) < _SMOOTH_DRIFT
+        return trail.jumps_at(~flags)
+
     def may_be_reward(self, position: int) -> bool:
         rows = self.scalars(position)
         return rows is not None and rows.dtype != bool
@@ -159,7 +174,7 @@ def _find_next_state(items: _Items) -> int | None:
         if score is not None:
             scores[position] = score
     best = max(scores, key=lambda position: scores[position], default=None)
-    if best is None or scores[best] >= 0.5:
+    if best is None or scores[best] >= _PROVEN_CONTINUITY:
         return best
     # In shuffled steps and short episodes, only its shape shows it. That is enough in a long tuple,
     # or if the state is more than a single number.
@@ -173,10 +188,10 @@ def _find_next_state(items: _Items) -> int | None:
 
 
 def observations_only(arrays: Mapping[str, Rows]) -> dict[str, Meaning]:
-    """Return the meanings of just the state and the next state, which can be found in any order."""
+    """Return the meanings of just the state and the next state, if the data shows them."""
     items = _Items(arrays)
     next_position = _find_next_state(items)
-    if next_position is None:
+    if next_position is None or (items.continuity(next_position) or 0) < _PROVEN_CONTINUITY:
         return {}
     return _to_meanings(items, {0: "observation", next_position: "next"})
 
@@ -207,6 +222,8 @@ def by_position(arrays: Mapping[str, Rows]) -> dict[str, Meaning]:
             continue
         roles = _roles_for_order(items, order, flag_kinds)
         if roles and _is_plausible(items, order, roles):
+            if roles.get(order.find("d")) == _DONE_OR_INVERSE:
+                raise _done_or_inverse_error(order)
             meanings = _to_meanings(items, roles)
             # The members of any other dict, such as Gymnasium's `info`, go under `info`.
             for position, item in items.members.items():
@@ -218,6 +235,17 @@ def by_position(arrays: Mapping[str, Rows]) -> dict[str, Meaning]:
         f"the steps are tuples of {count} items, and they match none of the usual orders, such as "
         "(observation, action, reward, next observation, done)",
         "Give the position of each item, as in --map observation=0 --map action=1 --map reward=2",
+    )
+
+
+def _done_or_inverse_error(order: str) -> MalformedError:
+    """Return the error for numbers that are mostly 1, and so may be `done` or `1 - done`."""
+    done = order.index("d")
+    targets = {"s": "observation", "a": "action", "r": "reward", "n": "next_observation"}
+    others = [f"--map {targets[letter]}={order.index(letter)}" for letter in order if letter != "d"]
+    return MalformedError(
+        f"item {done} of each step is mostly 1, and nothing shows whether it is done or 1 - done",
+        f'Pass {" ".join(others)}, and either --map done={done} or --map "done=~{done}"',
     )
 
 
@@ -244,8 +272,10 @@ def _roles_for_order(
             return None  # it is more likely a reward of 1
         extra = len(order)
         extra_may_be_flag = flag_kinds.get(extra) in (_FlagKind.POSSIBLE, _FlagKind.DONE)
-        if kind is _FlagKind.NOT_DONE or is_mostly_set:
+        if kind is _FlagKind.NOT_DONE or (is_mostly_set and items.continues_at(flags, order)):
             roles[done] = "not done"  # some people store `1 - done`
+        elif is_mostly_set and items.members[done][""].dtype != bool:
+            roles[done] = _DONE_OR_INVERSE
         elif extra_may_be_flag and _is_similar_flag(items, extra, done):
             roles |= {done: "terminated", extra: "truncated"}
     roles_of_proven_flags = [

@@ -381,7 +381,7 @@ def _add_flags(reading: Reading, key: str, role: str, rows: Rows, is_sure: bool)
     size = size_of(rows)
     if role == "first" and 1 < size == length_of(rows) < length and rows.dtype.kind in "iu":
         return False  # these are the numbers of the rows where episodes start
-    kind = "done" if role == "not done" else role
+    kind = role.removeprefix("not ")
     try:
         flags = _load_flags(key, rows, length)
         if kind in reading.flags:
@@ -390,7 +390,7 @@ def _add_flags(reading: Reading, key: str, role: str, rows: Rows, is_sure: bool)
         if is_sure:
             raise
         return False
-    is_inverted = role == "not done"
+    is_inverted = kind != role
     if is_inverted:
         flags = ~flags
     if not is_sure:

@@ -32,8 +32,8 @@ _BEFORE, _AT, _AFTER = range(3)
 class _Around(NamedTuple):
     """Measurements around the done flags.
 
-    Each array but the last has a row for each flag. Its three columns describe the step before the
-    flag, the flagged step, and the step after it.
+    Each array but the last two has a row for each flag. Its three columns describe the step before
+    the flag, the flagged step, and the step after it.
 
     Attributes:
         moves: How far the observation moves from that step to the following one.
@@ -42,6 +42,7 @@ class _Around(NamedTuple):
         has_reward: Whether the step's reward is not zero.
         lacks_usual_reward: Whether its reward is zero, although that of most steps is not.
         all_moves: How far the observation moves at every step, for comparison.
+        other_restarts: Whether each step with no flag leads back to the first observation.
     """
 
     moves: Array
@@ -50,6 +51,7 @@ class _Around(NamedTuple):
     has_reward: Array
     lacks_usual_reward: Array
     all_moves: Array
+    other_restarts: Array
 
 
 def _measure(reading: Reading) -> _Around | None:
@@ -84,9 +86,10 @@ def _measure(reading: Reading) -> _Around | None:
         has_reward = rewards[: len(observed)].reshape(len(observed), -1).any(axis=1)
     lacks_usual_reward = ~has_reward & (has_reward.mean() > 0.5)
     rows = np.add.outer(ends, [-1, 0, 1])
-    return _Around(
-        moves[rows], breaks[rows], restarts[rows], has_reward[rows], lacks_usual_reward[rows], moves
-    )
+    at_flags = (each[rows] for each in (moves, breaks, restarts, has_reward, lacks_usual_reward))
+    # Staying at the first observation, as after walking into a wall, does not count.
+    other_restarts = restarts & (moves > 0) & ~_done_flags(reading)[: len(moves)]
+    return _Around._make([*at_flags, moves, other_restarts])
 
 
 def _done_flags(reading: Reading) -> Array:
@@ -135,10 +138,12 @@ def handle_resets(readings: Sequence[Reading], trusts_flags: bool, drops_filler:
     resets_after_flag = (lacks_reward_after and move_after > max(move_at, usual_move)) or (
         (has_next or has_several_ends) and (jumps_after or restarts_after)
     )
+    # If ordinary steps also lead to the first observation, an episode may really end there.
+    only_ends_restart = always_restarts[_AT] and not around.other_restarts.any()
     if resets_after_flag and not around.has_reward[:, _AFTER].any():
         for reading in readings:
             _drop_reset_rows(reading)
-    elif has_next and (_is_jump(move_at, move_after, usual_move) or always_restarts[_AT]):
+    elif has_next and (_is_jump(move_at, move_after, usual_move) or only_ends_restart):
         for reading in readings:
             _drop_final_observations(reading)
     elif has_next and usual_move > 0:

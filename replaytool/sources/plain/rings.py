@@ -37,8 +37,11 @@ _KEEP_ROWS = "If they are real steps, pass --option filler=keep"
 class _Buffer:
     """Flat arrays that may have unused rows. `capacity` is the length of the shortest step data."""
 
-    def __init__(self, arrays: Mapping[str, Rows], meanings: Mapping[str, Meaning]) -> None:
+    def __init__(
+        self, arrays: Mapping[str, Rows], meanings: Mapping[str, Meaning], is_padded: bool
+    ) -> None:
         self.arrays = arrays
+        self._is_padded = is_padded
         self._meanings = meanings
         self.step_data = [rows for rows in self.with_role(*STEP_ROLES).values() if rows.shape]
         self.capacity = min(map(length_of, self.step_data), default=0)
@@ -75,14 +78,32 @@ class _Buffer:
         return bool(has_no_step and (is_last_row or self.blank(later_rows).all()))
 
     def blank(self, rows: slice) -> Array:
-        """Return a mask of those `rows` that hold nothing, or whose only observation is all NaN."""
+        """Return a mask of those `rows` that hold nothing, or that are padding made of NaN."""
         is_blank = evidence.is_blank(self.step_data, rows)
         observations = list(self.with_role("observation").values())
         if len(observations) == 1:
             [observed] = observations
             if observed.dtype.kind == "f" and observed.shape[1:]:
-                is_blank |= np.isnan(observed[rows]).reshape(len(is_blank), -1).all(1)
+                is_nan = np.isnan(observed[rows]).reshape(len(is_blank), -1).all(1)
+                if is_nan.any():
+                    is_blank |= is_nan & self._has_filler(rows)
         return is_blank
+
+    def _has_filler(self, rows: slice) -> Array:
+        """Return a mask of those `rows` that have the last row's action, and no reward.
+
+        A sensor that fails gives NaN too, but the actions and rewards then go on.
+        """
+        is_filler = np.ones(rows.stop - rows.start, bool)
+        for column in self.with_role("action", "reward").values():
+            if column.shape:
+                block = np.asarray(column[rows])
+                last = np.broadcast_to(column[self.capacity - 1 : self.capacity], block.shape)
+                is_filler &= ~evidence.unequal(block, last)
+        rewards = [column for column in self.with_role("reward").values() if column.shape]
+        if rewards and not self._is_padded:
+            is_filler &= evidence.is_blank(rewards, rows)
+        return is_filler
 
     def has_wrapped(self, oldest: int) -> bool | None:
         """Return whether the steps start at row `oldest` and wrap around, or None if unclear.
@@ -104,12 +125,16 @@ class _Buffer:
         return True if 3 * jump_at_end < jump_at_oldest else None
 
     def first_steps(self, count: int) -> dict[str, Rows]:
-        """Return the arrays cut to `count` steps. One with a final-observation row keeps one."""
+        """Return the arrays cut to `count` steps, and a final observation if one was written."""
+        observations = [rows for rows in self.with_role("observation").values() if rows.shape]
+        # A single number or a vector of integers may really be zero.
+        floats = [rows for rows in observations if rows.dtype.kind == "f" and rows.shape[1:] > (1,)]
+        lacks_final = bool(floats) and evidence.is_blank(observations, slice(count, count + 1))[0]
         result = dict(self.arrays)
         for key, rows in self.arrays.items():
             extra_rows = length_of(rows) - self.capacity
             if extra_rows in (0, 1):
-                result[key] = first_rows(rows, count + extra_rows)
+                result[key] = first_rows(rows, count if lacks_final else count + extra_rows)
         return result
 
 
@@ -140,7 +165,7 @@ def in_time_order(
     `is_padded` says that the arrays are one episode from a stack of them. Without `drops_filler`,
     rows are dropped only if a stored size excludes them and they are also blank.
     """
-    buffer = _Buffer(arrays, meanings)
+    buffer = _Buffer(arrays, meanings, is_padded)
     capacity = buffer.capacity
     positions = buffer.integers("position")
     sizes = buffer.integers("size")

@@ -1,0 +1,177 @@
+"""A guess that reorders, drops, splits or inverts values needs proof from the data."""
+
+import errno
+import pickle
+
+import numpy as np
+import pytest
+from helpers import codes, contents, lengths, message, values
+from layouts import SPELLINGS, flat, joined, save_hdf5, tuples, walks
+from numpy.testing import assert_array_equal
+
+from replaytool import ReplayError, convert
+from replaytool.errors import DiskError
+from replaytool.sources.base import Format, Task
+
+EPISODES = walks([6, 9, 7], 0)
+STEPS = flat(SPELLINGS[0], EPISODES)
+
+
+@pytest.fixture
+def random():
+    return np.random.default_rng(0)
+
+
+@pytest.mark.parametrize("time_axis", [None, 0])
+@pytest.mark.parametrize("has_reward", [True, False])
+@pytest.mark.parametrize(("channels", "num_actions"), [(3, 2), (4, 3), (2, 1)])
+def test_channels_are_not_time(
+    saved_tree, converted, random, channels, num_actions, has_reward, time_axis
+):
+    frames = random.integers(0, 256, (30, channels, 12, 12), np.uint8)
+    arrays = {"obs": frames, "action": random.random((30, num_actions))}
+    if has_reward:
+        arrays["reward"] = np.ones(30)
+    store = converted(saved_tree(arrays), time_axis=time_axis)
+    assert lengths(store) == [30]
+    assert_array_equal(values(store, "observation"), frames)
+
+
+@pytest.mark.parametrize("time_axis", [None, 0])
+@pytest.mark.parametrize("channels", [(), (3,)])
+def test_the_smooth_rows_of_an_image_are_not_time(
+    saved_tree, converted, random, channels, time_axis
+):
+    ramps = random.integers(0, 100, (9, 1, 32, *channels)).T + 4 * np.arange(32)[:, None]
+    frames = ramps.T.astype(np.uint8)
+    store = converted(saved_tree({"frames": frames}, "a.npz"), time_axis=time_axis)
+    assert_array_equal(store.episodes[0]["observation"], frames)
+
+
+def test_lengths_that_differ_by_one_need_other_evidence(saved_tree, converted, random):
+    arrays = {"obs": random.random((40, 5, 3)), "action": random.random((40, 4))}
+    store = converted(saved_tree(arrays, "a.npz"))
+    assert lengths(store) == [40] and "--time-axis 1" in message(store, "ambiguous-time-axis")
+    seen = np.stack([np.r_[each[0], each[3][-1:]] for each in walks([8] * 5, 0)])
+    arrays = {"obs": seen, "action": random.integers(0, 3, (5, 8))}
+    assert lengths(converted(saved_tree(arrays))) == [8] * 5
+
+
+def shuffled_steps(random, flags):
+    return [(random.random(4), 1, 0.5, random.random(4), flag) for flag in flags]
+
+
+def test_bools_that_are_mostly_true_are_not_inverted(saved_tree, converted, random):
+    done = [True, True, False] * 10
+    assert (
+        values(converted(saved_tree(shuffled_steps(random, done))), "terminated").tolist() == done
+    )
+
+
+def test_numbers_that_are_mostly_one_need_the_users_choice(saved_tree, converted, random, out):
+    path = saved_tree(shuffled_steps(random, [1.0, 1.0, 0.0] * 10))
+    with pytest.raises(ReplayError, match="next_observation=3.*done=4.*done=~4"):
+        convert(path, out)
+    given = {"observation": 0, "action": 1, "reward": 2, "next_observation": 3}
+    for source, expected in (("4", [True, True, False]), ("~4", [False, False, True])):
+        store = converted(path, map=given | {"done": source})
+        assert values(store, "terminated").tolist() == expected * 10
+
+
+@pytest.mark.parametrize("sizes", [[20], [6, 9, 7]])
+@pytest.mark.parametrize("has_next", [True, False])
+def test_a_mask_is_inverted_where_the_states_show_it(saved_tree, converted, sizes, has_next):
+    steps = [
+        (s, a, r, n, 1.0 - d) if has_next else (s, a, r, 1.0 - d)
+        for s, a, r, n, d in tuples(joined(walks(sizes, 0)))
+    ]
+    store = converted(saved_tree(steps))
+    assert lengths(store) == sizes and all(episode.terminated for episode in store.episodes)
+
+
+def test_a_failed_sensor_is_not_padding(saved_tree, converted):
+    seen = STEPS["obs"].copy()
+    seen[-4:] = np.nan
+    store = converted(saved_tree({"obs": seen, "action": STEPS["action"]}))
+    assert store.num_steps == 22
+
+
+def test_an_unwritten_row_is_not_a_final_observation(saved_tree, converted):
+    seen, actions = np.zeros((31, 3)), np.zeros((30, 2))
+    seen[:6], actions[:6] = EPISODES[0][:2]
+    arrays = {"obs": seen, "action": actions, "size": 6}
+    assert converted(saved_tree(arrays)).episodes[0].final_observation is None
+    seen[6] = 5
+    assert (converted(saved_tree(arrays)).episodes[0].final_observation["observation"] == 5).all()
+
+
+@pytest.mark.parametrize(("cells", "is_kept"), [([9, 5, 9, 5, 4], True), ([9, 8, 7, 8, 8], False)])
+def test_an_episode_may_end_where_it_began(saved_tree, converted, cells, is_kept):
+    """Only the first of these shows that an ordinary step can lead back to the start."""
+    seen = np.tile(cells, 3)
+    arrays = {"obs": seen, "next_obs": np.roll(seen, -1), "action": np.ones(15, np.int64)}
+    store = converted(saved_tree(arrays | {"truncated": np.arange(15) % 5 == 4}))
+    assert [each.final_observation is not None for each in store.episodes] == [is_kept] * 3
+
+
+def test_positions_are_not_guessed_after_map(saved_tree, converted):
+    steps = [(s, np.ones(2), r) for s, _, r, _, _ in tuples(joined(EPISODES))]
+    store = converted(saved_tree(steps), map={"observation": 0, "reward": 2})
+    assert set(store.fields) == {"observation", "reward", "info/1"}
+
+
+def test_a_mapped_id_may_have_any_name(saved_tree, converted):
+    arrays = {"obs": STEPS["obs"], "action": STEPS["action"]}
+    path = saved_tree(arrays | {"restarts": np.repeat([0, 1, 2], [6, 9, 7])})
+    assert lengths(converted(path, map={"episode": "restarts"})) == [6, 9, 7]
+
+
+def test_strided_slices(saved_tree, converted):
+    path = saved_tree({"tokens": np.arange(12), "wide": np.arange(24).reshape(4, 6)})
+    given = {"observation": "tokens[::3]", "action": "tokens[1::3]", "info/odd": "wide[1:5:2]"}
+    store = converted(path, map=given)
+    assert values(store, "observation").tolist() == [0, 3, 6, 9]
+    assert values(store, "action").tolist() == [1, 4, 7, 10]
+    assert values(store, "info/odd")[1].tolist() == [7, 9]
+
+
+def test_a_replay_may_be_named_like_weights(saved_tree, converted):
+    steps = {key: STEPS[key] for key in ("obs", "action", "reward")}
+    saved_tree(steps, "runs/human.pkl")
+    folder = saved_tree(steps, "runs/expert_policy.pkl").parent
+    (folder / "actor.pt").write_bytes(pickle.dumps({"layer.weight": np.ones(3)}))
+    store = converted(folder)
+    assert lengths(store) == [22, 22] and "actor.pt" in message(store, "ignored-files")
+
+
+def test_the_same_arrays_give_the_same_store_in_any_container(tmp_path, saved_tree, converted):
+    arrays = {"observations": STEPS["obs"], "actions": STEPS["action"], "terminals": STEPS["done"]}
+    save_hdf5(tmp_path / "run.h5", arrays)
+    paths = saved_tree(arrays), saved_tree(arrays, "run.npz"), tmp_path / "run.h5"
+    first, *others = (contents(converted(path)) for path in paths)
+    assert others == [first, first]
+
+
+def test_ogbench_is_recognised_by_the_length_of_its_episodes(saved_tree, converted):
+    arrays = {"observations": np.ones((402, 2)), "actions": np.ones((402, 2))}
+    path = saved_tree(arrays | {"terminals": np.arange(402) % 201 == 200}, "renamed.npz")
+    assert lengths(converted(path)) == [200, 200]
+
+
+@pytest.mark.parametrize("suffix", ["pkl", "npz"])
+def test_an_info_field_that_one_file_lacks_is_left_out(saved_tree, converted, suffix):
+    saved_tree(STEPS | {"speed": np.ones(22)}, f"runs/a.{suffix}")
+    store = converted(saved_tree(STEPS, f"runs/b.{suffix}").parent)
+    assert "dropped-optional-field" in codes(store)
+
+
+@pytest.mark.parametrize(
+    "error", [TimeoutError(), ConnectionResetError(), OSError(errno.ENETDOWN, "down")]
+)
+def test_a_network_error_is_never_skipped(saved_tree, out, error):
+    def read():
+        raise error
+
+    format = Format("remote", lambda files, options: [Task("a", files, read)])
+    with pytest.raises(DiskError, match="run.pkl: .*network"):
+        convert(saved_tree(STEPS), out, format=format, skip_bad=True)
