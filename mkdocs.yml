@@ -14,7 +14,7 @@ validation:
 nav:
   - Home: index.md
   - Getting started: [installing.md, tutorial.md, glossary.md]
-  - How-to: [files.md, training.md, buffer.md, recording.md, curating.md, minerl.md, cluster.md]
+  - How-to: [files.md, recipes.md, training.md, buffer.md, recording.md, curating.md, minerl.md, cluster.md]
   - Reference:
       - commands.md
       - api.md

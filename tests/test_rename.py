@@ -131,12 +131,14 @@ def test_inspect_shows_how_a_file_is_read_and_writes_nothing(odd, tmp_path):
     assert files_of(tmp_path) == before
 
 
-def test_the_command_that_inspect_suggests_runs(odd, tmp_path, monkeypatch):
+def test_the_command_that_inspect_suggests_runs_once_it_is_filled_in(odd, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     found = inspect(odd)
     assert found.problem and found.command in cli("inspect", odd).stdout
     assert found.command in cli("convert", odd, "out.zarr").stderr
-    assert cli(*words_of(found.command)[1:]).exit_code == 0
+    filled = {"observation=NAME": "observation=x,y", "action=NAME": "action=my cmd"}
+    words = [filled.get(word, word) for word in words_of(found.command)]
+    assert cli(*words[1:]).exit_code == 0
 
 
 @pytest.mark.parametrize("key", ["done", "it's $over"])
@@ -158,8 +160,9 @@ def test_names_in_a_file_stay_text(tmp_path):
     np.savez(path := tmp_path / "a.npz", **{"[red]x\x1b[2J": T, "$(touch y)": T})
     printed = cli("inspect", path).stdout
     assert "[red]x" in printed and "\x1b" not in printed
-    flag = "action=$?touch y)" if WINDOWS else "action=$(touch y)"
-    assert flag in words_of(inspect(path).command)
+    given = {"observation": "[red]x\x1b[2J", "done": "$(touch y)"}
+    flag = "info/$?touch y)=$?touch y)" if WINDOWS else "info/$(touch y)=$(touch y)"
+    assert flag in words_of(inspect(path, map=given).command)
 
 
 def test_a_printed_command_survives_the_shell():

@@ -119,6 +119,34 @@ TIME_AXIS = click.option(
     help="0 if arrays are shaped (time, environment, ...), or 1 if they are shaped "
     "(episode, time, ...). [default: detect it]",
 )
+POLICY = click.option(
+    "--policy", metavar="ID", help="For RLlib data, keep only the agents that use this policy."
+)
+SPLIT_ON = click.option(
+    "--split-on",
+    type=click.Choice(["auto", "both", "terminals", "timeouts", "none"]),
+    default="auto",
+    help="For D4RL and other flat arrays of steps, the flags that end an episode. [default: auto]",
+)
+MAX_EPISODE_STEPS = click.option(
+    "--max-episode-steps",
+    type=click.IntRange(1),
+    metavar="N",
+    help="The environment's time limit, for flat arrays of steps that have no timeouts.",
+)
+RECIPE = click.option(
+    "--recipe",
+    type=click.Path(dir_okay=False, path_type=Path),
+    metavar="FILE",
+    help="Read your own files as this recipe says, and guess nothing. "
+    "`replaytool inspect --save-recipe` writes one to start from.",
+)
+OBSERVATION_AFTER_ACTION = click.option(
+    "--observation-after-action",
+    is_flag=True,
+    help="Each row's observation is the result of that row's action, and not what it was chosen "
+    "from.",
+)
 
 
 @click.command()
@@ -171,6 +199,8 @@ TIME_AXIS = click.option(
 @OPTION
 @MAP
 @TIME_AXIS
+@RECIPE
+@OBSERVATION_AFTER_ACTION
 @click.option(
     "--dtype",
     multiple=True,
@@ -196,21 +226,9 @@ TIME_AXIS = click.option(
     metavar="ADDRESS",
     help="Run on the Dask cluster whose scheduler has this address.",
 )
-@click.option(
-    "--policy", metavar="ID", help="For RLlib data, keep only the agents that use this policy."
-)
-@click.option(
-    "--split-on",
-    type=click.Choice(["auto", "both", "terminals", "timeouts", "none"]),
-    default="auto",
-    help="For D4RL and other flat arrays of steps, the flags that end an episode. [default: auto]",
-)
-@click.option(
-    "--max-episode-steps",
-    type=click.IntRange(1),
-    metavar="N",
-    help="The environment's time limit, for flat arrays of steps that have no timeouts.",
-)
+@POLICY
+@SPLIT_ON
+@MAX_EPISODE_STEPS
 @click.option(
     "--cursor",
     type=click.Path(exists=True, dir_okay=False),

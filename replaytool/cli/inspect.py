@@ -4,6 +4,7 @@ It prints the result of `replaytool.inspect` as tables, or as JSON.
 """
 
 import json
+import textwrap
 from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
@@ -11,14 +12,26 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from replaytool.cli.convert import FORMAT, MAP, OPTION, TIME_AXIS
+from replaytool.cli.convert import (
+    FORMAT,
+    MAP,
+    MAX_EPISODE_STEPS,
+    OBSERVATION_AFTER_ACTION,
+    OPTION,
+    POLICY,
+    RECIPE,
+    SPLIT_ON,
+    TIME_AXIS,
+)
 from replaytool.cli.output import print_notes, say, shape_text, table, warn
+from replaytool.errors import ExistsError, ReplayError, reporting_path_errors
 from replaytool.wording import counted, list_some
 
 if TYPE_CHECKING:
     from replaytool.conversion.inspection import Inspection
 
 _MAX_ARRAYS = 60
+_MAX_SLOT_CHARACTERS = 400
 
 
 @click.command()
@@ -27,27 +40,63 @@ _MAX_ARRAYS = 60
 @OPTION
 @MAP
 @TIME_AXIS
+@RECIPE
+@OBSERVATION_AFTER_ACTION
+@POLICY
+@SPLIT_ON
+@MAX_EPISODE_STEPS
+@click.option(
+    "--save-recipe",
+    type=click.Path(dir_okay=False, path_type=Path),
+    metavar="FILE",
+    help="Write the recipe to this new JSON file, to edit and pass to `convert --recipe`.",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
-def inspect(path: Path, as_json: bool, **options: Any) -> None:
+def inspect(path: Path, as_json: bool, save_recipe: Path | None, **options: Any) -> None:
     """Show what a file or folder holds, and how it would be converted.
 
-    Only the start of a large source is read, and nothing is written.
+    Only the start of a large source is read, and no store is written.
     """
     from replaytool.conversion.inspection import inspect as inspect_source
 
     inspection = inspect_source(path, **options)
+    if save_recipe:
+        _save_recipe(inspection, save_recipe)
     if as_json:
         fields = {name: kind._asdict() for name, kind in inspection.fields.items()}
         say(json.dumps(asdict(inspection) | {"fields": fields}, indent=2))
         return
     _print_files(inspection)
+    _print_recipe(inspection)
     _print_episodes(inspection)
     for warning in inspection.warnings:
         warn(warning)
     if inspection.problem:
         say(f"This source cannot be converted as it is. {inspection.problem}", "red")
     if inspection.command:
-        say(f"A command to start from:\n  {inspection.command}")
+        say(f"A command to start from (fill in any capitals):\n  {inspection.command}")
+
+
+@reporting_path_errors()
+def _save_recipe(inspection: "Inspection", path: Path) -> None:
+    """Write the recipe to a file that does not exist yet, so that no edited recipe is lost."""
+    if inspection.recipe is None:
+        reason = inspection.problem or f"The format {inspection.format} needs none."
+        raise ReplayError(f"{path}: there is no recipe to save. {reason}")
+    if path.exists():
+        raise ExistsError(f"{path}: the file exists", remedy="Remove it, or choose another name")
+    path.write_text(json.dumps(inspection.recipe, indent=2) + "\n", "utf-8")
+
+
+def _print_recipe(inspection: "Inspection") -> None:
+    """Print the recipe's slots, one to a line. The notes that follow give its evidence."""
+    if inspection.recipe is None:
+        return
+    say("Recipe", "bold")
+    for slot, value in inspection.recipe.items():
+        if slot not in ("version", "evidence"):
+            say(f"  {slot}: {textwrap.shorten(json.dumps(value), _MAX_SLOT_CHARACTERS)}")
+    say()
 
 
 def _print_files(inspection: "Inspection") -> None:

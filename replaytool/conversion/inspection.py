@@ -4,28 +4,30 @@ It plans a conversion, reads the first episodes, and writes nothing. `replaytool
 resulting `Inspection`.
 """
 
-import itertools
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from replaytool import interrupts
 from replaytool.arguments import as_path, integer
-from replaytool.conversion.plan import Plan, check_options, make_plan
+from replaytool.conversion.plan import Plan, check_environments, check_options, make_plan
 from replaytool.conversion.report import Message, Notes
-from replaytool.conversion.request import map_pairs, pairs
+from replaytool.conversion.request import RecipeArgument, map_pairs, pairs, recipe_text, split_rule
+from replaytool.conversion.run import check_by_dry_run
 from replaytool.conversion.schema_merge import SchemaMerger
 from replaytool.conversion.transforms import events
 from replaytool.errors import ReplayError, reporting_path_errors
 from replaytool.schema import Schema, kinds_of
 from replaytool.sources.base import Bad, End, Note, Options, Steps
 from replaytool.sources.files import closing_archives
-from replaytool.sources.plain.outline import Outline, outlines
+from replaytool.sources.plain.outline import Outline, joint_recipe, outlines
 from replaytool.sources.registry import all_formats
 from replaytool.sources.scan import scan
 
 _MAX_OUTLINED_FILES = 5
+_FILES_PER_RECIPE = 4
 _MAX_TASKS = 20
 _MAX_BYTES = 64 << 20
 
@@ -68,6 +70,9 @@ class Inspection:
             found in the part that was read.
         command: If there is a `problem`, possibly a `replaytool convert` command to start from.
         messages: The notes and warnings again, each with its code.
+        recipe: How the arrays would become episodes, as a dict that you can edit and pass to
+            `convert`. A choice that the files do not settle is None in it. The recipe itself is
+            None for a library's format.
     """
 
     format: str | None = None
@@ -80,6 +85,7 @@ class Inspection:
     problem: str | None = None
     command: str | None = None
     messages: tuple[Message, ...] = ()
+    recipe: dict[str, Any] | None = None
 
 
 @interrupts.catch_interrupts()
@@ -92,6 +98,11 @@ def inspect(
     options: Mapping[str, object] | None = None,
     map: Mapping[str, str | int | Sequence[str]] | None = None,
     time_axis: int | None = None,
+    recipe: RecipeArgument = None,
+    observation_after_action: bool = False,
+    split_on: str = "auto",
+    max_episode_steps: int | None = None,
+    policy: str | None = None,
 ) -> Inspection:
     """Read the start of a source as `convert` would, and describe it. Nothing is written.
 
@@ -105,6 +116,11 @@ def inspect(
             library's format or a store, it renames fields, as `{new: old}`.
         time_axis: 0 if arrays are shaped (time, environment, ...), or 1 if they are shaped
             (episode, time, ...). By default it is detected.
+        recipe: A recipe to try, as a dict or the path of a JSON file.
+        observation_after_action: Whether each row's observation is the result of that row's action.
+        split_on: The flags that end an episode, as for `convert`.
+        max_episode_steps: The environment's time limit, for flat arrays that have no timeouts.
+        policy: For RLlib data with several agents, the id of the only policy to read.
 
     Returns:
         The format, fields and first episodes. A source that cannot be converted does not raise an
@@ -116,8 +132,18 @@ def inspect(
     """
     path = Path(os.path.abspath(as_path(source)))
     axis = None if time_axis is None else integer("time_axis", time_axis, 0, 1)
+    if max_episode_steps is not None:
+        max_episode_steps = integer("max_episode_steps", max_episode_steps, 1)
     read_options = Options(
-        format, switches=pairs("options", options), map=map_pairs(map), time_axis=axis
+        format,
+        policy=policy,
+        split_on=split_rule(split_on),
+        max_episode_steps=max_episode_steps,
+        switches=pairs("options", options),
+        map=map_pairs(map),
+        time_axis=axis,
+        recipe=recipe_text(recipe),
+        observation_after_action=bool(observation_after_action),
     )
     result = Inspection()
     files = scan(path, None, all_formats()[0].values()).files
@@ -128,28 +154,44 @@ def inspect(
         # Listing arrays helps only where --map says what they are, and not for a library's format.
         files = [file for task in tasks if task.is_mapped for file in task.files]
         check_options(plan, read_options)
-        _read_first_episodes(plan, read_options, result)
+        check_environments(plan)
+        num_tasks = _read_first_episodes(plan, read_options, result)
+        if not result.problem and (num_tasks or result.is_whole):
+            # Only a conversion compares the episodes with each other.
+            broken = [planned for planned in plan.tasks if planned.task.problem]
+            tasks_read = plan.tasks[:num_tasks] + broken
+            check_by_dry_run(Plan(plan.sources, tasks_read, []), read_options)
     except ReplayError as error:
         result.problem = str(error).partition("\n")[0]
-    result.files = outlines(files, read_options, _MAX_OUTLINED_FILES)
+    result.files = outlines(files, read_options, _MAX_OUTLINED_FILES, _FILES_PER_RECIPE)
+    result.recipe = joint_recipe(result.files)
     with_suggestions = [outline for outline in result.files if outline.flags]
     if result.problem and with_suggestions:
         result.command = with_suggestions[0].command(Path(source))
     return result
 
 
-def _read_first_episodes(plan: Plan, options: Options, result: Inspection) -> None:
-    """Read the start of a plan, and fill in the result's fields, episodes and messages."""
+def _read_first_episodes(plan: Plan, options: Options, result: Inspection) -> int:
+    """Read the start of a plan, and fill in the result's fields, episodes and messages.
+
+    Return the number of tasks that were read to their end.
+    """
     notes = Notes(plan.notes)
     previews: dict[str, EpisodePreview] = {}
     size = 0
     tasks = [planned.task for planned in plan.tasks]
     result.is_whole = len(tasks) <= _MAX_TASKS
-    streams = (events(task, options, SchemaMerger()) for task in tasks[:_MAX_TASKS])
-    for event in itertools.chain.from_iterable(streams):
+    num_tasks = min(len(tasks), _MAX_TASKS)
+    numbered_events = (
+        (number, event)
+        for number, task in enumerate(tasks[:num_tasks])
+        for event in events(task, options, SchemaMerger())
+    )
+    for number, event in numbered_events:
         if isinstance(event, Steps):
             if size > _MAX_BYTES:
                 result.is_whole = False
+                num_tasks = number
                 break
             kinds = kinds_of(event.fields)
             count = len(next(iter(event.fields.values())))
@@ -170,6 +212,7 @@ def _read_first_episodes(plan: Plan, options: Options, result: Inspection) -> No
     result.notes = notes.lines(warnings=False)
     result.warnings = notes.lines(warnings=True)
     result.messages = notes.messages()
+    return num_tasks
 
 
 def _ending_name(end: End) -> str:

@@ -8,7 +8,8 @@ checkpoints record fingerprints, which is how an append or a resumed run recogni
 
 import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
@@ -21,6 +22,7 @@ from replaytool.reader.index import EpisodeIndex
 from replaytool.sources.base import FLAGS, Format, Note, Options, Task
 from replaytool.sources.detection import Detected, detect
 from replaytool.sources.formats import store
+from replaytool.sources.recipe import check_is_complete
 from replaytool.sources.registry import all_formats
 from replaytool.wording import short_repr
 
@@ -28,7 +30,7 @@ from replaytool.wording import short_repr
 SourceInput: TypeAlias = Path | EpisodeIndex
 
 # The options that an append takes from the store's history, so that the user need not repeat them.
-INHERITED_OPTIONS = ("map", "dtypes", "time_axis")
+INHERITED_OPTIONS = ("map", "dtypes", "time_axis", "recipe", "observation_after_action")
 _GROUP_BYTES = 256 << 10
 _GROUP_TASKS = 128
 _MAX_SUGGESTED_COMMANDS = 20
@@ -126,6 +128,7 @@ def make_plan(
         raise ArgumentError(
             f"There is no format {short_repr(options.format)}. {advice}{plugin_failures}"
         )
+    check_is_complete(options)
     plan = Plan([], [], notes)
     for number, source in enumerate(sources):
         path = path_of(source)
@@ -133,7 +136,7 @@ def make_plan(
         if isinstance(source, EpisodeIndex):
             detected = Detected(store.FORMAT, list(store.subset_tasks(source, format_options)))
         else:
-            detected = detect(path, format_options, formats, output)
+            detected = _detect(path, format_options, formats, output)
         plan.sources.append(Source(path, detected.format, source is not path))
         plan.notes += detected.notes
         for task in detected.tasks:
@@ -147,6 +150,24 @@ def make_plan(
     return plan
 
 
+def _detect(
+    path: Path, options: Options, formats: Mapping[str, Format], output: Path | None
+) -> Detected:
+    """Detect a source's format. With a recipe, the formats that follow one are tried first.
+
+    Otherwise a library's format could claim files whose arrays happen to have its names.
+    """
+    if options.recipe and not options.format:
+        general = {
+            name: format
+            for name, format in formats.items()
+            if "recipe" in format.flags or format.is_derived
+        }
+        with suppress(ReplayError):
+            return detect(path, options, general, output)
+    return detect(path, options, formats, output)
+
+
 def _fingerprint(
     task: Task, episodes: Sequence[str] | None, format: Format, options: Options
 ) -> str:
@@ -157,7 +178,9 @@ def _fingerprint(
     """
     chosen = episodes or (options.include, options.exclude)
     shaping = bool(options.format), options.fields, options.resize
-    read = [(flag, getattr(options, flag)) for flag in format.flags if flag != "time_axis"]
+    read = [
+        (flag, getattr(options, flag)) for flag in format.flags if flag not in INHERITED_OPTIONS
+    ]
     read += [(key, value) for key, value in options.to_json().items() if key in INHERITED_OPTIONS]
     read += [pair for pair in options.switches if pair[0] in format.options]
     files = [(str(file), file.stamp) for file in task.files]

@@ -5,12 +5,13 @@ into the fixed forms that the rest of a conversion uses. `inspect`, `verify`, `e
 command line share some of them.
 """
 
+import json
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -28,10 +29,12 @@ from replaytool.reader.index import index_of
 from replaytool.reader.store import Store
 from replaytool.schema import DTYPES
 from replaytool.sources.base import SPLIT_RULES, Format, Options
+from replaytool.sources.recipe import Recipe
 from replaytool.store.codec_selection import Codecs
 from replaytool.wording import short_repr
 
 Sources: TypeAlias = str | os.PathLike[str] | Store | Iterable[str | os.PathLike[str] | Store]
+RecipeArgument: TypeAlias = Mapping[str, Any] | str | os.PathLike[str] | None
 
 # NumPy 1 on Windows would give these 32 bits, and a store must not depend on the system.
 _DEFAULT_INTEGERS = {int: "int64", "int": "int64", "int_": "int64", "uint": "uint64"}
@@ -48,17 +51,17 @@ class Request:
     given: list[SourceInput]
     output: Path
     options: Options
-    format: Format | None
-    codecs: Codecs
-    skip_bad: bool
-    overwrite: bool
-    append: bool
-    jobs: int
-    executor: Executor | None
-    scheduler: str | None
-    on_estimate: Callable[[Estimate], None]
-    on_progress: Callable[[Progress], None]
-    on_advice: Callable[[str], None]
+    format: Format | None = None
+    codecs: Codecs = field(default_factory=Codecs)
+    skip_bad: bool = False
+    overwrite: bool = False
+    append: bool = False
+    jobs: int = 1
+    executor: Executor | None = None
+    scheduler: str | None = None
+    on_estimate: Callable[[Estimate], None] = lambda estimate: None
+    on_progress: Callable[[Progress], None] = lambda progress: None
+    on_advice: Callable[[str], None] = lambda warning: None
 
     @property
     def sources(self) -> list[Path]:
@@ -66,11 +69,6 @@ class Request:
         return list(map(path_of, self.given))
 
     def __post_init__(self) -> None:
-        if self.options.split_on not in SPLIT_RULES:
-            raise ArgumentError(
-                f"split_on cannot be {short_repr(self.options.split_on)}. "
-                f"Choose one of: {', '.join(SPLIT_RULES)}."
-            )
         if self.executor is not None and not hasattr(self.executor, "submit"):
             raise ArgumentTypeError(
                 f"executor must be a concurrent.futures.Executor, not {short_repr(self.executor)}. "
@@ -117,6 +115,15 @@ def parse_size(size: Sequence[int] | str) -> tuple[int, int]:
     return integer("height", size[0], 1, 16384), integer("width", size[1], 1, 16384)
 
 
+def split_rule(rule: str) -> str:
+    """Return the value of `split_on`, after checking it."""
+    if rule not in SPLIT_RULES:
+        raise ArgumentError(
+            f"split_on cannot be {short_repr(rule)}. Choose one of: {', '.join(SPLIT_RULES)}."
+        )
+    return rule
+
+
 def selection(argument: str, names: Names | None) -> tuple[str, ...]:
     """Return the names that an argument selects, or an empty tuple if it is None, which means all.
 
@@ -154,26 +161,41 @@ def map_pairs(given: Mapping[str, str | int | Sequence[str]] | None) -> tuple[tu
     return result
 
 
+def recipe_text(given: RecipeArgument) -> str | None:
+    """Return a recipe, which is a dict or the path of a JSON file, as `Options.recipe` holds it."""
+    if given is None:
+        return None
+    where = "The recipe argument" if isinstance(given, Mapping) else as_path(given)
+    try:
+        saved = json.loads(where.read_bytes()) if isinstance(where, Path) else given
+        return Recipe.from_json(saved).as_text()
+    except ArgumentError as error:
+        raise ArgumentError(f"{where}: {error.cause}", remedy=error.remedy) from None
+    except (ValueError, RecursionError) as error:
+        cause = f"{where}: the recipe is not valid JSON ({error})"
+        raise ArgumentError(cause, remedy="Correct it, or save it again with inspect") from error
+
+
 def dtype_pairs(given: Mapping[str, DTypeLike] | None) -> tuple[tuple[str, str], ...]:
     """Return `dtype` as sorted pairs of a field and NumPy's name for its dtype."""
     if isinstance(given, Mapping):
-        given = {field: _dtype_name(field, dtype) for field, dtype in given.items()}
+        given = {name: _dtype_name(name, dtype) for name, dtype in given.items()}
     return pairs("dtype", given)
 
 
-def _dtype_name(field: str, dtype: Any) -> str:
+def _dtype_name(field_name: str, dtype: Any) -> str:
     with suppress(TypeError, ValueError, SyntaxError):
         name = np.dtype(_DEFAULT_INTEGERS.get(dtype, dtype)).name
         if name in DTYPES and "complex" not in name:
             return str(name)
     raise ArgumentError(
-        f"--dtype gives {short_repr(field)} the type {short_repr(dtype)}, which is not a dtype of "
-        "real numbers. Give one such as float32, int16 or bool."
+        f"--dtype gives {short_repr(field_name)} the type {short_repr(dtype)}, which is not a "
+        "dtype of real numbers. Give one such as float32, int16 or bool."
     )
 
 
 def with_recorded_options(options: Options, store: Path, sources: Sequence[Path]) -> Options:
-    """Return an append's options, with `map`, `dtypes` and `time_axis` filled in from the store.
+    """Return an append's options, with the `INHERITED_OPTIONS` filled in from the store.
 
     They come from the store's last conversion of any of these sources or, if there was none, from
     its last conversion. Values that the user gave take precedence.
@@ -183,6 +205,9 @@ def with_recorded_options(options: Options, store: Path, sources: Sequence[Path]
         return options
     same_sources = [entry for entry in history if entry.path in sources]
     earlier = Options.from_json((same_sources or history)[-1].options)
+    if options.recipe:
+        # A new recipe replaces all that was said before about how to read the arrays.
+        earlier = Options(dtypes=earlier.dtypes)
     if same_sources:
         # The earlier pairs still apply to these sources, so new pairs are added to them.
         options = replace(

@@ -6,9 +6,11 @@ work folder is worth keeping for a later run. The package's docstring describes 
 """
 
 import os
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
+from pathlib import Path
 
 from numpy.typing import DTypeLike
 
@@ -19,14 +21,17 @@ from replaytool.conversion.pipeline import Conversion
 from replaytool.conversion.plan import Plan, check_environments, check_options, make_plan
 from replaytool.conversion.report import Estimate, Progress, Report
 from replaytool.conversion.request import (
+    RecipeArgument,
     Request,
     Sources,
     dtype_pairs,
     map_pairs,
     pairs,
     parse_size,
+    recipe_text,
     selection,
     sources_of,
+    split_rule,
     with_recorded_options,
 )
 from replaytool.conversion.resume import begin, fresh_state
@@ -66,6 +71,8 @@ def convert(
     options: Mapping[str, object] | None = None,
     map: Mapping[str, str | int | Sequence[str]] | None = None,
     time_axis: int | None = None,
+    recipe: RecipeArgument = None,
+    observation_after_action: bool = False,
     dtype: Mapping[str, DTypeLike] | None = None,
     skip_bad: bool = False,
     overwrite: bool = False,
@@ -113,13 +120,18 @@ def convert(
             `{new: old}`.
         time_axis: 0 if arrays are shaped (time, environment, ...), or 1 if they are shaped
             (episode, time, ...). By default it is detected.
+        recipe: A statement of how the arrays of your own files become episodes, as a dict or the
+            path of a JSON file. `inspect` gives one to start from. The other arguments override it.
+        observation_after_action: Whether each row's observation is the result of that row's action.
+            An episode of T rows then has T - 1 steps.
         dtype: The dtypes to store fields or groups in, as `{field: dtype}`. Casting to a float may
             round values; any other change of a value is an error.
         skip_bad: Whether to skip unreadable files and invalid episodes, and list them in the
             report, instead of raising an error.
         overwrite: Whether to replace a store that exists at `output`.
         append: Whether to add to the store at `output` the episodes that it lacks. The store is
-            created if there is none. Its recorded `map`, `dtype` and `time_axis` are reused.
+            created if there is none. Its recorded `map`, `dtype`, `time_axis`, `recipe` and
+            `observation_after_action` are reused.
         dry_run: Whether to read and check everything, and estimate the size, without writing.
         executor: A `concurrent.futures.Executor` to run the work on. Its workers must see the
             sources and the output at the same paths.
@@ -153,13 +165,15 @@ def convert(
         fields=selection("fields", fields),
         resize=None if resize is None else parse_size(resize),
         policy=policy,
-        split_on=split_on,
+        split_on=split_rule(split_on),
         max_episode_steps=max_episode_steps,
         cursor=None if cursor is None else str(as_path(cursor).resolve()),
         switches=pairs("options", options),
         map=map_pairs(map),
         dtypes=dtype_pairs(dtype),
         time_axis=None if time_axis is None else integer("time_axis", time_axis, 0, 1),
+        recipe=recipe_text(recipe),
+        observation_after_action=bool(observation_after_action),
         keeps_jpeg=codecs.keeps_jpeg and resize is None,
     )
     request = Request(
@@ -188,9 +202,7 @@ def convert(
         )
     plan = make_plan(request.given, request.options, target, request.format)
     if request.options != read_options:
-        text = (
-            "The --map, --dtype or --time-axis of an earlier conversion into this store was reused"
-        )
+        text = "The recipe or reading options of an earlier conversion into this store were reused"
         plan.notes.append(Note(text, code="reused-options"))
     try:
         _check_plan(plan, request)
@@ -201,6 +213,14 @@ def convert(
         if not skip_bad and _could_convert_the_rest(plan, request, error):
             text += " To skip what is bad and convert the rest, pass --skip-bad."
         raise BadReplayError(text) from error.__cause__
+
+
+def check_by_dry_run(plan: Plan, options: Options) -> None:
+    """Raise the error that converting a plan's tasks into a new store would give, if any."""
+    with tempfile.TemporaryDirectory() as folder:
+        request = Request([source.path for source in plan.sources], Path(folder, "out"), options)
+        _check_plan(plan, request)
+        _run_plan(plan, request, None)
 
 
 class _BrokenTaskError(BadReplayError):

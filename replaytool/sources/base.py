@@ -26,6 +26,7 @@ Attributes:
 """
 
 import itertools
+import json
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
@@ -48,7 +49,15 @@ __all__ = [
 MAX_RECORD_BYTES = 512 << 20
 MAX_EXPANDED_BYTES = 2 << 30
 SPLIT_RULES = ("auto", "both", "terminals", "timeouts", "none")
-FLAGS = ("policy", "split_on", "max_episode_steps", "cursor", "time_axis")
+FLAGS = (
+    "policy",
+    "split_on",
+    "max_episode_steps",
+    "cursor",
+    "time_axis",
+    "recipe",
+    "observation_after_action",
+)
 # Options that are tuples of pairs in memory, so that they can be hashed, and objects in JSON.
 _PAIR_OPTIONS = ("switches", "map", "dtypes")
 
@@ -80,6 +89,8 @@ class Options:
             need not decode them. It is only a hint, and changes no value.
         matched: The globs that have matched an id so far. `wants` collects them, so that a glob
             that never matches can be reported.
+        recipe: The JSON text of the user's recipe, for the formats that read users' own files.
+        observation_after_action: Whether each row's observation is the result of its action.
     """
 
     format: str | None = None
@@ -97,6 +108,8 @@ class Options:
     time_axis: int | None = None
     keeps_jpeg: bool = field(default=False, compare=False, repr=False)
     matched: set[str] = field(default_factory=set, compare=False, repr=False)
+    recipe: str | None = None
+    observation_after_action: bool = False
 
     def wants(self, episode_id: str) -> bool:
         """Return whether an episode passes `include` and `exclude`.
@@ -158,7 +171,9 @@ class Options:
         saved = {item.name: getattr(self, item.name) for item in fields(self) if item.compare}
         saved |= {key: dict(saved[key]) or None for key in _PAIR_OPTIONS}
         # Earlier releases lack these keys. Omitting them when unset keeps task fingerprints equal.
-        for key in (*_PAIR_OPTIONS, "time_axis"):
+        saved["recipe"] = json.loads(self.recipe) if self.recipe else None
+        saved["observation_after_action"] = self.observation_after_action or None
+        for key in (*_PAIR_OPTIONS, "time_axis", "recipe", "observation_after_action"):
             if saved[key] is None:
                 del saved[key]
         return saved
@@ -172,6 +187,8 @@ class Options:
         """
         known = {item.name: saved[item.name] for item in fields(cls) if item.name in saved}
         known |= {key: sorted(known.get(key, {}).items()) for key in _PAIR_OPTIONS}
+        if "recipe" in known:
+            known["recipe"] = json.dumps(known["recipe"], sort_keys=True)
         return cls(**{key: _hashable(value) for key, value in known.items()})
 
 

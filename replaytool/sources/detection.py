@@ -28,6 +28,12 @@ _DATA_SUFFIXES = (
     *(".gz", ".tgz", ".bz2", ".xz", ".zst", ".zip", ".tar"),
 )
 _MAX_OUTLINES = 3  # how many files are described when no format recognises any
+# Recordings that have no steps of their own, by their first bytes.
+_UNSUPPORTED = {b"#ROSBAG": "a ROS bag", b"\x89MCAP": "an MCAP recording"}
+_WRITE_IT = (
+    "To convert any other data, read it in Python and pass its episodes to create_store, as in "
+    "docs/files.md under 'When no recipe fits', or write a Format"
+)
 _UNKNOWN = Format("unknown", lambda files, options: ())
 
 
@@ -205,6 +211,10 @@ def _nothing_found(
         if impostor := file.impostor():
             cause, remedy = impostor
             return ReplayError(f"{file}: {cause}", remedy=remedy)
+        for mark, kind in _UNSUPPORTED.items():
+            if file.head.startswith(mark):
+                cause = f"{file}: this is {kind}, which is not supported"
+                return ReplayError(cause, remedy=_WRITE_IT)
     warnings = "".join(f". {note.sentence().removesuffix('.')}" for note in notes if note.warning)
     if not files and not warnings:
         remedy = "Pass a folder, archive or file that holds replays"
@@ -221,12 +231,17 @@ def _nothing_found(
         if files:
             cause += f". It has {_list_files(files)}"
         remedy = f"Pass a folder, archive or file in one of the known formats: {', '.join(formats)}"
+        remedy += f". For a file with another suffix, name its type with --format. {_WRITE_IT}"
         return ReplayError(cause, remedy=remedy)
     if len(files) == 1 and described[0].problem and not described[0].arrays:
         return ReplayError(described[0].problem)
+    last_names = {entry.name.rpartition("/")[2] for entry in described[0].arrays}
+    if last_names >= {"role", "content"}:
+        cause += ". It seems to be a chat log, which does not say what its steps are"
+        return ReplayError(cause, remedy=_WRITE_IT)
     lines = [f"{cause}.", *(f"  {outline}" for outline in described)]
     if mappable := next((outline for outline in described if outline.flags), None):
-        lines.append("To say which array is which, start from this command:")
+        lines.append("To say which array is which, start from this command (fill in any capitals):")
         lines.append(f"  {mappable.command(source)}")
     lines.append(f"For more details, run: {_inspect_command(source)}")
     return ReplayError("\n".join(lines))

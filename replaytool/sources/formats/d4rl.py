@@ -35,6 +35,8 @@ _REQUIRED = {"observations", "actions", "terminals"}
 _NAMES = {"observations": "observation", "actions": "action", "rewards": "reward", "infos": "info"}
 # These groups are left out by name, because an array in them may have a row per step by chance.
 _NOT_STEPS = ("metadata", "virtual")
+# With a recipe, a file is read by the general `hdf5` format.
+_OWN_FLAGS = tuple(flag for flag in reader.FLAGS if flag != "recipe")
 _D3RLPY_SETTINGS = ("create_mask", "mask_size", "discrete_action", "version")
 
 
@@ -72,6 +74,8 @@ def _has_d4rl_layout(arrays: Mapping[str, Rows], options: Options) -> bool:
     is_interleaved = any(
         rows.shape == (length,) and indexes.take_turns(rows[:]) for rows in episode_ids
     )
+    if options.observation_after_action or options.switch("breaks") == "ignore":
+        return False
     if not is_flat or has_final_rows or is_ring_buffer or is_interleaved:
         return False
     has_d4rl_boundaries = (
@@ -238,5 +242,5 @@ def _has_late_rewards(
 
 
 FORMAT = Format(
-    "d4rl", find, options={"rewards": ("in_step", "late")} | reader.OPTIONS, flags=reader.FLAGS
+    "d4rl", find, options={"rewards": ("in_step", "late")} | reader.OPTIONS, flags=_OWN_FLAGS
 )

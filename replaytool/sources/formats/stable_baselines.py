@@ -81,7 +81,11 @@ def _read_expert_file(file: File, arrays: Arrays[Rows], options: Options) -> Ite
         remedy = "Give the folder that holds both this file and the images, and pass --format npz"
         raise bad(file, cause, remedy)
     returns = arrays.pop("episode_returns", None)
-    reader = Reader(arrays, replace(options, map=()), is_lenient=True)
+    reader = Reader(
+        arrays,
+        replace(options, map=(), recipe=None, observation_after_action=False),
+        is_lenient=True,
+    )
     reading = next(reader.streams()).reading
     if "first" not in reading.flags:
         cause = "the file has no 'episode_starts' flags, which a Stable-Baselines expert file needs"

@@ -8,7 +8,8 @@ and one for Zarr. They all work in the same two stages:
 2. `reader` guesses what the arrays mean, from their names and their values, and cuts them into
    episodes. Its docstring lists the modules that help it.
 
-`outline` describes a file for `replaytool inspect`. Users correct a wrong guess with `--map`.
+`outline` describes a file for `replaytool inspect`, and `inferred` writes the guesses down as a
+recipe. Users correct a wrong guess with `--map`, or by editing that recipe.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -22,20 +23,34 @@ from replaytool.sources.decoders.npy import is_npz, npz_keys, open_npz
 from replaytool.sources.decoders.zarr_rows import MISSING_CHUNKS
 from replaytool.sources.files import File
 from replaytool.sources.plain import finding, names, reader
-from replaytool.sources.plain.bundles import Bundle, bundles, zarr_bundles
+from replaytool.sources.plain.bundles import Bundle, bundles, unlisted_bundles, zarr_bundles
 
 Lister = Callable[[Sequence[File], Options], Iterator[Bundle]]
 
 
-def _make_format(name: str, list_bundles: Lister, switches: dict[str, tuple[str, ...]]) -> Format:
+def _make_format(
+    name: str,
+    list_bundles: Lister,
+    switches: dict[str, tuple[str, ...]],
+    container: Container | None = None,
+) -> Format:
     """Return a format that reads every bundle if `--format` names it, and otherwise guesses.
 
     The guessing is done in `glean`, which runs only if no library's format claims the source.
     """
 
     def find(files: Sequence[File], options: Options) -> Found:
-        chosen = list_bundles(files, options) if options.format else ()
-        return finding.tasks_for_all(chosen, files, options)
+        if not options.format:
+            return iter(())
+        chosen = list(list_bundles(files, options))
+        unlisted = list(unlisted_bundles(container, files)) if container else []
+        if len(files) == 1:
+            return finding.tasks_for_all(chosen or unlisted, files, options)
+        # Among other files, one with an unknown suffix is read only if it is seen to hold steps.
+        found = finding.tasks_for_replays(unlisted, files, options)
+        tasks = [task for task in found if isinstance(task, Task)]
+        valid = [task for task in tasks if not task.problem]
+        return iter(valid or tasks) if tasks else finding.tasks_for_all(chosen, files, options)
 
     def glean(files: Sequence[File], options: Options) -> Found:
         return finding.tasks_for_replays(list_bundles(files, options), files, options)
@@ -52,7 +67,7 @@ def _make_format(name: str, list_bundles: Lister, switches: dict[str, tuple[str,
 
 
 def _container_format(container: Container) -> Format:
-    return _make_format(container.name, partial(bundles, container), reader.OPTIONS)
+    return _make_format(container.name, partial(bundles, container), reader.OPTIONS, container)
 
 
 def _broken_npz_task(file: File) -> Task | None:

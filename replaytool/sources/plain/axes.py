@@ -30,6 +30,7 @@ _CHOOSE_AXIS = (
     "(episode, time, ...)"
 )
 TIME_FIRST = ("--time-axis", "0")
+_ANY_AXIS = ("--time-axis", "AXIS")
 _MAX_PREVIEW_BYTES = 256 << 20
 _MAX_CHANNELS = 4
 # Few actions have this many elements, so an axis of this length is more likely to be time.
@@ -235,7 +236,7 @@ class Axes:
                 f"either axis may be time: axis 0 because {clues[0].reason}, and axis 1 because "
                 f"{clues[1].reason}"
             )
-            raise MalformedError(cause, _CHOOSE_AXIS, TIME_FIRST)
+            raise MalformedError(cause, _CHOOSE_AXIS, _ANY_AXIS)
         if self._has_one_reward_per_row and (1 not in clues or self._shape[0] == 1):
             return None, []
         if not clues:
@@ -250,7 +251,7 @@ class Axes:
                     f"the arrays' shapes all start with {self._shape}, and nothing shows which "
                     "of those axes is time"
                 )
-                raise MalformedError(cause, _CHOOSE_AXIS, TIME_FIRST)
+                raise MalformedError(cause, _CHOOSE_AXIS, _ANY_AXIS)
             return None, [_assumed_flat_note()]
         if 0 in clues and not self._flags_have_two_axes:
             # With no flag for each of them, the columns may as well be agents of one environment.
@@ -261,7 +262,7 @@ class Axes:
                 "either axis may be time: axis 0 because each row has one reward, and axis 1 "
                 f"because {clue.reason}"
             )
-            raise MalformedError(cause, _CHOOSE_AXIS, TIME_FIRST)
+            raise MalformedError(cause, _CHOOSE_AXIS, _ANY_AXIS)
         text = (
             f"Axis {axis} was read as time, because {clue.reason}. If that is wrong, pass "
             f"--time-axis {1 - axis}"

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
 
 from replaytool.sources.base import Note, Options
-from replaytool.sources.containers import NPY, NPZ, arrays, pictures
+from replaytool.sources.containers import CONTAINERS, NPY, NPZ, arrays, pictures
 from replaytool.sources.containers.base import Container, Contents
 from replaytool.sources.containers.quoting import quoted
 from replaytool.sources.decoders.rows import Rows, length_of
@@ -24,6 +24,7 @@ from replaytool.sources.files import File, files_under, natural_key
 from replaytool.sources.plain import names
 from replaytool.sources.plain.labels import mapped_names
 from replaytool.sources.plain.reader import read_hints
+from replaytool.sources.recipe import mapping_of
 
 _FRAME_NUMBER = re.compile(r"(frame|image|img|step)(_?(id|idx|index|no|num|number))?", re.I)
 _ZARR_METADATA_FILES = ("zarr.json", ".zgroup")
@@ -149,6 +150,14 @@ def _named_after_file(name: str, opened: Contents) -> Mapping[str, Rows]:
     return {f"{name}/{key}": rows for key, rows in opened.items()}
 
 
+def unlisted_bundles(container: Container, files: Sequence[File]) -> Iterator[Bundle]:
+    """Yield a bundle of this type for each file whose suffix is not that of any known type."""
+    for file in files:
+        is_known = file.suffix in pictures.SUFFIXES or any(each.holds(file) for each in CONTAINERS)
+        if not is_known:
+            yield Bundle(_stem(file), {"": file}, container)
+
+
 def _stem(file: File) -> str:
     """Return a file's name without its suffix, or without both suffixes if it is gzipped."""
     is_gzipped = file.suffix in (".gz", ".gzip")
@@ -160,10 +169,14 @@ def bundles(container: Container, files: Sequence[File], options: Options) -> It
     by_folder: dict[PurePosixPath, list[File]] = defaultdict(list)
     for file in filter(container.holds, files):
         by_folder[file.folder].append(file)
-    mapped = mapped_names(options.map)
+    mapped = mapped_names(mapping_of(options))
     for folder, remaining in by_folder.items():
         by_name = {_stem(file).rpartition("/")[2]: file for file in remaining}
-        file_sets = {} if container is NPZ else _find_file_sets(by_name, mapped, container)
+        # A recipe names every array, so one of them may have the name of its file by chance.
+        heads = {name.partition("/")[0].partition("[")[0] for name in mapped if "," not in name}
+        is_chance = len(heads & by_name.keys()) == 1 < len(heads)
+        file_names = set() if options.recipe and is_chance else mapped
+        file_sets = {} if container is NPZ else _find_file_sets(by_name, file_names, container)
         for prefix, members in file_sets.items():
             stem = remaining[0].name.rpartition("/")[0] or folder.name
             yield Bundle(f"{stem}/{prefix}" if prefix else stem, members, container)
@@ -189,9 +202,10 @@ def _find_file_sets(
         for prefix, members in by_prefix.items()
         if prefix and _is_file_set(members, set(), are_npy=False)
     }
-    if len(complete) > 1 and not mapped:
+    names_a_file = any(name.partition("/")[0] in by_name for name in mapped)
+    if len(complete) > 1 and not names_a_file:
         return complete
-    if complete and not mapped:
+    if complete and not names_a_file:
         [members] = complete.values()
         others = {name: file for name, file in by_name.items() if file not in members.values()}
         by_name = others | members

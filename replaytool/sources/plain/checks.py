@@ -162,10 +162,15 @@ def note_missing_boundaries(reading: Reading, is_one_of_several_environments: bo
         )
         reading.notes.append(note)
     name = evidence.probe_field(reading.observed)
-    has_jumps = name is not None and evidence.has_jumps(preview(reading.columns[name])[0])
-    outcome = "read as one episode"
-    if has_jumps:
-        outcome += ", although the observations jump as they would at a reset"
+    observations = np.zeros(0) if name is None else preview(reading.columns[name])[0]
+    doubt = ""
+    if flags := _possible_end_flags(reading):
+        doubt = f", although {quoted(flags)} looks like flags that end episodes"
+    elif evidence.has_jumps(observations):
+        doubt = ", although the observations jump as they would at a reset"
+    elif evidence.returns_to_start(observations):
+        doubt = ", although the first observation comes back as it would at a reset"
+    outcome = f"read as one episode{doubt}"
     advice = "pass --map done=NAME, --map episode=NAME or --max-episode-steps N"
     one, several = "it", "each"
     if is_one_of_several_environments:
@@ -175,9 +180,20 @@ def note_missing_boundaries(reading: Reading, is_one_of_several_environments: bo
         1,
         f"file has no episode boundaries, so {one} was {outcome}. To split it, {advice}",
         f"files have no episode boundaries, so {several} was {outcome}. To split them, {advice}",
-        warning=has_jumps,
+        warning=bool(doubt),
     )
     reading.notes.append(note)
+
+
+def _possible_end_flags(reading: Reading) -> str | None:
+    """Return the key of a bool array that is set on the last row, and on a few separate others."""
+    for key, use in reading.uses.items():
+        rows = reading.columns.get(use.target)
+        if rows is not None and rows.dtype == bool and rows.shape == (reading.length,):
+            flags = rows[:]
+            if flags[-1] and flags[:-1].any() and not (flags[1:] & flags[:-1]).any():
+                return key
+    return None
 
 
 def _may_be_a_single_step(reading: Reading) -> bool:

@@ -13,24 +13,24 @@ import numpy as np
 
 from replaytool.sources.base import End, Event, Note, Options, Steps
 from replaytool.sources.decoders import transitions
-from replaytool.sources.decoders.rows import Rows, observation_at, steps
+from replaytool.sources.decoders.rows import Rows, length_of, observation_at, steps
 from replaytool.sources.decoders.transitions import TERMINAL, Boundaries, choose_boundaries
 from replaytool.sources.decoders.views import held
 from replaytool.sources.naming import distinct
 from replaytool.sources.plain.reading import Reading
 
 
-def find_boundaries(reading: Reading, options: Options, goal_flags: bool = False) -> Boundaries:
+def find_boundaries(reading: Reading, options: Options) -> Boundaries:
     """Return where each episode ends, and whether it was terminated or truncated.
 
     If `--split-on` leaves terminal flags that end no episode, they are added to the reading as the
-    field `info/terminal`. `goal_flags` is passed on to `choose_boundaries`.
+    field `info/terminal`.
     """
     truncated = reading.flags.get("truncated")
     done = reading.marked("done")
     terminated = reading.flags.get("terminated", done if truncated is None else done & ~truncated)
     boundaries, notes, keep_terminals = choose_boundaries(
-        terminated, truncated, options, goal_flags
+        terminated, truncated, options, goal_flags=False
     )
     if options.split_on in ("auto", "both"):
         precedes_start = np.r_[reading.marked("first")[1:], False]
@@ -91,7 +91,9 @@ def episodes(reading: Reading, boundaries: Boundaries, ids: Iterator[str]) -> It
         rest = (
             "from files in which most steps do not continue the step before, as in a shuffled "
             "buffer, so most are one step long. They can be used as transitions. For longer "
-            "sequences, convert data that is in time order"
+            "sequences, convert data that is in time order. If the steps are in order, but "
+            "something else changes the state between them, such as an opponent, pass "
+            "--option breaks=ignore"
         )
         yield Note.counted(
             "shuffled-steps",
@@ -129,12 +131,17 @@ def _split_at_boundaries(reading: Reading, boundaries: Boundaries) -> Iterator[E
     stops = np.flatnonzero(np.r_[(boundaries.last | has_final_row)[:-1], True]) + 1
     columns = {name: held(rows) for name, rows in reading.columns.items()}
     shift = 0  # each final-observation row puts the later observations one row further on
-    for start, stop in itertools.pairwise([0, *stops.tolist()]):
+    finals = reading.final_observations
+    num_finals = min(map(length_of, finals.values()), default=0)
+    for number, (start, stop) in enumerate(itertools.pairwise([0, *stops.tolist()])):
         yield from steps("", columns, start, stop, dict.fromkeys(reading.observed, shift))
         final = None
         if has_final_row[stop - 1]:
             final = observation_at(columns, stop + shift)
             shift += 1
+        is_unknown = reading.next_is_unknown is not None and reading.next_is_unknown[stop - 1]
+        if number < num_finals and not is_unknown:
+            final = observation_at(finals, number)
         yield End(
             "",
             boundaries.terminated[stop - 1],

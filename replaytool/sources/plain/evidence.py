@@ -109,6 +109,14 @@ def has_jumps(values: Array) -> bool:
     return bool(((changes.max(0) > 10 * high) & (median > 0)).any())
 
 
+def returns_to_start(values: Array) -> bool:
+    """Return whether the first observation, if it is a vector, comes back at least twice."""
+    if values[:1].size < 2:
+        return False
+    is_start = ~unequal(values, np.broadcast_to(values[:1], values.shape))
+    return int((is_start[1:] & ~is_start[:-1]).sum()) >= 2
+
+
 def is_blank(columns: Sequence[Rows], rows: slice) -> Array:
     """Return a mask of those `rows` that look unwritten: zero, None or NaN in every column."""
     filled = []

@@ -14,6 +14,7 @@ from functools import partial
 import numpy as np
 
 from replaytool.errors import BadReplayError
+from replaytool.fields import is_under
 from replaytool.sources.base import Event, Found, Note, Options, Task, or_broken
 from replaytool.sources.containers import CSV, JSON, NPZ, pictures
 from replaytool.sources.containers.quoting import map_option, quoted_list, shortened
@@ -24,10 +25,11 @@ from replaytool.sources.errors import MalformedError
 from replaytool.sources.files import File
 from replaytool.sources.plain import names
 from replaytool.sources.plain.bundles import Bundle, Pictures
-from replaytool.sources.plain.labels import mapped_names
+from replaytool.sources.plain.labels import join_numbered_columns, mapped_names
 from replaytool.sources.plain.names import Meaning
 from replaytool.sources.plain.positions import is_position
 from replaytool.sources.plain.reader import Reader, read_hints
+from replaytool.sources.recipe import mapping_of
 
 # The last word of a file name that suggests weights, settings or a log.
 _NON_REPLAY_WORD = re.compile(
@@ -81,13 +83,25 @@ def holds_steps(
 def _is_replay(bundle: Bundle, options: Options) -> bool:
     with bundle.open(options, is_preview=True) as contents:
         try:
-            arrays, meanings = Reader(contents, options).labelled()
+            reader = Reader(contents, options)
+            if options.recipe:
+                # A file with only some of the recipe's arrays gets a task, which reports the rest.
+                return _has_mapped_steps(reader.sample.arrays, options)
+            arrays, meanings = reader.labelled()
         except MalformedError:
             return False
         is_explicit = bool(options.map)
         if not holds_steps(arrays, meanings, is_explicit):
             return False
         return is_explicit or not _is_lookalike(bundle, arrays, meanings)
+
+
+def _has_mapped_steps(arrays: Mapping[str, Rows], options: Options) -> bool:
+    """Return whether a file has any of the observations or actions that a recipe names."""
+    wanted = mapped_names(mapping_of(options), ["observation", "action"])
+    joined = join_numbered_columns(arrays, wanted)
+    keys = [key for key, rows in joined.items() if rows.shape]
+    return any(is_under(key, name) for key in keys for name in wanted)
 
 
 def _is_lookalike(
@@ -162,7 +176,8 @@ def tasks_for_all(bundles: Iterable[Bundle], files: Sequence[File], options: Opt
         is_npz_with_observations = bundle.container is NPZ and any(
             names.role_of(key) in ("observation", "view") for key in npz_keys(bundle.file)
         )
-        if is_npz_with_observations and bundle.series and not options.map:
+        is_mapped = options.map or mapped_names(mapping_of(options)) & bundle.series.keys()
+        if is_npz_with_observations and bundle.series and not is_mapped:
             option = map_option("observation/image", next(iter(bundle.series)))
             text = (
                 "The numbered images beside an npz file were left out, because the file has "
@@ -199,7 +214,7 @@ def with_named_images(bundle: Bundle, images: Pictures, options: Options) -> Bun
     """
     if not images.files:
         return bundle
-    kept_as_text = mapped_names(options.map, ["info"])
+    kept_as_text = mapped_names(mapping_of(options), ["info"])
     with bundle.open(options, is_preview=True) as contents:
         keys = [
             key

@@ -6,8 +6,9 @@ Each of these indexes describes two episodes, of three steps and of two:
     counter  [0, 1, 2, 0, 1]        stops    [3, 5] or [2, 4]
     marks    [0, 0, 1, 0, 1]        lengths  [3, 2]
 
-`mark_boundaries` turns them into a reading's "first" flags. Ids may also show that the rows of
-several episodes or environments are interleaved, and the rows are then put in order.
+`Indexes` turns them into a reading's "first" flags. Ids may also show that the rows of several
+episodes or environments are interleaved, and a counter that they are reversed. The rows are then
+put in order.
 """
 
 from collections.abc import Mapping
@@ -21,8 +22,11 @@ from replaytool.sources.containers.quoting import map_option, quoted
 from replaytool.sources.decoders.rows import Rows, length_of
 from replaytool.sources.decoders.views import gaps_of, is_numeric, problem_of, size_of, whole
 from replaytool.sources.errors import MalformedError
+from replaytool.sources.plain.evidence import continuity
 from replaytool.sources.plain.names import INDEXES, Meaning, is_exact
 from replaytool.sources.plain.reading import Outcome, Reading
+from replaytool.sources.plain.rings import named_by_rule
+from replaytool.sources.recipe import RowRules
 from replaytool.wording import counted
 
 
@@ -31,39 +35,129 @@ class _Index(NamedTuple):
     values: Array
 
 
-def mark_boundaries(
-    reading: Reading, arrays: Mapping[str, Rows], meanings: Mapping[str, Meaning]
-) -> None:
-    """Put interleaved rows in order, and flag the episode starts of each index that is usable."""
-    indexes = {}
-    for key, meaning in meanings.items():
-        if meaning.role in (*INDEXES, "first") and reading.uses[key].outcome is not Outcome.FLAGS:
-            values = _index_values(key, arrays[key], meaning)
-            if values is not None:
-                indexes[key] = _Index(meaning.role, values)
-    per_step = {key: index for key, index in indexes.items() if len(index.values) == reading.length}
-    trusted = {key for key in indexes if meanings[key].is_sure or is_exact(key)}
-    if reordering := _find_reordering(reading, per_step, trusted):
-        id_key, order = reordering
-        reading.select_rows(order)
-        indexes |= {key: _Index(role, values[order]) for key, (role, values) in per_step.items()}
-        trusted.add(id_key)
-        reading.notes.append(_reordered_note(id_key))
-    flagged_ends = reading.ends
-    for key, (role, values) in indexes.items():
-        starts = _later_starts(role, values, reading.length)
-        if starts is None and meanings[key].is_sure:
+class Indexes:
+    """The indexes of one reading, with which its rows are put in order and its episodes found."""
+
+    def __init__(
+        self, reading: Reading, arrays: Mapping[str, Rows], meanings: Mapping[str, Meaning]
+    ) -> None:
+        self._reading = reading
+        self._arrays = arrays
+        self._meanings = meanings
+        self._indexes = {}
+        for key, meaning in meanings.items():
+            is_flags = reading.uses[key].outcome is Outcome.FLAGS
+            is_per_step = length_of(arrays[key]) == reading.length
+            if is_flags or (meaning.role in ("starts", "first") and is_per_step):
+                continue
+            if meaning.role in (*INDEXES, "first"):
+                values = _index_values(key, arrays[key], meaning)
+                if values is not None:
+                    self._indexes[key] = _Index(meaning.role, values)
+        self._trusted = {key for key in self._indexes if meanings[key].is_sure or is_exact(key)}
+
+    @property
+    def _per_step(self) -> dict[str, _Index]:
+        length = self._reading.length
+        return {key: index for key, index in self._indexes.items() if len(index.values) == length}
+
+    def infer_order(self, rules: RowRules) -> RowRules:
+        """Return the rules, with any order of the rows that the ids or a step counter show."""
+        reading = self._reading
+        per_step = self._per_step
+        if not per_step or not _has_only_step_rows(reading):
+            return rules
+        counter = next((key for key, index in per_step.items() if index.role == "counter"), "")
+        steps = per_step[counter].values if counter else None
+        if steps is not None and _is_newest_first(reading, steps):
+            return rules._replace(reverse=True)
+        if key := _find_interleaved_ids(reading, per_step, steps, self._trusted):
+            return rules._replace(group_by=key, sort_by=counter)
+        return rules
+
+    def reorder(self, rules: RowRules) -> None:
+        """Put the reading's rows in the order that the rules give."""
+        reading = self._reading
+        if not rules.reverse and not rules.group_by:
+            return
+        if not _has_only_step_rows(reading):
             raise MalformedError(
-                f"{quoted(key)} has {counted(len(values), 'row')}, which cannot be matched to the "
-                f"file's {counted(reading.length, 'step')} to find the episodes",
-                "Choose an array that has one id for each step with --map episode=NAME",
+                "the recipe reorders the rows, but the observations and actions differ in length",
+                "Remove rows.reverse and rows.group_by from the recipe",
             )
-        if starts is None or not len(starts):
-            continue
-        is_only_a_hint = key not in trusted and role in ("ids", "counter")
-        if not is_only_a_hint or _may_be_boundaries(reading, starts, flagged_ends):
-            reading.flags.setdefault("first", np.zeros(reading.length, bool))[starts] = True
-            reading.uses[key].gives_boundaries = True
+        order = np.arange(reading.length, dtype=np.int64)
+        if rules.reverse:
+            order = order[::-1]
+            reading.notes.append(_reversed_note())
+        if rules.group_by:
+            steps = self._column(rules.sort_by)[order] if rules.sort_by else None
+            order = order[_order_by_ids(self._column(rules.group_by)[order], steps)]
+            self._trusted.add(rules.group_by)
+            reading.notes.append(_reordered_note(rules.group_by))
+        for key, (role, values) in self._per_step.items():
+            self._indexes[key] = _Index(role, values[order])
+        reading.select_rows(order)
+        reading.is_reordered = True
+
+    def _column(self, key: str) -> Array:
+        """Return an array that a row rule names, with one value for each step."""
+        values = _index_values(key, named_by_rule(self._arrays, key), Meaning("ids"))
+        if values is None or len(values) != self._reading.length:
+            raise MalformedError(
+                f"{quoted(key)} is in the recipe's rows, but it lacks a value for some steps",
+                "Choose another array for that rule, or remove the rule",
+            )
+        return values
+
+    def mark_boundaries(self) -> None:
+        """Flag the episode starts of each index that is certain, or that the data confirms."""
+        reading = self._reading
+        flagged_ends = reading.ends
+        for key, (role, values) in self._indexes.items():
+            starts = _later_starts(role, values, reading.length)
+            if starts is None and self._meanings[key].is_sure:
+                raise MalformedError(
+                    f"{quoted(key)} has {counted(len(values), 'row')}, which cannot be matched to "
+                    f"the file's {counted(reading.length, 'step')} to find the episodes",
+                    "Choose an array that has one id for each step with --map episode=NAME",
+                )
+            is_only_a_hint = key not in self._trusted and role in ("ids", "counter")
+            if starts is None:
+                continue
+            if is_only_a_hint and not _may_be_boundaries(reading, starts, flagged_ends):
+                continue
+            reading.index_roles[key] = "starts" if role == "first" else role
+            if len(starts):
+                reading.flags.setdefault("first", np.zeros(reading.length, bool))[starts] = True
+                reading.uses[key].gives_boundaries = True
+
+
+def _has_only_step_rows(reading: Reading) -> bool:
+    return all(length_of(rows) == reading.length for rows in reading.observed.values())
+
+
+def _is_newest_first(reading: Reading, counter: Array) -> bool:
+    """Return whether a step counter runs backwards, and nothing shows that it is a countdown."""
+    backwards = counter[::-1].astype(float)
+    is_last = np.diff(backwards) != 1
+    start = backwards.min()
+    is_counter = start in (0, 1) and (backwards[1:][is_last] == start).all()
+    if len(counter) < 3 or not is_counter or 2 * is_last.sum() >= len(counter) - 1:
+        return False
+    ends = reading.marked("done", "terminated", "truncated", "last")[::-1]
+    starts = reading.marked("first")[::-1]
+    if (ends[:-1] & ~is_last).any() or (starts[1:] & ~is_last).any():
+        return False
+    pairs = [(reading.columns.get(name), rows) for name, rows in reading.next_observations.items()]
+    return continuity([(a, b) for a, b in pairs if a is not None and a.shape == b.shape]) < 0.5
+
+
+def _reversed_note() -> Note:
+    rest = (
+        "the newest step first, so the rows were reversed. If the step counter is a countdown, "
+        "pass --map info/NAME=NAME with its name"
+    )
+    return Note.counted("reversed-rows", 1, f"file has {rest}", f"files have {rest}", warning=True)
 
 
 def _reordered_note(key: str) -> Note:
@@ -91,6 +185,11 @@ def _index_values(key: str, rows: Rows, meaning: Meaning) -> Array | None:
     has_usable_dtype = is_numeric(rows) or meaning.role == "ids"
     if is_complete and has_usable_dtype and length_of(rows) == size_of(rows):
         return whole(rows).reshape(-1)
+    if meaning.is_sure and meaning.role != "first" and rows.shape:
+        raise MalformedError(
+            f"{quoted(key)} is among the recipe's boundaries, but it is not a vector of numbers",
+            "Choose another array, or remove it from the recipe",
+        )
     return None
 
 
@@ -103,6 +202,8 @@ def _may_be_boundaries(reading: Reading, starts: Array, flagged_ends: Array) -> 
         return False
     if not flagged_ends.any():
         return True
+    if not len(starts):
+        return False
     new_ends = np.zeros(reading.length, bool)
     new_ends[starts - 1] = ~flagged_ends[starts - 1]
     trail = reading.trail
@@ -123,17 +224,14 @@ def _count_changes(ids: Array) -> int:
     return int(np.count_nonzero(ids[1:] != ids[:-1]))
 
 
-def _find_reordering(
-    reading: Reading, indexes: Mapping[str, _Index], trusted: set[str]
-) -> tuple[str, Array] | None:
-    """Return the key of the ids by which to sort the rows, and the new order, or None.
+def _find_interleaved_ids(
+    reading: Reading, indexes: Mapping[str, _Index], counter: Array | None, trusted: set[str]
+) -> str | None:
+    """Return the key of the ids by which to group the rows, or None.
 
-    Of the ids that recur, those are chosen that make the observations smoothest. They must make
-    them clearly smoother than before, unless they are `trusted` and alternate.
+    Among the ids that recur, it chooses those that make the observations change most smoothly. They
+    must be clearly smoother than before, unless the ids are `trusted` and alternate.
     """
-    if any(length_of(rows) != reading.length for rows in reading.observed.values()):
-        return None
-    counter = next((values for role, values in indexes.values() if role == "counter"), None)
     recurring = {
         key: values
         for key, (role, values) in indexes.items()
@@ -145,12 +243,12 @@ def _find_reordering(
     orders = {key: _order_by_ids(ids, counter) for key, ids in recurring.items()}
     trail = reading.trail
     if trail is None:
-        return next(((key, order) for key, order in orders.items() if key in alternating), None)
+        return next((key for key in orders if key in alternating), None)
     roughness = {key: trail.step_distances(order).mean() for key, order in orders.items()}
     best = min(roughness, key=lambda key: roughness[key])
     is_smoother = roughness[best] / (trail.step_distances().mean() or 1) < 0.8
     if not reading.ends.all() and (is_smoother or best in alternating):
-        return best, orders[best]
+        return best
     return None
 
 

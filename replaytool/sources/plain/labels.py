@@ -27,18 +27,11 @@ from replaytool.sources.errors import MalformedError
 from replaytool.sources.plain import names, positions
 from replaytool.sources.plain.evidence import continuity
 from replaytool.sources.plain.names import Meaning
+from replaytool.sources.recipe import BOUNDARY_ROLES, MAP_BOUNDARIES, RECIPE_ONLY
 
 # The `(target, source)` of each `--map`.
 Pairs = Sequence[tuple[str, str]]
 
-# The targets of `--map` that mark episodes, and so are not fields.
-_ROLE_OF_TARGET = {
-    "terminated": "terminated",
-    "truncated": "truncated",
-    "done": "done",
-    "is_first": "first",
-    "episode": "ids",
-}
 # In front of a source of flags, as in `done=~mask`, this inverts them.
 INVERSE = "~"
 # A source such as `data[3]`, `data[1:-1]` or `data[1::3]`.
@@ -65,12 +58,14 @@ def _meaning_of_target(target: str) -> Meaning:
     head = target.partition("/")[0]
     if head == "next_observation":
         return Meaning("next", target.removeprefix("next_"))
-    if target in _ROLE_OF_TARGET:
-        return Meaning(_ROLE_OF_TARGET[target])
+    if is_under(target, f"{RECIPE_ONLY}final_observation"):
+        return Meaning("final", target.removeprefix(f"{RECIPE_ONLY}final_"))
+    if target in MAP_BOUNDARIES or target.startswith(RECIPE_ONLY):
+        return Meaning(BOUNDARY_ROLES[target.removeprefix(RECIPE_ONLY)])
     return Meaning(head if head in ("observation", "action", "reward") else "info", target)
 
 
-def _join_numbered_columns(arrays: Mapping[str, Rows], mapped: set[str]) -> dict[str, Rows]:
+def join_numbered_columns(arrays: Mapping[str, Rows], mapped: set[str]) -> dict[str, Rows]:
     """Return the arrays with columns such as `obs_0` to `obs_7` joined into one array, `obs`.
 
     The columns stay apart if `--map` refers to one of them.
@@ -106,10 +101,12 @@ class Labels:
     """A function that gives a file's arrays their meanings, and remembers its guesses.
 
     A file that keeps its episodes apart is labelled once for each, and the memory ensures that they
-    are all read in the same way. `notes` is an ordered set of the notes that have been made.
+    are all read in the same way. `notes` is an ordered set of the notes that have been made. With
+    `has_recipe`, the pairs say everything, and nothing is guessed.
     """
 
-    def __init__(self, pairs: Pairs, is_lenient: bool = False) -> None:
+    def __init__(self, pairs: Pairs, is_lenient: bool, has_recipe: bool) -> None:
+        self._has_recipe = has_recipe
         self._is_lenient = is_lenient
         self._pairs = pairs
         self._mapped = mapped_names(pairs)
@@ -119,7 +116,7 @@ class Labels:
 
     def __call__(self, arrays: Mapping[str, Rows]) -> tuple[dict[str, Rows], dict[str, Meaning]]:
         """Return the arrays, with those that `--map` slices or joins, and the meanings found."""
-        joined = _join_numbered_columns(arrays, self._mapped)
+        joined = join_numbered_columns(arrays, self._mapped)
         mapped_arrays: dict[str, Rows] = {}
         explicit: dict[str, Meaning] = {}
         used_keys: set[str] = set()
@@ -152,6 +149,8 @@ class Labels:
     ) -> None:
         """Raise an error for a `--map` source that is absent, or warn if the target was guessed."""
         wanted = _meaning_of_target(target)
+        if self._has_recipe and is_under(target, "info"):
+            return  # some episodes may lack such a field
         was_guessed = any(
             (meaning.role, meaning.field) == (wanted.role, wanted.field)
             for meaning in guessed.values()
@@ -160,7 +159,10 @@ class Labels:
         if not was_guessed or "[" in source or "," in source:
             suggestion = shortened(did_you_mean(source, arrays), 100)
             choices = f"Its arrays are {quoted_list(arrays, 12)}" if arrays else "It has no arrays"
-            cause = f"the file has no {quoted(source)} for {option}"
+            purpose = option
+            if self._has_recipe:
+                purpose = f"the recipe's {quoted(target.removeprefix(RECIPE_ONLY))}"
+            cause = f"the file has no {quoted(source)} for {purpose}"
             raise MalformedError(cause, f"{suggestion} {choices}".strip())
         rest = (
             f"no {quoted(source)} for {option}, so {quoted(target)} was found by its usual name. "
@@ -175,6 +177,8 @@ class Labels:
         self, arrays: dict[str, Rows], unmapped: dict[str, Rows], explicit: dict[str, Meaning]
     ) -> dict[str, Meaning]:
         """Return the meanings of the `unmapped` arrays, by their names or else by position."""
+        if self._has_recipe:
+            return names.info_meanings(unmapped)
         keys = [key for key, rows in unmapped.items() if not _is_frame_number(key, rows)]
         found = names.meanings(keys, explicit.values())
         if previous_keys := [key for key in keys if names.role_of(key) == "previous"]:
@@ -309,15 +313,16 @@ def _resolve_piece(arrays: Mapping[str, Rows], piece: str, used_keys: set[str]) 
     if not match or problem_of(rows):
         return rows
     index, start, stop, step = (int(text) if text else None for text in match.groups()[1:])
+    # A vector has no columns, but a stride can pick every nth of its rows.
     is_vector = len(rows.shape) == 1
-    width = rows.shape[-1] if rows.shape and not (is_vector and index is not None) else 0
+    width = rows.shape[-1] if rows.shape and (step or not is_vector) else 0
     is_outside = any(abs(end or 0) > width for end in (start, stop))
     if not range(width)[start:stop] or is_outside or not -width <= (index or 0) < width:
         cause = f"--map asks for {shortened(piece)}, but {quoted(name)} has the shape {rows.shape}"
         if width:
             remedy = f"Give a slice of its last axis that is not empty and is within [0:{width}]"
         else:
-            remedy = "It has no columns to slice, so leave out the brackets"
+            remedy = "It has no columns, so leave out the brackets, or give a stride such as [1::3]"
         raise ArgumentError(cause, remedy=remedy)
     if is_vector:
         return picked(rows, np.arange(*slice(start, stop, step).indices(width), dtype=np.int64))

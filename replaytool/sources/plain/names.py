@@ -6,6 +6,7 @@ one of these strings:
     observation                   `obs`, `observations`
     view                          `state`, `image`: an observation, unless a better name is present
     next, previous                the observation after the action, or an earlier one
+    final                         each episode's final observation, if a recipe names it
     action, reward
     done, terminated, truncated   flags on an episode's last step
     not done, not terminated      their inverses, such as `masks`
@@ -251,20 +252,27 @@ def meanings(keys: Collection[str], taken: Collection[Meaning] = ()) -> dict[str
         if len(next_heads) == 1:
             by_head[next_heads[0]] = Meaning("next", "observation", is_sure=False)
 
-    result = {}
+    result = info_meanings(keys)
     for key in keys:
         head, slash, rest = key.partition("/")
         meaning = by_head.get(head)
         role = role_of(key) or ""
         if meaning and (meaning.field or not rest) and not _WEIGHTS.search(rest):
             result[key] = meaning.with_subpath(slash + rest)
-        elif role == "info" and rest:
-            result[key] = Meaning("info", f"info/{rest}")
         elif role in (*INDEXES, *RING) and role not in taken_roles:
             result[key] = Meaning(role, is_sure=False)
         elif role == "first" and rest:
             result[key] = Meaning("starts", is_sure=False)
     return result
+
+
+def info_meanings(keys: Iterable[str]) -> dict[str, Meaning]:
+    """Return the meanings of keys such as `infos/x`, which is stored as `info/x`."""
+    return {
+        key: Meaning("info", f"info/{key.partition('/')[2]}")
+        for key in keys
+        if role_of(key) == "info" and key.partition("/")[2]
+    }
 
 
 def _best_guesses(guesses: Mapping[str, _Guess], roles: Iterable[str]) -> dict[str, _Guess]:

@@ -4,11 +4,14 @@
 no replays, together with `--map` options for the user to start from.
 """
 
+import functools
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -17,17 +20,27 @@ from replaytool.errors import ReplayError
 from replaytool.sources.base import Options
 from replaytool.sources.containers import CONTAINERS, NPZ
 from replaytool.sources.containers.quoting import quoted
-from replaytool.sources.decoders.rows import Rows, length_of
-from replaytool.sources.decoders.views import is_numeric, problem_of, whole
+from replaytool.sources.decoders.rows import Rows
+from replaytool.sources.decoders.views import problem_of, size_of, whole
 from replaytool.sources.errors import MalformedError
 from replaytool.sources.files import File
 from replaytool.sources.plain import finding
-from replaytool.sources.plain.bundles import Bundle, Pictures, bundles, zarr_bundles
+from replaytool.sources.plain.bundles import (
+    Bundle,
+    Pictures,
+    bundles,
+    unlisted_bundles,
+    zarr_bundles,
+)
+from replaytool.sources.plain.inferred import draft_recipe, recipe_for
 from replaytool.sources.plain.names import Meaning
+from replaytool.sources.plain.positions import is_position
 from replaytool.sources.plain.reader import Reader
+from replaytool.sources.recipe import Recipe, recipe_of
 from replaytool.wording import list_some
 
 _VALUES_SHOWN = 4
+_STREAMS_SAMPLED = 16
 # A row with more values than this is not read just to show a few of them.
 _MAX_ROW_VALUES = 1 << 24
 
@@ -63,14 +76,16 @@ class Outline:
         arrays: An `Entry` for each array. If the file keeps its episodes apart, these are the
             arrays of one episode.
         problem: The error that converting the file would give, or None if none was found.
-        flags: Command-line arguments for `convert` to start from, such as `["--map", "action=u"]`,
-            if the file cannot be converted without any. They are a guess.
+        flags: Command-line arguments for `convert` to start from, such as `["--map", "done=d"]`,
+            if the file cannot be converted without any. NAME and AXIS are for the user to replace.
+        recipe: The recipe that was inferred for it, as a dict, or None if it cannot be opened.
     """
 
     file: str
     arrays: list[Entry] = field(default_factory=list)
     problem: str | None = None
     flags: list[str] = field(default_factory=list)
+    recipe: dict[str, Any] | None = None
 
     def command(self, source: Path) -> str:
         """Return a `replaytool convert` command that uses the suggested `flags`.
@@ -88,59 +103,98 @@ class Outline:
         return self.problem or f"{self.file} holds {arrays or 'no arrays'}"
 
 
-def outlines(files: Sequence[File], options: Options, limit: int) -> list[Outline]:
+def outlines(
+    files: Sequence[File], options: Options, limit: int, files_per_recipe: int = 1
+) -> list[Outline]:
     """Return outlines of up to `limit` files, largest first.
 
-    Of files whose names differ only by a number, just the first is described.
+    Of files whose names differ only by a number, just the first is described. Its recipe is
+    inferred from up to `files_per_recipe` of them, which are spread evenly.
     """
     zarr_groups = list(zarr_bundles(files))
     in_zarr = {id(file) for group in zarr_groups for file in group.files}
     other_files = [file for file in files if id(file) not in in_zarr]
-    other_bundles = (bundles(container, other_files, options) for container in CONTAINERS)
-    first_of_family: dict[tuple[str, str], Bundle] = {}
-    for bundle in itertools.chain(zarr_groups, *other_bundles):
-        first_of_family.setdefault(bundle.family, bundle)
-    largest = sorted(first_of_family.values(), key=lambda bundle: -bundle.file.size)
+    listed = [bundles(container, other_files, options) for container in CONTAINERS]
+    listed += [
+        unlisted_bundles(container, other_files)
+        for container in CONTAINERS
+        if container.name == options.format
+    ]
+    families: dict[tuple[str, str], list[Bundle]] = defaultdict(list)
+    for bundle in itertools.chain(zarr_groups, *listed):
+        families[bundle.family].append(bundle)
     images = Pictures(files)
-    return [_outline(bundle, images, options) for bundle in largest[:limit]]
+    result = []
+    for family in sorted(families.values(), key=lambda family: -family[0].file.size)[:limit]:
+        sample = family[:: math.ceil(len(family) / files_per_recipe)]
+        described = [_outline(bundle, images, options) for bundle in sample]
+        described[0].recipe = joint_recipe(described)
+        result.append(described[0])
+    return result
+
+
+def joint_recipe(described: Sequence[Outline]) -> dict[str, Any] | None:
+    """Return the first recipe of a readable file, completed by those with the same fields."""
+    readable = [outline for outline in described if not outline.problem and not outline.flags]
+    recipes = [Recipe.from_json(each.recipe) for each in readable or described if each.recipe]
+    return _joined(recipes).to_json() if recipes else None
+
+
+def _joined(recipes: Sequence[Recipe]) -> Recipe:
+    similar = [recipe for recipe in recipes if recipe.fields == recipes[0].fields]
+    return functools.reduce(Recipe.completed_by, similar)
 
 
 def _outline(bundle: Bundle, images: Pictures, options: Options) -> Outline:
     """Describe one bundle as far as it can be read, and record any error as its `problem`."""
     outline = Outline(bundle.file.name if len(bundle.members) == 1 else bundle.stem)
-    arrays: Mapping[str, Rows] = {}
-    meanings: dict[str, Meaning] = {}
     try:
         bundle = images.attach_series(bundle, is_alone=True)
         bundle = finding.with_named_images(bundle, images, options)
         with bundle.open(options) as contents:
             reader = Reader(contents, options, is_lenient=bundle.container is NPZ)
-            try:
-                arrays = reader.sample.arrays  # these are listed if labelling fails
-                arrays, meanings = reader.labelled()
-                if finding.holds_steps(arrays, meanings, bool(options.map or options.format)):
-                    uses = next(reader.streams()).reading.uses
-                    read_as = {key: str(use) for key, use in uses.items()}
-                else:
-                    read_as = {
-                        key: meaning.field or meaning.role for key, meaning in meanings.items()
-                    }
-                    outline.flags = _suggest_flags(arrays, meanings)
-            finally:
-                outline.arrays = [
-                    Entry(key.strip(), rows.shape, _dtype_text(rows), _values_text(rows))
-                    for key, rows in arrays.items()
-                ]
-            for entry in outline.arrays:
-                entry.meaning = read_as.get(entry.name, "")
+            _describe(reader, options, outline)
     except ReplayError as error:
         outline.problem = str(error)
-        cause = error.__cause__
-        if isinstance(cause, MalformedError) and cause.flags and meanings:
-            outline.flags = cause.flags
-        else:
-            outline.flags = _suggest_flags(arrays, meanings)
+        if isinstance(error.__cause__, MalformedError) and error.__cause__.flags and outline.arrays:
+            outline.flags = list(error.__cause__.flags)
     return outline
+
+
+def _describe(reader: Reader, options: Options, outline: Outline) -> None:
+    """Fill in an outline, one stage at a time, so that an error leaves what was known before it."""
+    given = recipe_of(options)
+
+    def show(arrays: Mapping[str, Rows], meanings: Mapping[str, Meaning], is_flat: bool) -> None:
+        # Arrays come before settings, of which a file may have hundreds.
+        by_kind = sorted(arrays.items(), key=lambda item: size_of(item[1]) <= 1)
+        outline.arrays = [
+            Entry(key.strip(), rows.shape, _dtype_text(rows), _values_text(rows))
+            for key, rows in by_kind
+        ]
+        outline.flags = _suggest_flags(meanings) if arrays else []
+        outline.recipe = (given or draft_recipe(meanings, options, is_flat)).to_json()
+
+    show(reader.sample.arrays, {}, is_flat=True)
+    arrays, meanings = reader.labelled()
+    if finding.holds_steps(arrays, meanings, bool(options.map or options.format or given)):
+        show(arrays, meanings, is_flat=False)
+        axis, _ = reader.time_axis()
+        draft = draft_recipe(meanings, options, is_flat=axis is None)
+        outline.recipe = (given or draft).to_json()
+        streams = list(itertools.islice(reader.streams(), _STREAMS_SAMPLED))
+        if not streams:
+            return
+        read_as = {key.strip(): str(use) for key, use in streams[0].reading.uses.items()}
+        recipe = given or _joined([recipe_for(stream, options) for stream in streams])
+        outline.recipe = recipe.to_json()
+        outline.flags = []
+    else:
+        named = {key: meaning for key, meaning in meanings.items() if not is_position(key)}
+        show(arrays, named, is_flat=True)
+        read_as = {key: meaning.field or meaning.role for key, meaning in named.items()}
+    for entry in outline.arrays:
+        entry.meaning = read_as.get(entry.name, "")
 
 
 def _dtype_text(rows: Rows) -> str:
@@ -165,34 +219,11 @@ def _values_text(rows: Rows) -> str:
     return " ".join(texts)
 
 
-def _suggest_flags(arrays: Mapping[str, Rows], meanings: Mapping[str, Meaning]) -> list[str]:
-    """Return `--map` arguments for the user to start from.
-
-    In general, the last unrecognised array becomes the action, and the others the observation.
-    """
-    roles = {meaning.role for key, meaning in meanings.items() if not key.isdigit()}
-    longest = max(map(length_of, arrays.values()), default=0)
-    unknown = [
-        key
-        for key, rows in arrays.items()
-        if (key not in meanings or key.isdigit() or meanings[key].role in ("position", "size"))
-        and is_numeric(rows)
-        and length_of(rows) >= max(1, longest - 1)
-    ]
-    pairs = {}
-    if not roles and len(unknown) == 1 and arrays[unknown[0]].shape[1:2] > (1,):
-        # A single matrix is split by its columns.
-        pairs = {"observation": f"{unknown[0]}[:-1]", "action": f"{unknown[0]}[-1]"}
-    elif not roles and len(unknown) in (3, 4, 5) and all(map(str.isdigit, unknown)):
-        pairs = dict(zip(("observation", "action", "reward"), unknown, strict=False))
-    else:
-        needed_for_observation = 0 if "observation" in roles else 1
-        if "action" not in roles and len(unknown) > needed_for_observation:
-            pairs["action"] = unknown.pop()
-        if "observation" not in roles and unknown:
-            are_columns = all(len(arrays[key].shape) == 1 for key in unknown)
-            pairs = {"observation": ",".join(unknown) if are_columns else unknown[0]} | pairs
+def _suggest_flags(meanings: Mapping[str, Meaning]) -> list[str]:
+    """Return a `--map` argument, with a placeholder, for each essential field that is unknown."""
+    roles = {meaning.role for meaning in meanings.values()}
     flags = []
-    for target, source in pairs.items():
-        flags += ["--map", f"{target}={source}"]
+    for role in ("observation", "action"):
+        if role not in roles:
+            flags += ["--map", f"{role}=NAME"]
     return flags

@@ -1,9 +1,10 @@
-"""`Reading`, which holds one flat stream of steps with its arrays sorted by what they are for.
+"""The working state of the reader of users' own files, which is called a `Reading`.
 
-`make_reading` takes arrays and their meanings, and makes each array a field to store, a set of
-flags, or episode metadata, or leaves it out. It checks that the lengths agree, and that flags whose
-names are only a guess behave like flags. The later stages of `reader` then adjust the reading in
-place. Only the flags and the metadata are loaded here.
+A reading is one sequence of steps, which may hold several episodes. `make_reading` builds it from
+a file's arrays and their meanings, such as "this is the action" or "these may be done flags", which
+`labels` has given them. Each array becomes a field to store, a set of flags or episode metadata, or
+is left out. The later stages of `plain.reader` adjust the reading in place, for example by dropping
+rows that are not steps. Only the flags and the metadata are loaded here.
 """
 
 from collections.abc import Mapping
@@ -95,6 +96,10 @@ class Reading:
         has_final_row: Marks the steps whose observation is followed by an extra row, which holds
             the episode's final observation. It is None until that has been worked out.
         next_is_unknown: Marks the steps whose next observation is missing or is not to be trusted.
+        final_observations: One row for each episode, under the field names of the observations, if
+            the final observations are kept apart.
+        index_roles: The role of each array, other than flags, that was used to find the episodes.
+        is_reordered: Whether the rows are no longer in the file's order.
     """
 
     length: int
@@ -106,6 +111,9 @@ class Reading:
     notes: list[Note] = field(default_factory=list)
     has_final_row: Array | None = None
     next_is_unknown: Array | None = None
+    final_observations: dict[str, Rows] = field(default_factory=dict)
+    index_roles: dict[str, str] = field(default_factory=dict)
+    is_reordered: bool = False
 
     @property
     def observed(self) -> dict[str, Rows]:
@@ -201,6 +209,9 @@ def make_reading(arrays: Mapping[str, Rows], meanings: Mapping[str, Meaning]) ->
             continue
         if role in STEP_ROLES:
             _add_step_data(reading, key, role, name, rows)
+        elif role == "final":
+            reading.final_observations[name] = rows
+            reading.uses[key] = Use(Outcome.FIELD, f"final_{name}")
         elif use := _use_unless_field(reading, key, rows):
             reading.uses[key] = use
         else:

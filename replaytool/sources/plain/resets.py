@@ -4,8 +4,9 @@ A vector environment resets itself when an episode ends, in one of two ways. Wit
 next-step autoreset, the row after the done flag only performs the reset, so it is dropped here.
 With same-step autoreset, the last step's next observation is really the first of the next episode,
 so it is not kept as a final observation. `--option filler=keep` turns both corrections off.
+`infer_autoreset` finds the mode, and `undo_autoreset` makes the correction.
 
-This module also notices done flags that are one row late. `reader` calls `handle_resets`.
+This module also notices done flags that are one row late.
 """
 
 from collections.abc import Sequence
@@ -100,19 +101,19 @@ def _is_jump(move: Any, *ordinary_moves: Any) -> bool:
     return bool(move > _JUMP_FACTOR * max(ordinary_moves) > 0)
 
 
-def handle_resets(readings: Sequence[Reading], trusts_flags: bool, drops_filler: bool) -> None:
-    """Detect the autoreset mode, and correct every reading for it.
+def infer_autoreset(readings: Sequence[Reading], trusts_flags: bool, drops_filler: bool) -> str:
+    """Return the autoreset mode that the data shows: "next_step", "same_step" or "none".
 
     The readings are environments that one loop ran side by side, so they are judged together.
     Flags that seem to mark first steps are an error, unless `trusts_flags` is set because the user
-    chose them. Without `drops_filler`, nothing is corrected.
+    chose them. Without `drops_filler`, the mode is always "none".
     """
     measurements = [around for around in map(_measure, readings) if around is not None]
     if not measurements:
-        return
+        return "none"
     around = _Around(*map(np.concatenate, zip(*measurements, strict=True)))
     if around.breaks[:, _AT].any():
-        return  # the next observation at a flag is a real final observation, as it should be
+        return "none"  # the next observation at a flag is a real final observation
     first = readings[0]
     move_before, move_at, move_after = np.median(around.moves, 0)
     usual_move = np.median(around.all_moves)
@@ -130,7 +131,7 @@ def handle_resets(readings: Sequence[Reading], trusts_flags: bool, drops_filler:
     if resets_before_flag and not trusts_flags:
         raise _late_flags_error(first)
     if not drops_filler:
-        return
+        return "none"
 
     restarts_after = always_restarts[_AFTER] and not always_restarts[_AT]
     jumps_after = _is_jump(move_after, move_at, usual_move)
@@ -141,12 +142,10 @@ def handle_resets(readings: Sequence[Reading], trusts_flags: bool, drops_filler:
     # If ordinary steps also lead to the first observation, an episode may really end there.
     only_ends_restart = always_restarts[_AT] and not around.other_restarts.any()
     if resets_after_flag and not around.has_reward[:, _AFTER].any():
-        for reading in readings:
-            _drop_reset_rows(reading)
-    elif has_next and (_is_jump(move_at, move_after, usual_move) or only_ends_restart):
-        for reading in readings:
-            _drop_final_observations(reading)
-    elif has_next and usual_move > 0:
+        return "next_step"
+    if has_next and (_is_jump(move_at, move_after, usual_move) or only_ends_restart):
+        return "same_step"
+    if has_next and usual_move > 0:
         rest = (
             "episodes that start from the final observation of the episode before. Nothing was "
             "changed. Check that the flags really mark resets of the environment"
@@ -165,6 +164,38 @@ def handle_resets(readings: Sequence[Reading], trusts_flags: bool, drops_filler:
             "possible-late-flags", 1, f"file has {rest}", f"files have {rest}", warning=True
         )
         first.notes.append(note)
+    return "none"
+
+
+def undo_autoreset(reading: Reading, mode: str) -> None:
+    """Drop what an autoreset mode adds to the real steps."""
+    if mode == "next_step":
+        _drop_reset_rows(reading)
+    elif mode == "same_step" and reading.next_observations:
+        _drop_final_observations(reading)
+
+
+def check_reset_rows(reading: Reading) -> None:
+    """Raise an error if a reading contradicts a recipe that says it has next-step autoreset."""
+    rewards = reading.columns.get("reward")
+    if reading.has_final_row is not None or any(
+        length_of(rows) > reading.length + 1 for rows in reading.observed.values()
+    ):
+        cause = "the file has separate rows for its final observations"
+    elif rewards is not None and (rewards[:][_reset_rows(reading)] != 0).any():
+        cause = "a row that follows the end of an episode has a reward, so it is a real step"
+    else:
+        return
+    raise MalformedError(
+        f'the recipe has "autoreset": "next_step", but {cause}',
+        'Change it to "none", or convert this file with a recipe of its own',
+    )
+
+
+def _reset_rows(reading: Reading) -> Array:
+    done = _done_flags(reading)
+    is_reset: Array = np.r_[False, done[:-1]] & ~done
+    return is_reset
 
 
 def _late_flags_error(reading: Reading) -> MalformedError:
@@ -184,8 +215,7 @@ def _late_flags_error(reading: Reading) -> MalformedError:
 
 def _drop_reset_rows(reading: Reading) -> None:
     """Drop the row after each done flag, which next-step autoreset spends on the reset."""
-    done = _done_flags(reading)
-    is_reset = np.r_[False, done[:-1]] & ~done
+    is_reset = _reset_rows(reading)
     has_extra_row = any(length_of(rows) > reading.length for rows in reading.observed.values())
     has_final_row = np.r_[is_reset[1:], has_extra_row]
     reading.flags["first"] = reading.marked("first") & ~is_reset

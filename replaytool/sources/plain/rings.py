@@ -4,8 +4,9 @@ Replay buffers are usually allocated at full size, and saved as they are. One th
 ends in unused rows. A full ring buffer has wrapped around, so its oldest step is at the write
 position and not at row 0. Stacked episodes of different lengths are padded in a similar way.
 
-Values such as `pos`, `size` and `full` are used if the file has them. Otherwise a tail of blank
-rows is taken for padding. `reader` calls `in_time_order` before it looks for episodes.
+`infer_rules` finds values such as `pos`, `size` and `full`, and checks them against the data.
+`in_time_order` applies those rules, or a recipe's. Where none applies, a tail of blank rows is
+taken for padding.
 """
 
 import re
@@ -15,7 +16,7 @@ import numpy as np
 
 from replaytool.fields import Array
 from replaytool.sources.base import Note
-from replaytool.sources.containers.quoting import quoted
+from replaytool.sources.containers.quoting import quoted, quoted_list
 from replaytool.sources.decoders.rows import Rows, blocks, length_of
 from replaytool.sources.decoders.views import (
     first_rows,
@@ -28,6 +29,7 @@ from replaytool.sources.decoders.views import (
 from replaytool.sources.errors import MalformedError, set_aside
 from replaytool.sources.plain import evidence
 from replaytool.sources.plain.names import STEP_ROLES, Meaning, keys_with_role
+from replaytool.sources.recipe import RowRules
 
 _MASK = re.compile(r"(attention_|valid_|loss_)?masks?|(is_)?valids?|filled", re.IGNORECASE)
 _KEEP_ROW = "If it is a real step, pass --option filler=keep"
@@ -138,77 +140,135 @@ class _Buffer:
         return result
 
 
-def mask_to_lengths(
-    arrays: dict[str, Rows], meanings: dict[str, Meaning]
-) -> tuple[dict[str, Rows], dict[str, Meaning]]:
-    """Replace a mask of the real steps in stacked episodes, if there is one, by their lengths."""
+def _mask_lengths(rows: Rows) -> Array | None:
+    """Return the number of ones in each row of a mask, or None unless only zeros follow them."""
+    if not is_numeric(rows) or len(rows.shape) != 2:
+        return None
+    mask = whole(rows)
+    lengths: Array = np.count_nonzero(mask, axis=1)
+    expected = np.arange(mask.shape[1], dtype=np.int64) < lengths[:, None]
+    return lengths if (mask == expected).all() else None
+
+
+def infer_mask(arrays: Mapping[str, Rows], meanings: Mapping[str, Meaning]) -> str:
+    """Return the key of the mask that marks the real steps of stacked episodes, or ""."""
     for key, rows in arrays.items():
         has_other_meaning = key in meanings and meanings[key].is_sure
-        may_be_mask = _MASK.fullmatch(key) and is_numeric(rows) and len(rows.shape) == 2
-        if has_other_meaning or not may_be_mask:
-            continue
-        mask = whole(rows)
-        width = mask.shape[1]
-        lengths = np.count_nonzero(mask, axis=1)
-        is_ones_then_zeros = (mask == (np.arange(width, dtype=np.int64) < lengths[:, None])).all()
-        # With no more than one zero in each row, it may as well be `1 - done`.
-        if is_ones_then_zeros and lengths.min() < width - 1:
-            return arrays | {key: lengths}, meanings | {key: Meaning("lengths", is_sure=False)}
-    return arrays, meanings
+        if _MASK.fullmatch(key) and not has_other_meaning:
+            lengths = _mask_lengths(rows)
+            # With no more than one zero in each row, it may as well be `1 - done`.
+            if lengths is not None and lengths.min() < rows.shape[1] - 1:
+                return key
+    return ""
 
 
-def in_time_order(
+def mask_to_lengths(arrays: Mapping[str, Rows], key: str) -> dict[str, Rows]:
+    """Return the arrays of stacked episodes, with their mask replaced by their lengths."""
+    lengths = _mask_lengths(named_by_rule(arrays, key))
+    if lengths is None:
+        raise MalformedError(
+            f"{quoted(key)} is the recipe's mask, but its rows are not ones followed by zeros",
+            "Choose another array for rows.mask, or remove that rule",
+        )
+    return {**arrays, key: lengths}
+
+
+def named_by_rule(arrays: Mapping[str, Rows], key: str) -> Rows:
+    """Return the array that one of a recipe's row rules names."""
+    if key not in arrays:
+        raise MalformedError(
+            f"the file has no {quoted(key)} for the recipe's rows",
+            f"Its arrays are {quoted_list(arrays, 12)}",
+        )
+    return arrays[key]
+
+
+def infer_rules(
     arrays: Mapping[str, Rows], meanings: Mapping[str, Meaning], is_padded: bool, drops_filler: bool
-) -> tuple[Mapping[str, Rows], list[Note]]:
-    """Return the rows that are in use, oldest first, with notes on what was dropped or moved.
+) -> tuple[RowRules, list[Note]]:
+    """Return the rules for the rows in use that the data confirms, and a warning if in doubt.
 
     `is_padded` says that the arrays are one episode from a stack of them. Without `drops_filler`,
-    rows are dropped only if a stored size excludes them and they are also blank.
+    a stored size counts only if the rows that it excludes are also blank.
     """
     buffer = _Buffer(arrays, meanings, is_padded)
     capacity = buffer.capacity
     positions = buffer.integers("position")
     sizes = buffer.integers("size")
-    full_flags = set(buffer.integers("full").values())
+    full_flags = buffer.integers("full")
     lengths = buffer.integers("lengths") if is_padded else {}
+    rules = RowRules(padding="drop" if drops_filler else "keep")
+
+    def key_of(values: Mapping[str, int], wanted: int) -> str:
+        return next((key for key, value in values.items() if value == wanted), "")
 
     # A buffer that is not full says how many rows are in use. Names such as `size` and `index` are
     # common, so blank rows or a second value must confirm it.
     for key, count in (lengths | sizes | positions).items():
-        if count >= capacity or 1 in full_flags:
+        if count >= capacity or key_of(full_flags, 1):
             continue
         is_confirmed = (
             key in lengths
-            or 0 in full_flags
+            or key_of(full_flags, 0)
             or (count in sizes.values() and count in positions.values())
         )
-        is_blank = buffer.is_unused_from(count)
-        if is_blank or (is_confirmed and drops_filler):
-            if not count and not is_padded:
-                raise MalformedError(
-                    f"the buffer holds no steps, because {quoted(key)} is 0",
-                    "Remove the file from the source, or save the buffer after it has been filled",
-                )
-            note = _unused_rows_note(key, capacity - count, is_sure=is_blank or key in lengths)
-            return buffer.first_steps(count), [note]
+        if buffer.is_unused_from(count) or (is_confirmed and drops_filler):
+            if key in positions:
+                return rules._replace(position=key, full=key_of(full_flags, 0)), []
+            return rules._replace(used=key, position=key_of(positions, count)), []
 
-    is_full = 1 in full_flags or capacity in sizes.values()
+    rules = rules._replace(used=key_of(lengths | sizes, capacity), full=key_of(full_flags, 1))
+    is_full = bool(rules.full) or capacity in sizes.values()
     for key, position in positions.items():
         oldest = position % capacity
         if not oldest:
+            rules = rules._replace(position=key) if is_full else rules
             continue
         has_wrapped = buffer.has_wrapped(oldest)
         if has_wrapped or (is_full and has_wrapped is None):
-            return _unroll(buffer, key, oldest)
+            return rules._replace(position=key), []
         if has_wrapped is None:
             text = (
                 f"The rows were kept in their saved order, although {quoted(key)} may be the write "
-                "position of a full ring buffer. If it is, add the value full=True to the file and "
-                "convert again"
+                "position of a full ring buffer. If it is, save a recipe with `replaytool inspect "
+                "--save-recipe`, and name it there as rows.position"
             )
-            return arrays, [Note(text, warning=True, code="possible-ring-buffer")]
+            warning = Note(text, warning=True, code="possible-ring-buffer")
+            return rules._replace(padding="keep"), [warning]
+    return rules, []
 
-    count = _count_rows_before_padding(buffer, is_padded) if drops_filler else capacity
+
+def in_time_order(
+    arrays: Mapping[str, Rows], meanings: Mapping[str, Meaning], rules: RowRules, is_padded: bool
+) -> tuple[Mapping[str, Rows], list[Note]]:
+    """Return the rows that are in use, oldest first, with notes on what was dropped or moved."""
+    buffer = _Buffer(arrays, meanings, is_padded)
+    capacity = buffer.capacity
+    if not capacity:
+        return arrays, []
+    key = rules.mask or rules.used
+    count = _integer(arrays, key) if key else capacity
+    if count >= capacity and rules.position:
+        key = rules.position
+        position = _integer(arrays, key)
+        if rules.full:
+            is_filling = not _integer(arrays, rules.full)
+        else:
+            is_filling = position < capacity and buffer.is_unused_from(position)
+        if is_filling:
+            count = position
+        elif position % capacity:
+            return _unroll(buffer, key, position % capacity)
+    if count < capacity:
+        if not count and not is_padded:
+            raise MalformedError(
+                f"the buffer holds no steps, because {quoted(key)} is 0",
+                "Remove the file from the source, or save the buffer after it has been filled",
+            )
+        is_sure = is_padded or buffer.is_unused_from(count)
+        return buffer.first_steps(count), [_unused_rows_note(key, capacity - count, is_sure)]
+
+    count = _count_rows_before_padding(buffer, is_padded) if rules.padding == "drop" else capacity
     if count < capacity:
         note = Note.counted(
             "padding-rows",
@@ -221,6 +281,18 @@ def in_time_order(
         )
         return buffer.first_steps(count), [note]
     return arrays, []
+
+
+def _integer(arrays: Mapping[str, Rows], key: str) -> int:
+    """Return the value of an array that a row rule names, which must be a single count."""
+    rows = named_by_rule(arrays, key)
+    value = whole(rows).item() if size_of(rows) == 1 and is_numeric(rows) else -1
+    if not (value >= 0 and value % 1 == 0):
+        raise MalformedError(
+            f"{quoted(key)} is in the recipe's rows, but it is not one integer of at least 0",
+            "Choose another array for that rule, or remove the rule",
+        )
+    return int(value)
 
 
 def _unused_rows_note(key: str, count: int, is_sure: bool) -> Note:
