@@ -16,6 +16,7 @@ import numpy as np
 from replaytool.fields import Array
 from replaytool.sources.base import MAX_EXPANDED_BYTES
 from replaytool.sources.decoders import pickles
+from replaytool.sources.decoders.pickled_arrays import unsupported_tensors
 from replaytool.sources.errors import DamagedError, MalformedError, expecting, shortened
 
 OLD_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
@@ -30,6 +31,10 @@ _DTYPES = {
     "Char": "i1",
     "Byte": "u1",
     "Bool": "?",
+    "ComplexDouble": "<c16",
+    "ComplexFloat": "<c8",
+    "BFloat16": "<u2",  # NumPy has no such dtype, so `_values` widens these bits to float32
+    "Untyped": "u1",  # each tensor names its own dtype
 }
 
 
@@ -47,11 +52,20 @@ def member(archive: zipfile.ZipFile, name: str) -> IO[bytes]:
 
 def _dtype(kind: str) -> str:
     """Return the NumPy dtype for the name of a storage class, such as "torch.FloatStorage"."""
-    name = kind.removeprefix("torch.").removeprefix("cuda.").removesuffix("Storage")
+    name = kind.rpartition(".")[2].removesuffix("Storage")
     if name not in _DTYPES:
-        cause = f"the file holds {shortened(name)} tensors, which are not supported"
-        raise MalformedError(cause, "Save them as float32")
+        raise unsupported_tensors(name)
     return _DTYPES[name]
+
+
+def _values(data: bytes, kind: str) -> Array:
+    """Return the values in the bytes of a storage."""
+    values = np.frombuffer(data, _dtype(kind))
+    if not kind.endswith("BFloat16Storage"):
+        return values
+    bits = values.astype(np.uint32)
+    bits <<= 16  # a bfloat16 is the upper half of a float32
+    return bits.view(np.float32)
 
 
 @expecting("a PyTorch archive")
@@ -59,14 +73,22 @@ def load_zip(stream: IO[bytes], classes: str = "") -> Any:
     """Return the object in a file of PyTorch's zip layout."""
     with zipfile.ZipFile(stream) as archive:
         [name] = [name for name in archive.namelist() if name.endswith("/data.pkl")]
+        folder = name.removesuffix("data.pkl")
+        if f"{folder}byteorder" in archive.namelist():
+            with member(archive, f"{folder}byteorder") as order:
+                if order.read(3) == b"big":
+                    raise MalformedError(
+                        "the file was saved on a big-endian machine, which is not supported",
+                        "Load it with PyTorch on this machine, and save it again",
+                    )
 
         @cache
-        def storage(kind: str, key: str, count: int) -> Array:
-            with member(archive, f"{name.removesuffix('.pkl')}/{key}") as data:
-                return np.frombuffer(data.read(), _dtype(kind))
+        def storage(kind: str, key: str) -> Array:
+            with member(archive, f"{folder}data/{key}") as data:
+                return _values(data.read(), kind)
 
         with member(archive, name) as pickled:
-            return pickles.load(pickled, storage, classes)
+            return pickles.load(pickled, lambda kind, key, count: storage(kind, key), classes)
 
 
 @expecting("a PyTorch file")
@@ -77,6 +99,7 @@ def load_old(stream: IO[bytes], size: int, classes: str = "") -> Any:
     over arrays of zeros, which are filled afterwards.
     """
     storages: dict[str, Array] = {}
+    kinds: dict[str, str] = {}
 
     def storage(kind: str, key: str, count: int) -> Array:
         nonlocal size
@@ -84,19 +107,23 @@ def load_old(stream: IO[bytes], size: int, classes: str = "") -> Any:
             size -= count * np.dtype(_dtype(kind)).itemsize
             if size < 0:
                 raise DamagedError("it is shorter than its tensors")
-            storages[key] = np.zeros(count, _dtype(kind))
+            storages[key] = np.zeros(count, _values(b"", kind).dtype)
+            kinds[key] = kind
         return storages[key]
 
     for _ in ("magic", "version", "system"):
         pickles.load(stream)
     saved = pickles.load(stream, storage, classes)
     for key in pickles.load(stream):
+        if not isinstance(key, str):
+            raise TypeError("a tensor's storage has no valid key")
         count = int.from_bytes(stream.read(8), "little")
         values = storages.pop(key)
-        data = stream.read(values.nbytes)
-        if count != values.size or len(data) < values.nbytes:
+        num_bytes = values.size * np.dtype(_dtype(kinds[key])).itemsize
+        data = stream.read(num_bytes)
+        if count != values.size or len(data) < num_bytes:
             raise DamagedError("it is shorter than its tensors")
-        values[:] = np.frombuffer(data, values.dtype)
+        values[:] = _values(data, kinds[key])
     if storages:
         raise MalformedError("the file lacks the values of some of its tensors")
     return saved
