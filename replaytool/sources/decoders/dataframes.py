@@ -73,7 +73,7 @@ class _DataFrame(StandIn):
             raise _unsupported("the layout of pandas 1.2 or older")
         blocks, (header, index) = manager.arguments[:2]
         labels = _values(header, spend).tolist()
-        columns = {}
+        columns: dict[int, Any] = {}
         for block in blocks:
             values, positions = block.arguments[:2]
             if isinstance(positions, StandIn):

@@ -90,13 +90,9 @@ def _stand_in_class(name: str) -> type[StandIn]:
     return type("StandIn", (StandIn,), {"name": name})
 
 
-def _is_stand_in_class(kind: Any) -> bool:
-    return isinstance(kind, type) and issubclass(kind, StandIn)
-
-
 def _reconstruct_object(kind: Any, base: Any = None, state: Any = None) -> Any:
     """Replace `copyreg._reconstructor`, with which pickle protocols 0 and 1 create an object."""
-    takes_state = isinstance(state, tuple) and _is_stand_in_class(kind)
+    takes_state = isinstance(state, tuple) and isinstance(kind, type) and issubclass(kind, StandIn)
     instance = kind(*state) if takes_state else kind()
     if isinstance(instance, StandIn):
         if isinstance(state, list):
@@ -311,7 +307,7 @@ class _Unpickler(pickle._Unpickler):
     def _call(self, function: Any, arguments: Any) -> Any:
         """Call a function that `find_class` gave, after charging for what it may copy."""
         cost = len(arguments)
-        if function is not _ArrayPlaceholder and not _is_stand_in_class(function):
+        if type(function) is not type:  # the classes here do not copy their arguments
             for argument in arguments:
                 if type(argument) in _COPIED_TYPES:
                     cost += len(argument)
@@ -380,9 +376,11 @@ class _Unpickler(pickle._Unpickler):
         target = self.stack[-1]
         if not isinstance(target, (dict, StandIn)):
             raise RefusedError(f"it sets the items of a {type(target).__name__}")
-        self._check_keys(items[::2])
         for index in range(0, len(items), 2):
-            target[items[index]] = items[index + 1]
+            key = items[index]
+            if type(key) is not str or len(key) > 64:  # short text is too common to pay for a call
+                self._check_keys([key])
+            target[key] = items[index + 1]
 
     def load_setitem(self) -> None:
         value = self.stack.pop()
@@ -435,6 +433,13 @@ _HANDLERS: dict[bytes, Any] = {
 _Unpickler.dispatch.update({opcode[0]: handler for opcode, handler in _HANDLERS.items()})
 
 
+class _PartialUnpickler(_Unpickler):
+    """An unpickler that accepts a frame that is cut off, as Python's own handler does."""
+
+    dispatch = dict(_Unpickler.dispatch)  # noqa: RUF012
+    dispatch[pickle.FRAME[0]] = pickle._Unpickler.dispatch[pickle.FRAME[0]]
+
+
 def load(
     stream: IO[bytes],
     storages: Storages | None = None,
@@ -459,10 +464,7 @@ def beginning(data: bytes) -> list[Any]:
 
     If the pickle is incomplete, these are the pieces that it had not yet put together.
     """
-    unpickler = _Unpickler(io.BytesIO(data), None, ANY_CLASS, {})
-    # Python's own handler accepts a frame that is cut off.
-    frame = pickle.FRAME[0]
-    unpickler.dispatch = {**unpickler.dispatch, frame: pickle._Unpickler.dispatch[frame]}
+    unpickler = _PartialUnpickler(io.BytesIO(data), None, ANY_CLASS, {})
     with tolerating(Exception):
         return [unpickler.load()]
     return [item for level in (*unpickler.metastack, unpickler.stack) for item in level]
