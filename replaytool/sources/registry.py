@@ -32,6 +32,9 @@ from replaytool.sources.formats import (
     robomimic,
     stable_baselines,
     store,
+    tdmpc2,
+    tianshou,
+    torchrl,
     vpt,
 )
 
@@ -65,6 +68,9 @@ FORMATS = {
         mushroom.FORMAT,
         d3rlpy.FORMAT,
         dopamine.FORMAT,
+        tianshou.FORMAT,
+        torchrl.FORMAT,
+        tdmpc2.FORMAT,
         *plain.FORMATS,
     )
 }

@@ -3,7 +3,17 @@
 A builder fills an empty folder, and returns the `Reading` that each episode must have in a store.
 """
 
-from builders import arrays, datasets, games, mushroom, rllib, robots, unity
+from builders import arrays, datasets, games, mushroom, rllib, robots, saved, unity
 from builders.story import BUILDERS
 
-__all__ = ["BUILDERS", "arrays", "datasets", "games", "mushroom", "rllib", "robots", "unity"]
+__all__ = [
+    "BUILDERS",
+    "arrays",
+    "datasets",
+    "games",
+    "mushroom",
+    "rllib",
+    "robots",
+    "saved",
+    "unity",
+]
