@@ -151,6 +151,17 @@ def test_rows_that_may_be_padding_give_a_warning(tmp_path, converted):
     assert found["torchrl-steps-after-end"] == 2
 
 
+def test_real_one_step_episodes_are_not_taken_for_repeats(tmp_path, converted):
+    data = steps((2, 6))
+    data["next"]["done"][0, 4:] = True
+    data["next"]["done"][1] = False
+    assert lengths(converted(saved(tmp_path, data))) == [4, 1, 1, 1, 5]
+    for rows in saved_buffers.leaves(data).values():
+        rows[:] = 1
+    convert(saved(tmp_path, data), tmp_path / "bandit.zarr", time_axis=1)
+    assert lengths(open_store(tmp_path / "bandit.zarr")) == [1] * 12
+
+
 def test_a_full_storage_without_its_writer_gives_a_warning(tmp_path, converted):
     assert "torchrl-no-cursor" in codes(converted(unpack(TORCHRL, "wrapped", tmp_path) / "storage"))
 

@@ -22,7 +22,7 @@ from replaytool.fields import Array, is_under
 from replaytool.sources.base import Event, Format, Found, Note, Options, Task
 from replaytool.sources.containers.base import NOTHING_TO_CONVERT
 from replaytool.sources.decoders import pickles
-from replaytool.sources.decoders.rows import flags, row_bytes, rows_per_block
+from replaytool.sources.decoders.rows import blocks, flags, row_bytes, rows_per_block
 from replaytool.sources.decoders.transitions import differs
 from replaytool.sources.errors import MalformedError, bad, blaming, expecting
 from replaytool.sources.files import File, files_under
@@ -292,7 +292,7 @@ def _read_steps(
     _check_layout(found, observation_fields)
     count = math.prod(shape)
     # From here on, the batch axes are merged into one, and `grid` keeps their arrangement.
-    flat = {
+    flat: dict[str, Any] = {
         key: rows.reshape(count, *rows.shape[len(shape) :])
         if isinstance(rows, np.ndarray) and rows.shape[: len(shape)] == shape
         else None
@@ -329,7 +329,8 @@ def _read_steps(
         with expecting(_WHAT):
             time_axis = _find_time_axis(grid, observations, following, boundaries.last)
     lanes = np.moveaxis(grid, time_axis, -1).reshape(-1, grid.shape[time_axis])
-    order, trajectories = _trajectories(lanes, flat)
+    compared = {key: flat[key] for key in (*observation_fields, *next_fields) if key in flat}
+    order, trajectories = _trajectories(lanes, flat, _repeats(lanes, compared, boundaries.last))
     boundaries.last[order[:-1][trajectories[1:] != trajectories[:-1]]] = True
     yield from _padding_notes(lanes, order, flat)
     yield from saved_buffers.episodes(prefix, columns, following, boundaries, order)
@@ -340,18 +341,18 @@ def _padding_notes(lanes: Array, order: Array, flat: Mapping[str, Any]) -> Itera
     yield Note.counted(
         "torchrl-padding",
         lanes.size - len(order),
-        "row was dropped, because the collector marked it as padding",
-        "rows were dropped, because the collector marked them as padding",
+        "row was dropped, because it is padding after the end of a trajectory",
+        "rows were dropped, because they are padding after the end of a trajectory",
     )
     done = flat.get("done")
     if done is not None and done.size == len(done):
         yield Note.counted(
             "torchrl-steps-after-end",
             int((flags(done) & flags(flat["next/done"]))[order].sum()),
-            "step was kept although it starts with 'done' already set. If it is padding, as from "
-            "break_when_all_done, remove it with TorchRL and convert again",
-            "steps were kept although they start with 'done' already set. If they are padding, as "
-            "from break_when_all_done, remove them with TorchRL and convert again",
+            "step was kept although it starts with 'done' already set. If it is padding, remove "
+            "it with TorchRL and convert again",
+            "steps were kept although they start with 'done' already set. If they are padding, "
+            "remove them with TorchRL and convert again",
             warning=True,
         )
     numbers = [rows for rows in flat.values() if rows is not None and rows.dtype.kind in "biuf"]
@@ -383,7 +384,26 @@ def _check_layout(found: Mapping[str, Any], observation_fields: Mapping[str, str
         )
 
 
-def _trajectories(lanes: Array, flat: Mapping[str, Any]) -> tuple[Array, Array]:
+def _repeats(lanes: Array, observations: Mapping[str, Array], last: Array) -> Array:
+    """Return a mask of the rows in `lanes` that `rollout(break_when_all_done=True)` added.
+
+    It copies each environment's last step until the slowest one has finished. So one lane has no
+    such rows, and in every other, all rows after the first end flag repeat the flagged row.
+    """
+    after_end = np.zeros(lanes.shape, bool)
+    after_end[:, 1:] = np.logical_or.accumulate(last[lanes[:, :-1]], axis=1)
+    if after_end[:, -1].all() or not last[lanes[after_end]].all():
+        return np.zeros_like(after_end)
+    copies, originals = lanes[after_end], lanes[:, :-1][after_end[:, 1:]]
+    for block in blocks(observations, 0, len(copies)):
+        copied = {key: rows[copies[block]] for key, rows in observations.items()}
+        original = {key: rows[originals[block]] for key, rows in observations.items()}
+        if differs(copied, original).any():
+            return np.zeros_like(after_end)
+    return after_end
+
+
+def _trajectories(lanes: Array, flat: Mapping[str, Any], repeats: Array) -> tuple[Array, Array]:
     """Return the rows that are steps, one trajectory after another, and each one's trajectory.
 
     Each row of `lanes` lists rows of the table in time order. A lane is one trajectory, unless the
@@ -396,6 +416,8 @@ def _trajectories(lanes: Array, flat: Mapping[str, Any]) -> tuple[Array, Array]:
     if ids is not None and ids.size == len(ids) and ids.dtype.kind in "iu":
         labels = ids.ravel()[order]
     is_step = labels >= 0  # a collector that was interrupted gives its unused rows the id -1
+    if ids is None:  # a collector resets its environments, so it never repeats a step
+        is_step &= ~repeats.ravel()
     if mask is not None and mask.size == len(mask):
         is_step &= flags(mask)[order]
     order, labels = order[is_step], labels[is_step]

@@ -68,6 +68,7 @@ TORCHRL = dict.fromkeys(["rollout.pt", "collected.pt", "collected.pkl", "dicts.p
 TORCHRL |= dict.fromkeys(["padded.pt", "memmap", "partial", "wrapped"], ONE_ENV)
 TORCHRL |= dict.fromkeys(["pair.pt", "time_first.pt", "trajectories"], TWO_ENVS)
 TORCHRL |= dict.fromkeys(["two_axes", "two_axes_partial"], TWO_ENVS)
+TORCHRL["all_done.pt"] = ONE_ENV[:2]
 TORCHRL["interleaved"] = [(A, 0), (B, 1), (A, 2), (B, 3), (C, 4), (C, 5)]
 
 
@@ -76,7 +77,11 @@ def torchrl(folder, variant):
     unpack("torchrl-0.15.0", variant, folder)
     readings = []
     for walk, number in TORCHRL[variant]:
-        ids = None if variant == "rollout.pt" else np.full(walk.length, number, np.int64)
+        ids = (
+            None
+            if variant in ("rollout.pt", "all_done.pt")
+            else np.full(walk.length, number, np.int64)
+        )
         reading = walk.reading({"info/collector/traj_ids": ids})
         is_oldest = number == 0 or (number == 1 and variant == "two_axes")
         if is_oldest and variant in ("wrapped", "two_axes"):
