@@ -175,3 +175,10 @@ def test_a_network_error_is_never_skipped(saved_tree, out, error):
     format = Format("remote", lambda files, options: [Task("a", files, read)])
     with pytest.raises(DiskError, match="run.pkl: .*network"):
         convert(saved_tree(STEPS), out, format=format, skip_bad=True)
+
+
+@pytest.mark.parametrize("name", ["run.joblib", "run.pkl.xz", "run.pkl.z", "RUN.JBL.BZ2"])
+def test_compressed_pickles_are_found_by_their_suffixes(tmp_path, converted, name):
+    pytest.importorskip("joblib").dump(STEPS, tmp_path / name.lower())
+    store = converted((tmp_path / name.lower()).rename(tmp_path / name))
+    assert lengths(store) == [6, 9, 7] and store.episodes[0].id == f"{name[:3]}/episode_0"

@@ -89,6 +89,7 @@ def test_one_file_gives_the_evidence_that_another_lacks(saved_tree, converted):
     for number, sizes in enumerate([[6, 5], [6, 9, 7]]):
         arrays = with_reset_rows(walks(sizes, number))
         path = saved_tree(arrays | {"reward": arrays["done"] * 1.0}, f"runs/{number}.npz")
+    assert "0.npz" in message(converted(path.parent), "possible-autoreset")
     store = converted(path.parent, recipe=inspect(path.parent).recipe)
     assert lengths(store) == [6, 5, 6, 9, 7]
 

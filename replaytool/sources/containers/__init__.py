@@ -14,7 +14,12 @@ from replaytool.sources.containers.base import Container
 NPZ = Container("npz", (".npz",), arrays.open_npz)
 NPY = Container("npy", (".npy",), arrays.open_npy)
 HDF5 = Container("hdf5", (".h5", ".hdf5", ".hdf"), arrays.open_hdf5)
-PICKLE = Container("pickle", (".pkl", ".pickle", ".p", ".pk", ".pt", ".pth"), pickled.open_pickle)
+PICKLE = Container(
+    "pickle",
+    (".pkl", ".pickle", ".p", ".pk", ".pt", ".pth", ".joblib", ".jbl"),
+    pickled.open_pickle,
+    compressions=(".gz", ".gzip", ".z", ".bz2", ".xz", ".lzma"),
+)
 CSV = Container("csv", (".csv", ".tsv"), delimited.open_csv)
 PARQUET = Container("parquet", (".parquet", ".pq"), tables.open_parquet)
 ARROW = Container("arrow", (".arrow", ".feather"), tables.open_arrow)

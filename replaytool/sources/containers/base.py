@@ -46,14 +46,18 @@ class Container(NamedTuple):
     """A file type: its name, its file suffixes, and the function that opens it.
 
     `open` returns a context manager, and the arrays can be read only inside its block. An error
-    that is raised inside the block is reported with the file's path.
+    that is raised inside the block is reported with the file's path. `compressions` are the
+    suffixes that may follow its own.
     """
 
     name: str
     suffixes: tuple[str, ...]
     open: Callable[[File, ReadHints], AbstractContextManager[Contents]]
+    compressions: tuple[str, ...] = (".gz", ".gzip")
 
     def holds(self, file: File) -> bool:
-        """Return whether the file has one of this type's suffixes, ignoring a final `.gz`."""
+        """Return whether the file has one of this type's suffixes, even if it is compressed."""
         name = file.location.name.lower()
-        return name.removesuffix(".gz").removesuffix(".gzip").endswith(self.suffixes)
+        if file.suffix in self.compressions:
+            name = name.removesuffix(file.suffix)
+        return name.endswith(self.suffixes)

@@ -159,9 +159,9 @@ def unlisted_bundles(container: Container, files: Sequence[File]) -> Iterator[Bu
 
 
 def _stem(file: File) -> str:
-    """Return a file's name without its suffix, or without both suffixes if it is gzipped."""
-    is_gzipped = file.suffix in (".gz", ".gzip")
-    return file.stem.removesuffix(PurePosixPath(file.stem).suffix) if is_gzipped else file.stem
+    """Return a file's name without its suffix, or without both suffixes if it is compressed."""
+    is_compressed = any(file.suffix in container.compressions for container in CONTAINERS)
+    return file.stem.removesuffix(PurePosixPath(file.stem).suffix) if is_compressed else file.stem
 
 
 def bundles(container: Container, files: Sequence[File], options: Options) -> Iterator[Bundle]:

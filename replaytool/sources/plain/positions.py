@@ -142,9 +142,11 @@ class _Items:
 
     def continues_at(self, flags: Array, order: str) -> bool:
         """Return whether the states show that the episode goes on after the flagged steps."""
+        trail = Trail.of(self.members[0], {})
+        if trail is not None and not trail.step_distances().any():
+            return False  # a state that never changes shows nothing
         if "n" in order:
             return (self.continuity(order.index("n")) or 0) > _PROVEN_CONTINUITY
-        trail = Trail.of(self.members[0], {})
         if trail is None or flags.ndim > 1:
             return False
         if flags[:-1].all():  # this is either one episode, or many of one step

@@ -53,6 +53,7 @@ _ONCE_PER_FILE = frozenset(
         "no-boundaries",
         "no-observations",
         "one-step-episodes",
+        "possible-autoreset",
         "possible-late-flags",
         "possible-single-step-files",
         "reordered-rows",

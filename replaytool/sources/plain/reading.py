@@ -408,11 +408,24 @@ def _add_flags(reading: Reading, key: str, role: str, rows: Rows, is_sure: bool)
         if role in ("done", "terminated") and _looks_inverted(reading, flags):
             flags = ~flags
             is_inverted = True
-        if size < length or not _are_credible(reading, kind, flags, is_inverted):
+        if size < length:
+            return False
+        if not _are_credible(reading, kind, flags, is_inverted):
+            if role in ("done", "terminated") and not reading.flags.keys() & {"done", "terminated"}:
+                reading.notes.append(_unused_flags_note(key))
             return False
     reading.flags[kind] = np.pad(flags, (length - size, 0))
     reading.uses[key] = Use(Outcome.FLAGS, f"not {kind}" if is_inverted else kind)
     return True
+
+
+def _unused_flags_note(key: str) -> Note:
+    text = (
+        f"{quoted(key)} is named like done flags, but the data does not confirm that, so it ends "
+        f"no episode. If it should, pass {map_option('done', key)}, or "
+        f"{map_option('done', f'~{key}')} if it holds 1 - done"
+    )
+    return Note(text, warning=True, code="unused-flags")
 
 
 def _load_flags(key: str, rows: Rows, length: int) -> Array:

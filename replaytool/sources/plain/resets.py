@@ -145,7 +145,16 @@ def infer_autoreset(readings: Sequence[Reading], trusts_flags: bool, drops_fille
         return "next_step"
     if has_next and (_is_jump(move_at, move_after, usual_move) or only_ends_restart):
         return "same_step"
-    if has_next and usual_move > 0:
+    if (jumps_after or restarts_after) and not around.has_reward[:, _AFTER].any():
+        rest = (
+            "a row after its only done flag that may just reset the environment, and it was kept. "
+            'To drop such rows, convert with a recipe that has "autoreset": "next_step"'
+        )
+        note = Note.counted(
+            "possible-autoreset", 1, f"file has {rest}", f"files each have {rest}", warning=True
+        )
+        first.notes.append(note)
+    elif has_next and usual_move > 0:
         rest = (
             "episodes that start from the final observation of the episode before. Nothing was "
             "changed. Check that the flags really mark resets of the environment"
