@@ -182,7 +182,7 @@ def test_splitting_on_timeouts_is_not_suggested_for_a_file_that_has_none(saved, 
         ({"obs": SEEN, "actions": ACTS, "dones": np.eye(6, 3)}, r"'dones'.*\(6, 3\).*--time-axis"),
         ({"obs": SEEN, "actions": ACTS, "done": "False"}, "'done'.*<U5(?!.*--time-axis)"),
         ({"obs": SEEN, "actions": ACTS, "dones": np.where(THIRD, np.nan, 0)}, "'dones'.*NaN"),
-        ({"obs": SEEN, "actions": ACTS.astype("M8[s]")}, "datetime64"),
+        ({"obs": SEEN, "actions": ACTS.astype("V8")}, "V8"),
         ({"obs": SEEN[:0], "actions": ACTS[:0]}, "no steps.*'actions' has 0"),
     ],
 )

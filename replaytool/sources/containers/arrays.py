@@ -15,6 +15,7 @@ import numpy as np
 from replaytool.errors import BadReplayError
 from replaytool.sources.base import Note
 from replaytool.sources.containers.base import Contents, ReadHints
+from replaytool.sources.containers.encoded import decoded, first_image
 from replaytool.sources.containers.pickled import load_pickle
 from replaytool.sources.containers.trees import arrays_in
 from replaytool.sources.decoders import hdf5, npy
@@ -59,8 +60,10 @@ def open_npz(file: File, hints: ReadHints) -> Iterator[Contents]:
             elif has_step_data and not hints.is_needed(key):
                 contents[key] = unusable(key, "pickled objects", rows.shape)
             else:
-                contents |= arrays_in({key: _load_object_array(rows)}, rows.size, hints)
-        yield contents
+                members = arrays_in({key: _load_object_array(rows)}, rows.size, hints)
+                contents |= members
+                contents.add_notes(members.notes)
+        yield decoded(contents)
 
 
 @contextmanager
@@ -69,10 +72,11 @@ def open_npy(file: File, hints: ReadHints) -> Iterator[Contents]:
     with blaming(file), file.open_seekable() as stream:
         rows = npy.NpyRows(stream, file.size)
         if rows.dtype.hasobject:
-            yield Contents(arrays_in(_load_object_array(rows), file.size, hints))
+            yield arrays_in(_load_object_array(rows), file.size, hints)
         else:
             members = _split_records("", rows if rows.shape else rows.load())
-            yield Contents({key or "0": values for key, values in members.items()})
+            contents = Contents({key or "0": values for key, values in members.items()})
+            yield decoded(contents, hints.name)
 
 
 @contextmanager
@@ -87,7 +91,7 @@ def open_hdf5(file: File, hints: ReadHints) -> Iterator[Contents]:
         for key, rows in arrays.items():
             metadata = rows.dtype.metadata
             ragged_dtype = metadata.get("vlen") if metadata else None
-            if not isinstance(ragged_dtype, np.dtype):
+            if not isinstance(ragged_dtype, np.dtype) or first_image(rows):
                 contents |= _split_records(key, rows)
             elif hints.is_needed(key) and rows.shape:
                 contents |= arrays_in({key: list(rows[:])}, file.size, hints)
@@ -95,7 +99,7 @@ def open_hdf5(file: File, hints: ReadHints) -> Iterator[Contents]:
                 problem = f"rows of {ragged_dtype} that differ in length"
                 contents[key] = unusable(key, problem, rows.shape)
         contents.add_notes(arrays.notes)
-        yield contents
+        yield decoded(contents)
 
 
 def zarr_contents(files: Mapping[str, File], missing_chunks: str | None) -> Contents:
@@ -116,7 +120,7 @@ def zarr_contents(files: Mapping[str, File], missing_chunks: str | None) -> Cont
             continue
         contents[path] = rows[:].reshape(()) if rows.is_single else rows
         contents.add_notes([_missing_chunks_note(rows.num_filled, bool(missing_chunks))])
-    return contents
+    return decoded(contents)
 
 
 def _missing_chunks_note(count: int, is_explicit: bool) -> Note:

@@ -8,37 +8,59 @@ loaded and passed to `trees`.
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
-from replaytool.sources.containers import cells
+from replaytool.fields import Array
+from replaytool.sources.containers import cells, exact
 from replaytool.sources.containers.base import NOTHING_TO_CONVERT, Contents, ReadHints
+from replaytool.sources.containers.encoded import decoded, is_image_file
 from replaytool.sources.containers.quoting import quoted, shortened
-from replaytool.sources.containers.spill import Cells, spill_columns
+from replaytool.sources.containers.spill import MIXED, Cells, spill_columns
 from replaytool.sources.containers.trees import arrays_in
 from replaytool.sources.decoders import arrow
+from replaytool.sources.decoders.views import problem_of
 from replaytool.sources.errors import MalformedError
 from replaytool.sources.files import File
 
 
 @contextmanager
-def open_parquet(file: File, hints: ReadHints) -> Iterator[Contents]:
-    with (
-        arrow.open_parquet(file, "tables") as table,
-        _open_table(arrow.record_batches(table), hints) as contents,
-    ):
+def _parquet_batches(file: File) -> Iterator[Iterator[Any]]:
+    with arrow.open_parquet(file, "tables") as table:
+        yield arrow.record_batches(table)
+
+
+def open_parquet(file: File, hints: ReadHints) -> AbstractContextManager[Contents]:
+    return _open_table(lambda: _parquet_batches(file), hints)
+
+
+def open_arrow(file: File, hints: ReadHints) -> AbstractContextManager[Contents]:
+    return _open_table(lambda: arrow.open_batches(file, "tables"), hints)
+
+
+@contextmanager
+def _open_table(
+    open_batches: Callable[[], AbstractContextManager[Iterator[Any]]], hints: ReadHints
+) -> Iterator[Contents]:
+    """Open a table as arrays. Text that is lists in only some batches is read again, as text."""
+    with ExitStack() as stack:
+
+        def read(text_names: Collection[str]) -> Contents:
+            batches = stack.enter_context(open_batches())
+            return stack.enter_context(_read_table(batches, hints, text_names))
+
+        contents = read(())
+        problems = {name: problem_of(rows) or "" for name, rows in contents.items()}
+        if mixed := [name for name, problem in problems.items() if problem == MIXED]:
+            contents = read(mixed)
         yield contents
 
 
 @contextmanager
-def open_arrow(file: File, hints: ReadHints) -> Iterator[Contents]:
-    with arrow.open_batches(file, "tables") as batches, _open_table(batches, hints) as contents:
-        yield contents
-
-
-@contextmanager
-def _open_table(batches: Iterator[Any], hints: ReadHints) -> Iterator[Contents]:
+def _read_table(
+    batches: Iterator[Any], hints: ReadHints, text_names: Collection[str]
+) -> Iterator[Contents]:
     """Turn Arrow record batches into arrays. The first batch shows whether rows are episodes."""
     batches = itertools.islice(filter(len, batches), 1 if hints.is_preview else None)
     first = next(batches, None)
@@ -52,8 +74,8 @@ def _open_table(batches: Iterator[Any], hints: ReadHints) -> Iterator[Contents]:
     if step_columns and all(map(_is_ragged, step_columns)):
         yield _load_episode_rows(batches, hints)
         return
-    with spill_columns(map(_parse_batch, batches)) as contents:
-        yield contents
+    with spill_columns(_parse_batch(batch, text_names) for batch in batches) as contents:
+        yield decoded(contents)
 
 
 def _is_ragged(column: Any) -> bool:
@@ -68,27 +90,59 @@ def _load_episode_rows(batches: Iterator[Any], hints: ReadHints) -> Contents:
     size = 0
     for batch in batches:
         size += batch.nbytes
-        rows.extend(arrow.row_arrays(batch, number) for number in range(len(batch)))
-    return Contents(arrays_in(rows, size, hints))
+        rows.extend(_episode_row(batch, number) for number in range(len(batch)))
+    return arrays_in(rows, size, hints)
 
 
-def _parse_batch(batch: Any) -> dict[str, Cells]:
+def _episode_row(batch: Any, number: int) -> dict[str, Any]:
+    """Return one row of a batch by column. Lists become arrays that keep the column's dtype."""
+    row: dict[str, Any] = {}
+    for field, column in zip(batch.schema, batch.columns, strict=True):
+        cell = column[number]
+        values: Any = getattr(cell, "values", None)
+        if hasattr(values, "type"):
+            leaves = arrow.arrays(values, field, field.name)
+            row |= {name: _with_text_dtype(leaf) for name, leaf in leaves.items()}
+        else:
+            row[field.name] = cell.as_py()
+    return row
+
+
+def _with_text_dtype(values: Array) -> Array:
+    """Return Arrow's strings in the dtype that suits them, and any other array unchanged."""
+    if values.dtype.hasobject and isinstance(next(values.flat, ""), str):
+        return values.astype(exact.text_dtype(values.ravel().tolist()))
+    return values
+
+
+def _parse_batch(batch: Any, text_names: Collection[str]) -> dict[str, Cells]:
     """Return the cells of every column of a record batch, apart from the index of pandas."""
     block: dict[str, Cells] = {}
     for field, column in zip(batch.schema, batch.columns, strict=True):
         if not field.name.startswith("__index_level_"):
-            block |= _parse_column(column, field, field.name)
+            block |= _parse_column(column, field, field.name, text_names)
     return block
 
 
-def _parse_column(column: Any, field: Any, name: str) -> dict[str, Cells]:
-    """Return the cells of an Arrow column by name. A struct has an entry for each member."""
+def _parse_column(
+    column: Any, field: Any, name: str, text_names: Collection[str]
+) -> dict[str, Cells]:
+    """Return the cells of an Arrow column by name. A struct has an entry for each member.
+
+    Text is parsed as lists of numbers if it can be, unless the column is one of `text_names`.
+    """
     import pyarrow as pa
 
     parsed: dict[str, Cells] = {}
     if pa.types.is_struct(column.type):
+        if [member.name for member in column.type] == ["bytes", "path"]:
+            files = column.flatten()[0]  # Hugging Face's datasets save an image in this way
+            if column.null_count == len(column):
+                return parsed
+            if any(map(is_image_file, files.drop_null()[:1].to_pylist())):
+                return _parse_column(files, column.type[0], name, text_names)
         for member, member_column in zip(column.type, column.flatten(), strict=True):
-            parsed |= _parse_column(member_column, member, f"{name}/{member.name}")
+            parsed |= _parse_column(member_column, member, f"{name}/{member.name}", text_names)
         return parsed
     count = len(column)
     if pa.types.is_dictionary(column.type):
@@ -101,12 +155,14 @@ def _parse_column(column: Any, field: Any, name: str) -> dict[str, Cells]:
     except MalformedError:
         return {name: Cells(count, problem="lists that differ in length or have missing items")}
     for key, values in arrays.items():
-        if values.dtype.hasobject and isinstance(next(values.flat, None), str):
-            values = values.astype(str)
-            lists = cells.parse_lists(values.tolist()) if values.ndim == 1 else None
-            if lists is not None:
-                values = lists
-        if values.dtype.kind not in "biufU" or not values.size:
+        first = next(values.flat, None)
+        if isinstance(first, str):
+            may_be_lists = values.ndim == 1 and key not in text_names
+            lists = cells.parse_lists(values.tolist()) if may_be_lists else None
+            values = _with_text_dtype(values) if lists is None else lists
+        is_images = isinstance(first, bytes) and any(map(is_image_file, values.flat))
+        is_supported = values.dtype.kind in "biufMm" or isinstance(first, str) or is_images
+        if not is_supported or not values.size:
             problem = f"values of the unsupported type {shortened(str(column.type))}"
             parsed[key] = Cells(count, problem=problem)
         else:

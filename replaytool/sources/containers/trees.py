@@ -11,45 +11,62 @@ Most of the work is to tell these kinds of list apart. Here a "record" is a tupl
 whose items are different things, such as `(obs, action, reward)`, as opposed to a vector.
 """
 
+import json
 import math
-from collections.abc import Sequence
+import re
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 
 from replaytool.fields import Array
+from replaytool.sources.base import Note
 from replaytool.sources.containers import cells
-from replaytool.sources.containers.base import ReadHints
+from replaytool.sources.containers.base import Contents, ReadHints
+from replaytool.sources.containers.encoded import decoded, is_image_file
 from replaytool.sources.containers.quoting import quoted
+from replaytool.sources.containers.stacking import MIXTURE, stack_lazily
 from replaytool.sources.decoders.pickles import StandIn
 from replaytool.sources.decoders.rows import Rows
-from replaytool.sources.decoders.views import View, unusable
+from replaytool.sources.decoders.views import problem_of, unusable
 from replaytool.sources.errors import MalformedError
 from replaytool.versions import to_array
 
 _MAX_DEPTH = 32
 _MAX_RECORD_ITEMS = 12
 # Each row of a ragged list gets its own name, so a long list with no known use is not split.
-_MAX_UNUSED_RAGGED_ROWS = 4096
+MAX_UNUSED_RAGGED_ROWS = 4096
 # A pickle can refer to one object many times, as frame stacks do, and so expand without limit.
 # The walk therefore has a budget of bytes and one of nodes, which both grow with the file's size.
 _MAX_EXPANSION = 256
 _MIN_BYTE_BUDGET = 256 << 20
 _MIN_NODE_BUDGET = 2048
-_SCALARS = (bool, int, float, complex, np.number, np.bool_, str)
+_JSON_VALUE_BYTES = 64  # what each value in an action costs to write as JSON, for the budget
+_SCALARS = (bool, int, float, complex, np.number, np.bool_, np.datetime64, str)
+_ACTION_NAME = re.compile(r"(.*[-_ ])?(act|action|move)s?|a|u", re.I)
 
 
-def arrays_in(tree: Any, size: int, hints: ReadHints) -> dict[str, Rows]:
+def arrays_in(tree: Any, size: int, hints: ReadHints) -> Contents:
     """Return the arrays in a tree by their `/`-separated names. A bare array is called `0`.
 
     `size` is the number of bytes that the tree was read from, which limits how far it may expand.
     """
-    walker = _TreeWalker(size, hints)
-    walker.visit(tree, hints.name)
-    return {
-        name.removeprefix(hints.name).lstrip("/") or "0": rows
-        for name, rows in walker.arrays.items()
-    }
+    walker = TreeWalker(hints)
+    contents = Contents(walker.walk(tree, size))
+    if varied := walker.varied_actions:
+        # Every episode must be read in the same way, including those before the first difference.
+        contents = Contents(TreeWalker(hints, json_names=varied).walk(tree, size))
+        contents.add_notes(map(_json_actions_note, sorted(varied)))
+    return decoded(contents, hints.name)
+
+
+def _json_actions_note(name: str) -> Note:
+    text = (
+        f"The keys or types of {quoted(name)} differ between steps, so each action was stored as "
+        "JSON text, which json.loads turns back into its value"
+    )
+    return Note(text, code="actions-as-json")
 
 
 def _unwrap(value: Any) -> Any:
@@ -95,7 +112,7 @@ def _shape(value: Any, depth: int = 0) -> tuple[int, ...] | None:
     if isinstance(value, _SCALARS):
         return ()
     if isinstance(value, np.ndarray | _LazyFrames):
-        return np.shape(value) if np.asarray(value).dtype.kind in "biufcUS" else None
+        return np.shape(value) if np.asarray(value).dtype.kind in "biufcUSMm" else None
     if not isinstance(value, list | tuple) or depth > _MAX_DEPTH:
         return None
     inner = _shape(_unwrap(value[0]), depth + 1) if value else ()
@@ -150,21 +167,57 @@ def _is_tuple_of_columns(items: Sequence[Any], in_field: bool) -> bool:
     return isinstance(items, tuple) and not in_field and len(kinds) > 1
 
 
-class _TreeWalker:
-    """One walk through a tree, which collects what it finds in `arrays`."""
+class TreeWalker:
+    """A walker that collects the arrays in a tree, or in each block of a long list of steps.
 
-    def __init__(self, size: int, hints: ReadHints) -> None:
-        self.arrays: dict[str, Rows] = {}
-        self._bytes_left = max(_MIN_BYTE_BUDGET, _MAX_EXPANSION * size)
-        self._nodes_left = max(_MIN_NODE_BUDGET, size)
+    Args:
+        hints: What the caller knows about the names.
+        json_names: The names of the actions to read as JSON text.
+        max_ragged_rows: The most rows that a ragged list with no known use may be split into.
+
+    Attributes:
+        varied_actions: The names of the actions whose keys or types differ between steps.
+        is_consistent: Whether the columns of every tree so far were taken apart in the same way, so
+            that the trees give the same arrays as they would if they were one list.
+        order: A key for each column, which sorts them as one walk through all the trees would.
+    """
+
+    def __init__(
+        self,
+        hints: ReadHints,
+        json_names: Collection[str] = (),
+        max_ragged_rows: int = MAX_UNUSED_RAGGED_ROWS,
+    ) -> None:
+        self.varied_actions: set[str] = set()
+        self.is_consistent = True
+        self.order: dict[str, tuple[int, ...]] = {}
+        self._root = hints.name
+        self._json_names = json_names
+        self._max_ragged_rows = max_ragged_rows
         self._is_step_data = hints.is_step_data
         self._is_needed = hints.is_needed
+        self._arrays: dict[str, Rows] = {}
+        self._bytes_left = 0
+        self._nodes_left = 0
         self._ancestors: set[int] = set()  # ids of the objects being visited, to break cycles
+        self._action_keys: dict[str, set[frozenset[Any]]] = defaultdict(set)
+        self._column_forms: dict[str, str] = {}
 
-    def _spend(self, num_bytes: int, name: str) -> None:
-        """Charge one node and some bytes to the budgets, and refuse a tree that exceeds a limit."""
+    def walk(self, tree: Any, size: int) -> dict[str, Rows]:
+        """Return the arrays in a tree that was read from `size` bytes."""
+        self._arrays = {}
+        self._bytes_left = max(_MIN_BYTE_BUDGET, _MAX_EXPANSION * size)
+        self._nodes_left = max(_MIN_NODE_BUDGET, size)
+        self.visit(tree, self._root)
+        return {self._without_root(name): rows for name, rows in self._arrays.items()}
+
+    def _without_root(self, name: str) -> str:
+        return name.removeprefix(self._root).lstrip("/") or "0"
+
+    def _spend(self, num_bytes: int, name: str, num_nodes: int = 1) -> None:
+        """Charge some bytes and nodes to the budgets, and refuse a tree that exceeds a limit."""
         self._bytes_left -= num_bytes
-        self._nodes_left -= 1
+        self._nodes_left -= num_nodes
         if self._bytes_left < 0 or self._nodes_left < 0:
             cause = "the data expands too far beyond the file's size to be read safely"
         elif name.count("/") > _MAX_DEPTH:
@@ -174,18 +227,30 @@ class _TreeWalker:
         raise MalformedError(cause, "Write only the episodes' arrays to a file, with numpy.savez")
 
     def _add(self, name: str, rows: Rows) -> None:
-        if name in self.arrays:
+        if name in self._arrays:
             cause = f"the file has two arrays called {quoted(name)}"
             raise MalformedError(cause, "Rename one of them")
-        self.arrays[name] = rows
+        self._arrays[name] = rows
 
     def _is_in_field(self, name: str) -> bool:
         """Return whether a path passes through step data, such as `obs`, or a tuple's position."""
         return any(part.isdigit() or self._is_step_data(part) for part in name.split("/"))
 
+    def _action_path(self, name: str) -> list[str]:
+        """Return the parts of a path from the name of an action on, or [] if it is not in one."""
+        parts = name.split("/")
+        for number, part in enumerate(parts):
+            if self._is_step_data(part):
+                return parts[number:] if _ACTION_NAME.fullmatch(part) else []
+        return []
+
+    def _record_form(self, name: str, form: str) -> None:
+        if "#" not in name and self._column_forms.setdefault(name, form) != form:
+            self.is_consistent = False
+
     def _may_be_per_episode(self, name: str, items: Sequence[Any]) -> bool:
         """Return whether a ragged list is worth splitting into one array for each row."""
-        return self._is_needed(name.rpartition("/")[2]) or len(items) <= _MAX_UNUSED_RAGGED_ROWS
+        return self._is_needed(name.rpartition("/")[2]) or len(items) <= self._max_ragged_rows
 
     def visit(self, original: Any, name: str) -> None:
         """Collect all the arrays in one node of the tree, under `name`."""
@@ -234,15 +299,70 @@ class _TreeWalker:
         if not present or id(originals[0]) in self._ancestors:
             return
         first = present[0]
-        if all(isinstance(item, dict) for item in present):
+        if self._json_names and self._is_json_action(present, name):
+            self._visit_as_json(items, name)
+        elif all(isinstance(item, dict) for item in present):
+            self._record_form(name, "dicts")
+            self._compare_action_keys(present, name)
             self._visit_dicts(items, originals, name)
         elif all(_holds_records(item, in_field) or _length(item) == 0 for item in present):
+            self._record_form(name, "episodes")
             self._visit_episodes(items, name)
         elif _is_record(first, in_field) and {_length(item) for item in present} == {len(first)}:
+            self._record_form(name, f"records of {len(first)}")
             by_position = [None if item is None else dict(enumerate(item)) for item in items]
             self._visit_dicts(by_position, originals, name)
         else:
+            self._record_form(name, "values")
             self._visit_values(items, name)
+
+    def _compare_action_keys(self, items: list[dict[Any, Any]], name: str) -> None:
+        """Note an action whose keys vary. As columns, it would seem to be missing at some steps."""
+        if not (path := self._action_path(name)):
+            return
+        key_sets = self._action_keys["/".join(part for part in path if not part.startswith("#"))]
+        key_sets.update(
+            frozenset(key for key, value in item.items() if value is not None)
+            for item in items
+            if len(path) > 1 or not _is_no_action(item)
+        )
+        if len(key_sets) > 1:
+            self.varied_actions.add(path[0])
+
+    def _is_json_action(self, items: list[Any], name: str) -> bool:
+        """Return whether these are steps' actions to write as JSON, and not lists of them."""
+        path = [part for part in self._action_path(name) if not part.startswith("#")]
+        is_chosen = len(path) == 1 and path[0] in self._json_names
+        return is_chosen and not all(
+            isinstance(item, list) and (not item or isinstance(_unwrap(item[0]), dict))
+            for item in items
+        )
+
+    def _visit_as_json(self, items: list[Any], name: str) -> None:
+        """Add a column of each item's JSON text, in which equal values have equal texts."""
+
+        def plain(value: Any, path: str) -> Any:
+            value = _unwrap(value)
+            size = len(value) if isinstance(value, str) else 0
+            self._spend(_JSON_VALUE_BYTES + size, path, num_nodes=0)
+            if isinstance(value, np.ndarray | np.generic):
+                self._spend(_JSON_VALUE_BYTES * value.size, path, num_nodes=0)
+                return value.tolist()
+            if isinstance(value, dict):
+                return {key: plain(member, f"{path}/") for key, member in value.items()}
+            if isinstance(value, list | tuple):
+                return [plain(member, f"{path}/") for member in value]
+            return value
+
+        encode = json.JSONEncoder(ensure_ascii=False, sort_keys=True).encode
+        try:
+            texts = [None if _is_no_action(item) else encode(plain(item, name)) for item in items]
+        except TypeError:
+            problem = "actions that differ in their keys or types, and cannot be written as JSON"
+            self._add(name, unusable(name, problem, (len(items),)))
+        else:
+            if any(texts):
+                self._add(name, stack_lazily(texts, name, (), _unwrap))
 
     def _visit_dicts(self, items: Sequence[Any], originals: Sequence[Any], name: str) -> None:
         """Visit a list of dicts as one column for each key, unless each dict is an episode."""
@@ -255,6 +375,10 @@ class _TreeWalker:
         if not columns and self._is_step_data(name) and "/" not in name:
             self._add(name, unusable(name, "only empty dicts", (len(items),)))
         for key, column in columns.items():
+            if "#" not in name:
+                parent = () if name == self._root else self.order.get(self._without_root(name), ())
+                position = *parent, len(self.order)
+                self.order.setdefault(self._without_root(_join(name, key)), position)
             self._visit_column(column, _join(name, key))
 
     def _are_episodes(self, columns: dict[Any, list[Any]], name: str) -> bool:
@@ -282,6 +406,13 @@ class _TreeWalker:
     def _visit_values(self, items: list[Any], name: str) -> None:
         """Stack numbers, text or arrays into one array, or keep ragged arrays apart as episodes."""
         present = [item for item in items if item is not None]
+        if is_image_file(present[0]) and all(
+            isinstance(item, bytes | np.ndarray) for item in present
+        ):
+            self._spend(sum(map(len, present)), name)
+            files = [None if item is None else bytes(item) for item in items]
+            self._add(name, stack_lazily(files, name, (), _unwrap))
+            return
         shapes = {_shape(item) for item in present}
         row_shape = _shape(present[0])
         if len(shapes) > 1:
@@ -300,15 +431,41 @@ class _TreeWalker:
             problem = (
                 "objects that are not arrays" if None in shapes else "rows of different shapes"
             )
-            self._add(name, unusable(name, problem, (len(items),)))
-            return
-        self._spend(len(items) * math.prod(row_shape), name)
-        rows: Rows = _stack_lazily(items, name, row_shape)
-        if rows.dtype.kind == "U" and self._is_in_field(name) and len(present) == len(items):
-            numbers = cells.parse_numbers(rows[:].ravel().tolist())
-            if numbers is not None:
-                rows = numbers.reshape(rows.shape)
+            rows: Rows = unusable(name, problem, (len(items),))
+        else:
+            rows = self._stack(items, name, row_shape)
+        mixes_types = problem_of(rows) == MIXTURE or (
+            problem_of(rows) and any(isinstance(item, str | dict) for item in present)
+        )
+        if mixes_types and (path := self._action_path(name)):
+            self.varied_actions.add(path[0])
         self._add(name, rows)
+
+    def _stack(self, items: list[Any], name: str, row_shape: tuple[int, ...]) -> Rows:
+        """Return the items as one array. In step data, text that spells numbers becomes numbers."""
+        # One byte for each value is charged first, because finding the dtype reads them all.
+        count = len(items) * math.prod(row_shape)
+        self._spend(count, name)
+        rows = stack_lazily(items, name, row_shape, _unwrap)
+        if rows.problem:
+            return rows
+        if rows.dtype.kind not in "UO" or not isinstance(_unwrap(items[0]), str | list | None):
+            self._spend(count * (rows.dtype.itemsize - 1), name, num_nodes=0)
+        is_complete = not any(item is None for item in items)
+        if rows.dtype.kind in "UO" and count and is_complete and self._is_in_field(name):
+            is_number = cells.is_number(rows[:1].flat[0])
+            numbers = cells.parse_numbers(rows[:].ravel().tolist()) if is_number else None
+            if numbers is not None:
+                self.is_consistent = False  # the same column may have words in another tree
+                return numbers.reshape(rows.shape)
+        return rows
+
+
+def _is_no_action(item: Any) -> bool:
+    """Return whether an action is None, or is a dict that has None under every key."""
+    if isinstance(item, dict):
+        return bool(item) and all(value is None for value in item.values())
+    return item is None
 
 
 def _join(name: str, key: Any) -> str:
@@ -327,36 +484,3 @@ def _without_reset_infos(items: list[Any]) -> list[Any]:
     if all(is_pair(item) for item in items):
         return items
     return [_unwrap(item[0]) if is_pair(item) else item for item in items]
-
-
-def _stack_lazily(items: list[Any], name: str, shape: tuple[int, ...]) -> View:
-    """Return the items as the rows of one array, in which each None is a gap.
-
-    Rows are copied only as they are read, so the data is never in memory twice.
-    """
-    try:
-        dtypes = {_as_array(item).dtype for item in items if item is not None}
-    except ValueError:
-        return unusable(name, "rows of different shapes", (len(items),))
-    kinds = {"number" if dtype.kind in "biufc" else dtype.kind for dtype in dtypes}
-    if len(kinds) > 1 or "O" in kinds:
-        return unusable(name, "a mixture of numbers and other values", (len(items),))
-    dtype = np.result_type(*dtypes)
-
-    def read(rows: slice) -> Array:
-        block = np.zeros((rows.stop - rows.start, *shape), dtype)
-        for number, item in enumerate(items[rows]):
-            if item is not None:
-                block[number] = _as_array(item).reshape(shape)
-        return block
-
-    gaps = np.array([item is None for item in items])
-    return View((len(items), *shape), dtype, read, gaps, is_listed=True)
-
-
-def _as_array(item: Any) -> Array:
-    """Convert one row to an array, and unwrap any unpickled objects inside it."""
-    values = to_array(item)
-    if values.dtype.hasobject and isinstance(item, list | tuple):
-        return to_array([_as_array(_unwrap(member)) for member in item])
-    return values
