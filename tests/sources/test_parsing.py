@@ -20,6 +20,7 @@ from PIL import Image
 from replaytool import ReplayError, convert
 from replaytool.sources.base import Options
 from replaytool.sources.containers import CONTAINERS, cells, delimited, documents, stacking
+from replaytool.sources.containers.trees import arrays_in
 from replaytool.sources.decoders.views import gaps_of, problem_of, whole
 from replaytool.sources.files import File, closing_archives
 from replaytool.sources.plain.reader import read_hints
@@ -170,6 +171,11 @@ def test_other_ways_to_hold_image_files(tmp_path, converted):
     assert_array_equal(values(store, "observation")[:, 1], frames)
 
 
+def test_times_in_a_list_of_steps():
+    rows = [{"obs": t, "clock": np.datetime64(t, "s")} for t in range(3)]
+    assert arrays_in(rows, 100, read_hints(Options()))["clock"][:].tolist() == [0, 1, 2]
+
+
 @pytest.mark.parametrize("suffix", [".npz", ".parquet"])
 @pytest.mark.parametrize("dtype", ["datetime64[ns]", "timedelta64[ms]"])
 def test_times_become_integers(tmp_path, converted, suffix, dtype):
@@ -253,6 +259,14 @@ def test_actions_that_vary_become_json(tmp_path, converted, episodes):
     assert lengths(store) == list(map(len, episodes))
     assert list(map(json.loads, values(store, "action"))) == [*episodes[0], *episodes[1]]
     assert "'action'" in message(store, "actions-as-json")
+
+
+def test_lists_of_actions_that_vary_stay_episodes(tmp_path, converted):
+    replay = {"obs": [[0.5, 1.5], [2.5, 3.5, 4.5]], "actions": [[1, "wait"], [2, 3, 4]]}
+    (tmp_path / "a.json").write_text(json.dumps(replay))
+    store = converted(tmp_path / "a.json")
+    assert lengths(store) == [2, 3]
+    assert values(store, "action").tolist() == ["1", '"wait"', "2", "3", "4"]
 
 
 def test_actions_with_the_same_keys_stay_columns(tmp_path, converted):

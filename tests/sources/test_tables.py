@@ -93,6 +93,7 @@ def test_variations_of_a_table_give_the_same_store(table, converted, text):
         ("obs,action\n[1. 2. ... 8. 9.],0\n[1. 2. ... 8. 9.],1", r"'obs'.*'\.\.\.'.*row 1"),
         ('obs,action,reward\n1,0,"1,250.5"\n2,0,750', "'reward'.*'1,250.5'"),
         ("obs\taction\treward\n1\t0\t1,500\n2\t0\t750", "'reward'.*'1,500'.*decimal"),
+        ("obs;action;reward\n1;0;1,5\n2;0;1 200,5", "'reward'.*thousands.*'1 200,5'"),
         ("obs,action,reward\n1,0,good\n2,0,bad", "'reward'.*text.*--map reward="),
         ('obs,action\n"1,5",0\n"2,5",1', "'obs'.*'1,5'.*decimal"),
     ],

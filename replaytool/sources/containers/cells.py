@@ -144,7 +144,7 @@ class ColumnParser:
         if not invalid:
             # Integers beyond 64 bits are ids, which can be kept as text.
             return exact.TOO_LARGE if counts["float"] else None
-        example = quoted(min(invalid.values())[1])
+        example = quoted(invalid.get("grouped", min(invalid.values()))[1])
         if invalid.keys() == {"comma"}:
             return (
                 f"numbers such as {example}, whose commas may be decimal or may separate thousands"

@@ -36,9 +36,8 @@ def stack_lazily(items: list[Any], name: str, shape: tuple[int, ...], unwrap: Un
         return _stack_strings(strings, gaps)
 
     def parts(rows: list[Any]) -> Iterator[Array]:
-        """Yield the rows as arrays. Python's numbers are much faster to convert in batches."""
-        is_plain = set(map(type, rows)) <= ({list} if shape else {bool, int, float})
-        size = max(1, _BATCH_VALUES // max(1, math.prod(shape))) if is_plain else 1
+        """Yield the rows as arrays. Small rows of numbers are much faster to convert in batches."""
+        size = max(1, _BATCH_VALUES // max(1, math.prod(shape)))
         for start in range(0, len(rows), size):
             batch = rows[start : start + size]
             if len(batch) > 1 and (values := _as_numbers(batch, unwrap)) is not None:

@@ -64,9 +64,10 @@ def arrays_in(tree: Any, size: int, hints: ReadHints) -> Contents:
 def _json_actions_note(name: str) -> Note:
     text = (
         f"The keys or types of {quoted(name)} differ between steps, so each action was stored as "
-        "JSON text, which json.loads turns back into its value"
+        "JSON text, which json.loads turns back into its value. If they should not differ, fix "
+        "the file and convert it again"
     )
-    return Note(text, code="actions-as-json")
+    return Note(text, warning=True, code="actions-as-json")
 
 
 def _unwrap(value: Any) -> Any:
@@ -333,10 +334,7 @@ class TreeWalker:
         """Return whether these are steps' actions to write as JSON, and not lists of them."""
         path = [part for part in self._action_path(name) if not part.startswith("#")]
         is_chosen = len(path) == 1 and path[0] in self._json_names
-        return is_chosen and not all(
-            isinstance(item, list) and (not item or isinstance(_unwrap(item[0]), dict))
-            for item in items
-        )
+        return is_chosen and not all(isinstance(item, list | np.ndarray) for item in items)
 
     def _visit_as_json(self, items: list[Any], name: str) -> None:
         """Add a column of each item's JSON text, in which equal values have equal texts."""
