@@ -95,8 +95,10 @@ def test_saved_statistics_load_with_no_loss(store, tmp_path):
         load_statistics(path)
 
 
-@pytest.mark.parametrize("shape", [(8, 8, 3), (3, 8, 8), (8, 8)])
-@pytest.mark.parametrize("fields", [None, ["observation"]])
+@pytest.mark.parametrize(
+    ("shape", "fields"),
+    [((8, 8, 3), None), ((3, 8, 8), None), ((8, 8), None), ((8, 8, 3), ["observation"])],
+)
 def test_a_single_image_is_normalised_as_it_is_in_a_batch(out, shape, fields):
     frames = np.random.default_rng(0).integers(0, 256, (64, *shape), np.uint8)
     with create_store(out) as writer:
@@ -107,9 +109,10 @@ def test_a_single_image_is_normalised_as_it_is_in_a_batch(out, shape, fields):
     assert np.array_equal(single, normalize({"observation": frames}, statistics)["observation"][5])
 
 
-def test_sequences_of_discrete_actions_are_not_taken_for_an_image(out):
-    actions = np.random.default_rng(0).integers(0, 5, (64, 3), np.uint8)
+@pytest.mark.parametrize("shape", [(), (3,)])
+def test_sequences_of_discrete_actions_are_not_taken_for_an_image(out, shape):
+    actions = np.random.default_rng(0).integers(0, 5, (64, *shape), np.uint8)
     with create_store(out) as writer:
-        writer.add_episode({"observation": np.ones((64, 2)), "action": actions})
-    batch = {"action": actions.reshape(8, 8, 3)}
+        writer.add_episode({"observation": np.ones((64, 8, 8, *shape), "u1"), "action": actions})
+    batch = {"action": actions.reshape(8, 8, *shape)}
     assert normalize(batch, open_store(out).statistics())["action"] is batch["action"]

@@ -16,7 +16,7 @@ from replaytool.conversion.plan import Plan, check_environments, check_options, 
 from replaytool.conversion.report import Message, Notes
 from replaytool.conversion.request import RecipeArgument, map_pairs, pairs, recipe_text, split_rule
 from replaytool.conversion.run import check_by_dry_run
-from replaytool.conversion.schema_merge import SchemaMerger
+from replaytool.conversion.schema_merge import SchemaChanged, SchemaMerger
 from replaytool.conversion.transforms import events
 from replaytool.errors import ReplayError, reporting_path_errors
 from replaytool.schema import Schema, kinds_of
@@ -155,7 +155,14 @@ def inspect(
         files = [file for task in tasks if task.is_mapped for file in task.files]
         check_options(plan, read_options)
         check_environments(plan)
-        num_tasks = _read_first_episodes(plan, read_options, result)
+        merger = SchemaMerger(plan.optional)
+        num_tasks = None
+        while num_tasks is None:
+            try:
+                num_tasks = _read_first_episodes(plan, read_options, merger, result)
+            except SchemaChanged as change:
+                merger = merger.with_schemas(*change.args)
+                result.fields = {}
         if not result.problem and (num_tasks or result.is_whole):
             # Only a conversion compares the episodes with each other.
             broken = [planned for planned in plan.tasks if planned.task.problem]
@@ -171,7 +178,9 @@ def inspect(
     return result
 
 
-def _read_first_episodes(plan: Plan, options: Options, result: Inspection) -> int:
+def _read_first_episodes(
+    plan: Plan, options: Options, merger: SchemaMerger, result: Inspection
+) -> int:
     """Read the start of a plan, and fill in the result's fields, episodes and messages.
 
     Return the number of tasks that were read to their end.
@@ -185,7 +194,7 @@ def _read_first_episodes(plan: Plan, options: Options, result: Inspection) -> in
     numbered_events = (
         (number, event)
         for number, task in enumerate(tasks[:num_tasks])
-        for event in events(task, options, SchemaMerger())
+        for event in events(task, options, merger)
     )
     for number, event in numbered_events:
         if isinstance(event, Steps):

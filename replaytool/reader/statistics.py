@@ -90,7 +90,8 @@ def normalize(batch: Mapping[str, Array], statistics: Mapping[str, Mapping[str, 
     Args:
         batch: A dict of NumPy arrays, such as a batch of sequences or transitions. It is not
             modified. It may also be a single sample, such as one observation at inference.
-        statistics: What `Store.statistics` or `load_statistics` returned.
+        statistics: What `Store.statistics` or `load_statistics` returned. To recognise a single
+            grey image, they must also include a field that is not an image.
 
     Returns:
         A new dict with the same keys, in which the normalised fields are float32.
@@ -159,7 +160,10 @@ def _is_uint8_image(values: Array, name: str, statistics: Mapping[str, Mapping[s
         return False
     num_steps, remainder = divmod(count, values.shape[axes[0]] * values.shape[axes[1]])
     counts = {other.get("count") for other in statistics.values()}
-    has_only_images = all(np.shape(other["mean"]) == shape for other in statistics.values())
+    has_only_images = bool(shape) and all(
+        is_under(key, "observation") and np.shape(other["mean"]) == shape
+        for key, other in statistics.items()
+    )
     return not remainder and (num_steps in counts or has_only_images)
 
 

@@ -38,7 +38,7 @@ RECIPE_ONLY = "/"
 
 
 class RowRules(NamedTuple):
-    """Which rows hold steps, and in what order. A rule that is not used is "".
+    """Which rows hold steps, and in what order. An unused rule is "", and an open one None.
 
     Attributes:
         used: The name of the number of rows that are in use.
@@ -52,11 +52,11 @@ class RowRules(NamedTuple):
     """
 
     used: str = ""
-    position: str = ""
+    position: str | None = ""
     full: str = ""
     mask: str = ""
     padding: str = "drop"
-    reverse: bool = False
+    reverse: bool | None = False
     group_by: str = ""
     sort_by: str = ""
 
@@ -84,7 +84,7 @@ class Recipe:
     time_axis: Literal["flat"] | int | None = "flat"
     rows: RowRules = field(default_factory=RowRules)
     autoreset: str = "none"
-    observation_after_action: bool = False
+    observation_after_action: bool | None = False
     breaks: str = "split"
     split_on: str = "auto"
     max_episode_steps: int = 0
@@ -99,7 +99,9 @@ class Recipe:
                 kind: sources[0] if len(sources) == 1 else sources
                 for kind, sources in self.boundaries.items()
             },
-            "rows": {name: rule for name, rule in self.rows._asdict().items() if rule},
+            "rows": {
+                name: rule for name, rule in self.rows._asdict().items() if rule or rule is None
+            },
         }
 
     @classmethod
@@ -115,6 +117,12 @@ class Recipe:
         _check_slots("", slots, _SLOTS)
         rules = slots.get("rows", {})
         _check_slots("rows.", rules, _ROW_RULES)
+        for rule, needed in (("sort_by", "group_by"), ("full", "position")):
+            if rule in rules and needed not in rules:
+                raise ArgumentError(
+                    f"the recipe has rows.{rule} without rows.{needed}",
+                    remedy="Add the second, or remove the first",
+                )
         boundaries = slots.get("boundaries", {})
         _check_slots("boundaries.", boundaries, dict.fromkeys(BOUNDARY_ROLES, _NAMES))
         for target, source in slots.get("fields", {}).items():
@@ -145,6 +153,11 @@ class Recipe:
         }
         rules = zip(self.rows, other.rows, default.rows, strict=True)
         slots["rows"] = RowRules._make(own if own != unset else new for own, new, unset in rules)
+        # Every file shows whether these two apply to it, so a difference is a disagreement.
+        if self.rows.reverse != other.rows.reverse:
+            slots["rows"] = slots["rows"]._replace(reverse=None)
+        if self.observation_after_action != other.observation_after_action:
+            slots["observation_after_action"] = None
         slots["boundaries"] = {**other.boundaries, **self.boundaries}
         slots["evidence"] = {**other.evidence, **self.evidence}
         return replace(self, **slots)
@@ -182,17 +195,19 @@ _SLOTS = {
     "time_axis": _one_of("flat", 0, 1, None),
     "rows": _OBJECT,
     "autoreset": _one_of("none", "next_step", "same_step"),
-    "observation_after_action": _one_of(False, True),
+    "observation_after_action": _one_of(False, True, None),
     "breaks": _one_of("split", "ignore"),
     "split_on": _one_of(*SPLIT_RULES),
     "max_episode_steps": _Allowed(
-        lambda value: type(value) is int and value >= 0, "a number of steps, or 0 for no limit"
+        lambda value: type(value) is int and 0 <= value < 1 << 62,
+        "a number of steps, or 0 for no limit",
     ),
     "evidence": _OBJECT,
 }
 _ROW_RULES = dict.fromkeys(RowRules._fields, _NAME) | {
     "padding": _one_of("drop", "keep"),
-    "reverse": _one_of(False, True),
+    "position": _NAME_OR_OPEN,
+    "reverse": _one_of(False, True, None),
 }
 
 
@@ -222,8 +237,8 @@ def recipe_of(options: Options) -> Recipe | None:
     return replace(
         recipe,
         time_axis=recipe.time_axis if options.time_axis is None else options.time_axis,
-        observation_after_action=recipe.observation_after_action
-        or options.observation_after_action,
+        observation_after_action=options.observation_after_action
+        or recipe.observation_after_action,
         breaks=options.switch("breaks") or recipe.breaks,
         split_on=recipe.split_on if options.split_on == "auto" else options.split_on,
         max_episode_steps=options.max_episode_steps or recipe.max_episode_steps,
@@ -264,11 +279,11 @@ def check_is_complete(options: Options) -> None:
         for target, source in recipe.fields.items()
         if source is None and not any(is_under(given, target) for given, _ in options.map)
     ]
-    if recipe.time_axis is None:
-        open_slots.append("time_axis")
+    open_slots += [name for name, value in vars(recipe).items() if value is None]
+    open_slots += [f"rows.{name}" for name, rule in recipe.rows._asdict().items() if rule is None]
     if open_slots:
         raise ArgumentError(
             f"The recipe has null for {list_some(open_slots)}, which the files do not settle",
-            remedy="Replace each null with a value, or remove a field that the files do not have. "
+            remedy="Replace each null with a value, or remove it if it does not apply. "
             "`replaytool inspect` lists their arrays",
         )

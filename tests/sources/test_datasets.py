@@ -159,6 +159,7 @@ def test_d4rl_says_its_rule_and_offers_the_other(datasets, converted, monkeypatc
 def flat(tmp_path):
     with h5py.File(tmp_path / "flat.hdf5", "w") as file:
         file.update(observations=np.arange(10), actions=np.arange(10), terminals=np.arange(10) == 1)
+        file["rewards"] = np.ones(10)
     return tmp_path / "flat.hdf5"
 
 

@@ -1,13 +1,16 @@
 """A guess that reorders, drops, splits or inverts values needs proof from the data."""
 
 import errno
+import json
 import pickle
+import shutil
 
 import numpy as np
 import pytest
-from helpers import codes, contents, lengths, message, values
+from helpers import codes, contents, lengths, message, pictures, values
 from layouts import SPELLINGS, flat, joined, save_hdf5, tuples, walks
 from numpy.testing import assert_array_equal
+from PIL import Image
 
 from replaytool import ReplayError, convert
 from replaytool.errors import DiskError
@@ -63,6 +66,7 @@ def shuffled_steps(random, flags):
 
 def test_bools_that_are_mostly_true_are_not_inverted(saved_tree, converted, random):
     done = [True, True, False] * 10
+    assert "done=~4" in message(converted(saved_tree(shuffled_steps(random, done))), "mostly-done")
     assert (
         values(converted(saved_tree(shuffled_steps(random, done))), "terminated").tolist() == done
     )
@@ -105,9 +109,9 @@ def test_an_unwritten_row_is_not_a_final_observation(saved_tree, converted):
     assert (converted(saved_tree(arrays)).episodes[0].final_observation["observation"] == 5).all()
 
 
-@pytest.mark.parametrize(("cells", "is_kept"), [([9, 5, 9, 5, 4], True), ([9, 8, 7, 8, 8], False)])
+@pytest.mark.parametrize(("cells", "is_kept"), [([9, 5, 9, 4, 5], True), ([9, 8, 9, 8, 7], False)])
 def test_an_episode_may_end_where_it_began(saved_tree, converted, cells, is_kept):
-    """Only the first of these shows that an ordinary step can lead back to the start."""
+    """Only the first of these shows that an ordinary step leads from the last cell to the start."""
     seen = np.tile(cells, 3)
     arrays = {"obs": seen, "next_obs": np.roll(seen, -1), "action": np.ones(15, np.int64)}
     store = converted(saved_tree(arrays | {"truncated": np.arange(15) % 5 == 4}))
@@ -182,3 +186,59 @@ def test_compressed_pickles_are_found_by_their_suffixes(tmp_path, converted, nam
     pytest.importorskip("joblib").dump(STEPS, tmp_path / name.lower())
     store = converted((tmp_path / name.lower()).rename(tmp_path / name))
     assert lengths(store) == [6, 9, 7] and store.episodes[0].id == f"{name[:3]}/episode_0"
+
+
+def test_joined_columns_are_never_rounded(saved_tree, converted, out):
+    hashes = np.arange(4, dtype=np.int64) + 2**60
+    path = saved_tree({"hash": hashes, "x": np.ones(4), "n": np.ones(4, "u8"), "action": hashes})
+    with pytest.raises(ReplayError, match="too large"):
+        convert(path, out, map={"observation": "hash,x"})
+    store = converted(path, map={"observation": "hash,n"})
+    assert values(store, "observation")[:, 0].tolist() == hashes.tolist()
+
+
+def test_a_mapped_action_whose_keys_vary_loses_no_step(saved_tree, converted):
+    calls = [{"tool": "look"}, {"tool": "answer", "value": 4}] * 2
+    path = saved_tree([{"obs": t, "call": call} for t, call in enumerate(calls)])
+    store = converted(path, map={"action": "call"})
+    assert list(map(json.loads, values(store, "action"))) == calls
+    assert "actions-as-json" in codes(store)
+
+
+def test_a_table_may_name_images_in_one_subfolder(tmp_path, converted, out):
+    frames = pictures(3)
+    (folder := tmp_path / "tub").mkdir()
+    (folder / "steps.csv").write_text("image,action\n2.png,0\n0.png,1\n1.png,0\n")
+    (folder / "front").mkdir()
+    for number, frame in enumerate(frames):
+        Image.fromarray(frame).save(folder / f"front/{number}.png")
+    assert_array_equal(values(converted(folder), "observation"), frames[[2, 0, 1]])
+    shutil.copytree(folder / "front", folder / "rear")
+    with pytest.raises(ReplayError, match="'2.png'"):
+        convert(folder, out)
+
+
+@pytest.mark.parametrize("shape", [(4, 4), (10, 3)])
+def test_stacked_boards_are_not_one_episode_of_images(saved_tree, converted, random, shape):
+    boards = random.integers(0, 9, (5, 31, *shape), np.uint8)
+    store = converted(saved_tree({"obs": boards, "action": random.integers(0, 4, (5, 30))}))
+    assert lengths(store) == [30] * 5
+
+
+def test_next_observations_show_that_a_short_axis_is_time(saved_tree, converted, random):
+    frames = random.integers(0, 256, (20, 4, 8, 8), np.uint8)
+    arrays = {"obs": frames[:, :-1], "next_obs": frames[:, 1:], "action": np.ones((20, 3))}
+    assert lengths(converted(saved_tree(arrays))) == [3] * 20
+
+
+def test_a_map_that_confirms_the_usual_order_keeps_the_other_items(saved_tree, converted):
+    steps = [(s, a, r, d) for s, a, r, _, d in tuples(joined(EPISODES))]
+    store = converted(saved_tree(steps), map={"observation": 0, "action": 1})
+    assert lengths(store) == [6, 9, 7] and "assumed-tuple-order" in codes(store)
+    assert_array_equal(values(store, "reward"), STEPS["reward"])
+
+
+def test_the_time_limit_starts_again_with_each_id(saved_tree, converted):
+    ids = np.repeat([0, 1, 2], [3, 2, 6])
+    path = saved_tree({"obs": np.ones((11, 2)), "action": np.ones(11), "episode": ids})
+    assert lengths(converted(path, max_episode_steps=4)) == [3, 2, 4, 2]

@@ -119,6 +119,15 @@ def test_the_store_keeps_the_recipe_for_appends_and_verify(saved_tree, out):
         ({"boundaries": {"done": "done"}, "autoreset": "next_step"}, STEPS, "has a reward"),
         ({"fields": FIELDS | {"final_observation": "next_obs"}}, STEPS, "one row for each episode"),
         ({}, only("obs", "action"), "no 'reward'"),
+        ({"boundaries": {"marks": "reward"}}, STEPS, "'reward'"),
+        ({"boundaries": {"starts": "n"}}, STEPS | {"n": np.array([0, 2.5])}, "'n'"),
+        ({"boundaries": {"lengths": "n"}}, STEPS | {"n": 5}, "'n'"),
+        ({"rows": {"group_by": "done", "sort_by": "n"}}, STEPS | {"n": ["a"] * 22}, "'n'"),
+        (
+            {"rows": {"reverse": True}, "boundaries": {"step": "t"}},
+            STEPS | {"t": np.arange(22)},
+            "counts forwards",
+        ),
     ],
 )
 def test_a_file_that_contradicts_the_recipe_is_an_error(saved_tree, out, slots, arrays, cause):
@@ -273,3 +282,40 @@ def test_data_that_no_recipe_fits_is_named(tmp_path, out, name, text, kind):
     (tmp_path / name).write_text(text)
     with pytest.raises(ReplayError, match=f"{kind}.*create_store"):
         convert(tmp_path / name, out)
+
+
+def test_the_last_episode_has_a_final_observation_without_a_flag(saved_tree, converted):
+    arrays = only(*FIELDS.values()) | {"last": STEPS["next_obs"][[5, 14, 21]], "n": [6, 9, 7]}
+    given = recipe(fields=FIELDS | {"final_observation": "last"}, boundaries={"lengths": "n"})
+    store = converted(saved_tree(arrays), recipe=given)
+    assert_array_equal(store.array("next_observation"), STEPS["next_obs"])
+
+
+def test_final_observations_are_not_shared_between_environments(saved_tree, out):
+    arrays = {"obs": np.ones((6, 4, 3)), "action": np.ones((6, 4)), "reward": np.ones((6, 4))}
+    given = recipe(fields=FIELDS | {"final_observation": "last"}, time_axis=0)
+    with pytest.raises(ReplayError, match="several environments"):
+        convert(saved_tree(arrays | {"last": np.ones((4, 3))}), out, recipe=given)
+
+
+def test_a_doubt_or_a_disagreement_leaves_a_slot_open(saved_tree):
+    noise = np.random.default_rng(0).normal(size=(40, 30, 2))
+    assert inspect(saved_tree({"obs": noise, "action": noise}, "a.npz")).recipe["time_axis"] is None
+    actions = STEPS["action"].copy()
+    saved_tree(only("obs", "done") | {"action": actions}, "runs/0.pkl")
+    actions[[0, 6, 15]] = np.nan
+    folder = saved_tree(only("obs", "done") | {"action": actions}, "runs/1.pkl").parent
+    assert inspect(folder).recipe["observation_after_action"] is None
+
+
+def test_statistics_beside_the_replays_are_skipped_with_a_recipe_too(saved_tree, converted):
+    saved_tree({"obs": np.ones((2, 3)), "action": np.ones((2, 2))}, "runs/norm_stats.pkl")
+    saved_tree({"obs": {"mean": np.ones(3), "std": np.ones(3)}}, "runs/scaling.pkl")
+    folder = saved_tree(only("obs", "action"), "runs/demo.pkl").parent
+    assert lengths(converted(folder, recipe=inspect(folder).recipe)) == [22]
+
+
+def test_inspect_merges_dtypes_as_convert_does(saved_tree):
+    rows = np.arange(6, dtype=np.int64)
+    inspection = inspect(saved_tree({"obs": rows, "next_obs": rows + 1.0, "action": rows}))
+    assert inspection.problem is None and inspection.episodes[0].steps == 6

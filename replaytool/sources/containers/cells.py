@@ -15,9 +15,9 @@ from contextlib import suppress
 import numpy as np
 
 from replaytool.fields import Array
-from replaytool.sources.containers import exact
 from replaytool.sources.containers.quoting import quoted
 from replaytool.sources.containers.spill import Cells
+from replaytool.sources.decoders import exact
 from replaytool.versions import to_array
 
 MISSING_VALUES = frozenset({"", "None", "null", "NULL", "NA", "N/A"})

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import NamedTuple
 
+from replaytool import system
 from replaytool.fields import BLOCK_BYTES
 from replaytool.sources.base import MAX_RECORD_BYTES, Note
 from replaytool.sources.containers import cells
@@ -38,6 +39,7 @@ _UNIT = re.compile(
     r"[kcmµun]?(m|s|g|N|Nm|V|A|W|J|Hz|Pa|rad)|sec|min|h|deg|rpm|px|K|bar"
 )
 _CELL_LIMIT_LOCK = threading.RLock()
+system.hold_across_forks(_CELL_LIMIT_LOCK)
 
 
 class _Layout(NamedTuple):

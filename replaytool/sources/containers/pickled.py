@@ -116,4 +116,4 @@ def open_pickle(file: File, hints: ReadHints) -> Iterator[Contents]:
     """Open a pickle, which may be compressed, or a PyTorch file."""
     with blaming(file):
         tree, size = unpickled(file)
-        yield Contents(arrays_in(tree, size, hints))
+        yield arrays_in(tree, size, hints)

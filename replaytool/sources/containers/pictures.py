@@ -8,6 +8,7 @@ People save frames beside their actions in two ways: as a series of numbered fil
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -94,12 +95,17 @@ def resolve_paths(
 
     Paths are only looked up in `known`, the source's own images, so a table cannot make us open
     any other file. A path may come from another machine, so leading folders are dropped from it
-    until the rest is found in `folder` or in its parent.
+    until the rest is found in `folder` or in its parent. A bare name may also be in just one
+    subfolder.
     """
     gaps = gaps_of(rows)
     if gaps is not None:
         cause = f"row {gaps.argmax() + 1} has no image path in {quoted(name)}"
         raise MalformedError(cause, "Fill in the missing paths, or remove those rows")
+
+    @cache
+    def subfolders() -> set[PurePosixPath]:
+        return {location.parent for location in known if location.parent.parent == folder}
 
     def find(path: str) -> File:
         parts = normalised(path).replace("\\", "/").strip().split("/")
@@ -108,6 +114,10 @@ def resolve_paths(
             for parent in (folder, folder.parent):
                 if file := known.get(parent / ending):
                     return file
+        if len(parts) == 1:
+            matches = [known[each / path] for each in subfolders() if each / path in known]
+            if len(matches) == 1:
+                return matches[0]
         image = short_repr(path, 200)
         cause = f"{quoted(name)} refers to the image {image}, which is not in the source"
         raise set_aside(name, cause, "Convert a folder that holds both this file and its images")

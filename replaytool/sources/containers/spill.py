@@ -18,8 +18,8 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from replaytool.fields import Array
-from replaytool.sources.containers import exact
 from replaytool.sources.containers.base import Contents
+from replaytool.sources.decoders import exact
 from replaytool.sources.decoders.views import View, unusable
 
 # The problem of a column whose blocks cannot be joined.

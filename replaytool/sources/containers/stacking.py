@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from replaytool.fields import Array
-from replaytool.sources.containers import exact
+from replaytool.sources.decoders import exact
 from replaytool.sources.decoders.views import View, unusable
 from replaytool.versions import to_array
 

@@ -12,14 +12,13 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
-from replaytool.fields import Array
-from replaytool.sources.containers import cells, exact
+from replaytool.sources.containers import cells
 from replaytool.sources.containers.base import NOTHING_TO_CONVERT, Contents, ReadHints
 from replaytool.sources.containers.encoded import decoded, is_image_file
 from replaytool.sources.containers.quoting import quoted, shortened
 from replaytool.sources.containers.spill import MIXED, Cells, spill_columns
 from replaytool.sources.containers.trees import arrays_in
-from replaytool.sources.decoders import arrow
+from replaytool.sources.decoders import arrow, exact
 from replaytool.sources.decoders.views import problem_of
 from replaytool.sources.errors import MalformedError
 from replaytool.sources.files import File
@@ -90,29 +89,8 @@ def _load_episode_rows(batches: Iterator[Any], hints: ReadHints) -> Contents:
     size = 0
     for batch in batches:
         size += batch.nbytes
-        rows.extend(_episode_row(batch, number) for number in range(len(batch)))
+        rows.extend(arrow.row_arrays(batch, number) for number in range(len(batch)))
     return arrays_in(rows, size, hints)
-
-
-def _episode_row(batch: Any, number: int) -> dict[str, Any]:
-    """Return one row of a batch by column. Lists become arrays that keep the column's dtype."""
-    row: dict[str, Any] = {}
-    for field, column in zip(batch.schema, batch.columns, strict=True):
-        cell = column[number]
-        values: Any = getattr(cell, "values", None)
-        if hasattr(values, "type"):
-            leaves = arrow.arrays(values, field, field.name)
-            row |= {name: _with_text_dtype(leaf) for name, leaf in leaves.items()}
-        else:
-            row[field.name] = cell.as_py()
-    return row
-
-
-def _with_text_dtype(values: Array) -> Array:
-    """Return Arrow's strings in the dtype that suits them, and any other array unchanged."""
-    if values.dtype.hasobject and isinstance(next(values.flat, ""), str):
-        return values.astype(exact.text_dtype(values.ravel().tolist()))
-    return values
 
 
 def _parse_batch(batch: Any, text_names: Collection[str]) -> dict[str, Cells]:
@@ -159,7 +137,7 @@ def _parse_column(
         if isinstance(first, str):
             may_be_lists = values.ndim == 1 and key not in text_names
             lists = cells.parse_lists(values.tolist()) if may_be_lists else None
-            values = _with_text_dtype(values) if lists is None else lists
+            values = exact.with_text_dtype(values) if lists is None else lists
         is_images = isinstance(first, bytes) and any(map(is_image_file, values.flat))
         is_supported = values.dtype.kind in "biufMm" or isinstance(first, str) or is_images
         if not is_supported or not values.size:

@@ -13,7 +13,6 @@ whose items are different things, such as `(obs, action, reward)`, as opposed to
 
 import json
 import math
-import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -44,7 +43,6 @@ _MIN_BYTE_BUDGET = 256 << 20
 _MIN_NODE_BUDGET = 2048
 _JSON_VALUE_BYTES = 64  # what each value in an action costs to write as JSON, for the budget
 _SCALARS = (bool, int, float, complex, np.number, np.bool_, np.datetime64, str)
-_ACTION_NAME = re.compile(r"(.*[-_ ])?(act|action|move)s?|a|u", re.I)
 
 
 def arrays_in(tree: Any, size: int, hints: ReadHints) -> Contents:
@@ -197,6 +195,7 @@ class TreeWalker:
         self._max_ragged_rows = max_ragged_rows
         self._is_step_data = hints.is_step_data
         self._is_needed = hints.is_needed
+        self._is_action = hints.is_action
         self._arrays: dict[str, Rows] = {}
         self._bytes_left = 0
         self._nodes_left = 0
@@ -242,7 +241,7 @@ class TreeWalker:
         parts = name.split("/")
         for number, part in enumerate(parts):
             if self._is_step_data(part):
-                return parts[number:] if _ACTION_NAME.fullmatch(part) else []
+                return parts[number:] if self._is_action(part) else []
         return []
 
     def _record_form(self, name: str, form: str) -> None:

@@ -15,6 +15,7 @@ import numpy as np
 from replaytool.errors import MissingExtraError, require
 from replaytool.fields import Array
 from replaytool.sources.base import MAX_EXPANDED_BYTES
+from replaytool.sources.decoders.exact import with_text_dtype
 from replaytool.sources.decoders.pickles import loads
 from replaytool.sources.decoders.rows import merged, rows_per_block
 from replaytool.sources.errors import DamagedError, MalformedError, blaming, expecting
@@ -132,7 +133,7 @@ def row_arrays(batch: Any, number: int) -> dict[str, Any]:
             row[field.name] = cell.as_py()
             continue
         for name, leaf in arrays(values, field, field.name).items():
-            row[name] = leaf.astype(str) if leaf.dtype.hasobject else leaf
+            row[name] = with_text_dtype(leaf)
     return row
 
 

@@ -178,12 +178,17 @@ def episodes_with_final_rows(
 
 
 def choose_boundaries(
-    terminals: Array, timeouts: Array | None, options: Options, goal_flags: bool
+    terminals: Array,
+    timeouts: Array | None,
+    options: Options,
+    goal_flags: bool,
+    other_ends: Array | None = None,
 ) -> tuple[Boundaries, list[Note], bool]:
     """Decide where episodes end, from the flags, `--split-on` and `--max-episode-steps`.
 
     `timeouts` is None if the file has no such array. `goal_flags` says that this format may set
     the terminal flag on every step that is spent at a goal, while the episode continues.
+    `other_ends` marks where something else ends an episode, and so restarts the count of steps.
 
     Returns:
         The boundaries, notes about the rule, and whether any terminal flag ends no episode. If so,
@@ -200,7 +205,8 @@ def choose_boundaries(
     limit = options.max_episode_steps
     if limit:
         rows = np.arange(len(last), dtype=np.int64)
-        starts = np.maximum.accumulate(np.where(np.r_[True, last[:-1]], rows, 0))
+        ends = last if other_ends is None else last | other_ends
+        starts = np.maximum.accumulate(np.where(np.r_[True, ends[:-1]], rows, 0))
         at_limit = (rows - starts + 1) % limit == 0
         last = last | at_limit
         truncated = truncated | at_limit

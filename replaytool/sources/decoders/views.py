@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from replaytool.fields import Array
+from replaytool.sources.decoders import exact
 from replaytool.sources.decoders.rows import Rows, blocks, pieces, row_bytes
 from replaytool.sources.errors import MalformedError
 from replaytool.wording import short_repr
@@ -157,6 +158,12 @@ def side_by_side(columns: Sequence[Rows]) -> View:
         return unusable("a column", problem, shape)
     if any(rows.shape[:-1] != shape[:-1] or not is_numeric(rows) for rows in wide):
         return unusable("a column", "parts that are not all numbers of one shape", shape)
+    dtype = exact.common_dtype(
+        {rows.dtype for rows in wide},
+        (piece for rows in wide if rows.dtype.kind in "iu" for piece in pieces(rows)),
+    )
+    if dtype is None:
+        return unusable("a column", exact.TOO_LARGE, shape)
     if gaps:
         # A row must have a value in all of the columns, or in none.
         partial = np.flatnonzero(np.sum(gaps, 0) % len(wide))
@@ -164,8 +171,8 @@ def side_by_side(columns: Sequence[Rows]) -> View:
             return unusable("a column", f"only a part of row {partial[0] + 1}", shape)
     return View(
         shape,
-        np.result_type(*(rows.dtype for rows in wide)),
-        lambda wanted: np.concatenate([rows[wanted] for rows in wide], -1),
+        dtype,
+        lambda wanted: np.concatenate([np.asarray(rows[wanted], dtype) for rows in wide], -1),
         gaps[0] if gaps else None,
     )
 

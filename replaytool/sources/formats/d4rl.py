@@ -84,7 +84,10 @@ def _has_d4rl_layout(arrays: Mapping[str, Rows], options: Options) -> bool:
         or any(map(_is_next_observation, arrays))
     )
     has_other_boundaries = any(role in (*names.INDEXES, *names.FLAGS) for role in roles.values())
-    return has_d4rl_boundaries or ("rewards" in arrays and not has_other_boundaries)
+    # D4RL's files all have rewards, so one without them need not be asked for its time limit.
+    is_settled = options.max_episode_steps or options.split_on != "auto"
+    may_be_d4rl = "rewards" in arrays or bool(is_settled)
+    return has_d4rl_boundaries or (may_be_d4rl and not has_other_boundaries)
 
 
 def read(file: File, options: Options) -> Iterator[Event]:

@@ -15,6 +15,7 @@ from replaytool.sources.decoders.transitions import Boundaries
 from replaytool.sources.decoders.views import picked
 from replaytool.sources.errors import MalformedError
 from replaytool.sources.naming import distinct
+from replaytool.sources.plain import evidence
 from replaytool.sources.plain.reading import Reading
 from replaytool.wording import counted
 
@@ -114,12 +115,12 @@ def ignore_breaks(reading: Reading, boundaries: Boundaries) -> None:
     reading.next_observations = {}
 
 
-def fit_final_observations(reading: Reading, boundaries: Boundaries) -> None:
-    """Check a recipe's arrays of final observations, and keep the rows of the finished episodes."""
-    if reading.next_observations or reading.is_reordered:
+def fit_final_observations(reading: Reading, boundaries: Boundaries, is_vectorised: bool) -> None:
+    """Check a recipe's arrays of final observations, and keep the rows that episodes use."""
+    if reading.next_observations or reading.is_reordered or is_vectorised:
         raise MalformedError(
             "the recipe has final_observation, which cannot be matched to the episodes of a file "
-            "that has next observations, or whose rows are reordered",
+            "that has next observations or several environments, or whose rows are reordered",
             "Remove final_observation from the recipe",
         )
     if reading.final_observations.keys() != reading.observed.keys():
@@ -127,18 +128,24 @@ def fit_final_observations(reading: Reading, boundaries: Boundaries) -> None:
             "the recipe's observations and final observations have different fields",
             "Give it one final_observation for each observation",
         )
-    # A file without boundaries is one episode, which may have a final observation too.
-    num_episodes = max(1, int(boundaries.last.sum()))
+    num_finished = int(boundaries.last.sum())
+    num_episodes = num_finished if boundaries.last[-1] else num_finished + 1
     for name, rows in reading.final_observations.items():
         row_shape = reading.columns[name].shape[1:]
         if rows.shape == row_shape:
             rows = np.asarray(rows[:] if rows.shape else rows)[None]
-        is_per_step = length_of(rows) >= reading.length > num_episodes
-        if rows.shape[1:] != row_shape or length_of(rows) < num_episodes or is_per_step:
+        count = num_finished
+        is_valid = rows.shape[1:] == row_shape and length_of(rows) >= num_finished
+        if is_valid and length_of(rows) > num_finished:
+            # Any further rows must be blank, but one may belong to an unfinished last episode.
+            is_blank = evidence.is_blank([rows], slice(num_finished, length_of(rows)))
+            count = num_finished if is_blank[0] else num_episodes
+            is_valid = bool(is_blank[count - num_finished :].all())
+        if not is_valid:
             raise MalformedError(
                 f"the final observations of {quoted(name)} have the shape {rows.shape}, but the "
-                f"file has {counted(num_episodes, 'finished episode')} and observations of the "
+                f"file has {counted(num_episodes, 'episode')} and observations of the "
                 f"shape {row_shape}",
                 "Choose an array with one row for each episode, and check the recipe's boundaries",
             )
-        reading.final_observations[name] = picked(rows, np.arange(num_episodes, dtype=np.int64))
+        reading.final_observations[name] = picked(rows, np.arange(count, dtype=np.int64))

@@ -38,7 +38,7 @@ _LONG_AXIS = 16
 
 
 class _Clue(NamedTuple):
-    """Why an axis seems to be time. A weak clue rests only on how smoothly the values change."""
+    """Why an axis seems to be time. A weak clue, such as smoothness, may also arise by chance."""
 
     reason: str
     is_weak: bool = False
@@ -121,8 +121,9 @@ class Axes:
             shape = rows.shape[1:]
             if image_axes(shape, rows.dtype) is None:
                 return False
-            has_channels = len(shape) == 3 and min(shape[0], shape[2]) <= _MAX_CHANNELS
-            return has_channels or (len(shape) == 2 and not self._actions)
+            if len(shape) == 3 and shape[0] <= _MAX_CHANNELS:
+                return True
+            return not self._actions and (len(shape) == 2 or shape[2] <= _MAX_CHANNELS)
 
         return self._second_axis_may_be_features and all(map(is_image, self._observations.values()))
 
@@ -177,7 +178,7 @@ class Axes:
                 clues[axis] = _Clue("next observations match the following observations along it")
         if clues:
             return clues
-        if self._shape[0] == 1:
+        if self._shape[0] == 1 and not self._rows_are_images:
             return {1: _Clue("axis 0 has a length of one")}
         if any(rows.shape == self._shape[:1] for rows in self._with_role("lengths").values()):
             return {1: _Clue("the file gives an episode length for each row")}
@@ -186,6 +187,12 @@ class Axes:
                 flags = preview(rows)[0].reshape(-1, self._shape[1]) != 0
                 if flags[:, -1].sum() > max(1, len(flags) / 2) and not flags[:, 0].any():
                     return {1: _Clue("most rows have an end flag at its last position")}
+        if self._rows_are_images:
+            return {}
+        has_extra_step = any(rows.shape[1] == self._shape[1] + 1 for rows in observations.values())
+        has_discrete_actions = all(rows.dtype.kind in "iu" for rows in self._actions)
+        if has_extra_step and has_discrete_actions and not self._has_one_reward_per_row:
+            return {1: _Clue("the observations have one extra row along it", is_weak=True)}
         return self._clue_from_drift()
 
     def _clue_from_drift(self) -> dict[int, _Clue]:
@@ -220,7 +227,7 @@ class Axes:
             return None, []
         if explicit is not None:
             return explicit, []
-        if self._may_have_two_axes and not self._rows_are_images:
+        if self._may_have_two_axes:
             return self._guess_time_axis(is_lenient)
         if not self._has_several_rewards_per_row:
             return None, []
@@ -237,6 +244,8 @@ class Axes:
                 f"{clues[1].reason}"
             )
             raise MalformedError(cause, _CHOOSE_AXIS, _ANY_AXIS)
+        if self._rows_are_images and 1 not in clues:
+            return None, []
         if self._has_one_reward_per_row and (1 not in clues or self._shape[0] == 1):
             return None, []
         if not clues:

@@ -29,12 +29,17 @@ def find_boundaries(reading: Reading, options: Options) -> Boundaries:
     truncated = reading.flags.get("truncated")
     done = reading.marked("done")
     terminated = reading.flags.get("terminated", done if truncated is None else done & ~truncated)
+    uses_all_keys = options.split_on in ("auto", "both")
+    precedes_start = np.r_[reading.marked("first")[1:], False]
+    other_ends = reading.marked("last") | (done & ~terminated)
     boundaries, notes, keep_terminals = choose_boundaries(
-        terminated, truncated, options, goal_flags=False
+        terminated,
+        truncated,
+        options,
+        goal_flags=False,
+        other_ends=precedes_start | other_ends if uses_all_keys else None,
     )
-    if options.split_on in ("auto", "both"):
-        precedes_start = np.r_[reading.marked("first")[1:], False]
-        other_ends = reading.marked("last") | (done & ~terminated)
+    if uses_all_keys:
         if ((precedes_start | other_ends) & ~boundaries.last)[:-1].any():
             text = "Episodes were also split where other keys, such as ids, mark a start or an end"
             notes.append(Note(text, code="split-on-other-keys"))

@@ -82,14 +82,17 @@ def holds_steps(
 
 def _is_replay(bundle: Bundle, options: Options) -> bool:
     with bundle.open(options, is_preview=True) as contents:
+        is_partly_mapped = False
         try:
             reader = Reader(contents, options)
             if options.recipe:
-                # A file with only some of the recipe's arrays gets a task, which reports the rest.
-                return _has_mapped_steps(reader.sample.arrays, options)
+                is_partly_mapped = _has_mapped_steps(reader.sample.arrays, options)
             arrays, meanings = reader.labelled()
         except MalformedError:
-            return False
+            # A file with only some of a recipe's arrays gets a task, which reports the others.
+            return is_partly_mapped
+        if options.recipe:
+            return is_partly_mapped and not _is_lookalike(bundle, arrays, meanings)
         is_explicit = bool(options.map)
         if not holds_steps(arrays, meanings, is_explicit):
             return False
@@ -100,7 +103,7 @@ def _has_mapped_steps(arrays: Mapping[str, Rows], options: Options) -> bool:
     """Return whether a file has any of the observations or actions that a recipe names."""
     wanted = mapped_names(mapping_of(options), ["observation", "action"])
     joined = join_numbered_columns(arrays, wanted)
-    keys = [key for key, rows in joined.items() if rows.shape]
+    keys = [key for key, rows in joined.items() if rows.shape and not _STATISTIC_KEY.match(key)]
     return any(is_under(key, name) for key in keys for name in wanted)
 
 
@@ -109,7 +112,7 @@ def _is_lookalike(
 ) -> bool:
     """Return whether arrays that look like steps are more likely weights, settings or a log."""
     roles = {meaning.role for meaning in meanings.values()}
-    if "next" in roles or not roles.isdisjoint(names.FLAGS):
+    if "observation" not in roles or "next" in roles or not roles.isdisjoint(names.FLAGS):
         return False
     observations = [arrays[key] for key in names.keys_with_role(meanings, "observation")]
     step_keys = names.keys_with_role(meanings, *names.STEP_ROLES)

@@ -48,7 +48,8 @@ class Indexes:
         for key, meaning in meanings.items():
             is_flags = reading.uses[key].outcome is Outcome.FLAGS
             is_per_step = length_of(arrays[key]) == reading.length
-            if is_flags or (meaning.role in ("starts", "first") and is_per_step):
+            is_stated = meaning.is_sure and meaning.role == "starts"
+            if is_flags or (meaning.role in ("starts", "first") and is_per_step and not is_stated):
                 continue
             if meaning.role in (*INDEXES, "first"):
                 values = _index_values(key, arrays[key], meaning)
@@ -87,11 +88,17 @@ class Indexes:
             )
         order = np.arange(reading.length, dtype=np.int64)
         if rules.reverse:
+            for key, (role, values) in self._per_step.items():
+                if role == "counter" and 2 * (values[1:] > values[:-1]).sum() > len(values):
+                    raise MalformedError(
+                        f"the recipe reverses the rows, but {quoted(key)} counts forwards",
+                        "Remove rows.reverse, or convert this file with a recipe of its own",
+                    )
             order = order[::-1]
             reading.notes.append(_reversed_note())
         if rules.group_by:
-            steps = self._column(rules.sort_by)[order] if rules.sort_by else None
-            order = order[_order_by_ids(self._column(rules.group_by)[order], steps)]
+            steps = self._column(rules.sort_by, "counter")[order] if rules.sort_by else None
+            order = order[_order_by_ids(self._column(rules.group_by, "ids")[order], steps)]
             self._trusted.add(rules.group_by)
             reading.notes.append(_reordered_note(rules.group_by))
         for key, (role, values) in self._per_step.items():
@@ -99,9 +106,9 @@ class Indexes:
         reading.select_rows(order)
         reading.is_reordered = True
 
-    def _column(self, key: str) -> Array:
+    def _column(self, key: str, role: str) -> Array:
         """Return an array that a row rule names, with one value for each step."""
-        values = _index_values(key, named_by_rule(self._arrays, key), Meaning("ids"))
+        values = _index_values(key, named_by_rule(self._arrays, key), Meaning(role))
         if values is None or len(values) != self._reading.length:
             raise MalformedError(
                 f"{quoted(key)} is in the recipe's rows, but it lacks a value for some steps",
@@ -117,8 +124,8 @@ class Indexes:
             starts = _later_starts(role, values, reading.length)
             if starts is None and self._meanings[key].is_sure:
                 raise MalformedError(
-                    f"{quoted(key)} has {counted(len(values), 'row')}, which cannot be matched to "
-                    f"the file's {counted(reading.length, 'step')} to find the episodes",
+                    f"{quoted(key.strip())} with its {counted(len(values), 'row')} does not "
+                    f"divide the file's {counted(reading.length, 'step')} into episodes",
                     "Choose an array that has one id for each step with --map episode=NAME",
                 )
             is_only_a_hint = key not in self._trusted and role in ("ids", "counter")
@@ -126,7 +133,8 @@ class Indexes:
                 continue
             if is_only_a_hint and not _may_be_boundaries(reading, starts, flagged_ends):
                 continue
-            reading.index_roles[key] = "starts" if role == "first" else role
+            if len(starts) or not (is_only_a_hint and role == "ids"):
+                reading.index_roles[key] = "starts" if role == "first" else role
             if len(starts):
                 reading.flags.setdefault("first", np.zeros(reading.length, bool))[starts] = True
                 reading.uses[key].gives_boundaries = True
@@ -185,9 +193,11 @@ def _index_values(key: str, rows: Rows, meaning: Meaning) -> Array | None:
     has_usable_dtype = is_numeric(rows) or meaning.role == "ids"
     if is_complete and has_usable_dtype and length_of(rows) == size_of(rows):
         return whole(rows).reshape(-1)
-    if meaning.is_sure and meaning.role != "first" and rows.shape:
+    if meaning.is_sure and meaning.role != "first":
+        if not rows.shape and is_numeric(rows):
+            return whole(rows).reshape(1)
         raise MalformedError(
-            f"{quoted(key)} is among the recipe's boundaries, but it is not a vector of numbers",
+            f"{quoted(key)} marks episodes in the recipe, but it is not a vector of numbers",
             "Choose another array, or remove it from the recipe",
         )
     return None
@@ -270,9 +280,11 @@ def _later_starts(role: str, values: Array, length: int) -> Array | None:
 
     An index matches if it divides exactly `length` steps into episodes that are not empty.
     """
+    if role == "marks" and not np.isin(values, (0, 1)).all():
+        return None
     if role in ("ids", "marks", "counter"):
         stops = np.r_[np.flatnonzero(_is_last_step(role, values)) + 1, len(values)]
-    elif values.dtype.kind not in "iuf" or not np.isfinite(values).all():
+    elif values.dtype.kind not in "iuf" or not np.isfinite(values).all() or (values % 1).any():
         return None
     elif role in ("starts", "first"):
         if values[0] != 0:

@@ -48,16 +48,26 @@ def recipe_for(stream: Stream, options: Options) -> Recipe:
         if use.outcome is Outcome.FLAGS:
             roles[key] = use.target
         elif use.outcome is Outcome.FIELD and use.target != usual:
-            fields[use.target] = key.strip()
+            fields[use.target] = _source(key, options)
     evidence = {
         _SLOT_OF_NOTE[note.code]: note.sentence()
         for note in reading.notes
         if note.code in _SLOT_OF_NOTE and note.amount != 0
     }
+    # A choice that came with a doubt stays open, or the recipe would silence its warning.
+    codes = {note.code for note in reading.notes}
+    rows = stream.recipe.rows
+    if "possible-ring-buffer" in codes:
+        rows = rows._replace(position=None)
+    elif not rows.position:
+        rows = rows._replace(full="")
+    has_doubtful_axis = not codes.isdisjoint(("ambiguous-time-axis", "list-read-as-episodes"))
     return replace(
         stream.recipe,
+        time_axis=None if has_doubtful_axis else stream.recipe.time_axis,
+        rows=rows,
         fields=fields,
-        boundaries=_boundaries(roles),
+        boundaries=_boundaries(roles, options),
         evidence={"fields": _basis(fields, options), **evidence},
     )
 
@@ -67,7 +77,7 @@ def draft_recipe(meanings: Mapping[str, Meaning], options: Options, is_flat: boo
     fields: dict[str, str | None] = {}
     for key in names.keys_with_role(meanings, *names.STEP_ROLES):
         role, field, _ = meanings[key]
-        fields[f"next_{field}" if role == "next" else field] = key.strip()
+        fields[f"next_{field}" if role == "next" else field] = _source(key, options)
     for group in ("observation", "action"):
         if not any(is_under(target, group) for target in fields):
             fields[group] = None
@@ -75,17 +85,23 @@ def draft_recipe(meanings: Mapping[str, Meaning], options: Options, is_flat: boo
     time_axis = options.time_axis
     return Recipe(
         fields,
-        _boundaries({key: role for key, role in flags.items() if meanings[key].is_sure}),
+        _boundaries({key: role for key, role in flags.items() if meanings[key].is_sure}, options),
         "flat" if time_axis is None and is_flat else time_axis,
     )
 
 
-def _boundaries(roles: Mapping[str, str]) -> dict[str, list[str]]:
+def _source(key: str, options: Options) -> str:
+    """Return a key without the spaces that `labels` adds to a source with several targets."""
+    is_repeated = any(is_under(key.rstrip(" "), source) for _, source in options.map)
+    return key.rstrip(" ") if is_repeated else key
+
+
+def _boundaries(roles: Mapping[str, str], options: Options) -> dict[str, list[str]]:
     """Return a recipe's boundaries, given the role of each array that marks episodes."""
     boundaries = defaultdict(list)
     for key, role in roles.items():
         prefix = INVERSE if role.startswith("not ") else ""
-        boundaries[_KIND_OF_ROLE[role.removeprefix("not ")]].append(prefix + key.strip())
+        boundaries[_KIND_OF_ROLE[role.removeprefix("not ")]].append(prefix + _source(key, options))
     return dict(boundaries)
 
 

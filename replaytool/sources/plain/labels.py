@@ -19,6 +19,7 @@ from replaytool.sources.decoders.rows import Rows
 from replaytool.sources.decoders.views import (
     is_numeric,
     picked,
+    preview,
     problem_of,
     side_by_side,
     within_rows,
@@ -211,11 +212,20 @@ class Labels:
             for key, meaning in self._by_position.items()
             if key in unmapped and meaning.role not in taken_roles
         }
-        if guessed and not explicit and not names.keys_with_role(guessed, "next"):
+        for key in names.keys_with_role(guessed, "done"):
+            flags = preview(arrays[key])[0]
+            if len(flags) > 2 and 0.5 < flags.mean() < 1:
+                text = (
+                    f"Item {key} is true at most steps, and was read as done. If it means that the "
+                    f"episode goes on, pass {map_option('done', INVERSE + key)}, and name the "
+                    "other items with --map too"
+                )
+                self.notes[Note(text, warning=True, code="mostly-done")] = None
+        if guessed and not names.keys_with_role(self._by_position, "next"):
             text = (
                 "The arrays have no names, so they were read in the usual order, which starts with "
                 "the observation and the action. If yours differs, give their positions, as in "
-                "--map observation=1 --map action=0"
+                "--map observation=1 --map action=0 --map reward=2"
             )
             self.notes[Note(text, warning=True, code="assumed-tuple-order")] = None
         return guessed
@@ -253,11 +263,12 @@ def _confirmed_positions(
 ) -> dict[str, Meaning]:
     """Return what the data shows about a tuple's items, for a user who has passed `--map`.
 
-    A position alone counts for nothing then. A usual order is used only if the next states match
-    the following states, and `--map` gives no item a role that contradicts it.
+    A usual order is used only if `--map` gives no item a role that contradicts it. It must also be
+    confirmed, by next states that match the following states, or by `--map` giving both the
+    observation and the action.
     """
     proven = positions.observations_only(arrays)
-    if not proven:
+    if not proven and not {"observation", "action"} <= {each.role for each in explicit.values()}:
         return {}
     try:
         usual = positions.by_position(arrays)

@@ -33,7 +33,7 @@ from replaytool.sources.plain.bundles import (
     zarr_bundles,
 )
 from replaytool.sources.plain.inferred import draft_recipe, recipe_for
-from replaytool.sources.plain.names import Meaning
+from replaytool.sources.plain.names import Meaning, is_exact_observation_or_action
 from replaytool.sources.plain.positions import is_position
 from replaytool.sources.plain.reader import Reader
 from replaytool.sources.recipe import Recipe, recipe_of
@@ -153,7 +153,10 @@ def _outline(bundle: Bundle, images: Pictures, options: Options) -> Outline:
         bundle = finding.with_named_images(bundle, images, options)
         with bundle.open(options) as contents:
             reader = Reader(contents, options, is_lenient=bundle.container is NPZ)
-            _describe(reader, options, outline)
+            is_npz_replay = bundle.container is NPZ and any(
+                map(is_exact_observation_or_action, contents)
+            )
+            _describe(reader, options, outline, is_npz_replay)
     except ReplayError as error:
         outline.problem = str(error)
         if isinstance(error.__cause__, MalformedError) and error.__cause__.flags and outline.arrays:
@@ -161,8 +164,11 @@ def _outline(bundle: Bundle, images: Pictures, options: Options) -> Outline:
     return outline
 
 
-def _describe(reader: Reader, options: Options, outline: Outline) -> None:
-    """Fill in an outline, one stage at a time, so that an error leaves what was known before it."""
+def _describe(reader: Reader, options: Options, outline: Outline, is_replay: bool) -> None:
+    """Fill in an outline, one stage at a time, so that an error leaves what was known before it.
+
+    `is_replay` says that the file is converted even if it lacks observations or actions.
+    """
     given = recipe_of(options)
 
     def show(arrays: Mapping[str, Rows], meanings: Mapping[str, Meaning], is_flat: bool) -> None:
@@ -177,7 +183,8 @@ def _describe(reader: Reader, options: Options, outline: Outline) -> None:
 
     show(reader.sample.arrays, {}, is_flat=True)
     arrays, meanings = reader.labelled()
-    if finding.holds_steps(arrays, meanings, bool(options.map or options.format or given)):
+    is_explicit = is_replay or bool(options.map or options.format or given)
+    if finding.holds_steps(arrays, meanings, is_explicit):
         show(arrays, meanings, is_flat=False)
         axis, _ = reader.time_axis()
         draft = draft_recipe(meanings, options, is_flat=axis is None)

@@ -71,6 +71,7 @@ def read_hints(options: Options, is_preview: bool = False) -> ReadHints:
     pairs = mapping_of(options)
     mapped = mapped_names(pairs)
     mapped_to_steps = mapped_names(pairs, names.STEP_ROLES)
+    mapped_to_actions = mapped_names(pairs, ["action"])
     mapped_to_info = mapped_names(pairs, ["info"])
 
     def is_step_data(key: str) -> bool:
@@ -80,7 +81,12 @@ def read_hints(options: Options, is_preview: bool = False) -> ReadHints:
     def is_needed(key: str) -> bool:
         return names.is_needed(key) or any(is_under(name, key) for name in mapped)
 
-    return ReadHints(is_step_data, is_needed, is_preview)
+    def is_action(key: str) -> bool:
+        if any(name.startswith(f"{key}/") for name in mapped):
+            return False  # the user has chosen among its members
+        return key in mapped_to_actions or (names.role_of(key) == "action" and key not in mapped)
+
+    return ReadHints(is_step_data, is_needed, is_action, is_preview)
 
 
 def understand(arrays: Mapping[str, Rows]) -> Reading:
@@ -283,7 +289,7 @@ def _align(reading: Reading, boundaries: Boundaries, recipe: Recipe) -> Boundari
     if recipe.observation_after_action:
         return alignment.shift_actions(reading, boundaries)
     if reading.final_observations:
-        alignment.fit_final_observations(reading, boundaries)
+        alignment.fit_final_observations(reading, boundaries, is_vectorised=recipe.time_axis == 0)
     elif recipe.breaks == "ignore":
         alignment.ignore_breaks(reading, boundaries)
     return boundaries

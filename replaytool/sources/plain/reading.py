@@ -348,7 +348,7 @@ def _check_step_data(key: str, rows: Rows, meaning: Meaning) -> None:
             "If you passed --time-axis 1, check that the arrays are (episode, time, ...). "
             "Otherwise give it one row for each step"
         )
-    elif meaning.role == "reward" and rows.dtype.kind in "US":
+    elif meaning.role == "reward" and rows.dtype.kind in "USO":
         raise MalformedError(
             f"{quoted(key)} holds text, but rewards must be numbers",
             "Replace the text with numbers, or choose another array with --map reward=NAME",
@@ -376,9 +376,10 @@ def _use_unless_field(reading: Reading, key: str, rows: Rows) -> Use | None:
         return Use(Outcome.LEFT_OUT, reason="it does not have one row for each step")
     values = whole(rows)
     if values.dtype.hasobject:  # h5py gives text as an array of `bytes` objects
-        if not all(isinstance(value, bytes) for value in values.flat):
+        if all(isinstance(value, bytes) for value in values.flat):
+            values = np.char.decode(values.astype(bytes), errors="replace")
+        elif not all(isinstance(value, str) for value in values.flat):
             return Use(Outcome.LEFT_OUT, reason="Python objects")
-        values = np.char.decode(values.astype(bytes), errors="replace")
     reading.metadata[key] = values.tolist()
     return Use(Outcome.METADATA)
 

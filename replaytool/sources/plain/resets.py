@@ -43,7 +43,8 @@ class _Around(NamedTuple):
         has_reward: Whether the step's reward is not zero.
         lacks_usual_reward: Whether its reward is zero, although that of most steps is not.
         all_moves: How far the observation moves at every step, for comparison.
-        other_restarts: Whether each step with no flag leads back to the first observation.
+        may_really_restart: For each flag, whether some step with no flag also leads from the
+            flagged step's observation to the first one.
     """
 
     moves: Array
@@ -52,7 +53,7 @@ class _Around(NamedTuple):
     has_reward: Array
     lacks_usual_reward: Array
     all_moves: Array
-    other_restarts: Array
+    may_really_restart: Array
 
 
 def _measure(reading: Reading) -> _Around | None:
@@ -88,9 +89,10 @@ def _measure(reading: Reading) -> _Around | None:
     lacks_usual_reward = ~has_reward & (has_reward.mean() > 0.5)
     rows = np.add.outer(ends, [-1, 0, 1])
     at_flags = (each[rows] for each in (moves, breaks, restarts, has_reward, lacks_usual_reward))
-    # Staying at the first observation, as after walking into a wall, does not count.
-    other_restarts = restarts & (moves > 0) & ~_done_flags(reading)[: len(moves)]
-    return _Around._make([*at_flags, moves, other_restarts])
+    is_ordinary = restarts & ~_done_flags(reading)[: len(moves)]
+    before_restarts = {row.tobytes() for row in observed[:-1][is_ordinary]}
+    may_really_restart = np.array([row.tobytes() in before_restarts for row in observed[ends]])
+    return _Around._make([*at_flags, moves, may_really_restart])
 
 
 def _done_flags(reading: Reading) -> Array:
@@ -139,8 +141,7 @@ def infer_autoreset(readings: Sequence[Reading], trusts_flags: bool, drops_fille
     resets_after_flag = (lacks_reward_after and move_after > max(move_at, usual_move)) or (
         (has_next or has_several_ends) and (jumps_after or restarts_after)
     )
-    # If ordinary steps also lead to the first observation, an episode may really end there.
-    only_ends_restart = always_restarts[_AT] and not around.other_restarts.any()
+    only_ends_restart = always_restarts[_AT] and not around.may_really_restart.all()
     if resets_after_flag and not around.has_reward[:, _AFTER].any():
         return "next_step"
     if has_next and (_is_jump(move_at, move_after, usual_move) or only_ends_restart):
@@ -157,7 +158,8 @@ def infer_autoreset(readings: Sequence[Reading], trusts_flags: bool, drops_fille
     elif has_next and usual_move > 0:
         rest = (
             "episodes that start from the final observation of the episode before. Nothing was "
-            "changed. Check that the flags really mark resets of the environment"
+            "changed. Check that the flags really mark resets of the environment. If the final "
+            'observations are those of the resets, use a recipe with "autoreset": "same_step"'
         )
         note = Note.counted(
             "episodes-without-reset", 1, f"file has {rest}", f"files have {rest}", warning=True

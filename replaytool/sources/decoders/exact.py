@@ -79,3 +79,10 @@ def text_dtype(texts: Sequence[str]) -> np.dtype[Any]:
 
 def text_array(texts: Sequence[str]) -> Array:
     return np.array(texts, text_dtype(texts))
+
+
+def with_text_dtype(values: Array) -> Array:
+    """Return an array of Python strings in the dtype that suits them, and any other unchanged."""
+    if values.dtype.hasobject and isinstance(next(values.flat, ""), str):
+        return values.astype(text_dtype(values.ravel().tolist()))
+    return values
