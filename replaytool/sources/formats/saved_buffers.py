@@ -7,6 +7,7 @@ a table's rows in a given order.
 
 import itertools
 import pickletools
+import re
 import struct
 from collections.abc import Callable, Iterator, Mapping
 from typing import IO, Any
@@ -39,11 +40,20 @@ _LENGTH_BYTES = {
 }
 _MAX_NAME_BYTES = 200
 _MAX_LEAVES = 10_000
+_MAX_SEARCHED_BYTES = 64 << 10
 
 
 def is_pickle(file: File) -> bool:
     """Return whether a file may be a pickle or a PyTorch file."""
     return PICKLE.holds(file) or file.head.startswith(b"\x80")
+
+
+def may_contain(file: File, pattern: bytes) -> bool:
+    """Return False if a quick search of a small, uncompressed pickle finds no match."""
+    if file.size <= _MAX_SEARCHED_BYTES and file.head.startswith(b"\x80"):
+        with tolerating(Exception):
+            return re.search(pattern, file.read()) is not None
+    return True
 
 
 def first_names(file: File, num_opcodes: int) -> set[bytes]:

@@ -46,6 +46,8 @@ def glean(files: Sequence[File], options: Options) -> Found:
     for file in hdf5.with_root_keys(files, _ROOT_KEYS.issubset, is_forced):
         yield Task(file.name, [file], partial(read_hdf5, file))
     for file in filter(saved_buffers.is_pickle, files):
+        if not is_forced and not saved_buffers.may_contain(file, b"tianshou"):
+            continue
         names = saved_buffers.first_names(file, 100)
         is_marked = any(name.startswith(_MODULE.encode()) for name in names)
         if is_forced or is_marked:

@@ -82,6 +82,8 @@ def _describes_tensordict(file: File) -> bool:
 def glean(files: Sequence[File], options: Options) -> Found:
     """Yield a task for each pickle of steps that have a `next` group."""
     for file in files:
+        if not saved_buffers.may_contain(file, rb"next(?!_)"):
+            continue
         has_next = saved_buffers.first_names(file, 2000) & {b"next", b"next.done"}
         if has_next and saved_buffers.recognised(file, _holds_steps):
             yield Task(file.name, [file], partial(read_pickle, file, options.time_axis))
