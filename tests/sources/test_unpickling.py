@@ -190,7 +190,10 @@ def test_every_bfloat16_is_widened_exactly(path):
 )
 def test_tensors_that_cannot_be_read_are_refused(path, make, facts):
     torch = pytest.importorskip("torch")
-    torch.save(make(torch), path)
+    try:
+        torch.save(make(torch), path)
+    except KeyError:
+        pytest.skip("this version of PyTorch cannot save the dtype")
     with pytest.raises(BadReplayError, match=f"(?s)run.pkl.*{facts}"):
         read(path)
 

@@ -72,7 +72,7 @@ def from_bytes(
     if dtype.value.hasobject:
         raise RefusedError("it builds an array of objects from raw bytes")
     flat = np.frombuffer(as_bytes(data), dtype.value)
-    if order == "K":
+    if isinstance(order, str) and order == "K":
         return flat.reshape(shape).transpose(axes)
     return flat.reshape(shape, order=order)
 

@@ -137,7 +137,7 @@ def _date(data: Any) -> Any:
 
 def _encode(text: str, encoding: str) -> bytes:
     """Replace `_codecs.encode`, with which pickle protocols up to 2 store bytes."""
-    if encoding != "latin1":
+    if not isinstance(encoding, str) or encoding != "latin1":
         raise RefusedError(f"it asks for the text encoding {described(encoding)}")
     return text.encode("latin-1")
 
@@ -293,7 +293,8 @@ class _Unpickler(pickle._Unpickler):
         raise RefusedError("it asks for a registered extension, and a replay may not run code")
 
     def persistent_load(self, reference: Any) -> Array:
-        if self._storages is None or reference[0] != "storage":
+        label = reference[0]
+        if self._storages is None or not isinstance(label, str) or label != "storage":
             raise RefusedError("its pickle refers to data that is stored elsewhere")
         _, kind, key, _, count, *view = reference
         if not isinstance(key, str) or not isinstance(count, int):
