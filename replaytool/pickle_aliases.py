@@ -15,6 +15,7 @@ from replaytool.lazy import late_import
 _MOVED = {
     "conversion.export": {"Exported": "exporters.run"},
     "conversion.verify": {"Verdict": "verification.run"},
+    "sources.plain.outline": {"Entry": "sources.infer.preview", "Outline": "sources.infer.preview"},
     "store.damage": {"Finding": "verification.files"},
     "store.schema": {"Kind": "schema"},
 }

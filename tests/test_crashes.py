@@ -263,13 +263,13 @@ def test_a_run_that_died_before_publishing_includes_files_added_since(tmp_path, 
 def test_a_signal_stops_the_run_whatever_becomes_of_its_exception(tmp_path, out, number, fate):
     code = f"""
         import signal, sys, helpers
-        from replaytool.sources.plain import episodes
+        from replaytool.sources.recipe import apply
 
         class Doomed:
             def __del__(self):
                 signal.raise_signal({int(number)})
 
-        def disturbed(*arguments, split=episodes.find_boundaries):
+        def disturbed(*arguments, split=apply.find_boundaries):
             if "destructor" in {fate!r}:
                 Doomed()
                 return split(*arguments)
@@ -278,7 +278,7 @@ def test_a_signal_stops_the_run_whatever_becomes_of_its_exception(tmp_path, out,
             except KeyboardInterrupt:
                 raise OSError("a callback failed") from None
 
-        episodes.find_boundaries = disturbed
+        apply.find_boundaries = disturbed
         signal.signal(signal.SIGINT, signal.default_int_handler)
         result = helpers.cli("convert", *sys.argv[1:], "--skip-bad")
         print(result.exit_code, result.stderr)

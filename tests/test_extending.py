@@ -233,7 +233,7 @@ def test_a_fault_of_the_format_is_not_blamed_on_the_file(scripted, event):
 
 
 @pytest.mark.parametrize(
-    "where", ["plain.episodes.find_boundaries", "plain.is_npz", "decoders.npy.NpyRows"]
+    "where", ["recipe.apply.find_boundaries", "formats.general.is_npz", "decoders.npy.NpyRows"]
 )
 def test_a_fault_of_replaytool_is_not_blamed_on_the_file(tmp_path, out, monkeypatch, where):
     monkeypatch.setattr(f"replaytool.sources.{where}", None)

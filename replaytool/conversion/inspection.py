@@ -22,12 +22,12 @@ from replaytool.errors import ReplayError, reporting_path_errors
 from replaytool.schema import Schema, kinds_of
 from replaytool.sources.base import Bad, End, Note, Options, Steps
 from replaytool.sources.files import closing_archives
-from replaytool.sources.plain.outline import Outline, joint_recipe, outlines
+from replaytool.sources.infer.preview import Outline, outlines
+from replaytool.sources.infer.sampling import Recipes, joint_recipe
 from replaytool.sources.registry import all_formats
 from replaytool.sources.scan import scan
 
 _MAX_OUTLINED_FILES = 5
-_FILES_PER_RECIPE = 4
 _MAX_TASKS = 20
 _MAX_BYTES = 64 << 20
 
@@ -147,6 +147,7 @@ def inspect(
     )
     result = Inspection()
     files = scan(path, None, all_formats()[0].values()).files
+    recipes: Recipes = {}
     try:
         plan = make_plan([path], read_options, None)
         tasks = [planned.task for planned in plan.tasks]
@@ -155,6 +156,9 @@ def inspect(
         files = [file for task in tasks if task.is_mapped for file in task.files]
         check_options(plan, read_options)
         check_environments(plan)
+        plan.infer_recipes(read_options)
+        recipes = plan.recipes
+        result.recipe = joint_recipe(tasks, read_options)
         merger = SchemaMerger(plan.optional)
         num_tasks = None
         while num_tasks is None:
@@ -170,8 +174,9 @@ def inspect(
             check_by_dry_run(Plan(plan.sources, tasks_read, []), read_options)
     except ReplayError as error:
         result.problem = str(error).partition("\n")[0]
-    result.files = outlines(files, read_options, _MAX_OUTLINED_FILES, _FILES_PER_RECIPE)
-    result.recipe = joint_recipe(result.files)
+    result.files = outlines(files, read_options, _MAX_OUTLINED_FILES, recipes)
+    if result.recipe is None:
+        result.recipe = next((outline.recipe for outline in result.files if outline.recipe), None)
     with_suggestions = [outline for outline in result.files if outline.flags]
     if result.problem and with_suggestions:
         result.command = with_suggestions[0].command(Path(source))

@@ -45,6 +45,7 @@ from replaytool.layout.manifest import CONVERSION_LOG, DESCRIPTIONS, FINGERPRINT
 from replaytool.layout.tables import Tables
 from replaytool.schema import Schema
 from replaytool.sources.base import Note
+from replaytool.sources.infer.sampling import recipes_to_json
 from replaytool.store import disk
 from replaytool.store.catalog import joint_fps
 from replaytool.store.codec_selection import Codecs
@@ -267,14 +268,18 @@ class Conversion:
         base = self._start.base
         notes = tally.all_notes()
         notes.add(already_present_note(tally.already_present))
+        kept = self._plan.kept_recipes
         sources = [
-            (source.path, source.format.name, count, source.is_subset)
-            for source, count in zip(self._plan.sources, tally.per_source, strict=True)
+            (path, format.name, count, is_subset, recipes_to_json(kept.get(path, {})))
+            for (path, format, is_subset), count in zip(
+                self._plan.sources, tally.per_source, strict=True
+            )
         ]
         return history.log_entry(
             base.num_episodes if base else 0,
             sources,
             self._request.options.to_json(),
+            recipes_to_json(self._plan.recipes),
             tally.num_steps,
             notes.lines(warnings=False),
             notes.lines(warnings=True),

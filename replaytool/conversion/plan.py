@@ -7,10 +7,11 @@ checkpoints record fingerprints, which is how an append or a resumed run recogni
 """
 
 import hashlib
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
@@ -22,7 +23,8 @@ from replaytool.reader.index import EpisodeIndex
 from replaytool.sources.base import FLAGS, Format, Note, Options, Task
 from replaytool.sources.detection import Detected, detect
 from replaytool.sources.formats import store
-from replaytool.sources.recipe import check_is_complete
+from replaytool.sources.infer.sampling import Recipes, follow, infer_recipes
+from replaytool.sources.recipe.options import check_is_complete
 from replaytool.sources.registry import all_formats
 from replaytool.wording import short_repr
 
@@ -59,11 +61,46 @@ class PlannedTask(NamedTuple):
 
 @dataclass
 class Plan:
-    """The sources of a conversion, their tasks in order, and the notes from finding them."""
+    """The work of a conversion.
+
+    Attributes:
+        sources: Its sources.
+        tasks: Their tasks, in order.
+        notes: The notes from finding them.
+        recipes: The recipes that were inferred for the user's own files.
+        kept_recipes: For each source that a store already has, the recipes that it was read with.
+            They take precedence for that source.
+    """
 
     sources: list[Source]
     tasks: list[PlannedTask]
     notes: list[Note]
+    recipes: Recipes = field(default_factory=dict)
+    kept_recipes: Mapping[Path, Recipes] = field(default_factory=dict)
+
+    def infer_recipes(
+        self,
+        options: Options,
+        kept: Mapping[Path, Recipes] | None = None,
+        earlier: Recipes | None = None,
+    ) -> None:
+        """Sample the user's own files, and make their tasks follow the recipes that they show.
+
+        `kept` becomes `kept_recipes`. `earlier` are all the recipes of the store, if there is one.
+        """
+        kept = kept or {}
+        known = [set(kept.get(source.path, ())) for source in self.sources]
+        tasks = [planned.task for planned in self.tasks]
+        self.recipes, notes = infer_recipes(tasks, options, set.intersection(*known), earlier or {})
+        self.notes += notes
+        self.follow_recipes(kept)
+
+    def follow_recipes(self, kept: Mapping[Path, Recipes]) -> None:
+        """Make the tasks follow `recipes`, and the recipes that are `kept` for their sources."""
+        self.kept_recipes = kept
+        for number, group in itertools.groupby(self.tasks, lambda planned: planned.source):
+            recipes = {**self.recipes, **kept.get(self.sources[number].path, {})}
+            follow((planned.task for planned in group), recipes)
 
     @property
     def optional(self) -> tuple[str, ...]:
@@ -93,7 +130,7 @@ class Plan:
         descriptions = [] if earlier is None else [earlier]
         for description in distinct.values():
             names = {
-                renamed(field, options.map): labels for field, labels in description.names.items()
+                renamed(name, options.map): labels for name, labels in description.names.items()
             }
             descriptions.append(Description(description.metadata, names))
         return common_description(descriptions)

@@ -29,7 +29,9 @@ from replaytool.reader.index import index_of
 from replaytool.reader.store import Store
 from replaytool.schema import DTYPES
 from replaytool.sources.base import SPLIT_RULES, Format, Options
-from replaytool.sources.recipe import Recipe
+from replaytool.sources.infer.sampling import Recipes, recipes_from_json
+from replaytool.sources.recipe.options import recipe_of
+from replaytool.sources.recipe.schema import Recipe
 from replaytool.store.codec_selection import Codecs
 from replaytool.wording import short_repr
 
@@ -217,6 +219,31 @@ def with_recorded_options(options: Options, store: Path, sources: Sequence[Path]
         )
     unset = [key for key in INHERITED_OPTIONS if getattr(options, key) == getattr(Options, key)]
     return replace(options, **{key: getattr(earlier, key) for key in unset})
+
+
+def recorded_recipes(
+    options: Options, store: Path, sources: Sequence[Path]
+) -> tuple[dict[Path, Recipes], Recipes]:
+    """Return the recipes that a store inferred for each of these sources, and for any source.
+
+    A recipe that was inferred under other options does not count.
+    """
+    wanted = set(sources)
+    by_source: dict[Path, Any] = {}
+    merged: dict[str, Any] = {}
+    for entry in contributions(Tables(store, read_manifest(store))):
+        if entry.recipes and _reading_options(Options.from_json(entry.options)) == _reading_options(
+            options
+        ):
+            merged |= entry.recipes
+            if entry.path in wanted:
+                by_source[entry.path] = entry.recipes
+    kept = {path: recipes_from_json(saved) for path, saved in by_source.items()}
+    return kept, recipes_from_json(merged)
+
+
+def _reading_options(options: Options) -> tuple[Any, ...]:
+    return options.map, recipe_of(options)
 
 
 def _merged(

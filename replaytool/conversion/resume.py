@@ -57,7 +57,9 @@ class Checkpoints:
         self._request = request
         self._start = start
         sources = [(source.path, source.format.name) for source in plan.sources]
-        self._hash = hashlib.blake2b(ascii((VERSION, start.codecs, sources)).encode())
+        # A file that was added since may change the sample, and so how the others are read.
+        recipes = sorted((layout, recipe.as_text()) for layout, recipe in plan.recipes.items())
+        self._hash = hashlib.blake2b(ascii((VERSION, start.codecs, sources, recipes)).encode())
         self._num_hashed = 0
         self._whole_plan = joint_hash(planned.fingerprint for planned in start.tasks)
 

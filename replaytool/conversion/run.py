@@ -29,6 +29,7 @@ from replaytool.conversion.request import (
     pairs,
     parse_size,
     recipe_text,
+    recorded_recipes,
     selection,
     sources_of,
     split_rule,
@@ -206,6 +207,7 @@ def convert(
         plan.notes.append(Note(text, code="reused-options"))
     try:
         _check_plan(plan, request)
+        _choose_recipes(plan, request)
         transaction = None if dry_run else Transaction(target, overwrite, append)
         return _run_plan(plan, request, transaction)
     except BadReplayError as error:
@@ -229,6 +231,15 @@ class _BrokenTaskError(BadReplayError):
 
 def _appends_to_a_store(request: Request) -> bool:
     return request.append and (request.output / METADATA).exists()
+
+
+def _choose_recipes(plan: Plan, request: Request) -> None:
+    """Give the plan the recipes for the user's own files, from the store or from a sample."""
+    if _appends_to_a_store(request):
+        kept, earlier = recorded_recipes(request.options, request.output, request.sources)
+        plan.infer_recipes(request.options, kept, earlier)
+    else:
+        plan.infer_recipes(request.options)
 
 
 def _check_plan(plan: Plan, request: Request) -> None:

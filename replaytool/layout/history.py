@@ -24,6 +24,7 @@ class Contribution(NamedTuple):
         options: The conversion's options.
         skipped_any: Whether the conversion skipped bad input, in this source or another.
         is_subset: Whether the source was a selection of another store's episodes.
+        recipes: The recipes that were inferred for its files, as JSON values.
     """
 
     path: Path
@@ -32,6 +33,7 @@ class Contribution(NamedTuple):
     options: Mapping[str, Any]
     skipped_any: bool
     is_subset: bool
+    recipes: Mapping[str, Any]
 
 
 def contributions(tables: Tables) -> Iterator[Contribution]:
@@ -47,14 +49,16 @@ def contributions(tables: Tables) -> Iterator[Contribution]:
                 options=entry["options"],
                 skipped_any=bool(entry["skipped"]),
                 is_subset=source.get("subset", False),
+                recipes=entry.get("recipes", {}) | source.get("recipes", {}),
             )
             start = stop
 
 
 def log_entry(
     first_episode: int,
-    sources: Sequence[tuple[Path, str, int, bool]],
+    sources: Sequence[tuple[Path, str, int, bool, Mapping[str, Any]]],
     options: Mapping[str, Any],
+    recipes: Mapping[str, Any],
     num_steps: int,
     notes: list[str],
     warnings: list[str],
@@ -63,16 +67,19 @@ def log_entry(
 ) -> dict[str, Any]:
     """Return the log entry for one conversion, as JSON values.
 
-    Each item of `sources` is a path, a format name, a number of episodes, and whether the source
-    was a subset of a store.
+    Each item of `sources` is a path, a format name, a number of episodes, whether the source was a
+    subset of a store, and the recipes that it keeps from an earlier conversion. `recipes` are those
+    that this conversion inferred.
     """
     source_entries = []
-    for path, format, count, is_subset in sources:
+    for path, format, count, is_subset, kept_recipes in sources:
         source = {"path": str(path), "format": format, "episodes": count}
         if is_subset:
             source["subset"] = True
+        if kept_recipes:
+            source["recipes"] = kept_recipes
         source_entries.append(source)
-    return {
+    entry = {
         "replaytool": VERSION,
         "first_episode": first_episode,
         "sources": source_entries,
@@ -83,3 +90,6 @@ def log_entry(
         "skipped": skipped,
         "messages": messages,
     }
+    if recipes:
+        entry["recipes"] = recipes
+    return entry

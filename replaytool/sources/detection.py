@@ -15,7 +15,7 @@ from replaytool.sources.base import Format, Note, Options, Task
 from replaytool.sources.containers import CONTAINERS, CSV, JSON
 from replaytool.sources.errors import reader_failed, shortened
 from replaytool.sources.files import File
-from replaytool.sources.plain.outline import outlines
+from replaytool.sources.infer.preview import outlines
 from replaytool.sources.scan import scan
 from replaytool.version_errors import is_version_error
 from replaytool.wording import list_some

@@ -8,7 +8,6 @@ from dataclasses import replace
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 
-from replaytool.sources import plain
 from replaytool.sources.base import Format, Note
 from replaytool.sources.formats import (
     aloha,
@@ -17,6 +16,7 @@ from replaytool.sources.formats import (
     diffusion_policy,
     dopamine,
     dreamer,
+    general,
     imitation,
     lerobot,
     libero,
@@ -62,7 +62,7 @@ FORMATS = {
         ogbench.FORMAT,
         stable_baselines.FORMAT,
         imitation.FORMAT,
-        plain.NPZ_FORMAT,
+        general.NPZ_FORMAT,
         mlagents.FORMAT,
         rllib.FORMAT,
         mushroom.FORMAT,
@@ -71,7 +71,7 @@ FORMATS = {
         tianshou.FORMAT,
         torchrl.FORMAT,
         tdmpc2.FORMAT,
-        *plain.FORMATS,
+        *general.FORMATS,
     )
 }
 

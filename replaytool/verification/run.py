@@ -7,10 +7,11 @@ replays (the source files of a conversion), those are read again and compared wi
 import itertools
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from replaytool import interrupts
 from replaytool.arguments import as_path, integer
@@ -26,6 +27,7 @@ from replaytool.reader.index import index_of
 from replaytool.reader.store import Store, open_store
 from replaytool.sources.base import Format, Options
 from replaytool.sources.files import closing_archives
+from replaytool.sources.infer.sampling import recipes_from_json
 from replaytool.sources.registry import all_formats
 from replaytool.store.transaction import has_waiting_episodes, work_folder
 from replaytool.verification.files import FileCheck, Finding
@@ -261,15 +263,16 @@ def _plan_comparison(
             if entry.skipped_any:
                 plan.with_skips.add(path)
         if entries:
-            all_options = [Options.from_json(entry.options) for entry in entries]
+            # Each append keeps the recipes of the one before it, so the last has them all.
+            readings = {Options.from_json(entry.options): entry.recipes for entry in entries}
             # If only selections of a store were converted, its other episodes are not missing.
             if source is path and all(entry.is_subset for entry in entries):
                 plan.subsets.add(path)
         else:
-            all_options = [Options(format=format_name)]
+            readings = {Options(format=format_name): {}}
             plan.expected.update(range(store.num_episodes))
-        for options in dict.fromkeys(all_options):
-            plan.groups += _replay_groups(store, source, options, custom_format)
+        for options, recipes in readings.items():
+            plan.groups += _replay_groups(store, source, options, recipes, custom_format)
     return plan
 
 
@@ -292,10 +295,18 @@ def _match_history(
 
 
 def _replay_groups(
-    store: Store, source: SourceInput, options: Options, format: Format | None
+    store: Store,
+    source: SourceInput,
+    options: Options,
+    recipes: Mapping[str, Any],
+    format: Format | None,
 ) -> Iterator[ReplayGroup]:
     """Yield the tasks of one source in groups, set up to produce the store's dtypes."""
     plan = make_plan([source], options, store.path, format)
+    if recipes:
+        plan.follow_recipes({path_of(source): recipes_from_json(recipes)})
+    else:
+        plan.infer_recipes(options)
     tables = index_of(store).snapshot.tables
     schema = tables.manifest.schema
     original = {name: kind for name, kind in schema.items() if name not in tables.added_fields}

@@ -23,7 +23,7 @@ from replaytool.sources.containers import CONTAINERS, cells, delimited, document
 from replaytool.sources.containers.trees import arrays_in
 from replaytool.sources.decoders.views import gaps_of, problem_of, whole
 from replaytool.sources.files import File, closing_archives
-from replaytool.sources.plain.reader import read_hints
+from replaytool.sources.infer.reader import read_hints
 
 
 def save(path, columns):

@@ -15,7 +15,8 @@ from PIL import Image
 
 from replaytool import ReplayError, convert, inspect, open_store
 from replaytool.errors import ArgumentError, BadReplayError
-from replaytool.sources.plain.names import meanings
+from replaytool.sources.infer.names import meanings
+from replaytool.sources.recipe.roles import Role
 
 NAMES = SPELLINGS[0]
 EPISODES = walks([6, 9, 7], 0)
@@ -47,7 +48,7 @@ def warnings(store):
 def test_names(keys, fields):
     found = meanings(keys.split())
     labels = [
-        "-" if key not in found else "next" if found[key].role == "next" else found[key].field
+        "-" if key not in found else "next" if found[key].role is Role.NEXT else found[key].field
         for key in keys.split()
     ]
     assert labels == fields.split()

@@ -57,7 +57,7 @@ def test_a_recipe_states_each_choice_with_its_evidence(saved_tree):
     inferred = inspect(saved_tree(with_reset_rows(EPISODES))).recipe
     assert inferred["fields"] == FIELDS and inferred["boundaries"] == {"done": "done"}
     assert (inferred["time_axis"], inferred["autoreset"]) == ("flat", "next_step")
-    assert inferred["evidence"].keys() == {"fields", "autoreset"}
+    assert inferred["evidence"]["autoreset"].endswith("at 2 done flags")
 
 
 def test_nothing_is_guessed_with_a_recipe(saved_tree, converted):
@@ -89,7 +89,8 @@ def test_one_file_gives_the_evidence_that_another_lacks(saved_tree, converted):
     for number, sizes in enumerate([[6, 5], [6, 9, 7]]):
         arrays = with_reset_rows(walks(sizes, number))
         path = saved_tree(arrays | {"reward": arrays["done"] * 1.0}, f"runs/{number}.npz")
-    assert "0.npz" in message(converted(path.parent), "possible-autoreset")
+    assert "0.npz" in message(converted(path.parent / "0.npz"), "possible-autoreset")
+    assert lengths(converted(path.parent)) == [6, 5, 6, 9, 7]
     store = converted(path.parent, recipe=inspect(path.parent).recipe)
     assert lengths(store) == [6, 5, 6, 9, 7]
 

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from replaytool.sources.base import Options
 from replaytool.sources.decoders.rows import lengths_text
-from replaytool.sources.decoders.transitions import choose_boundaries
 from replaytool.sources.errors import DamagedError, MalformedError, RefusedError, explained
 from replaytool.sources.naming import as_metadata, distinct
+from replaytool.sources.recipe.boundaries import choose_boundaries
+from replaytool.sources.recipe.schema import Recipe
 from replaytool.sources.scan import scan
 
 IN_RUNS = np.array([1, 1, 1, 0, 0, 0], bool)
@@ -27,7 +27,7 @@ NEVER = np.zeros(6, bool)
     ],
 )
 def test_a_split_rule_is_suggested_only_if_it_would_help(terminals, timeouts, suggested):
-    _, notes, _ = choose_boundaries(terminals, timeouts, Options(), goal_flags=False)
+    _, notes, _ = choose_boundaries(terminals, timeouts, Recipe(), goal_flags=False)
     text = " ".join(note.text for note in notes)
     rules = ("both", "terminals", "timeouts", "none")
     assert {rule for rule in rules if f"--split-on {rule}" in text} == suggested
@@ -36,7 +36,7 @@ def test_a_split_rule_is_suggested_only_if_it_would_help(terminals, timeouts, su
 
 
 def test_a_guessed_split_rule_stays_in_the_summary():
-    _, [guess, _], _ = choose_boundaries(IN_RUNS, AT_THE_END, Options(), goal_flags=True)
+    _, [guess, _], _ = choose_boundaries(IN_RUNS, AT_THE_END, Recipe(), goal_flags=True)
     assert guess.code == "guessed-split-on-timeouts" and not guess.detail
     assert "--split-on both" in guess.text
 

@@ -1,7 +1,7 @@
 """General-purpose file types, such as npz, HDF5, pickle, CSV and JSON, opened as named arrays.
 
 A container turns a file into a flat dict of arrays, with names such as `obs` or `data/actions`.
-It does not decide what those arrays mean. `sources.plain` does that for users' own files, and
+It does not decide what those arrays mean. `sources.infer` does that for users' own files, and
 some library formats open their files through these containers too.
 
 Each container's name is also a value of `--format`. Zarr is not listed here because a Zarr group

@@ -2,7 +2,7 @@
 
 People save frames beside their actions in two ways: as a series of numbered files, such as
 `images/0.png` and `images/1.png`, or with a column of a table that gives each frame's path.
-`sources.plain.bundles` uses this module for both. Frames are decoded only when they are read.
+`sources.infer.bundles` uses this module for both. Frames are decoded only when they are read.
 """
 
 import re

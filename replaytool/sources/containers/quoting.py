@@ -1,7 +1,7 @@
 """Helpers that put a name or a value from a user's file into a message, at a bounded length.
 
 A key or a cell can be of any length, and a file can have thousands of them. The containers and
-`sources.plain` use these helpers so that no message runs to kilobytes.
+`sources.infer` use these helpers so that no message runs to kilobytes.
 """
 
 from collections.abc import Iterable

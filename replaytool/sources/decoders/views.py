@@ -1,6 +1,6 @@
 """Lazy views that select, reorder or join the rows of arrays without reading them.
 
-The readers of users' own files (`plain` and `containers`) use these to rearrange arrays that may
+The readers of users' own files (`containers` and `recipe`) use these to rearrange arrays that may
 not fit in memory. Each view is itself `Rows`, and reads from the arrays under it only when it is
 sliced.
 """

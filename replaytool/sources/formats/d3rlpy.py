@@ -3,7 +3,7 @@
 The file has no groups. Each array's name ends in its episode's number, as in `observations_3`,
 `actions_3`, `rewards_3` and `terminated_3`; member 1 of a Tuple observation is `observations_3_1`.
 This module regroups the arrays by episode, and passes them to the general reader in
-`sources/plain`. Files from versions 0.x and 1.x have another layout, which `d4rl.py` reads.
+`sources/infer`. Files from versions 0.x and 1.x have another layout, which `d4rl.py` reads.
 """
 
 import re
@@ -16,7 +16,7 @@ from replaytool.sources.decoders.hdf5 import with_root_keys
 from replaytool.sources.decoders.views import whole
 from replaytool.sources.errors import MalformedError, expecting
 from replaytool.sources.files import File
-from replaytool.sources.plain.reader import Reader, read_hints
+from replaytool.sources.infer.reader import FileReader, read_hints
 from replaytool.wording import counted, short_repr
 
 _SETTINGS = frozenset({"columns", "num_episodes", "version"})
@@ -64,7 +64,7 @@ def read(file: File) -> Iterator[Event]:
             if match["member"]:
                 path += f"/{match['member']}"
             by_episode[path] = arrays[match[0]]
-        yield from Reader(by_episode, _AS_STORED).events(file.stem, is_numbered=True)
+        yield from FileReader(by_episode, _AS_STORED).events(file.stem, is_numbered=True)
     yield Note(
         "d3rlpy saves no final observations and does not mark time limits, so each episode is "
         "either terminated or unfinished",

@@ -7,7 +7,7 @@ observations.
 
 Those versions of d3rlpy use the same names, but mark last rows with `episode_terminals`. In 0.x,
 each reward is also one row late, and each episode's last row only holds its final observation.
-A file that has these names in some other layout goes to the general reader in `sources/plain`.
+A file that has these names in some other layout goes to the general reader in `sources/infer`.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,15 +19,20 @@ from replaytool.errors import BadReplayError
 from replaytool.fields import Array, is_under
 from replaytool.sources.base import Event, Format, Found, Note, Options, Task, or_broken
 from replaytool.sources.containers import HDF5
-from replaytool.sources.decoders import transitions
 from replaytool.sources.decoders.hdf5 import is_hdf5, leaves, open_hdf5, root_keys
 from replaytool.sources.decoders.rows import Rows, flags, length_of, unequal_rows
-from replaytool.sources.decoders.transitions import TERMINAL, Boundaries, episodes_with_final_rows
 from replaytool.sources.errors import bad
 from replaytool.sources.files import File
+from replaytool.sources.infer import names
+from replaytool.sources.infer.boundaries import take_turns
+from replaytool.sources.infer.bundles import Bundle
+from replaytool.sources.infer.sampling import BundleReader
 from replaytool.sources.naming import as_columns, field_for, left_out
-from replaytool.sources.plain import finding, indexes, names, reader
-from replaytool.sources.plain.bundles import Bundle
+from replaytool.sources.recipe import roles
+from replaytool.sources.recipe.alignment import with_final_rows
+from replaytool.sources.recipe.boundaries import TERMINAL, Boundaries, choose_boundaries
+from replaytool.sources.recipe.options import FLAGS, OPTIONS, recipe_of
+from replaytool.sources.recipe.split import Table, numbered, split
 
 _NEXT = "next_observations"
 _FLAGS = ("terminals", "timeouts", "episode_terminals")
@@ -36,7 +41,7 @@ _NAMES = {"observations": "observation", "actions": "action", "rewards": "reward
 # These groups are left out by name, because an array in them may have a row per step by chance.
 _NOT_STEPS = ("metadata", "virtual")
 # With a recipe, a file is read by the general `hdf5` format.
-_OWN_FLAGS = tuple(flag for flag in reader.FLAGS if flag != "recipe")
+_OWN_FLAGS = tuple(flag for flag in FLAGS if flag != "recipe")
 _D3RLPY_SETTINGS = ("create_mask", "mask_size", "discrete_action", "version")
 
 
@@ -56,24 +61,22 @@ def _task(file: File, options: Options) -> Found:
             yield Task(file.name, [file], partial(read, file, options), steps=length)
         else:
             bundle = Bundle(file.stem, {"": file}, HDF5)
-            yield Task(file.name, [file], partial(finding.read, bundle, options), is_mapped=True)
+            yield Task(file.name, [file], BundleReader(bundle, options), is_mapped=True)
 
 
 def _has_d4rl_layout(arrays: Mapping[str, Rows], options: Options) -> bool:
     """Return whether the arrays are laid out as in D4RL. People reuse its names in other ways."""
     length = length_of(arrays["terminals"])
-    roles = {key: names.role_of(key) for key in arrays.keys() - {*_FLAGS, *_D3RLPY_SETTINGS}}
+    role_by_key = {key: names.role_of(key) for key in arrays.keys() - {*_FLAGS, *_D3RLPY_SETTINGS}}
     is_flat = arrays["terminals"].shape[1:] in ((), (1,)) and options.time_axis != 1
     has_final_rows = any(
         length_of(rows) > length for key, rows in arrays.items() if is_under(key, "observations")
     )
     is_ring_buffer = any(
-        role in names.RING and not arrays[key].shape for key, role in roles.items()
+        role in roles.RING and not arrays[key].shape for key, role in role_by_key.items()
     )
-    episode_ids = (arrays[key] for key, role in roles.items() if role == "ids")
-    is_interleaved = any(
-        rows.shape == (length,) and indexes.take_turns(rows[:]) for rows in episode_ids
-    )
+    episode_ids = (arrays[key] for key, role in role_by_key.items() if role is roles.Role.IDS)
+    is_interleaved = any(rows.shape == (length,) and take_turns(rows[:]) for rows in episode_ids)
     if options.observation_after_action or options.switch("breaks") == "ignore":
         return False
     if not is_flat or has_final_rows or is_ring_buffer or is_interleaved:
@@ -83,7 +86,9 @@ def _has_d4rl_layout(arrays: Mapping[str, Rows], options: Options) -> bool:
         or "episode_terminals" in arrays
         or any(map(_is_next_observation, arrays))
     )
-    has_other_boundaries = any(role in (*names.INDEXES, *names.FLAGS) for role in roles.values())
+    has_other_boundaries = any(
+        role in (*roles.INDEXES, *roles.FLAGS) for role in role_by_key.values()
+    )
     # D4RL's files all have rewards, so one without them need not be asked for its time limit.
     is_settled = options.max_episode_steps or options.split_on != "auto"
     may_be_d4rl = "rewards" in arrays or bool(is_settled)
@@ -125,8 +130,7 @@ def read(file: File, options: Options) -> Iterator[Event]:
         if may_be_d3rlpy_0 and _has_late_rewards(settings, columns["reward"], boundaries, options):
             yield from _read_d3rlpy_0(file, columns, boundaries, settings, options)
         else:
-            stream = transitions.from_columns(columns, next_observations, boundaries)
-            yield from transitions.episodes(file.stem, stream)
+            yield from split([Table(columns, boundaries, next_observations)], numbered(file.stem))
 
 
 def _read_d3rlpy_0(
@@ -145,7 +149,7 @@ def _read_d3rlpy_0(
             "Leave out --split-on and --max-episode-steps. If the file is not from that version, "
             "pass --option rewards=in_step",
         )
-    yield from episodes_with_final_rows(file.stem, columns, boundaries, {"reward": 1})
+    yield from split([with_final_rows(columns, boundaries, ["reward"])], numbered(file.stem))
     yield Note(
         "The data was read as d3rlpy 0.x saves it, with a padding reward of 0 at the start of "
         "every episode. So rewards were moved one row earlier, and each episode's last row became "
@@ -176,7 +180,7 @@ def _find_boundaries(
     is_explicit = bool(options.max_episode_steps) or options.split_on != "auto"
     if timeouts is None and not has_next_observations and not is_explicit:
         raise _unknown_time_limit(file, bool(terminals.any()))
-    return transitions.choose_boundaries(terminals, timeouts, options, goal_flags=True)
+    return choose_boundaries(terminals, timeouts, recipe_of(options), goal_flags=True)
 
 
 def _unknown_time_limit(file: File, has_terminals: bool) -> BadReplayError:
@@ -195,8 +199,8 @@ def _d3rlpy_boundaries(
     """Return what `_find_boundaries` does, for a file that has `episode_terminals`."""
     timeouts = episode_terminals & ~terminals
     if options.split_on != "auto":
-        boundaries, notes, keep_terminals = transitions.choose_boundaries(
-            terminals, timeouts, options, goal_flags=False
+        boundaries, notes, keep_terminals = choose_boundaries(
+            terminals, timeouts, recipe_of(options), goal_flags=False
         )
         # The usual advice is another --split-on rule, but this file's own flag is better than any.
         text = (
@@ -208,8 +212,8 @@ def _d3rlpy_boundaries(
         ]
         return boundaries, notes, keep_terminals
     # d3rlpy sets `terminals` on the row before an episode's last too.
-    boundaries, _, _ = transitions.choose_boundaries(
-        terminals & episode_terminals, timeouts, options, goal_flags=False
+    boundaries, _, _ = choose_boundaries(
+        terminals & episode_terminals, timeouts, recipe_of(options), goal_flags=False
     )
     notes = [
         Note(
@@ -244,6 +248,4 @@ def _has_late_rewards(
     return not any(rewards[row : row + 1].any() for row in first_rows)
 
 
-FORMAT = Format(
-    "d4rl", find, options={"rewards": ("in_step", "late")} | reader.OPTIONS, flags=_OWN_FLAGS
-)
+FORMAT = Format("d4rl", find, options={"rewards": ("in_step", "late")} | OPTIONS, flags=_OWN_FLAGS)

@@ -21,9 +21,11 @@ from replaytool.sources.decoders.rows import lengths_text, observation_at, steps
 from replaytool.sources.decoders.views import whole
 from replaytool.sources.errors import MalformedError, bad, expecting
 from replaytool.sources.files import File
+from replaytool.sources.formats.general import npz_dialect
+from replaytool.sources.infer.names import meanings
+from replaytool.sources.infer.reader import read_hints
 from replaytool.sources.naming import left_out
-from replaytool.sources.plain import npz_dialect
-from replaytool.sources.plain.reader import read_hints, understand
+from replaytool.sources.recipe.sorting import make_reading
 from replaytool.versions import to_array
 
 _KEYS = {"obs", "acts", "terminal"}
@@ -44,7 +46,7 @@ def read_npz(file: File, options: Options) -> Iterator[Event]:
     with NPZ.open(file, read_hints(Options())) as arrays:
         indices = arrays.take("indices")
         terminal_rows = arrays.take("terminal")
-        reading = understand(arrays)
+        reading = make_reading(arrays, meanings(arrays))
         with expecting("a file of trajectories"):
             stops = [*whole(indices).astype(np.int64).reshape(-1).tolist(), reading.length]
             terminals = whole(terminal_rows).reshape(len(stops)).tolist()
@@ -66,7 +68,7 @@ def read_npz(file: File, options: Options) -> Iterator[Event]:
             # Each earlier trajectory's final observation moves the observations one row further on.
             yield from steps(episode, reading.columns, start, stop, {"observation": number})
             final = observation_at(reading.columns, stop + number)
-            metadata = reading.metadata | {"terminal": terminals[number]}
+            metadata = {**reading.metadata, "terminal": terminals[number]}
             yield End(episode, final=final, metadata=metadata)
     yield from (reading.note(), _TERMINAL_NOTE)
 
@@ -95,7 +97,8 @@ def read_arrow(file: File) -> Iterator[Event]:
         for number, row in enumerate(_rows_without_infos(batches)):
             with expecting("a trajectory"):
                 metadata = {"terminal": row.pop("terminal")}
-                reading = understand({key: to_array(values) for key, values in row.items()})
+                arrays = {key: to_array(values) for key, values in row.items()}
+                reading = make_reading(arrays, meanings(arrays))
             if {rows.shape[0] for rows in reading.observed.values()} != {reading.length + 1}:
                 raise MalformedError(
                     f"the trajectory in row {number + 1:,} needs one more observation than it has "
@@ -104,7 +107,7 @@ def read_arrow(file: File) -> Iterator[Event]:
             episode = f"{file.stem}/episode_{number}"
             yield from steps(episode, reading.columns, 0, reading.length)
             final = observation_at(reading.columns, reading.length)
-            yield End(episode, final=final, metadata=reading.metadata | metadata)
+            yield End(episode, final=final, metadata={**reading.metadata, **metadata})
     yield _TERMINAL_NOTE
     yield from left_out(
         ["infos"], "imitation saves infos as serialised Python objects, which are not read"

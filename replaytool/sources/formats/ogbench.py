@@ -13,15 +13,18 @@ import numpy as np
 from replaytool.errors import BadReplayError
 from replaytool.sources.base import Event, Format, Note, Options
 from replaytool.sources.containers import NPZ
-from replaytool.sources.decoders import transitions
 from replaytool.sources.decoders.npy import open_npz
 from replaytool.sources.decoders.rows import flags
-from replaytool.sources.decoders.transitions import Boundaries
 from replaytool.sources.decoders.views import whole
 from replaytool.sources.errors import bad
 from replaytool.sources.files import File
-from replaytool.sources.plain import npz_dialect
-from replaytool.sources.plain.reader import read_hints, understand
+from replaytool.sources.formats.general import npz_dialect
+from replaytool.sources.infer.names import meanings
+from replaytool.sources.infer.reader import read_hints
+from replaytool.sources.recipe.alignment import with_final_rows
+from replaytool.sources.recipe.boundaries import Boundaries
+from replaytool.sources.recipe.sorting import make_reading
+from replaytool.sources.recipe.split import numbered, split
 from replaytool.wording import counted
 
 _REQUIRED_KEYS = {"observations", "actions", "terminals"}
@@ -54,7 +57,7 @@ def _is_ogbench(file: File, keys: set[str]) -> bool:
 def read(file: File, options: Options) -> Iterator[Event]:
     """Yield the events of all the episodes in a file."""
     with NPZ.open(file, read_hints(Options())) as arrays:
-        reading = understand(arrays)
+        reading = make_reading(arrays, meanings(arrays))
         last = flags(arrays["terminals"])
         if len(last) != reading.length:
             cause = (
@@ -62,10 +65,12 @@ def read(file: File, options: Options) -> Iterator[Event]:
                 f"{counted(reading.length, 'action')}"
             )
             raise bad(file, cause)
-        split = "validation" if file.stem.endswith("-val") else "train"
+        subset = "validation" if file.stem.endswith("-val") else "train"
         boundaries = Boundaries(last, np.zeros_like(last), np.zeros_like(last))
-        yield from transitions.episodes_with_final_rows(
-            file.stem, reading.columns, boundaries, None, reading.metadata | {"split": split}
+        yield from split(
+            [with_final_rows(reading.columns, boundaries, ())],
+            numbered(file.stem),
+            {**reading.metadata, "split": subset},
         )
     yield reading.note()
     yield Note(

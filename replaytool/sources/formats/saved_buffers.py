@@ -19,13 +19,14 @@ from replaytool.fields import Array, is_under
 from replaytool.sources.base import Event, Note
 from replaytool.sources.containers import PICKLE
 from replaytool.sources.containers.pickled import unpickled
-from replaytool.sources.decoders import pickles, transitions
+from replaytool.sources.decoders import pickles
 from replaytool.sources.decoders.rows import Rows, flags
-from replaytool.sources.decoders.transitions import Boundaries
 from replaytool.sources.decoders.views import picked
 from replaytool.sources.errors import MalformedError, blaming
 from replaytool.sources.files import File, unpacked
 from replaytool.sources.naming import as_columns, left_out
+from replaytool.sources.recipe.boundaries import Boundaries
+from replaytool.sources.recipe.split import Table, numbered, split
 from replaytool.version_errors import tolerating
 from replaytool.wording import short_repr
 
@@ -216,9 +217,9 @@ def episodes(
             "reset that set no end flag cannot be seen",
             code="no-next-observations",
         )
-    blocks = transitions.from_columns(
+    table = Table(
         {name: picked(rows, order) for name, rows in columns.items()},
-        {name: picked(rows, order) for name, rows in next_observations.items()},
         Boundaries(*(values[order] for values in boundaries)),
+        {name: picked(rows, order) for name, rows in next_observations.items()},
     )
-    yield from transitions.episodes(prefix, blocks)
+    yield from split([table], numbered(prefix))

@@ -1,7 +1,7 @@
 """The `stable-baselines` format: Stable-Baselines expert files, and Stable-Baselines3 buffers.
 
 An expert file, from Stable-Baselines 2, is an `.npz` file with all episodes end to end, and with
-`episode_starts` set on the first step of each. The general reader in `sources/plain` splits it.
+`episode_starts` set on the first step of each. The general reader in `sources/infer` splits it.
 
 A replay buffer is the pickle that `save_replay_buffer` writes, or an `.npz` file of the same
 arrays. It is a ring buffer: the arrays have the axes (time, environment, ...), `pos` is the next
@@ -23,16 +23,18 @@ from replaytool.fields import flatten, is_under
 from replaytool.sources.base import End, Event, Format, Found, Note, Options, Task
 from replaytool.sources.containers import NPZ, PICKLE
 from replaytool.sources.containers.pickled import unpickled
-from replaytool.sources.decoders import pickles, transitions
+from replaytool.sources.decoders import pickles
 from replaytool.sources.decoders.npy import open_npz
 from replaytool.sources.decoders.rows import Arrays, Rows, blocks
-from replaytool.sources.decoders.transitions import Boundaries, Transitions
 from replaytool.sources.decoders.views import whole
 from replaytool.sources.errors import MalformedError, bad, blaming, expecting
 from replaytool.sources.files import File
+from replaytool.sources.formats.general import npz_dialect
+from replaytool.sources.infer.reader import FileReader, read_hints
 from replaytool.sources.naming import left_out
-from replaytool.sources.plain import npz_dialect
-from replaytool.sources.plain.reader import Reader, read_hints
+from replaytool.sources.recipe.boundaries import Boundaries
+from replaytool.sources.recipe.roles import Role
+from replaytool.sources.recipe.split import Table, numbered, split
 from replaytool.versions import not_equal, to_array
 from replaytool.wording import counted, short_repr
 
@@ -81,18 +83,18 @@ def _read_expert_file(file: File, arrays: Arrays[Rows], options: Options) -> Ite
         remedy = "Give the folder that holds both this file and the images, and pass --format npz"
         raise bad(file, cause, remedy)
     returns = arrays.pop("episode_returns", None)
-    reader = Reader(
+    reader = FileReader(
         arrays,
         replace(options, map=(), recipe=None, observation_after_action=False),
         is_lenient=True,
     )
     reading = next(reader.streams()).reading
-    if "first" not in reading.flags:
+    if Role.FIRST not in reading.flags:
         cause = "the file has no 'episode_starts' flags, which a Stable-Baselines expert file needs"
         remedy = "If it is a different kind of file, pass --format npz. Otherwise, add that array"
         raise bad(file, cause, remedy)
     if returns is not None and "reward" in reading.columns:
-        starts = np.flatnonzero(reading.flags["first"])
+        starts = np.flatnonzero(reading.flags[Role.FIRST])
         with expecting("an expert file"):
             sums = np.add.reduceat(reading.columns["reward"][:].astype(float), starts).ravel()
             saved = whole(returns).astype(float).ravel()
@@ -188,15 +190,15 @@ def _read_buffer(
     if is_full:
         spans.insert(0, (position + reserved_rows, capacity))
 
-    def stream(env: int) -> Iterator[Transitions]:
+    def stream(env: int) -> Iterator[Table]:
         for start, stop in spans:
             for rows in blocks(columns, start, stop):
                 ends = done[rows, env]
                 timeouts = timeout[rows, env]
-                yield Transitions(
+                yield Table(
                     {name: column[rows][:, env] for name, column in columns.items()},
-                    {name: column[rows][:, env] for name, column in next_observations.items()},
                     Boundaries(ends, ends & ~timeouts, timeouts),
+                    {name: column[rows][:, env] for name, column in next_observations.items()},
                 )
 
     yield Note(
@@ -208,7 +210,7 @@ def _read_buffer(
     if is_optimised:
         yield from _optimised_buffer_notes(num_envs if is_full else 0)
     for env in range(num_envs):
-        events = transitions.episodes(f"{stem}/env_{env}", stream(env), metadata)
+        events = split(stream(env), numbered(f"{stem}/env_{env}"), metadata)
         for event, following in itertools.pairwise(itertools.chain(events, [None])):
             if is_optimised and isinstance(event, End) and following is None:
                 newest = {

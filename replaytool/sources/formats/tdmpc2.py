@@ -14,13 +14,15 @@ import numpy as np
 
 from replaytool.fields import is_observation
 from replaytool.sources.base import Event, Format, Found, Note, Options, Task
-from replaytool.sources.decoders import transitions
 from replaytool.sources.decoders.rows import flags
 from replaytool.sources.decoders.views import whole
 from replaytool.sources.errors import MalformedError, blaming, expecting
 from replaytool.sources.files import File
 from replaytool.sources.formats import saved_buffers
 from replaytool.sources.naming import field_for
+from replaytool.sources.recipe.alignment import with_final_rows
+from replaytool.sources.recipe.boundaries import Boundaries
+from replaytool.sources.recipe.split import numbered, split
 
 # Elsewhere `info/task` is the text of an instruction, but TD-MPC2's tasks are numbers.
 _HEADS = {"obs": "observation", "action": "action", "reward": "reward", "task": "info/task_index"}
@@ -115,14 +117,14 @@ def _read_episodes(
             "may be padded, or may be several episodes",
             "Save a list with one TensorDict for each episode, without any padding",
         )
-    shifts = {"action": 1, "reward": 1}
+    shifted = ["action", "reward"]
     for name, rows in columns.items():
         # Any other array that starts with NaN is also the outcome of the previous step.
         if not is_observation(name) and rows.dtype.kind == "f" and np.isnan(rows[::length]).all():
-            shifts[name] = 1
+            shifted.append(name)
     # TD-MPC2 keeps only complete episodes, so one that did not terminate reached its time limit.
-    boundaries = transitions.Boundaries(last, terminated, last & ~terminated)
-    yield from transitions.episodes_with_final_rows(prefix, columns, boundaries, shifts)
+    boundaries = Boundaries(last, terminated, last & ~terminated)
+    yield from split([with_final_rows(columns, boundaries, shifted)], numbered(prefix))
 
 
 FORMAT = Format("tdmpc2", find, optional=("info",), glean=glean)

@@ -22,8 +22,8 @@ from replaytool.fields import Array, is_under
 from replaytool.sources.base import Event, Format, Found, Note, Options, Task
 from replaytool.sources.containers.base import NOTHING_TO_CONVERT
 from replaytool.sources.decoders import pickles
+from replaytool.sources.decoders.compare import differs
 from replaytool.sources.decoders.rows import blocks, flags, row_bytes, rows_per_block
-from replaytool.sources.decoders.transitions import differs
 from replaytool.sources.errors import MalformedError, bad, blaming, expecting
 from replaytool.sources.files import File, files_under
 from replaytool.sources.formats import saved_buffers

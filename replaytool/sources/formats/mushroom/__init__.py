@@ -22,14 +22,15 @@ import numpy as np
 
 from replaytool.fields import Array, flatten
 from replaytool.sources.base import Event, Format, Found, Note, Options, Task
-from replaytool.sources.decoders import pickles, transitions
+from replaytool.sources.decoders import pickles
 from replaytool.sources.decoders.npy import read_header
-from replaytool.sources.decoders.rows import flags, rows_per_block
-from replaytool.sources.decoders.transitions import Boundaries, Transitions
+from replaytool.sources.decoders.rows import flags, row_bytes, rows_per_block
 from replaytool.sources.errors import MalformedError, bad, expecting
 from replaytool.sources.files import File
 from replaytool.sources.formats.mushroom.saves import Samples, load_samples
 from replaytool.sources.naming import left_out
+from replaytool.sources.recipe.boundaries import Boundaries
+from replaytool.sources.recipe.split import Table, numbered, split
 from replaytool.version_errors import tolerating
 from replaytool.versions import to_array
 
@@ -171,21 +172,21 @@ def read(file: File) -> Iterator[Event]:
             "only infos that are an array of numbers with a row for each step are stored",
         )
         prefix = file.stem if len(by_env) == 1 else f"{file.stem}/env_{number}"
-        yield from transitions.episodes(prefix, _blocks(samples))
+        yield from split(_blocks(samples), numbered(prefix))
 
 
-def _blocks(samples: Samples) -> Iterator[Transitions]:
+def _blocks(samples: Samples) -> Iterator[Table]:
     """Yield the transitions in time order, in blocks of a limited size."""
     if not len(samples.order):
         return
-    first = _block(samples, samples.order[:1]).fields
-    block_rows = rows_per_block(sum(values.nbytes for values in first.values()))
+    first = _block(samples, samples.order[:1]).columns
+    block_rows = rows_per_block(sum(map(row_bytes, first.values())))
     for start in range(0, len(samples.order), block_rows):
         yield _block(samples, samples.order[start : start + block_rows])
 
 
 @expecting(_WHAT)
-def _block(samples: Samples, rows: Array) -> Transitions:
+def _block(samples: Samples, rows: Array) -> Table:
     """Return the transitions at the given rows, as arrays."""
     fields = _stack(samples.states, rows, "observation") | _stack(samples.actions, rows, "action")
     # A list holds whichever of int, float and NumPy scalar the environment gave at each step.
@@ -195,7 +196,7 @@ def _block(samples: Samples, rows: Array) -> Transitions:
     absorbing = flags(_stack(samples.absorbing, rows, "absorbing")["absorbing"])
     last = flags(_stack(samples.last, rows, "last")["last"])
     next_observations = _stack(samples.next_states, rows, "observation")
-    return Transitions(fields, next_observations, Boundaries(last | absorbing, absorbing, last))
+    return Table(fields, Boundaries(last | absorbing, absorbing, last), next_observations)
 
 
 def _stack(column: Any, rows: Array, name: str) -> dict[str, Array]:

@@ -30,7 +30,8 @@ from replaytool.sources.files import File, natural_key
 from replaytool.sources.formats.rllib.assembly import Assembler
 from replaytool.sources.formats.rllib.batches import SCALARS
 from replaytool.sources.formats.rllib.records import Records
-from replaytool.sources.plain.names import FLAGS, role_of
+from replaytool.sources.infer.names import role_of
+from replaytool.sources.recipe.roles import FLAGS, Role
 from replaytool.wording import list_some, short_repr
 
 # The old API stack names a file by its start time, its worker, and its number for that worker.
@@ -137,7 +138,7 @@ def _is_custom_layout(keys: Collection[str]) -> bool:
         return False
     roles = {role_of(key) for key in keys if key not in (*SCALARS, "obs", "new_obs", "actions")}
     has_required_keys = {"obs", "actions"} <= set(keys) and not set(SCALARS).isdisjoint(keys)
-    return not has_required_keys or not roles.isdisjoint(("next", "reward", "ids", *FLAGS))
+    return not has_required_keys or not roles.isdisjoint((Role.NEXT, Role.REWARD, Role.IDS, *FLAGS))
 
 
 def _is_record(line: bytes) -> bool:

@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 
 from replaytool.fields import Array
 from replaytool.sources.base import Bad, End, Event, Note, Steps
+from replaytool.sources.decoders.compare import differs
 from replaytool.sources.decoders.rows import cut
-from replaytool.sources.decoders.transitions import differs
 from replaytool.sources.formats.rllib.batches import DEFAULT_POLICY, Batch
 from replaytool.sources.formats.rllib.fragments import HASH_BYTES, Fragment, Key, fragments
 

@@ -17,10 +17,10 @@ from replaytool.errors import require
 from replaytool.fields import Array
 from replaytool.sources.base import Note
 from replaytool.sources.decoders import pickles, rows
-from replaytool.sources.decoders.transitions import check_next_observations
 from replaytool.sources.errors import MalformedError
 from replaytool.sources.formats.rllib.columns import Columns
 from replaytool.sources.formats.rllib.packing import is_packed, unpack
+from replaytool.sources.recipe.split import check_next_observations
 from replaytool.version_errors import tolerating
 from replaytool.wording import counted, short_repr
 

@@ -13,8 +13,8 @@ import numpy as np
 
 from replaytool.fields import Array
 from replaytool.reader.order import random_words
+from replaytool.sources.decoders.compare import differs
 from replaytool.sources.decoders.rows import cut
-from replaytool.sources.decoders.transitions import differs
 from replaytool.sources.formats.rllib.batches import Batch
 
 HASH_BYTES = 4  # for each row

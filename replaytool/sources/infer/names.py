@@ -1,20 +1,6 @@
 """Guessing what an array means from its name alone.
 
-`role_of` gives the role of one key, and `meanings` decides among all the keys of a file. A role is
-one of these strings:
-
-    observation                   `obs`, `observations`
-    view                          `state`, `image`: an observation, unless a better name is present
-    next, previous                the observation after the action, or an earlier one
-    final                         each episode's final observation, if a recipe names it
-    action, reward
-    done, terminated, truncated   flags on an episode's last step
-    not done, not terminated      their inverses, such as `masks`
-    first, last                   flags on an episode's first or last step
-    ids, counter, marks,
-    starts, stops, lengths        other ways to give the episodes; see `indexes`
-    position, size, full          the state of a ring buffer; see `rings`
-    info                          anything else that is stored for each step
+`role_of` gives the role of one key, and `meanings` decides among all the keys of a file.
 
 A name matches either exactly, as `dones` does, or only probably, as `game_over` does. Other modules
 check most probable matches against the data before they rely on them.
@@ -26,54 +12,51 @@ from collections.abc import Collection, Iterable, Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
-STEP_ROLES = ("observation", "view", "next", "action", "reward")
-FLAGS = ("done", "not done", "terminated", "not terminated", "truncated", "last", "first")
-INDEXES = ("stops", "starts", "lengths", "ids", "marks", "counter")
-RING = ("position", "size", "full")
+from replaytool.sources.recipe.roles import FLAGS, INDEXES, RING, STEP_ROLES, UPRIGHT, Meaning, Role
 
 _OBSERVATION = "obs|obses|observations?"
 _VIEW = "states?|images?|imgs?|frames?|pixels|rgb|pov|s|o"
 _EPISODE = "(eps?|episodes?|traj|trajectory)"
 # A name that matches one of these patterns, in any letter case, certainly has that role.
 _EXACT = {
-    "observation": _OBSERVATION,
-    "view": _VIEW,
-    "next": f"(next|new)_?({_OBSERVATION}|{_VIEW})|({_OBSERVATION}|{_VIEW})_?(next|2|tp1)",
-    "action": "acts?|acs|actions?|a",
-    "reward": "rews?|rewards?|r",
-    "done": "dones?|d|is_done",
-    "not done": "not_?dones?",
-    "terminated": "terminals?|terminateds?|terminations?|is_terminal|absorbing",
-    "truncated": "truncateds?|truncations?|timeouts?|time_outs?",
-    "last": "is_last|last",
-    "first": "is_first|episode_starts?",
-    "stops": f"{_EPISODE}_ends",
-    "lengths": f"({_EPISODE}_)?(lens|lengths)",
-    "ids": f"episode|{_EPISODE}_(ids?|idx|index)",
-    "marks": "dones_float",  # set at every kind of ending
-    "info": "infos?",
+    Role.OBSERVATION: _OBSERVATION,
+    Role.VIEW: _VIEW,
+    Role.NEXT: f"(next|new)_?({_OBSERVATION}|{_VIEW})|({_OBSERVATION}|{_VIEW})_?(next|2|tp1)",
+    Role.ACTION: "acts?|acs|actions?|a",
+    Role.REWARD: "rews?|rewards?|r",
+    Role.DONE: "dones?|d|is_done",
+    Role.NOT_DONE: "not_?dones?",
+    Role.TERMINATED: "terminals?|terminateds?|terminations?|is_terminal|absorbing",
+    Role.TRUNCATED: "truncateds?|truncations?|timeouts?|time_outs?",
+    Role.LAST: "is_last|last",
+    Role.FIRST: "is_first|episode_starts?",
+    Role.STOPS: f"{_EPISODE}_ends",
+    Role.LENGTHS: f"({_EPISODE}_)?(lens|lengths)",
+    Role.IDS: f"episode|{_EPISODE}_(ids?|idx|index)",
+    Role.MARKS: "dones_float",  # set at every kind of ending
+    Role.INFO: "infos?",
 }
 _RUN = "(ep|epi|episodes?|trajs?|trajectory|rollout|trial|game|run|path|demo|seq)"
 # These are matched against the words of a name, both with and without its filler words. The data
 # must agree with such a guess, and an exact name wins over it.
 _LIKELY = {
-    "observation": "ob|obss|obsv|observ|observacions?",
-    "action": "ac|u|controls?|ctrl|moves?",
-    "reward": "rwds?|rewrds?|(step|env|immediate)_rewards?",
-    "done": f"({_RUN}_)?(done|over|ended|finished)|game_?over|end",
-    "not done": "masks?|non_?terminals?|not_terminals?|continues?",
-    "terminated": "terms?|terminate|terminal_states?",
-    "truncated": "truncs?|truncate|time_limit(_truncated)?",
-    "first": f"firsts?|{_RUN}_starts?|new_{_RUN}",
-    "stops": f"{_RUN}_ends?(_(idxs?|indices|index))?|end_(idxs?|indices)",
-    "starts": f"({_RUN}_)?(offsets|starts|start_(idxs?|indices|index))",
-    "lengths": f"({_RUN}_)?(lens?|lengths?)|steps_per_{_RUN}",
-    "ids": f"({_RUN}|env|worker)(_(ids?|idxs?|index|indices|num|number|no|nr))?|eps_id|"
+    Role.OBSERVATION: "ob|obss|obsv|observ|observacions?",
+    Role.ACTION: "ac|u|controls?|ctrl|moves?",
+    Role.REWARD: "rwds?|rewrds?|(step|env|immediate)_rewards?",
+    Role.DONE: f"({_RUN}_)?(done|over|ended|finished)|game_?over|end",
+    Role.NOT_DONE: "masks?|non_?terminals?|not_terminals?|continues?",
+    Role.TERMINATED: "terms?|terminate|terminal_states?",
+    Role.TRUNCATED: "truncs?|truncate|time_limit(_truncated)?",
+    Role.FIRST: f"firsts?|{_RUN}_starts?|new_{_RUN}",
+    Role.STOPS: f"{_RUN}_ends?(_(idxs?|indices|index))?|end_(idxs?|indices)",
+    Role.STARTS: f"({_RUN}_)?(offsets|starts|start_(idxs?|indices|index))",
+    Role.LENGTHS: f"({_RUN}_)?(lens?|lengths?)|steps_per_{_RUN}",
+    Role.IDS: f"({_RUN}|env|worker)(_(ids?|idxs?|index|indices|num|number|no|nr))?|eps_id|"
     "(n|num|i)_episode|agent_id",
-    "counter": f"({_RUN}_)?(t|steps?|time_?steps?)(_(id|idx|index|num|number|no|count))?",
-    "position": "pos|position|ptr|pointer|idx|index|top|cursor|next_idx|(cntr|counter|count)",
-    "size": "(crt_|n_|num_|real_)?(size|filled|entries|stored)",
-    "full": "full|filled",
+    Role.COUNTER: f"({_RUN}_)?(t|steps?|time_?steps?)(_(id|idx|index|num|number|no|count))?",
+    Role.POSITION: "pos|position|ptr|pointer|idx|index|top|cursor|next_idx|(cntr|counter|count)",
+    Role.SIZE: "(crt_|n_|num_|real_)?(size|filled|entries|stored)",
+    Role.FULL: "full|filled",
 }
 # Words that do not change what a name means, as in `expert_obs` or `reward_buffer`.
 _FILLER_WORD = re.compile(
@@ -106,25 +89,10 @@ _RANK_LIKELY = 1  # such as `expert_obs`
 _RANK_QUALIFIED = 2  # such as `obs_rgb`, which has a word of its own
 
 
-class Meaning(NamedTuple):
-    """What an array is for: its role and, if it is to be stored, the name of its field.
-
-    If `is_sure` is false, this is only a guess, and is dropped if the data disagrees.
-    """
-
-    role: str
-    field: str = ""
-    is_sure: bool = True
-
-    def with_subpath(self, subpath: str) -> "Meaning":
-        """Return this meaning for a member of a group, such as the `/rgb` of `obs/rgb`."""
-        return self._replace(field=self.field + subpath) if self.field else self
-
-
 class _Guess(NamedTuple):
     """The role that one name suggests. `qualifier` is its other words, as `rgb` in `obs_rgb`."""
 
-    role: str
+    role: Role
     rank: int
     qualifier: str = ""
 
@@ -133,16 +101,12 @@ class _Guess(NamedTuple):
         return self.rank == _RANK_EXACT
 
 
-def keys_with_role(meanings: Mapping[str, Meaning], *roles: str) -> list[str]:
-    return [key for key, meaning in meanings.items() if meaning.role in roles]
-
-
 def words_of(name: str) -> list[str]:
     """Return the lower-case words of a name, which is split at punctuation and at camelCase."""
     return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
 
 
-def _matching_role(patterns: Mapping[str, str], name: str) -> str | None:
+def _matching_role(patterns: Mapping[Role, str], name: str) -> Role | None:
     return next((role for role, pattern in patterns.items() if re.fullmatch(pattern, name)), None)
 
 
@@ -154,14 +118,14 @@ def _guess(head: str) -> _Guess | None:
     if _WEIGHTS.search(head):
         return None
     if _SHORT_NEXT.fullmatch(head.lower().lstrip("_")):
-        return _Guess("next", _RANK_LIKELY)
+        return _Guess(Role.NEXT, _RANK_LIKELY)
     all_words = words_of(head)
     words = [word for word in all_words if not _FILLER_WORD.fullmatch(word)]
     for name in ("_".join(all_words), "_".join(words)):
         if role := _matching_role(_EXACT, name) or _matching_role(_LIKELY, name):
             return _Guess(role, _RANK_LIKELY)
     if words in (["obs1"], ["state1"], ["s1"]):
-        return _Guess("view", _RANK_LIKELY)
+        return _Guess(Role.VIEW, _RANK_LIKELY)
 
     # A long name such as `obs_load_norm` is one feature of the observation, so fewer words rule
     # it out.
@@ -171,14 +135,14 @@ def _guess(head: str) -> _Guess | None:
     if any(map(excluding_word.fullmatch, words)):
         return None
 
-    for marker, role in ((_NEXT, "next"), (_PREVIOUS, "previous")):
+    for marker, role in ((_NEXT, Role.NEXT), (_PREVIOUS, Role.PREVIOUS)):
         rest = [word for word in words if not marker.fullmatch(word)]
         if 0 < len(rest) < len(words):
             inner = _guess("_".join(rest))
-            if inner is None or inner.role not in ("observation", "view"):
+            if inner is None or inner.role not in (Role.OBSERVATION, Role.VIEW):
                 return None
             return _Guess(role, max(_RANK_LIKELY, inner.rank), inner.qualifier)
-    for pattern, role in ((_ACTION_WORD, "action"), (_OBSERVATION_WORD, "view")):
+    for pattern, role in ((_ACTION_WORD, Role.ACTION), (_OBSERVATION_WORD, Role.VIEW)):
         for number, word in enumerate(words):
             if pattern.fullmatch(word):
                 # `obs` adds nothing to a field's name, but `depth` does.
@@ -188,7 +152,7 @@ def _guess(head: str) -> _Guess | None:
     return None
 
 
-def role_of(key: str) -> str | None:
+def role_of(key: str) -> Role | None:
     """Return the role that a key suggests, or None.
 
     The part before the first `/` decides. Under `meta/`, the last part may give the episodes or a
@@ -201,18 +165,18 @@ def role_of(key: str) -> str | None:
     if head not in ("meta", "metadata"):
         return None
     guess = _guess(rest.rpartition("/")[2])
-    return guess.role if guess and guess.role in (*INDEXES, *RING, "first") else None
+    return guess.role if guess and guess.role in (*INDEXES, *RING, Role.FIRST) else None
 
 
 def is_step_data(key: str) -> bool:
     """Return whether a key suggests observations, actions or rewards."""
-    return role_of(key) in (*STEP_ROLES, "previous")
+    return role_of(key) in (*STEP_ROLES, Role.PREVIOUS)
 
 
 def is_exact_observation_or_action(key: str) -> bool:
     """Return whether a key certainly shows a replay. Rewards do not, because logs have them too."""
     role = _matching_role(_EXACT, key.partition("/")[0].lower())
-    return role in STEP_ROLES and role != "reward"
+    return role in STEP_ROLES and role != Role.REWARD
 
 
 def is_exact(key: str) -> bool:
@@ -222,7 +186,7 @@ def is_exact(key: str) -> bool:
 
 def is_needed(key: str) -> bool:
     """Return whether a key suggests anything that episodes are built from."""
-    return role_of(key) not in (None, "info")
+    return role_of(key) not in (None, Role.INFO)
 
 
 def meanings(keys: Collection[str], taken: Collection[Meaning] = ()) -> dict[str, Meaning]:
@@ -237,45 +201,45 @@ def meanings(keys: Collection[str], taken: Collection[Meaning] = ()) -> dict[str
         if guess and role_of(key):
             guesses[head] = guess
     taken_roles = {meaning.role for meaning in taken}
-    taken_roles |= {role.removeprefix("not ") for role in taken_roles}
+    taken_roles |= {UPRIGHT.get(role, role) for role in taken_roles}
     by_head: dict[str, Meaning] = {}
-    for role in ("action", "reward", *FLAGS):
-        if role not in taken_roles:
-            by_head |= _meanings_for_role(role, _best_guesses(guesses, [role]))
-    taken_observations = {meaning.field for meaning in taken if meaning.role == "observation"}
+    for wanted in (Role.ACTION, Role.REWARD, *FLAGS):
+        if wanted not in taken_roles:
+            by_head |= _meanings_for_role(wanted, _best_guesses(guesses, [wanted]))
+    taken_observations = {meaning.field for meaning in taken if meaning.role == Role.OBSERVATION}
     if "observation" not in taken_observations:
         by_head |= _observation_meanings(
-            guesses, keys, is_shared=bool(taken_observations), has_next="next" in taken_roles
+            guesses, keys, is_shared=bool(taken_observations), has_next=Role.NEXT in taken_roles
         )
-    elif "next" not in taken_roles:
-        next_heads = list(_best_guesses(guesses, ["next"]))
+    elif Role.NEXT not in taken_roles:
+        next_heads = list(_best_guesses(guesses, [Role.NEXT]))
         if len(next_heads) == 1:
-            by_head[next_heads[0]] = Meaning("next", "observation", is_sure=False)
+            by_head[next_heads[0]] = Meaning(Role.NEXT, "observation", is_sure=False)
 
-    result = info_meanings(keys)
+    result = _info_meanings(keys)
     for key in keys:
         head, slash, rest = key.partition("/")
         meaning = by_head.get(head)
-        role = role_of(key) or ""
+        role = role_of(key) or Role.INFO
         if meaning and (meaning.field or not rest) and not _WEIGHTS.search(rest):
             result[key] = meaning.with_subpath(slash + rest)
         elif role in (*INDEXES, *RING) and role not in taken_roles:
             result[key] = Meaning(role, is_sure=False)
-        elif role == "first" and rest:
-            result[key] = Meaning("starts", is_sure=False)
+        elif role == Role.FIRST and rest:
+            result[key] = Meaning(Role.STARTS, is_sure=False)
     return result
 
 
-def info_meanings(keys: Iterable[str]) -> dict[str, Meaning]:
+def _info_meanings(keys: Iterable[str]) -> dict[str, Meaning]:
     """Return the meanings of keys such as `infos/x`, which is stored as `info/x`."""
     return {
-        key: Meaning("info", f"info/{key.partition('/')[2]}")
+        key: Meaning(Role.INFO, f"info/{key.partition('/')[2]}")
         for key in keys
-        if role_of(key) == "info" and key.partition("/")[2]
+        if role_of(key) == Role.INFO and key.partition("/")[2]
     }
 
 
-def _best_guesses(guesses: Mapping[str, _Guess], roles: Iterable[str]) -> dict[str, _Guess]:
+def _best_guesses(guesses: Mapping[str, _Guess], roles: Collection[Role]) -> dict[str, _Guess]:
     """Return the exact names of the first role that has any, or else the other names of all roles.
 
     For actions, a name such as `expert_actions` also wins over one such as `gripper_action`.
@@ -288,17 +252,18 @@ def _best_guesses(guesses: Mapping[str, _Guess], roles: Iterable[str]) -> dict[s
             return exact
     inexact = {head: guess for head, guess in guesses.items() if guess.role in roles}
     likely = {head: guess for head, guess in inexact.items() if guess.rank == _RANK_LIKELY}
-    return likely if likely and "action" in roles else inexact
+    return likely if likely and Role.ACTION in roles else inexact
 
 
-def _meanings_for_role(role: str, chosen: Mapping[str, _Guess]) -> dict[str, Meaning]:
+def _meanings_for_role(role: Role, chosen: Mapping[str, _Guess]) -> dict[str, Meaning]:
     """Return meanings for actions, rewards or flags. Several actions become `action/<name>`."""
     if role in FLAGS:
         return {head: Meaning(role, is_sure=guess.is_exact) for head, guess in chosen.items()}
     result = {}
     for head, guess in chosen.items():
         is_one_of_several = guess.qualifier and len(chosen) > 1
-        result[head] = Meaning(role, f"{role}/{guess.qualifier}" if is_one_of_several else role)
+        field = f"{role.value}/{guess.qualifier}" if is_one_of_several else role.value
+        result[head] = Meaning(role, field)
     return result
 
 
@@ -310,9 +275,9 @@ def _observation_meanings(
     `is_shared` says that `--map` has already given some `observation/<name>`, and `has_next` that
     it has given the next observations.
     """
-    observed = _best_guesses(guesses, ["observation", "view"])
-    following = {} if has_next else _best_guesses(guesses, ["next"])
-    previous = _best_guesses(guesses, ["previous"])
+    observed = _best_guesses(guesses, [Role.OBSERVATION, Role.VIEW])
+    following = {} if has_next else _best_guesses(guesses, [Role.NEXT])
+    previous = _best_guesses(guesses, [Role.PREVIOUS])
     # Beside `prev_action`, a `prev_obs` is history too.
     has_history = any(re.match(f"({_PREVIOUS.pattern})_?act", key.lower()) for key in keys)
     has_exact_name = any(guess.is_exact for guess in observed.values())
@@ -325,7 +290,7 @@ def _observation_meanings(
         return _meanings_from_next_pairs(keys)
 
     roles = {guess.role for guess in observed.values()}
-    is_single = len(observed) == 1 or (has_exact_name and roles == {"observation"})
+    is_single = len(observed) == 1 or (has_exact_name and roles == {Role.OBSERVATION})
     labels = {head: guess.qualifier or head for head, guess in observed.items()}
     label_counts = Counter(labels.values())
     fields = {}
@@ -334,7 +299,7 @@ def _observation_meanings(
             fields[head] = "observation"
         else:
             fields[head] = f"observation/{label if label_counts[label] == 1 else head}"
-    result = {head: Meaning("observation", field) for head, field in fields.items()}
+    result = {head: Meaning(Role.OBSERVATION, field) for head, field in fields.items()}
 
     for head, guess in following.items():
         partners = [other for other in observed if _base_name(other) == _base_name(head)]
@@ -342,7 +307,7 @@ def _observation_meanings(
             partners = list(observed)
         if partners or guess.is_exact:
             field = fields[partners[0]] if partners else f"observation/{_base_name(head)}"
-            result[head] = Meaning("next", field, is_sure=guess.is_exact)
+            result[head] = Meaning(Role.NEXT, field, is_sure=guess.is_exact)
     return result
 
 
@@ -367,6 +332,6 @@ def _meanings_from_next_pairs(keys: Collection[str]) -> dict[str, Meaning]:
     result: dict[str, Meaning] = {}
     for head, next_head in pairs.items():
         field = "observation" if len(pairs) == 1 else f"observation/{head}"
-        result[head] = Meaning("observation", field)
-        result[next_head] = Meaning("next", field)
+        result[head] = Meaning(Role.OBSERVATION, field)
+        result[next_head] = Meaning(Role.NEXT, field)
     return result

@@ -4,10 +4,8 @@
 no replays, together with `--map` options for the user to start from.
 """
 
-import functools
 import itertools
 import math
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -24,23 +22,26 @@ from replaytool.sources.decoders.rows import Rows
 from replaytool.sources.decoders.views import problem_of, size_of, whole
 from replaytool.sources.errors import MalformedError
 from replaytool.sources.files import File
-from replaytool.sources.plain import finding
-from replaytool.sources.plain.bundles import (
+from replaytool.sources.infer import detect
+from replaytool.sources.infer.bundles import (
     Bundle,
     Pictures,
     bundles,
     unlisted_bundles,
     zarr_bundles,
 )
-from replaytool.sources.plain.inferred import draft_recipe, recipe_for
-from replaytool.sources.plain.names import Meaning, is_exact_observation_or_action
-from replaytool.sources.plain.positions import is_position
-from replaytool.sources.plain.reader import Reader
-from replaytool.sources.recipe import Recipe, recipe_of
+from replaytool.sources.infer.choices import Inference
+from replaytool.sources.infer.names import is_exact_observation_or_action
+from replaytool.sources.infer.reader import FileReader
+from replaytool.sources.infer.resolve import resolve, with_open_essentials
+from replaytool.sources.infer.sampling import STREAMS_SAMPLED, Recipes
+from replaytool.sources.infer.tuples import is_position
+from replaytool.sources.recipe.options import recipe_of
+from replaytool.sources.recipe.roles import Meaning, Role
+from replaytool.sources.recipe.schema import Recipe
 from replaytool.wording import list_some
 
 _VALUES_SHOWN = 4
-_STREAMS_SAMPLED = 16
 # A row with more values than this is not read just to show a few of them.
 _MAX_ROW_VALUES = 1 << 24
 
@@ -104,12 +105,12 @@ class Outline:
 
 
 def outlines(
-    files: Sequence[File], options: Options, limit: int, files_per_recipe: int = 1
+    files: Sequence[File], options: Options, limit: int, recipes: Recipes | None = None
 ) -> list[Outline]:
     """Return outlines of up to `limit` files, largest first.
 
-    Of files whose names differ only by a number, just the first is described. Its recipe is
-    inferred from up to `files_per_recipe` of them, which are spread evenly.
+    Of files whose names differ only by a number, just the first is described. `recipes` are
+    those that were inferred for the source.
     """
     zarr_groups = list(zarr_bundles(files))
     in_zarr = {id(file) for group in zarr_groups for file in group.files}
@@ -120,39 +121,24 @@ def outlines(
         for container in CONTAINERS
         if container.name == options.format
     ]
-    families: dict[tuple[str, str], list[Bundle]] = defaultdict(list)
+    families: dict[tuple[str, str], Bundle] = {}
     for bundle in itertools.chain(zarr_groups, *listed):
-        families[bundle.family].append(bundle)
+        families.setdefault(bundle.family, bundle)
     images = Pictures(files)
-    result = []
-    for family in sorted(families.values(), key=lambda family: -family[0].file.size)[:limit]:
-        sample = family[:: math.ceil(len(family) / files_per_recipe)]
-        described = [_outline(bundle, images, options) for bundle in sample]
-        described[0].recipe = joint_recipe(described)
-        result.append(described[0])
-    return result
+    largest = sorted(families.values(), key=lambda bundle: -bundle.file.size)[:limit]
+    return [_outline(bundle, images, options, recipes) for bundle in largest]
 
 
-def joint_recipe(described: Sequence[Outline]) -> dict[str, Any] | None:
-    """Return the first recipe of a readable file, completed by those with the same fields."""
-    readable = [outline for outline in described if not outline.problem and not outline.flags]
-    recipes = [Recipe.from_json(each.recipe) for each in readable or described if each.recipe]
-    return _joined(recipes).to_json() if recipes else None
-
-
-def _joined(recipes: Sequence[Recipe]) -> Recipe:
-    similar = [recipe for recipe in recipes if recipe.fields == recipes[0].fields]
-    return functools.reduce(Recipe.completed_by, similar)
-
-
-def _outline(bundle: Bundle, images: Pictures, options: Options) -> Outline:
+def _outline(
+    bundle: Bundle, images: Pictures, options: Options, recipes: Recipes | None
+) -> Outline:
     """Describe one bundle as far as it can be read, and record any error as its `problem`."""
     outline = Outline(bundle.file.name if len(bundle.members) == 1 else bundle.stem)
     try:
         bundle = images.attach_series(bundle, is_alone=True)
-        bundle = finding.with_named_images(bundle, images, options)
+        bundle = detect.with_named_images(bundle, images, options)
         with bundle.open(options) as contents:
-            reader = Reader(contents, options, is_lenient=bundle.container is NPZ)
+            reader = FileReader(contents, options, bundle.container is NPZ, recipes)
             is_npz_replay = bundle.container is NPZ and any(
                 map(is_exact_observation_or_action, contents)
             )
@@ -164,14 +150,13 @@ def _outline(bundle: Bundle, images: Pictures, options: Options) -> Outline:
     return outline
 
 
-def _describe(reader: Reader, options: Options, outline: Outline, is_replay: bool) -> None:
+def _describe(reader: FileReader, options: Options, outline: Outline, is_replay: bool) -> None:
     """Fill in an outline, one stage at a time, so that an error leaves what was known before it.
 
     `is_replay` says that the file is converted even if it lacks observations or actions.
     """
-    given = recipe_of(options)
 
-    def show(arrays: Mapping[str, Rows], meanings: Mapping[str, Meaning], is_flat: bool) -> None:
+    def show(arrays: Mapping[str, Rows], meanings: Mapping[str, Meaning]) -> None:
         # Arrays come before settings, of which a file may have hundreds.
         by_kind = sorted(arrays.items(), key=lambda item: size_of(item[1]) <= 1)
         outline.arrays = [
@@ -179,29 +164,38 @@ def _describe(reader: Reader, options: Options, outline: Outline, is_replay: boo
             for key, rows in by_kind
         ]
         outline.flags = _suggest_flags(meanings) if arrays else []
-        outline.recipe = (given or draft_recipe(meanings, options, is_flat)).to_json()
 
-    show(reader.sample.arrays, {}, is_flat=True)
-    arrays, meanings = reader.labelled()
-    is_explicit = is_replay or bool(options.map or options.format or given)
-    if finding.holds_steps(arrays, meanings, is_explicit):
-        show(arrays, meanings, is_flat=False)
-        axis, _ = reader.time_axis()
-        draft = draft_recipe(meanings, options, is_flat=axis is None)
-        outline.recipe = (given or draft).to_json()
-        streams = list(itertools.islice(reader.streams(), _STREAMS_SAMPLED))
+    show(reader.sample.arrays, {})
+    outline.recipe = with_open_essentials(recipe_of(options)).to_json()
+    arrays, meanings = reader.choices.label(reader.sample)
+    is_explicit = is_replay or bool(options.map or options.format or options.recipe)
+    if detect.holds_steps(arrays, meanings, is_explicit):
+        show(arrays, meanings)
+        try:
+            streams = list(itertools.islice(reader.streams(), STREAMS_SAMPLED))
+        finally:
+            outline.recipe = with_open_essentials(_recipe_so_far(reader)).to_json()
         if not streams:
             return
         read_as = {key.strip(): str(use) for key, use in streams[0].reading.uses.items()}
-        recipe = given or _joined([recipe_for(stream, options) for stream in streams])
-        outline.recipe = recipe.to_json()
+        outline.recipe = _recipe_so_far(reader).to_json()
         outline.flags = []
     else:
         named = {key: meaning for key, meaning in meanings.items() if not is_position(key)}
-        show(arrays, named, is_flat=True)
-        read_as = {key: meaning.field or meaning.role for key, meaning in named.items()}
+        show(arrays, named)
+        if len(named) == len(meanings):
+            outline.recipe = with_open_essentials(_recipe_so_far(reader)).to_json()
+        read_as = {key: meaning.field or meaning.role.value for key, meaning in named.items()}
     for entry in outline.arrays:
         entry.meaning = read_as.get(entry.name, "")
+
+
+def _recipe_so_far(reader: FileReader) -> Recipe:
+    """Return the user's recipe, or else what this file has shown of one."""
+    choices = reader.choices
+    if isinstance(choices, Inference):
+        return resolve([choices.findings()], choices.recipe).recipe
+    return choices.recipe
 
 
 def _dtype_text(rows: Rows) -> str:
@@ -230,7 +224,7 @@ def _suggest_flags(meanings: Mapping[str, Meaning]) -> list[str]:
     """Return a `--map` argument, with a placeholder, for each essential field that is unknown."""
     roles = {meaning.role for meaning in meanings.values()}
     flags = []
-    for role in ("observation", "action"):
+    for role in (Role.OBSERVATION, Role.ACTION):
         if role not in roles:
-            flags += ["--map", f"{role}=NAME"]
+            flags += ["--map", f"{role.value}=NAME"]
     return flags

@@ -6,15 +6,16 @@ are in order. Most measurements look only at the first few thousand rows.
 """
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from replaytool.fields import Array
+from replaytool.sources.decoders.compare import unequal
 from replaytool.sources.decoders.rows import Rows, length_of
-from replaytool.sources.decoders.transitions import differs
 from replaytool.sources.decoders.views import is_numeric, picked, preview
+from replaytool.sources.recipe.reading import Reading
 
 # The number of pairs of rows from which features can be judged one by one.
 _ENOUGH_PAIRS = 200
@@ -33,11 +34,6 @@ def probe_field(observed: Mapping[str, Rows]) -> str | None:
         return observed[name].dtype.kind == "f", len(observed[name].shape) > 1
 
     return max(names, key=merit, default=None)
-
-
-def unequal(first: Array, second: Array) -> Array:
-    """Return a mask of the rows in which two arrays differ. NaN equals NaN."""
-    return differs({"": first}, {"": second})
 
 
 def continuity(pairs: Iterable[tuple[Rows, Rows]], axis: int = 0) -> float:
@@ -117,17 +113,6 @@ def returns_to_start(values: Array) -> bool:
     return int((is_start[1:] & ~is_start[:-1]).sum()) >= 2
 
 
-def is_blank(columns: Sequence[Rows], rows: slice) -> Array:
-    """Return a mask of those `rows` that look unwritten: zero, None or NaN in every column."""
-    filled = []
-    for column in columns:
-        block = np.asarray(column[rows])
-        unwritten = None if block.dtype == object else np.zeros((), block.dtype)
-        is_not_nan = block == block  # unlike `np.isnan`, this works for any dtype
-        filled.append(((block != unwritten) & is_not_nan).reshape(len(block), -1).any(1))
-    return ~np.asarray(np.any(filled, 0))
-
-
 class Trail(NamedTuple):
     """One observation field, for measuring how well each step leads to another.
 
@@ -150,6 +135,11 @@ class Trail(NamedTuple):
         if following.shape != observed.shape or not is_numeric(following):
             following = observed
         return cls(observed, following)
+
+    @classmethod
+    def of_reading(cls, reading: Reading) -> "Trail | None":
+        """Return the trail of a reading's observations, or None if none can be measured."""
+        return cls.of(reading.observed, reading.next_observations)
 
     def distance(self, row: int, next_row: int) -> float:
         """Return how far the observation of `next_row` is from where the step at `row` led."""

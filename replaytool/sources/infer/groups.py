@@ -13,13 +13,14 @@ In each of these examples, every part has arrays called `obs` and `action`.
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
 
 from replaytool.sources.decoders.rows import Rows, length_of
 from replaytool.sources.decoders.views import row_of, unusable
 from replaytool.sources.files import natural_key
-from replaytool.sources.plain import names
-from replaytool.sources.plain.positions import is_position
+from replaytool.sources.infer import names
+from replaytool.sources.infer.tuples import is_position
+from replaytool.sources.recipe.choices import Part
+from replaytool.sources.recipe.roles import STEP_ROLES, Role
 
 # A key with a number in it. `word` is what marks that as an episode's number, if anything does.
 _NUMBERED_KEY = re.compile(
@@ -32,13 +33,6 @@ _NUMBERED_KEY = re.compile(
 # The same for a key with a list item's number, which takes precedence over other numbers.
 _LIST_ITEM_KEY = re.compile(r"(?P<before>.*?)/?(?P<word>#)(?P<number>\d+)(?P<after>/.*)?")
 _LIST_ITEM = re.compile(r"(^|/)#\d+")
-
-
-class Part(NamedTuple):
-    """The arrays of one or more episodes. `label` is the name of their group, if they have one."""
-
-    label: str
-    arrays: dict[str, Rows]
 
 
 class Parts:
@@ -74,7 +68,7 @@ class Parts:
             splits = _splits(key)
             for prefix, rest in splits.items():
                 if self._is_step_data(rest):
-                    if names.role_of(rest) in ("action", None):
+                    if names.role_of(rest) in (Role.ACTION, None):
                         with_actions.add(prefix)
                     else:
                         with_other_data.add(prefix)
@@ -102,13 +96,22 @@ class Parts:
         items = (re.match(r"([^#]*)#\d+/", key) for key in arrays)
         return prefixes | {item[0] for item in items if item and item[1] in episode_lists}
 
+    def _is_in_steps(self, key: str) -> bool:
+        """Return whether a group's member is step data or a tuple's item, or a list item of one."""
+        name = _LIST_ITEM.sub("", key).strip("/") or "0"
+        return self._is_step_data(name) or is_position(name)
+
     def __iter__(self) -> Iterator[Part]:
         prefixes = sorted(self._groups, key=natural_key)
         for number, prefix in enumerate(prefixes):
             shared = _shared_arrays(self._outside, number, len(prefixes))
             label = _LIST_ITEM.sub("", prefix).strip("/") if len(prefixes) > 1 else ""
-            for arrays in _split_by_number(self._groups[prefix], self._is_step_data):
-                yield Part(label, shared | arrays)
+            group = self._groups[prefix]
+            is_list_item = any(
+                _LIST_ITEM.search(prefix + key) for key in group if self._is_in_steps(key)
+            )
+            for arrays in _split_by_number(group, self._is_step_data):
+                yield Part(label, shared | arrays, is_list_item)
         if not prefixes:
             yield Part("", {})
 
@@ -156,7 +159,7 @@ def _split_by_number(
             is_nested |= "/" in key
     groups = [by_number[number] for number in sorted(by_number)]
     # Actions that have no number must then be a stack, with one row for each episode.
-    actions = [rows for key, rows in unnumbered.items() if names.role_of(key) == "action"]
+    actions = [rows for key, rows in unnumbered.items() if names.role_of(key) == Role.ACTION]
     is_called_episode &= all(
         length_of(rows) == len(groups) and len(rows.shape) > 1 for rows in actions
     )
@@ -175,18 +178,19 @@ def _are_episodes(
 ) -> bool:
     """Return whether numbered arrays are episodes, and not a table's columns or a tuple's items."""
     by_role = [{names.role_of(key): rows for key, rows in group.items()} for group in groups]
-    by_role = [group for group in by_role if not group.keys().isdisjoint(names.STEP_ROLES)]
+    by_role = [group for group in by_role if not group.keys().isdisjoint(STEP_ROLES)]
     are_complete = all(
-        "action" in group and ("observation" in group or "view" in group) for group in by_role
+        Role.ACTION in group and (Role.OBSERVATION in group or Role.VIEW in group)
+        for group in by_role
     )
     unnumbered_roles = set(map(names.role_of, unnumbered))
-    if not by_role or not are_complete or "action" in unnumbered_roles:
+    if not by_role or not are_complete or Role.ACTION in unnumbered_roles:
         return False
-    if len({length_of(group["action"]) for group in by_role}) > 1:
+    if len({length_of(group[Role.ACTION]) for group in by_role}) > 1:
         return True
-    if is_nested or "reward" in unnumbered_roles:
+    if is_nested or Role.REWARD in unnumbered_roles:
         return False
-    return any(role == "reward" or len(rows.shape) > 1 for role, rows in by_role[0].items())
+    return any(role == Role.REWARD or len(rows.shape) > 1 for role, rows in by_role[0].items())
 
 
 def _collapse_ragged_lists(arrays: dict[str, Rows]) -> dict[str, Rows]:

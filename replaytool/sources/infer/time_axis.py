@@ -1,40 +1,33 @@
-"""Deciding which axis of a file's arrays is time.
+"""Guessing which axis of a file's arrays is time.
 
 Most files are flat: every array has one row for each step. Others have two leading axes, either
 `(time, environment, ...)` from a vector environment, or `(episode, time, ...)` from stacked
-episodes. `Axes` tells these three cases apart, unless `--time-axis` settles it. It then splits a
-file with two axes into lanes, where a lane is the flat arrays of one environment or episode.
+episodes. `Axes` tells these three cases apart, unless `--time-axis` settles it.
 """
 
 import math
-from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from replaytool.images import image_axes
 from replaytool.sources.base import Note
-from replaytool.sources.decoders.rows import Rows, length_of
-from replaytool.sources.decoders.views import (
-    View,
-    is_numeric,
-    preview,
-    problem_of,
-    row_of,
-    within_rows,
-)
+from replaytool.sources.decoders.rows import Rows
+from replaytool.sources.decoders.views import is_numeric, preview
 from replaytool.sources.errors import MalformedError
-from replaytool.sources.plain import evidence
-from replaytool.sources.plain.names import FLAGS, Meaning
+from replaytool.sources.infer import measures
+from replaytool.sources.infer.hypothesis import Basis, Hypothesis
+from replaytool.sources.recipe.lanes import LeadingAxes
+from replaytool.sources.recipe.roles import END_FLAGS, FLAGS, Role
 
 _CHOOSE_AXIS = (
     "Pass --time-axis 0 if the arrays are (time, environment, ...), or --time-axis 1 if they are "
     "(episode, time, ...)"
 )
-TIME_FIRST = ("--time-axis", "0")
 _ANY_AXIS = ("--time-axis", "AXIS")
 _MAX_PREVIEW_BYTES = 256 << 20
 _MAX_CHANNELS = 4
 # Few actions have this many elements, so an axis of this length is more likely to be time.
 _LONG_AXIS = 16
+_FLAT = Hypothesis("time_axis", "flat", Basis.DATA, "the arrays' shapes give one step to each row")
 
 
 class _Clue(NamedTuple):
@@ -44,42 +37,8 @@ class _Clue(NamedTuple):
     is_weak: bool = False
 
 
-class Axes:
-    """The first two axes of a file's observations, actions, rewards and flags."""
-
-    def __init__(self, arrays: Mapping[str, Rows], meanings: Mapping[str, Meaning]) -> None:
-        self._arrays = arrays
-        self._meanings = meanings
-        self._observations = self._with_role("observation")
-        self._actions = list(self._with_role("action").values())
-        # A step has just one reward and one of each flag, so these show the leading axes best.
-        self._scalars = [rows for rows in self._with_role("reward", *FLAGS).values() if rows.shape]
-        candidates = [*self._actions, *self._scalars, *self._observations.values()]
-        self._shape = next((rows.shape[:2] for rows in candidates if rows.shape), ())
-
-    def _with_role(self, *roles: str) -> dict[str, Rows]:
-        """Return the readable arrays that have one of these roles, by field name or else by key.
-
-        A name such as `mask`, which only may mean "not done", is not counted among the flags.
-        """
-        return {
-            meaning.field or key: self._arrays[key]
-            for key, meaning in self._meanings.items()
-            if meaning.role in roles
-            and not problem_of(self._arrays[key])
-            and (meaning.is_sure or meaning.role != "not done" or len(roles) == 1)
-        }
-
-    def _has_both_axes(self, rows: Rows) -> bool:
-        """Return whether an array starts with the two axes, allowing a final-observation row."""
-        extra = [size - usual for size, usual in zip(rows.shape, self._shape, strict=False)]
-        return extra in ([0, 0], [0, 1], [1, 0])
-
-    @property
-    def are_shared(self) -> bool:
-        """Whether the observations and actions all start with the same two axes."""
-        arrays = [*self._observations.values(), *self._actions]
-        return len(self._shape) == 2 and all(map(self._has_both_axes, arrays))
+class Axes(LeadingAxes):
+    """The leading axes of a file's arrays, with the tests for which of them is time."""
 
     @property
     def _scalars_have_two_axes(self) -> bool:
@@ -141,30 +100,22 @@ class Axes:
 
     @property
     def _has_one_reward_per_row(self) -> bool:
-        return any(rows.shape[1:] in ((), (1,)) for rows in self._with_role("reward").values())
+        return any(rows.shape[1:] in ((), (1,)) for rows in self._with_role(Role.REWARD).values())
 
     @property
     def _has_several_rewards_per_row(self) -> bool:
-        return bool(self._with_role("reward")) and not self._has_one_reward_per_row
-
-    @property
-    def _may_be_list_of_episodes(self) -> bool:
-        """Whether the observations were Python lists, with fewer items than each has rows."""
-        are_lists = all(
-            isinstance(rows, View) and rows.is_listed for rows in self._observations.values()
-        )
-        return are_lists and self._shape[1] > self._shape[0]
+        return bool(self._with_role(Role.REWARD)) and not self._has_one_reward_per_row
 
     def _find_clues(self) -> dict[int, _Clue]:
         """Return a clue for each axis that the data shows to be time. Stronger tests come first."""
         observations = self._observations
-        next_observations = self._with_role("next")
+        next_observations = self._with_role(Role.NEXT)
         pairs = [
             (rows, next_observations[name])
             for name, rows in observations.items()
             if name in next_observations and next_observations[name].shape == rows.shape
         ]
-        continuity = [evidence.continuity(pairs, axis) for axis in (0, 1)]
+        continuity = [measures.continuity(pairs, axis) for axis in (0, 1)]
         clues: dict[int, _Clue] = {}
         # Observations of shape (T, 5, 3) may also have actions of shape (T, 4) by chance.
         may_be_chance = self._second_axis_may_be_features and self._shape[1] < _LONG_AXIS
@@ -180,9 +131,9 @@ class Axes:
             return clues
         if self._shape[0] == 1 and not self._rows_are_images:
             return {1: _Clue("axis 0 has a length of one")}
-        if any(rows.shape == self._shape[:1] for rows in self._with_role("lengths").values()):
+        if any(rows.shape == self._shape[:1] for rows in self._with_role(Role.LENGTHS).values()):
             return {1: _Clue("the file gives an episode length for each row")}
-        for rows in self._with_role("done", "terminated", "truncated").values():
+        for rows in self._with_role(*END_FLAGS).values():
             if rows.shape[:2] == self._shape and is_numeric(rows):
                 flags = preview(rows)[0].reshape(-1, self._shape[1]) != 0
                 if flags[:, -1].sum() > max(1, len(flags) / 2) and not flags[:, 0].any():
@@ -197,46 +148,47 @@ class Axes:
 
     def _clue_from_drift(self) -> dict[int, _Clue]:
         """Return a weak clue if the observations change much more smoothly along one axis."""
-        name = evidence.probe_field(self._observations)
+        name = measures.probe_field(self._observations)
         if name is None:
             return {}
         rows = self._observations[name]
         if 3 * math.prod(rows.shape[1:]) > _MAX_PREVIEW_BYTES:  # a preview has at least three rows
             return {}
         values = preview(rows)[0]
-        drifts = [evidence.drift(values), evidence.drift(values.swapaxes(0, 1))]
+        drifts = [measures.drift(values), measures.drift(values.swapaxes(0, 1))]
         smooth = {axis: drift for axis, drift in enumerate(drifts) if drift < 0.8}
         if not smooth or (len(smooth) == 2 and max(smooth.values()) < 2 * min(smooth.values())):
             return {}
         smoothest = min(smooth, key=lambda axis: smooth[axis])
         return {smoothest: _Clue("the observations change gradually along it", is_weak=True)}
 
-    def time_axis(self, explicit: int | None, is_lenient: bool) -> tuple[int | None, list[Note]]:
-        """Return the time axis, or None for flat arrays, with notes that explain the choice.
-
-        `explicit` is the value of `--time-axis`. If nothing shows which axis is time, that is an
-        error, but with `is_lenient` the arrays count as flat unless the flags have two axes.
-        """
-        if explicit == 1 and not self.are_shared:
+    def explicit(self, axis: int) -> Hypothesis:
+        """Return what `--time-axis` means for these arrays. 0 may also mean that they are flat."""
+        if axis == 1 and not self.are_shared:
             cause = (
                 "--time-axis 1 needs arrays of shape (episode, time, ...), but the observations "
                 "and actions do not share their first two axes"
             )
-            raise MalformedError(cause, "Pass --time-axis 0 instead", TIME_FIRST)
-        if explicit == 0 and not self._has_environment_axis:
-            return None, []
-        if explicit is not None:
-            return explicit, []
-        if self._may_have_two_axes:
-            return self._guess_time_axis(is_lenient)
-        if not self._has_several_rewards_per_row:
-            return None, []
-        # `--time-axis 1` is worth suggesting only if the rewards share the two axes too.
-        if self.are_shared and all(map(self._has_both_axes, self._with_role("reward").values())):
-            return None, [_assumed_flat_note()]
-        return None, [_several_rewards_note()]
+            raise MalformedError(cause, "Pass --time-axis 0 instead", ("--time-axis", "0"))
+        value = "flat" if axis == 0 and not self._has_environment_axis else axis
+        return Hypothesis("time_axis", value, Basis.DATA, f"--time-axis {axis} was given")
 
-    def _guess_time_axis(self, is_lenient: bool) -> tuple[int | None, list[Note]]:
+    def guess(self, is_lenient: bool) -> Hypothesis:
+        """Return the time axis that the data shows, which is "flat", 0 or 1.
+
+        If nothing shows it, that is an error. But with `is_lenient` the arrays count as flat, with
+        a warning, unless the flags have two axes.
+        """
+        if self._may_have_two_axes:
+            return self._choose_between_axes(is_lenient)
+        if not self._has_several_rewards_per_row:
+            return _FLAT
+        # `--time-axis 1` is worth suggesting only if the rewards share the two axes too.
+        if self.are_shared and all(map(self._has_both_axes, self._with_role(Role.REWARD).values())):
+            return _doubtful("flat", _assumed_flat_note())
+        return _doubtful("flat", _several_rewards_note())
+
+    def _choose_between_axes(self, is_lenient: bool) -> Hypothesis:
         clues = self._find_clues()
         if len(clues) > 1:
             cause = (
@@ -245,26 +197,30 @@ class Axes:
             )
             raise MalformedError(cause, _CHOOSE_AXIS, _ANY_AXIS)
         if self._rows_are_images and 1 not in clues:
-            return None, []
+            return _FLAT
         if self._has_one_reward_per_row and (1 not in clues or self._shape[0] == 1):
-            return None, []
+            return _FLAT
         if not clues:
-            if self._may_be_list_of_episodes:
+            if self.first_is_a_list and self._shape[1] > self._shape[0]:
                 text = (
                     "Each item of the list of observations was read as an episode. If each is "
                     "one step of several environments, pass --time-axis 0"
                 )
-                return 1, [Note(text, warning=True, code="list-read-as-episodes")]
+                return _doubtful(1, Note(text, warning=True, code="list-read-as-episodes"))
             if self._flags_have_two_axes or not is_lenient:
                 cause = (
                     f"the arrays' shapes all start with {self._shape}, and nothing shows which "
                     "of those axes is time"
                 )
                 raise MalformedError(cause, _CHOOSE_AXIS, _ANY_AXIS)
-            return None, [_assumed_flat_note()]
+            return _doubtful("flat", _assumed_flat_note())
         if 0 in clues and not self._flags_have_two_axes:
             # With no flag for each of them, the columns may as well be agents of one environment.
-            return None, [_assumed_flat_note()] if self._has_several_rewards_per_row else []
+            return (
+                _doubtful("flat", _assumed_flat_note())
+                if self._has_several_rewards_per_row
+                else _FLAT
+            )
         [(axis, clue)] = clues.items()
         if self._has_one_reward_per_row and clue.is_weak:
             cause = (
@@ -277,22 +233,16 @@ class Axes:
             f"--time-axis {1 - axis}"
         )
         is_doubtful = clue.is_weak and not self._scalars_have_two_axes
-        return axis, [Note(text, warning=is_doubtful, code="time-axis")]
+        note = Note(text, warning=is_doubtful, code="time-axis")
+        if is_doubtful:
+            return _doubtful(axis, note)
+        return Hypothesis(
+            "time_axis", axis, Basis.DATA, f"axis {axis} is time, since {clue.reason}", note
+        )
 
-    def lanes(self, axis: int) -> Iterator[dict[str, Rows]]:
-        """Yield the arrays of each episode or environment, given that `axis` is time.
 
-        An array that has no axis of episodes or environments is included whole in every lane.
-        """
-        count = self._shape[1 - axis]
-        for number in range(count):
-            yield {key: self._lane(rows, axis, number, count) for key, rows in self._arrays.items()}
-
-    def _lane(self, rows: Rows, axis: int, number: int, count: int) -> Rows:
-        if axis == 1:
-            return row_of(rows, number) if length_of(rows) == count else rows
-        is_per_environment = rows.shape[1:2] == (count,) and rows.shape[0] >= self._shape[0]
-        return within_rows(rows, number) if is_per_environment else rows
+def _doubtful(axis: int | str, warning: Note) -> Hypothesis:
+    return Hypothesis("time_axis", axis, Basis.DOUBT, "the data does not prove an axis", warning)
 
 
 def _assumed_flat_note() -> Note:

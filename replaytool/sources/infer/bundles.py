@@ -2,7 +2,7 @@
 
 A bundle is usually a single file. It can also be a Zarr group, or several files that are each named
 after one array, such as `obs.npy` and `actions.npy`. Image files beside a bundle may join it as an
-array of frames. `finding` turns bundles into tasks, and `outline` describes them.
+array of frames. `detect` turns bundles into tasks, and `preview` describes them.
 """
 
 import itertools
@@ -21,15 +21,14 @@ from replaytool.sources.decoders.rows import Rows, length_of
 from replaytool.sources.decoders.views import side_by_side
 from replaytool.sources.errors import blaming
 from replaytool.sources.files import File, files_under, natural_key
-from replaytool.sources.plain import names
-from replaytool.sources.plain.labels import mapped_names
-from replaytool.sources.plain.reader import read_hints
-from replaytool.sources.recipe import mapping_of
+from replaytool.sources.infer import names
+from replaytool.sources.infer.reader import read_hints
+from replaytool.sources.recipe.fields import mapped_names
+from replaytool.sources.recipe.options import mapping_of
+from replaytool.sources.recipe.roles import Role
 
 _FRAME_NUMBER = re.compile(r"(frame|image|img|step)(_?(id|idx|index|no|num|number))?", re.I)
 _ZARR_METADATA_FILES = ("zarr.json", ".zgroup")
-# Stands in for the role of a name that `--map` mentions.
-_MAPPED = "mapped"
 
 
 @dataclass(frozen=True)
@@ -212,7 +211,8 @@ def _find_file_sets(
     are_npy = container is NPY
     if not _is_file_set(by_name, mapped, are_npy):
         return {}
-    return {"": {name: file for name, file in by_name.items() if are_npy or _role(name, mapped)}}
+    names_to_keep = [name for name in by_name if are_npy or name in mapped or _role(name)]
+    return {"": {name: by_name[name] for name in names_to_keep}}
 
 
 def _is_file_set(by_name: Mapping[str, File], mapped: set[str], are_npy: bool) -> bool:
@@ -220,17 +220,15 @@ def _is_file_set(by_name: Mapping[str, File], mapped: set[str], are_npy: bool) -
 
     An npy file of actions needs no file of observations, because those may be images.
     """
-    roles = {_role(name, mapped) for name in by_name}
-    if _MAPPED in roles:
+    if not mapped.isdisjoint(by_name):
         return True
+    roles = set(map(_role, by_name))
     actions_suffice = are_npy and (len(roles) > 1 or "action" in by_name or "actions" in by_name)
-    return "action" in roles and (actions_suffice or bool(roles & {"observation", "view"}))
+    return Role.ACTION in roles and (actions_suffice or bool(roles & {Role.OBSERVATION, Role.VIEW}))
 
 
-def _role(name: str, mapped: set[str]) -> str | None:
+def _role(name: str) -> Role | None:
     """Return the role that a file's name suggests, ignoring a number at either end."""
-    if name in mapped:
-        return _MAPPED
     unnumbered = re.sub(r"[-_ ]?\d+$|^\d+[-_ ]", "", name)
     return names.role_of(name) or names.role_of(unnumbered)
 

@@ -7,15 +7,14 @@ if its arrays look like observations with actions or rewards.
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
 from replaytool.errors import BadReplayError
 from replaytool.fields import is_under
-from replaytool.sources.base import Event, Found, Note, Options, Task, or_broken
+from replaytool.sources.base import Found, Note, Options, Task, or_broken
 from replaytool.sources.containers import CSV, JSON, NPZ, pictures
 from replaytool.sources.containers.quoting import map_option, quoted_list, shortened
 from replaytool.sources.decoders.npy import npz_keys
@@ -23,13 +22,14 @@ from replaytool.sources.decoders.rows import Rows, length_of
 from replaytool.sources.decoders.views import is_numeric, whole
 from replaytool.sources.errors import MalformedError
 from replaytool.sources.files import File
-from replaytool.sources.plain import names
-from replaytool.sources.plain.bundles import Bundle, Pictures
-from replaytool.sources.plain.labels import join_numbered_columns, mapped_names
-from replaytool.sources.plain.names import Meaning
-from replaytool.sources.plain.positions import is_position
-from replaytool.sources.plain.reader import Reader, read_hints
-from replaytool.sources.recipe import mapping_of
+from replaytool.sources.infer import names
+from replaytool.sources.infer.bundles import Bundle, Pictures
+from replaytool.sources.infer.reader import FileReader, read_hints
+from replaytool.sources.infer.sampling import BundleReader
+from replaytool.sources.infer.tuples import is_position
+from replaytool.sources.recipe.fields import join_columns, mapped_names
+from replaytool.sources.recipe.options import mapping_of
+from replaytool.sources.recipe.roles import FLAGS, STEP_ROLES, Meaning, Role, keys_with_role
 
 # The last word of a file name that suggests weights, settings or a log.
 _NON_REPLAY_WORD = re.compile(
@@ -37,14 +37,6 @@ _NON_REPLAY_WORD = re.compile(
     r"progress|monitor|q?table|qvalues"
 )
 _STATISTIC_KEY = re.compile(r".*/(mean|std|var|min|max|low|high|shape|q\d\d)")
-
-
-def read(bundle: Bundle, options: Options) -> Iterator[Event]:
-    """Yield the notes and episodes of one bundle. This is what its task runs."""
-    with bundle.open(options) as contents:
-        yield from contents.notes
-        reader = Reader(contents, options, is_lenient=bundle.container is NPZ)
-        yield from reader.events(bundle.stem)
 
 
 def holds_steps(
@@ -61,33 +53,33 @@ def holds_steps(
     }
     roles = set(role_by_key.values())
     if is_explicit:
-        return not roles.isdisjoint(("observation", "action"))
-    observation_keys = [key for key, role in role_by_key.items() if role == "observation"]
+        return not roles.isdisjoint((Role.OBSERVATION, Role.ACTION))
+    observation_keys = [key for key, role in role_by_key.items() if role == Role.OBSERVATION]
     if not observation_keys:
         return False
     # Any table of numbers has a first and a second column, so that alone shows nothing.
     are_unnamed_columns = all(
         is_position(key) and not arrays[key].shape[1:] for key in observation_keys
     )
-    if are_unnamed_columns and "next" not in roles:
+    if are_unnamed_columns and Role.NEXT not in roles:
         return False
     has_single_reward = any(
-        meaning.role == "reward" and not arrays[key].shape for key, meaning in meanings.items()
+        meaning.role == Role.REWARD and not arrays[key].shape for key, meaning in meanings.items()
     )
     if has_single_reward:
-        return "action" in roles and all(length_of(arrays[key]) > 2 for key in observation_keys)
-    has_endings = not roles.isdisjoint(("next", *names.FLAGS))
-    return "action" in roles or ("reward" in roles and has_endings)
+        return Role.ACTION in roles and all(length_of(arrays[key]) > 2 for key in observation_keys)
+    has_endings = not roles.isdisjoint((Role.NEXT, *FLAGS))
+    return Role.ACTION in roles or (Role.REWARD in roles and has_endings)
 
 
 def _is_replay(bundle: Bundle, options: Options) -> bool:
     with bundle.open(options, is_preview=True) as contents:
         is_partly_mapped = False
         try:
-            reader = Reader(contents, options)
+            reader = FileReader(contents, options)
             if options.recipe:
                 is_partly_mapped = _has_mapped_steps(reader.sample.arrays, options)
-            arrays, meanings = reader.labelled()
+            arrays, meanings = reader.choices.label(reader.sample)
         except MalformedError:
             # A file with only some of a recipe's arrays gets a task, which reports the others.
             return is_partly_mapped
@@ -101,8 +93,8 @@ def _is_replay(bundle: Bundle, options: Options) -> bool:
 
 def _has_mapped_steps(arrays: Mapping[str, Rows], options: Options) -> bool:
     """Return whether a file has any of the observations or actions that a recipe names."""
-    wanted = mapped_names(mapping_of(options), ["observation", "action"])
-    joined = join_numbered_columns(arrays, wanted)
+    wanted = mapped_names(mapping_of(options), [Role.OBSERVATION, Role.ACTION])
+    joined = join_columns(arrays, wanted)
     keys = [key for key, rows in joined.items() if rows.shape and not _STATISTIC_KEY.match(key)]
     return any(is_under(key, name) for key in keys for name in wanted)
 
@@ -112,17 +104,17 @@ def _is_lookalike(
 ) -> bool:
     """Return whether arrays that look like steps are more likely weights, settings or a log."""
     roles = {meaning.role for meaning in meanings.values()}
-    if "observation" not in roles or "next" in roles or not roles.isdisjoint(names.FLAGS):
+    if Role.OBSERVATION not in roles or Role.NEXT in roles or not roles.isdisjoint(FLAGS):
         return False
-    observations = [arrays[key] for key in names.keys_with_role(meanings, "observation")]
-    step_keys = names.keys_with_role(meanings, *names.STEP_ROLES)
-    for key in names.keys_with_role(meanings, "ids"):
+    observations = [arrays[key] for key in keys_with_role(meanings, Role.OBSERVATION)]
+    step_keys = keys_with_role(meanings, *STEP_ROLES)
+    for key in keys_with_role(meanings, Role.IDS):
         if is_numeric(arrays[key]) and arrays[key].shape == observations[0].shape[:1]:
             ids = whole(arrays[key])
             if 2 < len(ids) == len(np.unique(ids)):
                 return True  # a log has one row for each episode
     is_numbers = all(is_numeric(arrays[key]) for key in step_keys)
-    if {"action", "reward"} <= roles and is_numbers and all(map(names.is_exact, step_keys)):
+    if {Role.ACTION, Role.REWARD} <= roles and is_numbers and all(map(names.is_exact, step_keys)):
         return False  # the keys say more than the name of a file such as `expert_policy.pt`
     file_name = bundle.stem.rpartition("/")[2]
     words = [word for word in names.words_of(file_name) if not word.isdigit()]
@@ -177,7 +169,7 @@ def tasks_for_all(bundles: Iterable[Bundle], files: Sequence[File], options: Opt
     images = Pictures(files)
     for bundle in _attach_series(list(bundles), images):
         is_npz_with_observations = bundle.container is NPZ and any(
-            names.role_of(key) in ("observation", "view") for key in npz_keys(bundle.file)
+            names.role_of(key) in (Role.OBSERVATION, Role.VIEW) for key in npz_keys(bundle.file)
         )
         is_mapped = options.map or mapped_names(mapping_of(options)) & bundle.series.keys()
         if is_npz_with_observations and bundle.series and not is_mapped:
@@ -204,7 +196,7 @@ def _task_for(bundle: Bundle, images: Pictures, options: Options) -> Found:
 
     def make_task() -> Found:
         resolved = with_named_images(bundle, images, options)
-        read_bundle = partial(read, resolved, options)
+        read_bundle = BundleReader(resolved, options)
         yield Task(bundle.file.name, resolved.files, read_bundle, is_mapped=True)
 
     return or_broken(make_task(), bundle.files)
@@ -217,7 +209,7 @@ def with_named_images(bundle: Bundle, images: Pictures, options: Options) -> Bun
     """
     if not images.files:
         return bundle
-    kept_as_text = mapped_names(mapping_of(options), ["info"])
+    kept_as_text = mapped_names(mapping_of(options), [Role.INFO])
     with bundle.open(options, is_preview=True) as contents:
         keys = [
             key

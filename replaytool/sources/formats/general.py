@@ -1,15 +1,7 @@
 """The formats for users' own files, which follow no library's convention.
 
 There is one format for each file type in `sources.containers` (npz, HDF5, pickle, CSV and so on),
-and one for Zarr. They all work in the same two stages:
-
-1. `bundles` groups the files that belong together, and `finding` decides which of them hold
-   episodes, as opposed to weights, logs or settings.
-2. `reader` guesses what the arrays mean, from their names and their values, and cuts them into
-   episodes. Its docstring lists the modules that help it.
-
-`outline` describes a file for `replaytool inspect`, and `inferred` writes the guesses down as a
-recipe. Users correct a wrong guess with `--map`, or by editing that recipe.
+and one for Zarr. They all work in the same way, which `sources.infer` describes.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -22,8 +14,9 @@ from replaytool.sources.containers.base import Container
 from replaytool.sources.decoders.npy import is_npz, npz_keys, open_npz
 from replaytool.sources.decoders.zarr_rows import MISSING_CHUNKS
 from replaytool.sources.files import File
-from replaytool.sources.plain import finding, names, reader
-from replaytool.sources.plain.bundles import Bundle, bundles, unlisted_bundles, zarr_bundles
+from replaytool.sources.infer import detect, names
+from replaytool.sources.infer.bundles import Bundle, bundles, unlisted_bundles, zarr_bundles
+from replaytool.sources.recipe.options import FLAGS, OPTIONS
 
 Lister = Callable[[Sequence[File], Options], Iterator[Bundle]]
 
@@ -45,29 +38,29 @@ def _make_format(
         chosen = list(list_bundles(files, options))
         unlisted = list(unlisted_bundles(container, files)) if container else []
         if len(files) == 1:
-            return finding.tasks_for_all(chosen or unlisted, files, options)
+            return detect.tasks_for_all(chosen or unlisted, files, options)
         # Among other files, one with an unknown suffix is read only if it is seen to hold steps.
-        found = finding.tasks_for_replays(unlisted, files, options)
+        found = detect.tasks_for_replays(unlisted, files, options)
         tasks = [task for task in found if isinstance(task, Task)]
         valid = [task for task in tasks if not task.problem]
-        return iter(valid or tasks) if tasks else finding.tasks_for_all(chosen, files, options)
+        return iter(valid or tasks) if tasks else detect.tasks_for_all(chosen, files, options)
 
     def glean(files: Sequence[File], options: Options) -> Found:
-        return finding.tasks_for_replays(list_bundles(files, options), files, options)
+        return detect.tasks_for_replays(list_bundles(files, options), files, options)
 
     return Format(
         name,
         find,
         revision=2,
         options=switches,
-        flags=reader.FLAGS,
+        flags=FLAGS,
         optional=("info",),
         glean=glean,
     )
 
 
 def _container_format(container: Container) -> Format:
-    return _make_format(container.name, partial(bundles, container), reader.OPTIONS, container)
+    return _make_format(container.name, partial(bundles, container), OPTIONS, container)
 
 
 def _broken_npz_task(file: File) -> Task | None:
@@ -93,7 +86,7 @@ def _find_npz(files: Sequence[File], options: Options) -> Found:
             yield broken
         elif options.format or not keys or any(map(names.is_exact_observation_or_action, keys)):
             chosen.append(Bundle(file.stem, {"": file}, NPZ))
-    yield from finding.tasks_for_all(chosen, files, options)
+    yield from detect.tasks_for_all(chosen, files, options)
 
 
 def npz_dialect(
@@ -118,14 +111,12 @@ NPZ_FORMAT = Format(
     "npz",
     _find_npz,
     revision=3,
-    options=reader.OPTIONS,
-    flags=reader.FLAGS,
+    options=OPTIONS,
+    flags=FLAGS,
     optional=("info",),
     glean=_container_format(NPZ).glean,
 )
 FORMATS = (
     *(_container_format(container) for container in CONTAINERS if container is not NPZ),
-    _make_format(
-        "zarr", lambda files, options: zarr_bundles(files), reader.OPTIONS | MISSING_CHUNKS
-    ),
+    _make_format("zarr", lambda files, options: zarr_bundles(files), OPTIONS | MISSING_CHUNKS),
 )

@@ -1,15 +1,11 @@
-"""Finding which rows of a preallocated buffer hold steps, and putting them in time order.
+"""Applying a recipe's rules for which rows of a preallocated buffer hold steps.
 
 Replay buffers are usually allocated at full size, and saved as they are. One that is not yet full
 ends in unused rows. A full ring buffer has wrapped around, so its oldest step is at the write
-position and not at row 0. Stacked episodes of different lengths are padded in a similar way.
-
-`infer_rules` finds values such as `pos`, `size` and `full`, and checks them against the data.
-`in_time_order` applies those rules, or a recipe's. Where none applies, a tail of blank rows is
-taken for padding.
+position and not at row 0. Stacked episodes of different lengths are padded in a similar way. Where
+no other rule applies, the rule for padding drops a tail of blank rows.
 """
 
-import re
 from collections.abc import Mapping
 
 import numpy as np
@@ -17,6 +13,7 @@ import numpy as np
 from replaytool.fields import Array
 from replaytool.sources.base import Note
 from replaytool.sources.containers.quoting import quoted, quoted_list
+from replaytool.sources.decoders.compare import is_blank, unequal
 from replaytool.sources.decoders.rows import Rows, blocks, length_of
 from replaytool.sources.decoders.views import (
     first_rows,
@@ -27,16 +24,14 @@ from replaytool.sources.decoders.views import (
     whole,
 )
 from replaytool.sources.errors import MalformedError, set_aside
-from replaytool.sources.plain import evidence
-from replaytool.sources.plain.names import STEP_ROLES, Meaning, keys_with_role
-from replaytool.sources.recipe import RowRules
+from replaytool.sources.recipe.roles import END_FLAGS, STEP_ROLES, Meaning, Role, keys_with_role
+from replaytool.sources.recipe.schema import RowRules
 
-_MASK = re.compile(r"(attention_|valid_|loss_)?masks?|(is_)?valids?|filled", re.IGNORECASE)
 _KEEP_ROW = "If it is a real step, pass --option filler=keep"
 _KEEP_ROWS = "If they are real steps, pass --option filler=keep"
 
 
-class _Buffer:
+class Buffer:
     """Flat arrays that may have unused rows. `capacity` is the length of the shortest step data."""
 
     def __init__(
@@ -48,32 +43,23 @@ class _Buffer:
         self.step_data = [rows for rows in self.with_role(*STEP_ROLES).values() if rows.shape]
         self.capacity = min(map(length_of, self.step_data), default=0)
 
-    def with_role(self, *roles: str) -> dict[str, Rows]:
+    def with_role(self, *roles: Role) -> dict[str, Rows]:
         """Return the readable arrays that have one of these roles, by key."""
         keys = keys_with_role(self._meanings, *roles)
         return {key: self.arrays[key] for key in keys if not problem_of(self.arrays[key])}
 
-    def integers(self, role: str) -> dict[str, int]:
-        """Return the values of this role that are single non-negative integers, by key."""
-        if self.capacity <= 1:
-            return {}  # a single value may then be a column with one step
-        values = {
-            key: whole(rows).item()
-            for key, rows in self.with_role(role).items()
-            if size_of(rows) == 1 and is_numeric(rows)
-        }
-        return {key: int(value) for key, value in values.items() if value >= 0 and value % 1 == 0}
-
     def is_unused_from(self, row: int) -> bool:
         """Return whether this row and the next two are blank, apart from a final observation."""
         non_observations = [
-            rows for rows in self.with_role("action", "reward", "next").values() if rows.shape
+            rows
+            for rows in self.with_role(Role.ACTION, Role.REWARD, Role.NEXT).values()
+            if rows.shape
         ]
         this_row = slice(row, row + 1)
         later_rows = slice(row + 1, min(row + 3, self.capacity))
         has_no_step = (
             not non_observations
-            or evidence.is_blank(non_observations, this_row).all()
+            or is_blank(non_observations, this_row).all()
             or self.blank(this_row).all()
         )
         is_last_row = later_rows.start == later_rows.stop
@@ -81,15 +67,15 @@ class _Buffer:
 
     def blank(self, rows: slice) -> Array:
         """Return a mask of those `rows` that hold nothing, or that are padding made of NaN."""
-        is_blank = evidence.is_blank(self.step_data, rows)
-        observations = list(self.with_role("observation").values())
+        are_blank = is_blank(self.step_data, rows)
+        observations = list(self.with_role(Role.OBSERVATION).values())
         if len(observations) == 1:
             [observed] = observations
             if observed.dtype.kind == "f" and observed.shape[1:]:
-                is_nan = np.isnan(observed[rows]).reshape(len(is_blank), -1).all(1)
+                is_nan = np.isnan(observed[rows]).reshape(len(are_blank), -1).all(1)
                 if is_nan.any():
-                    is_blank |= is_nan & self._has_filler(rows)
-        return is_blank
+                    are_blank |= is_nan & self._has_filler(rows)
+        return are_blank
 
     def _has_filler(self, rows: slice) -> Array:
         """Return a mask of those `rows` that have the last row's action, and no reward.
@@ -97,41 +83,22 @@ class _Buffer:
         A sensor that fails gives NaN too, but the actions and rewards then go on.
         """
         is_filler = np.ones(rows.stop - rows.start, bool)
-        for column in self.with_role("action", "reward").values():
+        for column in self.with_role(Role.ACTION, Role.REWARD).values():
             if column.shape:
                 block = np.asarray(column[rows])
                 last = np.broadcast_to(column[self.capacity - 1 : self.capacity], block.shape)
-                is_filler &= ~evidence.unequal(block, last)
-        rewards = [column for column in self.with_role("reward").values() if column.shape]
+                is_filler &= ~unequal(block, last)
+        rewards = [column for column in self.with_role(Role.REWARD).values() if column.shape]
         if rewards and not self._is_padded:
-            is_filler &= evidence.is_blank(rewards, rows)
+            is_filler &= is_blank(rewards, rows)
         return is_filler
-
-    def has_wrapped(self, oldest: int) -> bool | None:
-        """Return whether the steps start at row `oldest` and wrap around, or None if unclear.
-
-        If they do, the last row leads on to row 0, and there is a jump just before `oldest`.
-        """
-
-        def by_field(role: str) -> dict[str, Rows]:
-            return {self._meanings[key].field: rows for key, rows in self.with_role(role).items()}
-
-        trail = evidence.Trail.of(by_field("observation"), by_field("next"))
-        if trail is None:
-            return None
-        jump_at_end = trail.distance(self.capacity - 1, 0)
-        jump_at_oldest = trail.distance(oldest - 1, oldest)
-        has_next_observations = trail.following is not trail.observed
-        if has_next_observations and (jump_at_end == 0) != (jump_at_oldest == 0):
-            return jump_at_end == 0
-        return True if 3 * jump_at_end < jump_at_oldest else None
 
     def first_steps(self, count: int) -> dict[str, Rows]:
         """Return the arrays cut to `count` steps, and a final observation if one was written."""
-        observations = [rows for rows in self.with_role("observation").values() if rows.shape]
+        observations = [rows for rows in self.with_role(Role.OBSERVATION).values() if rows.shape]
         # A single number or a vector of integers may really be zero.
         floats = [rows for rows in observations if rows.dtype.kind == "f" and rows.shape[1:] > (1,)]
-        lacks_final = bool(floats) and evidence.is_blank(observations, slice(count, count + 1))[0]
+        lacks_final = bool(floats) and is_blank(observations, slice(count, count + 1))[0]
         result = dict(self.arrays)
         for key, rows in self.arrays.items():
             extra_rows = length_of(rows) - self.capacity
@@ -140,7 +107,7 @@ class _Buffer:
         return result
 
 
-def _mask_lengths(rows: Rows) -> Array | None:
+def mask_lengths(rows: Rows) -> Array | None:
     """Return the number of ones in each row of a mask, or None unless only zeros follow them."""
     if not is_numeric(rows) or len(rows.shape) != 2:
         return None
@@ -150,21 +117,9 @@ def _mask_lengths(rows: Rows) -> Array | None:
     return lengths if (mask == expected).all() else None
 
 
-def infer_mask(arrays: Mapping[str, Rows], meanings: Mapping[str, Meaning]) -> str:
-    """Return the key of the mask that marks the real steps of stacked episodes, or ""."""
-    for key, rows in arrays.items():
-        has_other_meaning = key in meanings and meanings[key].is_sure
-        if _MASK.fullmatch(key) and not has_other_meaning:
-            lengths = _mask_lengths(rows)
-            # With no more than one zero in each row, it may as well be `1 - done`.
-            if lengths is not None and lengths.min() < rows.shape[1] - 1:
-                return key
-    return ""
-
-
 def mask_to_lengths(arrays: Mapping[str, Rows], key: str) -> dict[str, Rows]:
     """Return the arrays of stacked episodes, with their mask replaced by their lengths."""
-    lengths = _mask_lengths(named_by_rule(arrays, key))
+    lengths = mask_lengths(named_by_rule(arrays, key))
     if lengths is None:
         raise MalformedError(
             f"{quoted(key)} is the recipe's mask, but its rows are not ones followed by zeros",
@@ -183,66 +138,11 @@ def named_by_rule(arrays: Mapping[str, Rows], key: str) -> Rows:
     return arrays[key]
 
 
-def infer_rules(
-    arrays: Mapping[str, Rows], meanings: Mapping[str, Meaning], is_padded: bool, drops_filler: bool
-) -> tuple[RowRules, list[Note]]:
-    """Return the rules for the rows in use that the data confirms, and a warning if in doubt.
-
-    `is_padded` says that the arrays are one episode from a stack of them. Without `drops_filler`,
-    a stored size counts only if the rows that it excludes are also blank.
-    """
-    buffer = _Buffer(arrays, meanings, is_padded)
-    capacity = buffer.capacity
-    positions = buffer.integers("position")
-    sizes = buffer.integers("size")
-    full_flags = buffer.integers("full")
-    lengths = buffer.integers("lengths") if is_padded else {}
-    rules = RowRules(padding="drop" if drops_filler else "keep")
-
-    def key_of(values: Mapping[str, int], wanted: int) -> str:
-        return next((key for key, value in values.items() if value == wanted), "")
-
-    # A buffer that is not full says how many rows are in use. Names such as `size` and `index` are
-    # common, so blank rows or a second value must confirm it.
-    for key, count in (lengths | sizes | positions).items():
-        if count >= capacity or key_of(full_flags, 1):
-            continue
-        is_confirmed = (
-            key in lengths
-            or key_of(full_flags, 0)
-            or (count in sizes.values() and count in positions.values())
-        )
-        if buffer.is_unused_from(count) or (is_confirmed and drops_filler):
-            if key in positions:
-                return rules._replace(position=key, full=key_of(full_flags, 0)), []
-            return rules._replace(used=key, position=key_of(positions, count)), []
-
-    rules = rules._replace(used=key_of(lengths | sizes, capacity), full=key_of(full_flags, 1))
-    is_full = bool(rules.full) or capacity in sizes.values()
-    for key, position in positions.items():
-        oldest = position % capacity
-        if not oldest:
-            rules = rules._replace(position=key) if is_full else rules
-            continue
-        has_wrapped = buffer.has_wrapped(oldest)
-        if has_wrapped or (is_full and has_wrapped is None):
-            return rules._replace(position=key), []
-        if has_wrapped is None:
-            text = (
-                f"The rows were kept in their saved order, although {quoted(key)} may be the write "
-                "position of a full ring buffer. If it is, save a recipe with `replaytool inspect "
-                "--save-recipe`, and name it there as rows.position"
-            )
-            warning = Note(text, warning=True, code="possible-ring-buffer")
-            return rules._replace(padding="keep"), [warning]
-    return rules, []
-
-
 def in_time_order(
     arrays: Mapping[str, Rows], meanings: Mapping[str, Meaning], rules: RowRules, is_padded: bool
 ) -> tuple[Mapping[str, Rows], list[Note]]:
     """Return the rows that are in use, oldest first, with notes on what was dropped or moved."""
-    buffer = _Buffer(arrays, meanings, is_padded)
+    buffer = Buffer(arrays, meanings, is_padded)
     capacity = buffer.capacity
     if not capacity:
         return arrays, []
@@ -304,7 +204,7 @@ def _unused_rows_note(key: str, count: int, is_sure: bool) -> Note:
     return Note.counted("unused-rows", count, singular, plural, warning=not is_sure)
 
 
-def _unroll(buffer: _Buffer, position_key: str, oldest: int) -> tuple[dict[str, Rows], list[Note]]:
+def _unroll(buffer: Buffer, position_key: str, oldest: int) -> tuple[dict[str, Rows], list[Note]]:
     """Return the arrays of a full ring buffer, rotated so that row `oldest` comes first."""
     if any(length_of(rows) != buffer.capacity for rows in buffer.step_data):
         cause = (
@@ -330,7 +230,7 @@ def _unroll(buffer: _Buffer, position_key: str, oldest: int) -> tuple[dict[str, 
     return rotated, [note]
 
 
-def _count_rows_before_padding(buffer: _Buffer, is_padded: bool) -> int:
+def _count_rows_before_padding(buffer: Buffer, is_padded: bool) -> int:
     """Return how many rows come before the padding, or the capacity if there seems to be none.
 
     Padding is a tail of blank rows. In a stacked episode, it may be a done flag that stays set.
@@ -338,18 +238,16 @@ def _count_rows_before_padding(buffer: _Buffer, is_padded: bool) -> int:
     capacity = buffer.capacity
     flag_columns = [
         whole(rows).reshape(-1) != 0
-        for rows in buffer.with_role("done", "terminated", "truncated").values()
+        for rows in buffer.with_role(*END_FLAGS).values()
         if is_numeric(rows) and size_of(rows) == length_of(rows) == capacity
     ]
     done = np.logical_or.reduce([np.zeros(capacity, bool), *flag_columns])
-    observations = [rows for rows in buffer.with_role("observation").values() if rows.shape]
+    observations = [rows for rows in buffer.with_role(Role.OBSERVATION).values() if rows.shape]
     if is_padded and done.any():
         end = int(done.argmax())
         later_rows = slice(end + 2, capacity)  # the row between may hold a final observation
         is_blank_later = (
-            bool(observations)
-            and end + 2 < capacity
-            and evidence.is_blank(observations, later_rows).all()
+            bool(observations) and end + 2 < capacity and is_blank(observations, later_rows).all()
         )
         if is_blank_later or done[end:].all():
             return end + 1

@@ -16,24 +16,30 @@ from enum import Enum, auto
 import numpy as np
 
 from replaytool.fields import Array
+from replaytool.sources.decoders.compare import unequal
 from replaytool.sources.decoders.rows import Rows, length_of
 from replaytool.sources.decoders.views import gaps_of, is_numeric, preview, problem_of
 from replaytool.sources.errors import MalformedError
-from replaytool.sources.plain.evidence import Trail, continuity, drift, unequal
-from replaytool.sources.plain.names import FLAGS, STEP_ROLES, Meaning
+from replaytool.sources.infer.measures import Trail, continuity, drift
+from replaytool.sources.recipe.roles import FLAGS, STEP_ROLES, Meaning, Role
 
 # The orders that people use, commonest first. Each letter stands for a role.
 _ORDERS = (
     *("sarnd", "sanrd", "snard", "sardn", "sadnr", "sandr"),
     *("sarn", "sanr", "snar", "sand", "sard", "san", "sna", "sar", "sad", "sa"),
 )
-_ROLE_OF_LETTER = {"s": "observation", "a": "action", "r": "reward", "n": "next", "d": "done"}
+_ROLE_OF_LETTER = {
+    "s": Role.OBSERVATION,
+    "a": Role.ACTION,
+    "r": Role.REWARD,
+    "n": Role.NEXT,
+    "d": Role.DONE,
+}
 # If this fraction of the steps are breaks, the steps are shuffled and the breaks mean nothing.
 _SHUFFLED_FRACTION = 0.9
 # If this fraction of an item's rows equal the following state, it is shown to be the next state.
 _PROVEN_CONTINUITY = 0.5
 _SMOOTH_DRIFT = 0.6
-_DONE_OR_INVERSE = "done or not done"
 
 
 class _FlagKind(Enum):
@@ -195,7 +201,7 @@ def observations_only(arrays: Mapping[str, Rows]) -> dict[str, Meaning]:
     next_position = _find_next_state(items)
     if next_position is None or (items.continuity(next_position) or 0) < _PROVEN_CONTINUITY:
         return {}
-    return _to_meanings(items, {0: "observation", next_position: "next"})
+    return _to_meanings(items, {0: Role.OBSERVATION, next_position: Role.NEXT})
 
 
 def by_position(arrays: Mapping[str, Rows]) -> dict[str, Meaning]:
@@ -224,20 +230,36 @@ def by_position(arrays: Mapping[str, Rows]) -> dict[str, Meaning]:
             continue
         roles = _roles_for_order(items, order, flag_kinds)
         if roles and _is_plausible(items, order, roles):
-            if roles.get(order.find("d")) == _DONE_OR_INVERSE:
+            if _may_be_inverted(items, order, roles, flag_kinds):
                 raise _done_or_inverse_error(order)
             meanings = _to_meanings(items, roles)
             # The members of any other dict, such as Gymnasium's `info`, go under `info`.
             for position, item in items.members.items():
                 for subpath in item:
                     if subpath and position not in roles:
-                        meanings[f"{position}{subpath}"] = Meaning("info", f"info{subpath}")
+                        meanings[f"{position}{subpath}"] = Meaning(Role.INFO, f"info{subpath}")
             return meanings
     raise MalformedError(
         f"the steps are tuples of {count} items, and they match none of the usual orders, such as "
         "(observation, action, reward, next observation, done)",
         "Give the position of each item, as in --map observation=0 --map action=1 --map reward=2",
     )
+
+
+def is_mostly_true(flags: Array) -> bool:
+    """Return whether there are several flags, and more than half of them are set."""
+    return len(flags) > 2 and bool(flags.mean() > 0.5)
+
+
+def _may_be_inverted(
+    items: _Items, order: str, roles: Mapping[int, Role], flag_kinds: Mapping[int, _FlagKind]
+) -> bool:
+    """Return whether the done flags are numbers that are mostly 1, for no reason that shows."""
+    done = order.find("d")
+    if flag_kinds.get(done) is not _FlagKind.POSSIBLE or roles[done] is Role.NOT_DONE:
+        return False
+    flags = items.flags(done)
+    return flags is not None and items.members[done][""].dtype != bool and is_mostly_true(flags)
 
 
 def _done_or_inverse_error(order: str) -> MalformedError:
@@ -257,7 +279,7 @@ def _position_in(order: str, letter: str) -> int | None:
 
 def _roles_for_order(
     items: _Items, order: str, flag_kinds: Mapping[int, _FlagKind]
-) -> dict[int, str] | None:
+) -> dict[int, Role] | None:
     """Return the role at each position, or None unless the order has its flag where the data does.
 
     A second flag just after the order's items makes the two Gymnasium's terminated and truncated.
@@ -269,17 +291,15 @@ def _roles_for_order(
         flags = None if kind is _FlagKind.NOT_A_FLAG else items.flags(done)
         if flags is None:
             return None
-        is_mostly_set = kind is _FlagKind.POSSIBLE and len(flags) > 2 and flags.mean() > 0.5
+        is_mostly_set = kind is _FlagKind.POSSIBLE and is_mostly_true(flags)
         if is_mostly_set and not order.endswith("d"):
             return None  # it is more likely a reward of 1
         extra = len(order)
         extra_may_be_flag = flag_kinds.get(extra) in (_FlagKind.POSSIBLE, _FlagKind.DONE)
         if kind is _FlagKind.NOT_DONE or (is_mostly_set and items.continues_at(flags, order)):
-            roles[done] = "not done"  # some people store `1 - done`
-        elif is_mostly_set and items.members[done][""].dtype != bool:
-            roles[done] = _DONE_OR_INVERSE
+            roles[done] = Role.NOT_DONE  # some people store `1 - done`
         elif extra_may_be_flag and _is_similar_flag(items, extra, done):
-            roles |= {done: "terminated", extra: "truncated"}
+            roles |= {done: Role.TERMINATED, extra: Role.TRUNCATED}
     roles_of_proven_flags = [
         roles.get(position)
         for position, kind in flag_kinds.items()
@@ -288,7 +308,7 @@ def _roles_for_order(
     if any(role in FLAGS for role in roles_of_proven_flags):
         return roles
     # A reward that comes only at the goal looks like a done flag too.
-    if all(role == "reward" and done is None for role in roles_of_proven_flags):
+    if all(role == Role.REWARD and done is None for role in roles_of_proven_flags):
         return roles
     return None
 
@@ -299,7 +319,7 @@ def _is_similar_flag(items: _Items, position: int, done_position: int) -> bool:
     return rows.dtype == done.dtype or (rows.dtype == bool and gaps_of(rows) is None)
 
 
-def _is_plausible(items: _Items, order: str, roles: Mapping[int, str]) -> bool:
+def _is_plausible(items: _Items, order: str, roles: Mapping[int, Role]) -> bool:
     """Return False if an order that matches the data is still too doubtful to use."""
     has_unexplained_array = any(
         "" in item for position, item in items.members.items() if position not in roles
@@ -315,14 +335,14 @@ def _is_plausible(items: _Items, order: str, roles: Mapping[int, str]) -> bool:
     return not action_is_float or rewards.dtype.kind == "f"
 
 
-def _to_meanings(items: _Items, roles: Mapping[int, str]) -> dict[str, Meaning]:
+def _to_meanings(items: _Items, roles: Mapping[int, Role]) -> dict[str, Meaning]:
     """Return a meaning for each array of the items that have a role."""
     meanings: dict[str, Meaning] = {}
     for position, role in roles.items():
-        if role == "next":
+        if role == Role.NEXT:
             meaning = Meaning(role, "observation")
         else:
-            meaning = Meaning(role, role if role in STEP_ROLES else "")
+            meaning = Meaning(role, role.value if role in STEP_ROLES else "")
         for subpath in items.members[position]:
             meanings[f"{position}{subpath}"] = meaning.with_subpath(subpath)
     return meanings

@@ -1,0 +1,120 @@
+"""Warnings about what a file seems to lack, once it has been read. They change nothing."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from replaytool.fields import is_under
+from replaytool.sources.base import Note
+from replaytool.sources.containers.quoting import quoted
+from replaytool.sources.decoders.rows import length_of
+from replaytool.sources.decoders.views import preview
+from replaytool.sources.infer import measures, names
+from replaytool.sources.recipe.reading import Reading
+from replaytool.sources.recipe.roles import Role
+
+_FEW_ROWS = 32
+
+
+def missing_boundaries(reading: Reading, is_one_of_several_environments: bool) -> Iterator[Note]:
+    """Yield a note if nothing in a file marks episodes, because it may still hold several.
+
+    The note is a warning if the observations jump as they would at a reset.
+    """
+    has_final_row = any(length_of(rows) > reading.length for rows in reading.observed.values())
+    if reading.flags or reading.next_observations or has_final_row:
+        return
+    if _may_be_a_single_step(reading):
+        advice = "If each file is really one step, stack the steps of each episode into one file"
+        yield Note.counted(
+            "possible-single-step-files",
+            1,
+            f"file was read as a few steps with one number as each observation. {advice}",
+            f"files were read as a few steps with one number as each observation. {advice}",
+            warning=True,
+        )
+    name = measures.probe_field(reading.observed)
+    observations = np.zeros(0) if name is None else preview(reading.columns[name])[0]
+    doubt = ""
+    if flags := _possible_end_flags(reading):
+        doubt = f", although {quoted(flags)} looks like flags that end episodes"
+    elif measures.has_jumps(observations):
+        doubt = ", although the observations jump as they would at a reset"
+    elif measures.returns_to_start(observations):
+        doubt = ", although the first observation comes back as it would at a reset"
+    outcome = f"read as one episode{doubt}"
+    advice = "pass --map done=NAME, --map episode=NAME or --max-episode-steps N"
+    one, several = "it", "each"
+    if is_one_of_several_environments:
+        one, several = "each of its environments", "each of their environments"
+    yield Note.counted(
+        "no-boundaries",
+        1,
+        f"file has no episode boundaries, so {one} was {outcome}. To split it, {advice}",
+        f"files have no episode boundaries, so {several} was {outcome}. To split them, {advice}",
+        warning=bool(doubt),
+    )
+
+
+def _possible_end_flags(reading: Reading) -> str | None:
+    """Return the key of a bool array that is set on the last row, and on a few separate others."""
+    for key, use in reading.uses.items():
+        rows = reading.columns.get(use.target)
+        if rows is not None and rows.dtype == bool and rows.shape == (reading.length,):
+            flags = rows[:]
+            if flags[-1] and flags[:-1].any() and not (flags[1:] & flags[:-1]).any():
+                return key
+    return None
+
+
+def _may_be_a_single_step(reading: Reading) -> bool:
+    """Return whether the reading may really be one observation vector and one action vector."""
+    floats = [rows for rows in reading.columns.values() if rows.dtype.kind == "f"]
+    return (
+        reading.length <= _FEW_ROWS
+        and len(floats) == 2
+        and all(len(rows.shape) == 1 for rows in floats)
+        and "reward" not in reading.columns
+    )
+
+
+def missing_fields(reading: Reading) -> Iterator[Note]:
+    """Yield a warning if the reading has no observations, and another if it has no actions."""
+    for group, code in (("observation", "no-observations"), ("action", "no-actions")):
+        if not any(is_under(name, group) for name in reading.columns):
+            rest = f"no recognised {group}s. If an array holds them, pass --map {group}=NAME"
+            yield Note.counted(code, 1, f"file has {rest}", f"files have {rest}", warning=True)
+
+
+def unused_next_observations(reading: Reading) -> Iterator[Note]:
+    """Yield a warning if an array that is named like next observations became an ordinary field."""
+    if reading.next_observations:
+        return
+    for key, use in reading.uses.items():
+        if is_under(use.target, "info") and names.role_of(key) is Role.NEXT:
+            text = (
+                f"{quoted(key)} does not match the observations, so it was stored as an ordinary "
+                "field and gives no final observations. If it or a slice of it is the next "
+                "observation, pass --map next_observation=NAME"
+            )
+            yield Note(text, warning=True, code="unused-next-observation")
+            return
+
+
+def shuffled_steps(reading: Reading, num_episodes: int, num_boundaries: int) -> Iterator[Note]:
+    """Yield a warning if most steps ended an episode although no boundary was marked there."""
+    if num_episodes > 8 and 2 * (num_episodes - num_boundaries) > reading.length:
+        rest = (
+            "from files in which most steps do not continue the step before, as in a shuffled "
+            "buffer, so most are one step long. They can be used as transitions. For longer "
+            "sequences, convert data that is in time order. If the steps are in order, but "
+            "something else changes the state between them, such as an opponent, pass "
+            "--option breaks=ignore"
+        )
+        yield Note.counted(
+            "shuffled-steps",
+            num_episodes,
+            f"episode comes {rest}",
+            f"episodes come {rest}",
+            warning=True,
+        )
