@@ -103,6 +103,15 @@ def final_rows(names, episodes):
     return {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
 
 
+def with_reset_rows(episodes):
+    """Return the arrays that a vector environment with next-step autoreset would give."""
+    rows = tuples(episodes[0])
+    for episode in episodes[1:]:
+        rows += [(rows[-1][3], np.zeros(2), 0.0, episode[0][0], False), *tuples(episode)]
+    arrays = named(SPELLINGS[0], map(np.array, zip(*rows, strict=True)))
+    return {key: rows for key, rows in arrays.items() if key != "next_obs"}
+
+
 def preallocated(names, episodes):
     count = sizes(episodes).sum()
     return {k: padded(v, count + 7) for k, v in flat(names, episodes).items()} | {"size": count}

@@ -89,13 +89,15 @@ def _save_recipe(inspection: "Inspection", path: Path) -> None:
 
 
 def _print_recipe(inspection: "Inspection") -> None:
-    """Print the recipe's slots, one to a line. The notes that follow give its evidence."""
+    """Print the recipe's slots, one to a line, and the evidence for them."""
     if inspection.recipe is None:
         return
     say("Recipe", "bold")
     for slot, value in inspection.recipe.items():
         if slot not in ("version", "evidence"):
             say(f"  {slot}: {textwrap.shorten(json.dumps(value), _MAX_SLOT_CHARACTERS)}")
+    for slot, reason in inspection.recipe["evidence"].items():
+        say(f"  Evidence for {slot}: {textwrap.shorten(str(reason), 2 * _MAX_SLOT_CHARACTERS)}.")
     say()
 
 

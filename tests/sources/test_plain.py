@@ -417,7 +417,7 @@ def test_a_done_flag_is_judged_by_the_observations_and_not_by_its_frequency(save
 )
 def test_tuples_in_another_order_are_refused_until_mapped(saved_tree, converted, out, arrange):
     steps = [arrange(t, s, n, d) for t, (s, _, _, n, d) in enumerate(tuples(joined(EPISODES)))]
-    with pytest.raises(ReplayError, match=f"{len(steps[0])} items.*--map observation=0"):
+    with pytest.raises(ReplayError, match=f"{len(steps[0])} unnamed items.*--map observation=N"):
         convert(saved_tree(steps), out)
     assert lengths(converted(saved_tree(steps), map={"action": 1})) == [6, 9, 7]
 

@@ -6,7 +6,16 @@ import random
 import numpy as np
 import pytest
 from helpers import cli, codes, contents, lengths, message, mostly_slow, values
-from layouts import CONTAINERS, SPELLINGS, flat, joined, named, save_hdf5, tuples, walks
+from layouts import (
+    CONTAINERS,
+    SPELLINGS,
+    flat,
+    joined,
+    save_hdf5,
+    tuples,
+    walks,
+    with_reset_rows,
+)
 from numpy.testing import assert_array_equal
 from released.conversions import LAYOUTS, store_digest
 
@@ -24,15 +33,6 @@ def recipe(**slots):
 
 def only(*keys):
     return {key: STEPS[key] for key in keys}
-
-
-def with_reset_rows(episodes):
-    """Return the arrays that a vector environment with next-step autoreset would give."""
-    rows = tuples(episodes[0])
-    for episode in episodes[1:]:
-        rows += [(rows[-1][3], np.zeros(2), 0.0, episode[0][0], False), *tuples(episode)]
-    arrays = named(NAMES, map(np.array, zip(*rows, strict=True)))
-    return {key: rows for key, rows in arrays.items() if key != "next_obs"}
 
 
 @pytest.mark.parametrize("case", mostly_slow(LAYOUTS, 7))
@@ -120,6 +120,8 @@ def test_the_store_keeps_the_recipe_for_appends_and_verify(saved_tree, out):
         ({"boundaries": {"done": "done"}, "autoreset": "next_step"}, STEPS, "has a reward"),
         ({"fields": FIELDS | {"final_observation": "next_obs"}}, STEPS, "one row for each episode"),
         ({}, only("obs", "action"), "no 'reward'"),
+        ({"boundaries": {"lengths": [6, 9]}}, STEPS, "'boundaries.lengths'.*22 steps"),
+        ({"last_row": "final_observation", "shift": ["cost"]}, STEPS, "shifts 'cost'"),
         ({"boundaries": {"marks": "reward"}}, STEPS, "'reward'"),
         ({"boundaries": {"starts": "n"}}, STEPS | {"n": np.array([0, 2.5])}, "'n'"),
         ({"boundaries": {"lengths": "n"}}, STEPS | {"n": 5}, "'n'"),
@@ -146,6 +148,8 @@ def test_a_file_that_contradicts_the_recipe_is_an_error(saved_tree, out, slots, 
         (recipe(time_axis=True), "'time_axis' cannot be True"),
         (recipe(rows={"size": "n"}), "unknown slot 'rows.size'"),
         (recipe(boundaries={"done": 3}), "'boundaries.done' cannot be 3"),
+        (recipe(boundaries={"done": [3]}), "'boundaries.done' cannot be"),
+        (recipe(shift=["reward"]), "last_row"),
         (recipe(fields={"done": "done"}), "move it to boundaries"),
         (recipe(fields={"observation": None}, time_axis=None), "fields.observation.*time_axis"),
     ],
@@ -320,3 +324,82 @@ def test_inspect_merges_dtypes_as_convert_does(saved_tree):
     rows = np.arange(6, dtype=np.int64)
     inspection = inspect(saved_tree({"obs": rows, "next_obs": rows + 1.0, "action": rows}))
     assert inspection.problem is None and inspection.episodes[0].steps == 6
+
+
+@pytest.mark.parametrize(
+    ("boundaries", "marks"),
+    [
+        ({"starts": [0, 6, 15]}, None),
+        ({"ends": [6, 15, 22]}, None),
+        ({"lengths": [6, 9, 7]}, None),
+        ({"progress": "x"}, np.r_[0:6, 0.5:9, 1:8] / 10),
+        ({"progress": "x"}, np.r_[9, 9, 8, 8, 3, 3, [9] * 8, 1, 9, 8, 7, 6, 5, 4, 3]),
+        ({"is_first": "~x"}, ~np.isin(range(22), [0, 6, 15])),
+    ],
+)
+def test_boundaries_that_no_name_would_give(saved_tree, converted, boundaries, marks):
+    arrays = only(*FIELDS.values()) | ({} if marks is None else {"x": marks})
+    assert lengths(converted(saved_tree(arrays), recipe=recipe(boundaries=boundaries))) == [6, 9, 7]
+
+
+def test_inspect_lists_the_jumps_that_a_recipe_can_split_at(saved_tree):
+    arrays = flat(NAMES, walks([30, 25, 40], 0))
+    inferred = inspect(saved_tree({key: arrays[key] for key in FIELDS.values()})).recipe
+    assert "rows 30, 55," in inferred["evidence"]["boundaries"] and inferred["boundaries"] == {}
+
+
+def test_a_column_that_restarts_is_named_but_splits_nothing(saved_tree, converted):
+    observations = np.random.default_rng(0).normal(size=(60, 3))
+    path = saved_tree({"obs": observations, "action": np.ones(60)})
+    assert "progress" not in message(converted(path), "no-boundaries")
+    observations[:, 1] = np.r_[0:20, 0:15, 0:25] // 2
+    path = saved_tree({"obs": observations, "action": np.ones(60)})
+    store = converted(path)
+    assert lengths(store) == [60] and '{"progress": "obs[1]"}' in message(store, "no-boundaries")
+    given = inspect(path).recipe | {"boundaries": {"progress": "obs[1]"}}
+    assert lengths(converted(path, recipe=given)) == [20, 15, 25]
+
+
+def test_a_very_long_file_without_boundaries_gets_a_warning_until_it_is_confirmed(saved_tree):
+    path = saved_tree({"obs": np.arange(2001.0), "action": np.ones(2001)})
+    assert "--split-on none" in inspect(path).warnings[0]
+    assert inspect(path, split_on="none").warnings == []
+
+
+@pytest.mark.parametrize("shift", [[], ["reward"], ["action", "reward"]])
+def test_the_last_row_may_be_the_final_observation(saved_tree, converted, shift):
+    rows = np.arange(7, dtype=np.int64)
+    arrays = {"obs": rows, "action": rows, "reward": rows, "done": np.isin(rows, [3, 6])}
+    given = recipe(boundaries={"done": "done"}, last_row="final_observation", shift=shift)
+    store = converted(saved_tree(arrays), recipe=given)
+    steps = np.array([0, 1, 2, 4, 5])
+    assert lengths(store) == [3, 2] and all(episode.terminated for episode in store.episodes)
+    assert_array_equal(store.array("next_observation"), steps + 1)
+    for name in FIELDS:
+        assert_array_equal(values(store, name), steps + (name in shift))
+
+
+@pytest.mark.parametrize(
+    ("actions", "is_doubted"),
+    [
+        (["RESET", "left", "up", "left"], True),
+        ([-1, 0, 1, 2], True),
+        ([-1, 0, -1, 1], False),
+        (["left", "reset", "up", "up"], False),
+    ],
+)
+def test_a_placeholder_as_the_first_action_gives_a_warning(
+    saved_tree, converted, actions, is_doubted
+):
+    store = converted(saved_tree({"obs": np.eye(4), "action": actions}))
+    assert lengths(store) == [4] and ("first-action-missing" in codes(store)) == is_doubted
+
+
+def test_one_array_may_have_a_batch_axis_that_the_others_lack(saved_tree, converted):
+    store = converted(saved_tree(only(*FIELDS.values()) | {"obs": STEPS["obs"][None]}))
+    assert_array_equal(values(store, "observation"), STEPS["obs"])
+
+
+def test_map_may_name_an_array_that_has_the_name_of_its_file(saved_tree, converted):
+    path = saved_tree({"paths": np.ones((4, 9, 3)), "heights": np.ones(4)}, "paths.pkl")
+    assert lengths(converted(path, map={"observation": "paths"}, time_axis=1)) == [9] * 4

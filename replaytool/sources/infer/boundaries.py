@@ -22,6 +22,8 @@ from replaytool.sources.recipe.reading import Reading
 from replaytool.sources.recipe.roles import END_FLAGS, INVERTED, UPRIGHT, Role
 from replaytool.sources.recipe.sorting import load_flags
 
+_DONE_FLAGS = (Role.DONE, Role.TERMINATED)
+
 
 def _verdict(key: str, role: Role, basis: Basis, evidence: str = "") -> Hypothesis:
     return Hypothesis("boundaries", role, basis, f"{quoted(key)} {evidence}", key=key)
@@ -39,7 +41,7 @@ def guess_flags(reading: Reading, key: str, role: Role, rows: Rows) -> Hypothesi
         flags = load_flags(key, rows, reading.length)
     except MalformedError:
         return _verdict(key, Role.INFO, Basis.DATA, "is not a 0 or a 1 for each step")
-    if role in INVERTED and _looks_inverted(reading, flags):
+    if role in _DONE_FLAGS and _looks_inverted(reading, flags):
         role = INVERTED[role]
     if role in UPRIGHT:
         flags = ~flags
@@ -47,11 +49,11 @@ def guess_flags(reading: Reading, key: str, role: Role, rows: Rows) -> Hypothesi
         verdict = _verdict(key, Role.INFO, Basis.DATA, "does not mark resets")
         if flags.all():  # this may be a single episode, whose flags are inverted
             verdict = verdict._replace(basis=Basis.DEFAULT)
-        if kind in INVERTED and reading.flags.keys().isdisjoint(INVERTED):
+        if kind in _DONE_FLAGS and reading.flags.keys().isdisjoint(_DONE_FLAGS):
             return verdict._replace(note=_unused_flags_note(key))
         return verdict
     if not flags[:-1].any():
-        return _verdict(key, role, Basis.NAME, f"is named like {role.value} flags")
+        return _verdict(key, role, Basis.HINT, f"is named like {role.value} flags")
     return _verdict(key, role, Basis.DATA, f"holds {role.value} flags")
 
 
@@ -100,7 +102,7 @@ def guess_index(reading: Reading, key: str, index: Index, is_trusted: bool) -> H
         return _verdict(key, Role.INFO, Basis.DATA, "does not divide the steps into episodes")
     confirmed = _verdict(key, index.role, Basis.DATA, "divides the steps into episodes")
     if not len(starts):
-        confirmed = _verdict(key, index.role, Basis.NAME, "is named like a mark of episodes")
+        confirmed = _verdict(key, index.role, Basis.HINT, "is named like a mark of episodes")
     if is_trusted or index.role not in (Role.IDS, Role.COUNTER):
         return confirmed
     flagged_ends = reading.ends
@@ -116,7 +118,7 @@ def guess_index(reading: Reading, key: str, index: Index, is_trusted: bool) -> H
     new_ends[starts - 1] = ~flagged_ends[starts - 1]
     if not new_ends.any():
         # It agrees with the flags, which says nothing about any other place where it may change.
-        return confirmed._replace(basis=Basis.NAME)
+        return confirmed._replace(basis=Basis.HINT)
     if trail.jumps_at(new_ends):
         return confirmed
     return _verdict(key, Role.INFO, Basis.DATA, "changes where the observations do not jump")

@@ -63,6 +63,11 @@ class Bundle:
         return [*self.members.values(), *numbered, *named.values()]
 
     @property
+    def num_bytes(self) -> int:
+        """The size of its files, without the images."""
+        return sum(file.size for file in self.members.values())
+
+    @property
     def family(self) -> tuple[str, str]:
         """A key shared by files whose names differ only in numbers or hashes, as one loop's do."""
         return re.sub(r"[0-9a-f-]{16,}|\d+", "0", self.stem), self.file.suffix
@@ -88,7 +93,9 @@ class Bundle:
                         self.container.open(file, hints._replace(name=name))
                     )
                     contents.add_notes(opened.notes)
-                    contents.update(_named_after_file(name, opened))
+                    # `--map` may name an array that has the name of its file.
+                    is_own_name = len(self.members) == 1 and name in opened
+                    contents.update(opened if is_own_name else _named_after_file(name, opened))
             with blaming(self.file):
                 self._add_series(contents, options.keeps_jpeg)
                 for key, rows in contents.items():

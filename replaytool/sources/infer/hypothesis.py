@@ -1,10 +1,13 @@
 """What a guess returns: a value for one slot of a recipe, and how well the file supports it."""
 
-from collections.abc import Hashable
+import json
 from enum import IntEnum, auto
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from replaytool.sources.base import Note
+from replaytool.sources.containers.quoting import quoted
+from replaytool.sources.errors import MalformedError
+from replaytool.sources.recipe.roles import Role
 
 
 class Basis(IntEnum):
@@ -12,7 +15,8 @@ class Basis(IntEnum):
 
     DEFAULT = auto()  # the file shows nothing either way
     DOUBT = auto()  # the file suggests another value, but does not prove it
-    NAME = auto()  # an array's name, or its position in a tuple
+    HINT = auto()  # a likely name, which the data neither confirms nor contradicts
+    NAME = auto()  # an array's exact name, or its position in a tuple
     EARLIER = auto()  # the recipe of other files that the store already has
     DATA = auto()
 
@@ -30,8 +34,22 @@ class Hypothesis(NamedTuple):
     """
 
     slot: str
-    value: Hashable
+    value: Any
     basis: Basis = Basis.DEFAULT
     evidence: str = ""
     note: Note | None = None
     key: str = ""
+
+
+def contradiction(own: Hypothesis, settled: Any) -> MalformedError:
+    """Return the error for a file whose data disproves a slot of its source's recipe."""
+    if isinstance(settled, Role):
+        stated = f"{quoted(own.key)} among its boundaries, as {quoted(settled.value)}"
+    else:
+        stated = f"{own.slot}: {json.dumps(settled)}"
+    return MalformedError(
+        f"the recipe inferred from a sample of the files has {stated}, but here {own.evidence}",
+        "If this file was recorded in another way, move it out of the source, and then add it by "
+        "itself with --append. Otherwise save the recipe with `replaytool inspect --save-recipe`, "
+        "check it, and pass it with --recipe",
+    )

@@ -15,9 +15,7 @@ from replaytool.sources.infer import names, tuples
 from replaytool.sources.infer.measures import continuity
 from replaytool.sources.recipe import fields
 from replaytool.sources.recipe.roles import (
-    INVERTED,
     STEP_ROLES,
-    UPRIGHT,
     Meaning,
     Role,
     keys_with_role,
@@ -101,7 +99,7 @@ def by_position(arrays: Mapping[str, Rows], resolved: fields.Resolved) -> Guesse
         if key in explicit and explicit[key].role is not Role.OBSERVATION:
             return Guessed({})  # the first item is something else, so this is no usual order
     taken_roles = {meaning.role for meaning in explicit.values()}
-    if not taken_roles.isdisjoint((*INVERTED, *UPRIGHT)):
+    if not taken_roles.isdisjoint((Role.DONE, Role.TERMINATED, Role.NOT_DONE, Role.NOT_TERMINATED)):
         taken_roles |= {Role.DONE, Role.NOT_DONE}
     guessed = {
         key: meaning

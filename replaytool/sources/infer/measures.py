@@ -21,6 +21,7 @@ from replaytool.sources.recipe.reading import Reading
 _ENOUGH_PAIRS = 200
 # Observations with more features than this, such as images, are judged by their mean.
 _MAX_SEPARATE_FEATURES = 64
+_MAX_COLUMNS_SEARCHED = 512
 
 
 def probe_field(observed: Mapping[str, Rows]) -> str | None:
@@ -94,15 +95,39 @@ def drift(values: Array) -> float:
     return float(ratio)
 
 
-def has_jumps(values: Array) -> bool:
-    """Return whether some feature changes a little at most steps, and a lot at a few."""
+def jump_rows(values: Array) -> Array:
+    """Return the rows at which a feature that changes a little at most steps changes a lot."""
     if len(values) <= 20:
-        return False
+        return np.zeros(0, np.int64)
     changes = np.abs(np.diff(_features(values), axis=0))
     if changes.shape[1] > _MAX_SEPARATE_FEATURES:
         changes = changes.mean(1, keepdims=True)
     median, high = np.quantile(changes, [0.5, 0.9], axis=0)
-    return bool(((changes.max(0) > 10 * high) & (median > 0)).any())
+    is_smooth = median > 0
+    if not (changes.max(0) > 10 * high)[is_smooth].any():
+        return np.zeros(0, np.int64)
+    # Once the observations are known to jump, smaller jumps count too.
+    return np.flatnonzero((changes > 3 * high)[:, is_smooth].any(1)) + 1
+
+
+def progress_column(values: Array) -> int | None:
+    """Return a column that moves one way, and several times goes back to where it started.
+
+    A clock or a score does that at each reset. Of several, the one that goes back most is returned.
+    """
+    if len(values) <= 20 or values.ndim > 2 or values[:1].size > _MAX_COLUMNS_SEARCHED:
+        return None
+    values = _features(values)
+    changes = np.diff(values, axis=0)
+    changes *= np.where((changes > 0).sum(0) < (changes < 0).sum(0), np.float32(-1), np.float32(1))
+    goes_back = changes < 0
+    num_returns = goes_back.sum(0)
+    is_progress = (
+        (num_returns >= 2)
+        & ((changes > 0).sum(0) >= 3 * num_returns)
+        & ~(goes_back & (values[1:] != values[0])).any(0)
+    )
+    return int((num_returns * is_progress).argmax()) if is_progress.any() else None
 
 
 def returns_to_start(values: Array) -> bool:

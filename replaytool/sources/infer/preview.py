@@ -137,7 +137,7 @@ def _outline(
     try:
         bundle = images.attach_series(bundle, is_alone=True)
         bundle = detect.with_named_images(bundle, images, options)
-        with bundle.open(options) as contents:
+        with bundle.open(options) as contents, np.errstate(all="ignore"):
             reader = FileReader(contents, options, bundle.container is NPZ, recipes)
             is_npz_replay = bundle.container is NPZ and any(
                 map(is_exact_observation_or_action, contents)

@@ -140,7 +140,8 @@ class FileReader(Reader):
             yield from review.shuffled_steps(reading, num_episodes, int(boundaries.last.sum()))
 
     def _missing_boundaries(self, stream: Stream) -> Iterator[Note]:
-        if self._has_one_part and self.axis != 1 and not stream.boundaries.last.any():
+        is_unsplit = self._has_one_part and self.axis != 1 and not stream.boundaries.last.any()
+        if is_unsplit and self.choices.recipe.split_on != "none":
             yield from review.missing_boundaries(stream.reading, self.axis == 0)
 
 

@@ -117,7 +117,7 @@ def settled_slots(recipe: Recipe) -> dict[Slot, Hashable]:
     }
     for kind, sources in recipe.boundaries.items():
         role = BOUNDARY_ROLES[kind]
-        for source in sources or ():
+        for source in map(str, sources or ()):
             if role in INVERTED and source.startswith(INVERSE):
                 settled["boundaries", source[1:]] = INVERTED[role]
             else:

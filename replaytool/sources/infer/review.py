@@ -1,25 +1,30 @@
 """Warnings about what a file seems to lack, once it has been read. They change nothing."""
 
+import json
+import math
 from collections.abc import Iterator
 
 import numpy as np
 
-from replaytool.fields import is_under
+from replaytool.fields import Array, is_under
 from replaytool.sources.base import Note
-from replaytool.sources.containers.quoting import quoted
+from replaytool.sources.containers.quoting import quoted, shortened
 from replaytool.sources.decoders.rows import length_of
-from replaytool.sources.decoders.views import preview
+from replaytool.sources.decoders.views import is_numeric, preview
 from replaytool.sources.infer import measures, names
 from replaytool.sources.recipe.reading import Reading
 from replaytool.sources.recipe.roles import Role
 
 _FEW_ROWS = 32
+_LONG_EPISODE = 2000  # twice the time limit of most environments
+_MAX_JUMPS_LISTED = 60
+_SPLIT_IT = "pass --map done=NAME, --map episode=NAME or --max-episode-steps N"
 
 
 def missing_boundaries(reading: Reading, is_one_of_several_environments: bool) -> Iterator[Note]:
     """Yield a note if nothing in a file marks episodes, because it may still hold several.
 
-    The note is a warning if the observations jump as they would at a reset.
+    The note is a warning if there is any sign of resets.
     """
     has_final_row = any(length_of(rows) > reading.length for rows in reading.observed.values())
     if reading.flags or reading.next_observations or has_final_row:
@@ -33,17 +38,10 @@ def missing_boundaries(reading: Reading, is_one_of_several_environments: bool) -
             f"files were read as a few steps with one number as each observation. {advice}",
             warning=True,
         )
-    name = measures.probe_field(reading.observed)
-    observations = np.zeros(0) if name is None else preview(reading.columns[name])[0]
-    doubt = ""
-    if flags := _possible_end_flags(reading):
-        doubt = f", although {quoted(flags)} looks like flags that end episodes"
-    elif measures.has_jumps(observations):
-        doubt = ", although the observations jump as they would at a reset"
-    elif measures.returns_to_start(observations):
-        doubt = ", although the first observation comes back as it would at a reset"
-    outcome = f"read as one episode{doubt}"
-    advice = "pass --map done=NAME, --map episode=NAME or --max-episode-steps N"
+    doubt, advice = _sign_of_resets(reading)
+    outcome = f"read as one episode, although {doubt}" if doubt else "read as one episode"
+    if doubt:
+        advice += ". If that is right as it is, pass --split-on none"
     one, several = "it", "each"
     if is_one_of_several_environments:
         one, several = "each of its environments", "each of their environments"
@@ -54,6 +52,60 @@ def missing_boundaries(reading: Reading, is_one_of_several_environments: bool) -
         f"files have no episode boundaries, so {several} was {outcome}. To split them, {advice}",
         warning=bool(doubt),
     )
+
+
+def _sign_of_resets(reading: Reading) -> tuple[str, str]:
+    """Return what suggests that a reading holds several episodes, or "", and how to split it."""
+    if flags := _possible_end_flags(reading):
+        return f"{quoted(flags)} looks like flags that end episodes", _SPLIT_IT
+    if source := _possible_progress(reading):
+        slot = json.dumps({"progress": shortened(source)})
+        advice = f'use a recipe with "boundaries": {slot}'
+        return f"{quoted(source)} keeps going back to its first value", advice
+    observations = _first_observations(reading)
+    if len(measures.jump_rows(observations)):
+        advice = (
+            f"{_SPLIT_IT}, or list the starts in a recipe; `replaytool inspect` shows the jumps"
+        )
+        return "the observations jump as they would at a reset", advice
+    if measures.returns_to_start(observations):
+        return "the first observation comes back as it would at a reset", _SPLIT_IT
+    if reading.length > _LONG_EPISODE:
+        return f"that is more than {_LONG_EPISODE:,} steps long", _SPLIT_IT
+    return "", _SPLIT_IT
+
+
+def describe_jumps(reading: Reading) -> str:
+    """Return a clause that lists the first rows at which the observations jump, or ""."""
+    rows = measures.jump_rows(_first_observations(reading)).tolist()
+    if not rows:
+        return ""
+    listed = ", ".join(map(str, rows[:_MAX_JUMPS_LISTED]))
+    return f"nothing marks episodes, but the observations jump at rows {listed}, and perhaps others"
+
+
+def _first_observations(reading: Reading) -> Array:
+    name = measures.probe_field(reading.observed)
+    return np.zeros(0) if name is None else preview(reading.columns[name])[0]
+
+
+def _possible_progress(reading: Reading) -> str | None:
+    """Return the source of an array, or of one column, that restarts as a clock does."""
+    for key, use in reading.uses.items():
+        rows = reading.columns.get(use.target)
+        if rows is None or is_under(use.target, "action") or use.target == "reward":
+            continue
+        if not is_numeric(rows) or len(rows.shape) > 2:
+            continue
+        column = measures.progress_column(preview(rows)[0])
+        if column is None:
+            continue
+        pieces = key.split(",")  # `--map` may have joined or sliced the columns
+        if len(pieces) == math.prod(rows.shape[1:]):
+            return pieces[column].strip()
+        if len(pieces) == 1 and not key.endswith("]"):
+            return f"{key}[{column}]"
+    return None
 
 
 def _possible_end_flags(reading: Reading) -> str | None:

@@ -12,13 +12,15 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from replaytool import interrupts
 from replaytool.errors import ArgumentError, BadReplayError
 from replaytool.sources.base import Event, Note, Options, Task
-from replaytool.sources.containers import JSON, NPZ, PICKLE
+from replaytool.sources.containers import ARROW, CSV, JSON, NPZ, PARQUET, PICKLE
 from replaytool.sources.infer.bundles import Bundle
 from replaytool.sources.infer.choices import Inference
-from replaytool.sources.infer.hypothesis import Hypothesis
+from replaytool.sources.infer.hypothesis import Basis, Hypothesis
 from replaytool.sources.infer.reader import FileReader, layout_of
 from replaytool.sources.infer.resolve import Findings, as_earlier_findings, resolve
 from replaytool.sources.recipe.options import recipe_of
@@ -33,6 +35,10 @@ STREAMS_SAMPLED = 16
 # this many bytes, or this fraction of all their bytes if that is more.
 _MAX_PARSED_BYTES = 1 << 20
 _MAX_PARSED_FRACTION = 0.05
+# Of a larger table, only the first rows are sampled. Later rows could overturn the other slots.
+_MAX_WHOLE_TABLE_BYTES = 128 << 10
+_TABLES = (CSV, JSON, PARQUET, ARROW)
+_SLOTS_OF_FIRST_ROWS = ("fields", "time_axis", "autoreset")
 
 
 @dataclass(frozen=True)
@@ -51,34 +57,48 @@ class BundleReader:
             yield from reader.events(self.bundle.stem)
 
 
-def _sample(tasks: Iterable[Task], is_preview: bool) -> dict[str, list[Findings]]:
+def _sample(tasks: Iterable[Task], is_quick: bool) -> dict[str, list[Findings]]:
     """Return what a few of the tasks' files show, by their layout.
 
-    With `is_preview`, only the first rows of a table are parsed.
+    With `is_quick`, only the first rows of a large table are parsed.
     """
     readers = [task.read for task in tasks if isinstance(task.read, BundleReader)]
     by_layout = defaultdict(list)
     for each in _spread([reader for reader in readers if not reader.options.recipe]):
         interrupts.check()
+        is_preview = is_quick and each.bundle.num_bytes > _MAX_WHOLE_TABLE_BYTES
         # A file that cannot be read shows nothing. Its own task reports the reason.
         with (
             suppress(BadReplayError, ArgumentError),
+            np.errstate(all="ignore"),
             each.bundle.open(each.options, is_preview) as arrays,
         ):
             reader = FileReader(arrays, each.options, each.bundle.container is NPZ)
             assert isinstance(reader.choices, Inference)
             if list(itertools.islice(reader.streams(), STREAMS_SAMPLED)):
-                by_layout[layout_of(reader.sample)].append(reader.choices.findings())
+                findings = reader.choices.findings()
+                if is_quick:
+                    findings = _binding(findings, is_preview and each.bundle.container in _TABLES)
+                by_layout[layout_of(reader.sample)].append(findings)
     return by_layout
+
+
+def _binding(findings: Findings, is_partial: bool) -> Findings:
+    """Return only those findings that are firm enough to be held against other rows and files."""
+    hypotheses = [
+        each
+        for each in findings.hypotheses
+        if each.basis is not Basis.HINT
+        and (not is_partial or each.basis is Basis.NAME or each.slot in _SLOTS_OF_FIRST_ROWS)
+    ]
+    return findings._replace(hypotheses=hypotheses)
 
 
 def _spread(readers: Sequence[BundleReader]) -> Iterator[BundleReader]:
     """Yield the readers to sample, which are spread evenly from the first to the last."""
 
     def parsed_bytes(reader: BundleReader) -> int:
-        if reader.bundle.container not in (PICKLE, JSON):
-            return 0
-        return sum(file.size for file in reader.bundle.members.values())
+        return reader.bundle.num_bytes if reader.bundle.container in (PICKLE, JSON) else 0
 
     budget = max(_MAX_PARSED_BYTES, _MAX_PARSED_FRACTION * sum(map(parsed_bytes, readers)))
     count = min(len(readers), _FILES_SAMPLED)
@@ -103,7 +123,7 @@ def infer_recipes(
     """
     recipes = {}
     notes: list[Note] = []
-    for layout, findings in _sample(tasks, is_preview=True).items():
+    for layout, findings in _sample(tasks, is_quick=True).items():
         if layout in known:
             continue
         best = max(findings, key=lambda each: each.basis)
@@ -121,7 +141,7 @@ def joint_recipe(tasks: Iterable[Task], options: Options) -> dict[str, Any] | No
 
     It is inferred from whole tables, because a user's recipe leaves nothing to later rows.
     """
-    findings = [each for group in _sample(tasks, is_preview=False).values() for each in group]
+    findings = [each for group in _sample(tasks, is_quick=False).values() for each in group]
     return resolve(findings, recipe_of(options)).recipe.to_json() if findings else None
 
 

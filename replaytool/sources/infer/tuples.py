@@ -240,9 +240,10 @@ def by_position(arrays: Mapping[str, Rows]) -> dict[str, Meaning]:
                         meanings[f"{position}{subpath}"] = Meaning(Role.INFO, f"info{subpath}")
             return meanings
     raise MalformedError(
-        f"the steps are tuples of {count} items, and they match none of the usual orders, such as "
+        f"each step has {count} unnamed items, which match none of the usual orders, such as "
         "(observation, action, reward, next observation, done)",
-        "Give the position of each item, as in --map observation=0 --map action=1 --map reward=2",
+        "Give the position of each item with --map observation=N --map action=N --map reward=N. "
+        "Several positions may be joined with commas",
     )
 
 

@@ -14,7 +14,7 @@ from replaytool.fields import Array
 from replaytool.sources.base import Note
 from replaytool.sources.naming import distinct
 from replaytool.sources.recipe.reading import Reading
-from replaytool.sources.recipe.roles import Role
+from replaytool.sources.recipe.roles import END_FLAGS, Role
 from replaytool.sources.recipe.schema import Recipe
 
 TERMINAL = "info/terminal"  # the field that keeps terminal flags which do not end an episode
@@ -72,6 +72,8 @@ def find_boundaries(reading: Reading, recipe: Recipe) -> tuple[Reading, Boundari
         fields, renaming_notes = distinct(wanted)
         reading = replace(reading, columns={**reading.columns, fields["terminals"]: terminated})
         notes += renaming_notes
+    if reading.flags.keys().isdisjoint(END_FLAGS):
+        notes = [note for note in notes if note.code != "split-rule"]
     if boundaries.last[:-1].any() or keep_terminals:
         reading = reading.with_notes(*notes)
     return reading, boundaries

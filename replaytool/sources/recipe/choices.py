@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from replaytool.fields import is_under
 from replaytool.sources.base import Note
 from replaytool.sources.containers.quoting import quoted
@@ -13,7 +15,7 @@ from replaytool.sources.recipe.indexes import Index
 from replaytool.sources.recipe.lanes import LeadingAxes
 from replaytool.sources.recipe.reading import Reading
 from replaytool.sources.recipe.roles import Meaning
-from replaytool.sources.recipe.schema import Recipe, RowRules
+from replaytool.sources.recipe.schema import BOUNDARY_ROLES, Recipe, RowRules
 
 
 class Part(NamedTuple):
@@ -64,7 +66,10 @@ class Choices:
             if not is_under(target, "info"):  # some episodes may lack such a field
                 purpose = f"the recipe's {quoted(target.removeprefix(fields.RECIPE_ONLY))}"
                 raise fields.missing_source_error(source, purpose, arrays)
-        return Labelled(resolved.others | resolved.mapped, resolved.meanings)
+        meanings = resolved.meanings
+        return Labelled(
+            fields.without_batch_axes(resolved.others | resolved.mapped, meanings), meanings
+        )
 
     def time_axis(self, part: Part, labelled: Labelled) -> int | None:
         """Return the axis that is time, or None if each row is a step."""
@@ -90,7 +95,12 @@ class Choices:
         self, reading: Reading, indexes: Mapping[str, Index], group_by: str | None
     ) -> Mapping[str, Index]:
         """Return those indexes that mark episodes. `group_by` is the rule that was just applied."""
-        return indexes
+        listed = {
+            kind: Index(BOUNDARY_ROLES[kind], np.array(values, np.int64), is_sure=True)
+            for kind, values in self.recipe.boundaries.items()
+            if values and isinstance(values[0], int)
+        }
+        return {**indexes, **{f"boundaries.{kind}": index for kind, index in listed.items()}}
 
     def autoreset(self, readings: Sequence[Reading]) -> str | None:
         """Return the autoreset mode of environments that ran side by side."""

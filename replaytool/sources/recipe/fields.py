@@ -15,16 +15,17 @@ import numpy as np
 from replaytool.errors import ArgumentError, did_you_mean
 from replaytool.fields import is_under
 from replaytool.sources.containers.quoting import quoted, quoted_list, shortened
-from replaytool.sources.decoders.rows import Rows
+from replaytool.sources.decoders.rows import Rows, length_of
 from replaytool.sources.decoders.views import (
     is_numeric,
     picked,
     problem_of,
+    row_of,
     side_by_side,
     within_rows,
 )
 from replaytool.sources.errors import MalformedError
-from replaytool.sources.recipe.roles import INVERTED, Meaning, Role
+from replaytool.sources.recipe.roles import INVERTED, STEP_ROLES, Meaning, Role, keys_with_role
 from replaytool.sources.recipe.schema import BOUNDARY_ROLES, MAP_BOUNDARIES, Recipe
 
 Pairs = Sequence[tuple[str, str]]
@@ -57,7 +58,7 @@ class Resolved(NamedTuple):
 
 
 def pairs_of(recipe: Recipe) -> Pairs:
-    """Return the pairs for a recipe's fields and boundaries, leaving out any that are open."""
+    """Return the pairs for a recipe's fields and boundaries, if they name arrays."""
     pairs = [
         (RECIPE_ONLY + target if is_under(target, "final_observation") else target, source)
         for target, source in recipe.fields.items()
@@ -65,7 +66,7 @@ def pairs_of(recipe: Recipe) -> Pairs:
     ]
     for kind, sources in recipe.boundaries.items():
         target = kind if kind in MAP_BOUNDARIES else RECIPE_ONLY + kind
-        pairs += [(target, source) for source in sources or ()]
+        pairs += [(target, source) for source in sources or () if isinstance(source, str)]
     return pairs
 
 
@@ -160,6 +161,23 @@ def resolve_pairs(arrays: Mapping[str, Rows], pairs: Pairs) -> Resolved:
             meanings[key] = meaning.with_subpath(subpath)
     others = {key: rows for key, rows in arrays.items() if key not in used_keys}
     return Resolved(mapped, meanings, others, missing)
+
+
+def without_batch_axes(
+    arrays: Mapping[str, Rows], meanings: Mapping[str, Meaning]
+) -> Mapping[str, Rows]:
+    """Return the arrays, with any step data of shape (1, T, ...) made (T, ...) like the rest.
+
+    That array could not be read otherwise, because it has one row where the others have T.
+    """
+    lengths = {key: length_of(arrays[key]) for key in keys_with_role(meanings, *STEP_ROLES)}
+    longest = max(lengths.values(), default=0)
+    batched = {
+        key: row_of(arrays[key], 0)
+        for key, length in lengths.items()
+        if length == 1 and longest > 2 and arrays[key].shape[1:2] in ((longest,), (longest + 1,))
+    }
+    return {**arrays, **batched} if batched else arrays
 
 
 def missing_source_error(source: str, purpose: str, arrays: Mapping[str, Rows]) -> MalformedError:

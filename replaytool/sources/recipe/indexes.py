@@ -5,6 +5,7 @@ Each of these indexes describes two episodes, of three steps and of two:
     ids      [7, 7, 7, 8, 8]        starts   [0, 3]
     counter  [0, 1, 2, 0, 1]        stops    [3, 5] or [2, 4]
     marks    [0, 0, 1, 0, 1]        lengths  [3, 2]
+    progress [0.0, 0.4, 0.9, 0.1, 0.5]
 
 `mark_starts` turns them into a reading's flags for first steps. Before that, `reorder` applies a
 recipe's rules for rows that are reversed, or that interleave several episodes or environments.
@@ -103,11 +104,14 @@ def mark_starts(reading: Reading, indexes: Mapping[str, Index]) -> Reading:
                 f"divide the file's {counted(reading.length, 'step')} into episodes",
                 "Choose an array that has one id for each step with --map episode=NAME",
             )
-        if len(starts):
+        # A counter that never starts again may count the steps of a whole run.
+        if len(starts) or index.role is not Role.COUNTER:
             is_first = reading.marked(Role.FIRST)
             is_first[starts] = True
+            reading = reading.with_flags(Role.FIRST, is_first)
+        if len(starts) and key in reading.uses:
             uses = {**reading.uses, key: reading.uses[key]._replace(gives_boundaries=True)}
-            reading = replace(reading.with_flags(Role.FIRST, is_first), uses=uses)
+            reading = replace(reading, uses=uses)
     return reading
 
 
@@ -179,7 +183,7 @@ def later_starts(role: Role, values: Array, length: int) -> Array | None:
     """
     if role == Role.MARKS and not np.isin(values, (0, 1)).all():
         return None
-    if role in (Role.IDS, Role.MARKS, Role.COUNTER):
+    if role in (Role.IDS, Role.MARKS, Role.COUNTER, Role.PROGRESS):
         stops = np.r_[np.flatnonzero(_is_last_step(role, values)) + 1, len(values)]
     elif values.dtype.kind not in "iuf" or not np.isfinite(values).all() or (values % 1).any():
         return None
@@ -205,6 +209,10 @@ def _is_last_step(role: Role, values: Array) -> Array:
         return values[:-1]
     if role == Role.IDS:
         return np.asarray(values[1:] != values[:-1])
+    if role == Role.PROGRESS:
+        rises: Array = values[1:] > values[:-1]
+        falls: Array = values[1:] < values[:-1]
+        return falls if falls.sum() <= rises.sum() else rises
     # A step counter goes up by one, and always starts again from the same 0 or 1.
     is_last: Array = np.diff(values.astype(float)) != 1
     is_counter = (values[1:][is_last] == values.min()).all() and values.min() in (0, 1)

@@ -15,7 +15,7 @@ class Role(Enum):
     REWARD = "reward"
     INFO = "info"  # anything else that is stored for each step
 
-    # Flags on an episode's last step, their inverses such as `masks`, and flags on its first step.
+    # Flags on an episode's last or first step, and their inverses, such as `masks`.
     DONE = "done"
     TERMINATED = "terminated"
     TRUNCATED = "truncated"
@@ -23,10 +23,12 @@ class Role(Enum):
     NOT_DONE = "not done"
     NOT_TERMINATED = "not terminated"
     FIRST = "first"
+    NOT_FIRST = "not first"
 
     # The other ways to mark episodes, which `indexes` explains.
     IDS = "ids"
     COUNTER = "counter"
+    PROGRESS = "progress"
     MARKS = "marks"
     STARTS = "starts"
     STOPS = "stops"
@@ -42,11 +44,15 @@ class Role(Enum):
 
 STEP_ROLES = (Role.OBSERVATION, Role.VIEW, Role.NEXT, Role.ACTION, Role.REWARD)
 END_FLAGS = (Role.DONE, Role.TERMINATED, Role.TRUNCATED)
-FLAGS = (*END_FLAGS, Role.NOT_DONE, Role.NOT_TERMINATED, Role.LAST, Role.FIRST)
-INDEXES = (Role.STOPS, Role.STARTS, Role.LENGTHS, Role.IDS, Role.MARKS, Role.COUNTER)
+FLAGS = (*END_FLAGS, Role.NOT_DONE, Role.NOT_TERMINATED, Role.LAST, Role.FIRST, Role.NOT_FIRST)
+INDEXES = (Role.STOPS, Role.STARTS, Role.LENGTHS, Role.IDS, Role.MARKS, Role.COUNTER, Role.PROGRESS)
 RING = (Role.POSITION, Role.SIZE, Role.FULL)
 # The inverse of each kind of flag that may be stored inverted, and the other way round.
-INVERTED = {Role.DONE: Role.NOT_DONE, Role.TERMINATED: Role.NOT_TERMINATED}
+INVERTED = {
+    Role.DONE: Role.NOT_DONE,
+    Role.TERMINATED: Role.NOT_TERMINATED,
+    Role.FIRST: Role.NOT_FIRST,
+}
 UPRIGHT = {inverse: role for role, inverse in INVERTED.items()}
 
 

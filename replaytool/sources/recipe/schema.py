@@ -20,11 +20,14 @@ BOUNDARY_ROLES = {
     "is_last": Role.LAST,
     "episode": Role.IDS,
     "step": Role.COUNTER,
+    "progress": Role.PROGRESS,
     "marks": Role.MARKS,
     "starts": Role.STARTS,
     "ends": Role.STOPS,
     "lengths": Role.LENGTHS,
 }
+# These kinds may be given as numbers, in place of the name of an array.
+_LISTED_BOUNDARIES = ("starts", "ends", "lengths")
 # `--map` takes these kinds of boundary as targets. To it, the others are the names of fields.
 MAP_BOUNDARIES = ("terminated", "truncated", "done", "is_first", "episode")
 
@@ -59,7 +62,7 @@ class Recipe:
 
     Attributes:
         fields: The source of each field, written as for `--map`.
-        boundaries: The sources of each kind of boundary in `BOUNDARY_ROLES`.
+        boundaries: The sources of each kind of boundary in `BOUNDARY_ROLES`, or its values.
         time_axis: "flat" if each row is a step, "list" if each item of a list is an episode, and
             otherwise as for `--time-axis`.
         rows: Which rows hold steps, and in what order.
@@ -75,7 +78,7 @@ class Recipe:
     """
 
     fields: Mapping[str, str | None] = field(default_factory=dict)
-    boundaries: Mapping[str, Sequence[str] | None] = field(default_factory=dict)
+    boundaries: Mapping[str, Sequence[str] | Sequence[int] | None] = field(default_factory=dict)
     time_axis: Literal["flat", "list"] | int | None = "flat"
     rows: RowRules = field(default_factory=RowRules)
     autoreset: str | None = "none"
@@ -93,7 +96,9 @@ class Recipe:
             "version": VERSION,
             **asdict(self),
             "boundaries": {
-                kind: sources[0] if sources and len(sources) == 1 else sources
+                kind: sources[0]
+                if _is_list_of_names(sources) and sources and len(sources) == 1
+                else sources
                 for kind, sources in self.boundaries.items()
             },
             "shift": list(self.shift),
@@ -128,7 +133,7 @@ class Recipe:
             )
         slots["shift"] = tuple(slots.get("shift", ()))
         boundaries = slots.get("boundaries", {})
-        _check_slots("boundaries.", boundaries, dict.fromkeys(BOUNDARY_ROLES, _NAMES))
+        _check_slots("boundaries.", boundaries, _BOUNDARIES)
         for target, source in slots.get("fields", {}).items():
             if not _is_name(target) or not all(target.split("/")) or target in MAP_BOUNDARIES:
                 raise ArgumentError(
@@ -159,6 +164,10 @@ def _is_name(value: Any) -> bool:
     return isinstance(value, str) and bool(value)
 
 
+def _is_count(value: Any) -> bool:
+    return type(value) is int and 0 <= value < 1 << 62
+
+
 def _is_list_of_names(value: Any) -> bool:
     return isinstance(value, list) and all(map(_is_name, value))
 
@@ -177,6 +186,13 @@ _NAMES = _Allowed(
     lambda value: value is None or _is_name(value) or _is_list_of_names(value),
     "the name of an array, or a list of names",
 )
+_NAMES_OR_NUMBERS = _Allowed(
+    lambda value: _NAMES.test(value) or (isinstance(value, list) and all(map(_is_count, value))),
+    "the name of an array, a list of names, or a list of numbers of rows",
+)
+_BOUNDARIES = dict.fromkeys(BOUNDARY_ROLES, _NAMES) | dict.fromkeys(
+    _LISTED_BOUNDARIES, _NAMES_OR_NUMBERS
+)
 _OBJECT = _Allowed(lambda value: isinstance(value, Mapping), "a JSON object")
 _SLOTS = {
     "fields": _OBJECT,
@@ -190,7 +206,7 @@ _SLOTS = {
     "breaks": _one_of("split", "ignore"),
     "split_on": _one_of(*SPLIT_RULES),
     "max_episode_steps": _Allowed(
-        lambda value: type(value) is int and 0 <= value < 1 << 62,
+        _is_count,
         "a number of steps, or 0 for no limit",
     ),
     "evidence": _OBJECT,
