@@ -222,3 +222,26 @@ def test_chunks_that_were_never_written_are_mentioned(saved, converted):
     with h5py.File(path, "a") as file:
         file.create_dataset("infos/image", (6, 1 << 18), "u1", chunks=(1, 1 << 18))[0] = 1
     assert "'infos/image'" in message(converted(path), "hdf5-unwritten-data")
+
+
+def test_a_d3rlpy_0_episode_of_one_row_is_reported_and_keeps_its_number(saved, converted):
+    flags = {"terminals": T < 0, "episode_terminals": np.isin(T, [0, 3, 5]), "create_mask": False}
+    store = converted(saved(FLAT | flags))
+    assert [e.id for e in store.episodes] == ["a/episode_1", "a/episode_2"]
+    assert codes(store)["empty-episodes"] == 1
+
+
+@pytest.mark.parametrize(
+    ("format", "observations", "arrays"),
+    [
+        ("d4rl", "observations", {"actions": T, "terminals": T == 5, "timeouts": T < 0}),
+        ("robomimic", "data/demo_0/obs", {"data/demo_0/actions": T}),
+        ("aloha", "observations", {"action": T}),
+        ("maniskill", "traj_0/obs", {"traj_0/actions": T}),
+    ],
+)
+def test_a_librarys_array_names_are_read_literally(saved, converted, format, observations, arrays):
+    names = ["qpos", "a,b", "a[0]", "~a", "a b"]
+    path = saved(arrays | {f"{observations}/{name}": T for name in names})
+    store = converted(path, format=format)
+    assert set(store.fields) == {"action", *(f"observation/{name}" for name in names)}

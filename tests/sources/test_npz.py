@@ -396,3 +396,20 @@ def test_a_file_of_another_type_is_not_called_damaged(tmp_path, out):
 def test_a_mask_of_actions_is_one_of_dreamers_observations(saved, converted):
     store = converted(saved("a-4", **DREAMED, image=np.arange(4), action_mask=np.arange(10, 14)))
     assert values(store, "observation/action_mask").tolist() == [10, 11, 12]
+
+
+def test_an_ogbench_episode_of_one_row_is_reported_and_keeps_its_number(saved, converted):
+    terminals = np.isin(ACTS, [2, 3, 5])
+    path = saved("maze-v0", observations=np.arange(6), actions=ACTS, terminals=terminals)
+    store = converted(path)
+    assert [each.id for each in store.episodes] == ["maze-v0/episode_0", "maze-v0/episode_2"]
+    assert codes(store)["empty-episodes"] == 1
+    assert "empty-episodes" not in codes(converted(path, include=["*/episode_2"]))
+
+
+def test_an_ogbench_file_may_have_other_arrays_if_the_format_is_given(saved, converted):
+    others = {"rewards": REWARDS, "masks": ACTS % 2}
+    path = saved(observations=np.arange(6), actions=ACTS, terminals=THIRD | LAST, **others)
+    store = converted(path, format="ogbench")
+    assert values(store, "reward").tolist() == [0, 0.5, 1.5, 2]
+    assert values(store, "info/masks").tolist() == [0, 1, 1, 0]

@@ -11,6 +11,7 @@ A file that has these names in some other layout goes to the general reader in `
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -23,21 +24,31 @@ from replaytool.sources.decoders.hdf5 import is_hdf5, leaves, open_hdf5, root_ke
 from replaytool.sources.decoders.rows import Rows, flags, length_of, unequal_rows
 from replaytool.sources.errors import bad
 from replaytool.sources.files import File
+from replaytool.sources.formats import layouts
 from replaytool.sources.infer import names
 from replaytool.sources.infer.boundaries import take_turns
 from replaytool.sources.infer.bundles import Bundle
 from replaytool.sources.infer.sampling import BundleReader
-from replaytool.sources.naming import as_columns, field_for, left_out
+from replaytool.sources.naming import as_columns, left_out
 from replaytool.sources.recipe import roles
-from replaytool.sources.recipe.alignment import with_final_rows
 from replaytool.sources.recipe.boundaries import TERMINAL, Boundaries, choose_boundaries
 from replaytool.sources.recipe.options import FLAGS, OPTIONS, recipe_of
-from replaytool.sources.recipe.split import Table, numbered, split
+from replaytool.sources.recipe.schema import Recipe
+from replaytool.sources.recipe.split import Table, numbered
 
-_NEXT = "next_observations"
+RECIPE = Recipe(
+    fields={
+        "observation": "observations",
+        "next_observation": "next_observations",
+        "action": "actions",
+        "reward": "rewards",
+        "info": "infos",
+    },
+    boundaries={"terminated": ["terminals"], "truncated": ["timeouts"]},
+)
+_D3RLPY_0 = replace(RECIPE, last_row="final_observation", shift=("reward",))
 _FLAGS = ("terminals", "timeouts", "episode_terminals")
 _REQUIRED = {"observations", "actions", "terminals"}
-_NAMES = {"observations": "observation", "actions": "action", "rewards": "reward", "infos": "info"}
 # These groups are left out by name, because an array in them may have a row per step by chance.
 _NOT_STEPS = ("metadata", "virtual")
 # With a recipe, a file is read by the general `hdf5` format.
@@ -84,7 +95,7 @@ def _has_d4rl_layout(arrays: Mapping[str, Rows], options: Options) -> bool:
     has_d4rl_boundaries = (
         "timeouts" in arrays
         or "episode_terminals" in arrays
-        or any(map(_is_next_observation, arrays))
+        or any(is_under(key, "next_observations") for key in arrays)
     )
     has_other_boundaries = any(
         role in (*roles.INDEXES, *roles.FLAGS) for role in role_by_key.values()
@@ -102,23 +113,28 @@ def read(file: File, options: Options) -> Iterator[Event]:
         settings = {key for key in _D3RLPY_SETTINGS if key in arrays and not arrays[key].shape}
         flag_columns = {key: flags(arrays.take(key)) for key in _FLAGS if key in arrays}
         length = len(flag_columns["terminals"])
-        essential = flag_columns | {key: rows for key, rows in arrays.items() if _is_essential(key)}
+        fields = layouts.fields_of(arrays, RECIPE)
+        per_step = {key for key, rows in arrays.items() if length_of(rows) == length}
+        # An info that lacks a row for each step is left out, but any other such array is an error.
+        essential = flag_columns | {
+            key: rows for key, rows in arrays.items() if not is_under(fields[key], "info")
+        }
         if any(length_of(rows) != length for rows in essential.values()):
             raise unequal_rows(essential)
-        not_per_step = [key for key, rows in arrays.items() if length_of(rows) != length]
         skipped_groups = [key for key in _NOT_STEPS if key in root]
         yield from left_out(
-            [*not_per_step, *skipped_groups], "only arrays with a row for each step are kept"
+            [*arrays.keys() - per_step, *skipped_groups],
+            "only arrays with a row for each step are kept",
         )
         next_observations = {
-            "observation" + key.removeprefix(_NEXT): arrays.take(key)
-            for key in list(arrays)
-            if _is_next_observation(key)
+            name.removeprefix("next_"): arrays.take(key)
+            for key, name in fields.items()
+            if is_under(name, "next_observation")
         }
         boundaries, notes, keep_terminals = _find_boundaries(
             file, flag_columns, bool(next_observations), options
         )
-        preferred = {key: field_for(key, _NAMES) for key in arrays if key not in not_per_step}
+        preferred = {key: fields[key] for key in arrays if key in per_step}
         if keep_terminals:
             arrays["terminals"] = flag_columns["terminals"]
             preferred = {"terminals": TERMINAL} | preferred
@@ -127,20 +143,16 @@ def read(file: File, options: Options) -> Iterator[Event]:
         may_be_d3rlpy_0 = (
             "timeouts" not in flag_columns and not next_observations and "reward" in columns
         )
+        recipe = RECIPE
         if may_be_d3rlpy_0 and _has_late_rewards(settings, columns["reward"], boundaries, options):
-            yield from _read_d3rlpy_0(file, columns, boundaries, settings, options)
-        else:
-            yield from split([Table(columns, boundaries, next_observations)], numbered(file.stem))
+            recipe = _D3RLPY_0
+            yield _accept_d3rlpy_0(file, settings, options)
+        table = Table(columns, boundaries, next_observations)
+        yield from layouts.episodes(table, recipe, numbered(file.stem))
 
 
-def _read_d3rlpy_0(
-    file: File,
-    columns: Mapping[str, Rows],
-    boundaries: Boundaries,
-    settings: set[str],
-    options: Options,
-) -> Iterator[Event]:
-    """Yield episodes whose rewards are one row late, and whose last rows are final observations."""
+def _accept_d3rlpy_0(file: File, settings: set[str], options: Options) -> Note:
+    """Return the note for a file from d3rlpy 0.x, or raise an error if the options do not fit."""
     if options.max_episode_steps or options.split_on != "auto":
         raise bad(
             file,
@@ -149,8 +161,7 @@ def _read_d3rlpy_0(
             "Leave out --split-on and --max-episode-steps. If the file is not from that version, "
             "pass --option rewards=in_step",
         )
-    yield from split([with_final_rows(columns, boundaries, ["reward"])], numbered(file.stem))
-    yield Note(
+    return Note(
         "The data was read as d3rlpy 0.x saves it, with a padding reward of 0 at the start of "
         "every episode. So rewards were moved one row earlier, and each episode's last row became "
         "its final observation. If each row's reward belongs to that row's action, pass "
@@ -158,15 +169,6 @@ def _read_d3rlpy_0(
         warning="create_mask" not in settings and not options.switch("rewards"),
         code="d3rlpy-late-rewards",
     )
-
-
-def _is_next_observation(key: str) -> bool:
-    return is_under(key, _NEXT)
-
-
-def _is_essential(key: str) -> bool:
-    """Return whether an array must have a row for each step. An info that does not is left out."""
-    return _is_next_observation(key) or not field_for(key, _NAMES).startswith("info")
 
 
 def _find_boundaries(

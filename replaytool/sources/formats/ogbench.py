@@ -18,17 +18,21 @@ from replaytool.sources.decoders.rows import flags
 from replaytool.sources.decoders.views import whole
 from replaytool.sources.errors import bad
 from replaytool.sources.files import File
+from replaytool.sources.formats import layouts
 from replaytool.sources.formats.general import npz_dialect
-from replaytool.sources.infer.names import meanings
 from replaytool.sources.infer.reader import read_hints
-from replaytool.sources.recipe.alignment import with_final_rows
-from replaytool.sources.recipe.boundaries import Boundaries
-from replaytool.sources.recipe.sorting import make_reading
-from replaytool.sources.recipe.split import numbered, split
+from replaytool.sources.recipe.schema import Recipe
+from replaytool.sources.recipe.split import Table, numbered
 from replaytool.wording import counted
 
 _REQUIRED_KEYS = {"observations", "actions", "terminals"}
 _OPTIONAL_KEYS = {"qpos", "qvel", "button_states"}
+RECIPE = Recipe(
+    fields={"observation": "observations", "action": "actions"}
+    | {f"info/{key}": key for key in sorted(_OPTIONAL_KEYS)},
+    boundaries={"is_last": ["terminals"]},
+    last_row="final_observation",
+)
 _DATASET_NAME = re.compile(r"-(v\d+(-\d+)?|val)$")
 
 
@@ -57,7 +61,7 @@ def _is_ogbench(file: File, keys: set[str]) -> bool:
 def read(file: File, options: Options) -> Iterator[Event]:
     """Yield the events of all the episodes in a file."""
     with NPZ.open(file, read_hints(Options())) as arrays:
-        reading = make_reading(arrays, meanings(arrays))
+        reading = layouts.reading_of(arrays, RECIPE)
         last = flags(arrays["terminals"])
         if len(last) != reading.length:
             cause = (
@@ -66,12 +70,9 @@ def read(file: File, options: Options) -> Iterator[Event]:
             )
             raise bad(file, cause)
         subset = "validation" if file.stem.endswith("-val") else "train"
-        boundaries = Boundaries(last, np.zeros_like(last), np.zeros_like(last))
-        yield from split(
-            [with_final_rows(reading.columns, boundaries, ())],
-            numbered(file.stem),
-            {**reading.metadata, "split": subset},
-        )
+        table = Table(reading.columns, layouts.unfinished(last))
+        metadata = {**reading.metadata, "split": subset}
+        yield from layouts.episodes(table, RECIPE, numbered(file.stem), metadata)
     yield reading.note()
     yield Note(
         "The data was read as OGBench, in which 'terminals' marks the row of each final "
