@@ -10,26 +10,22 @@ from functools import partial
 
 import numpy as np
 
-from replaytool.sources.base import (
-    End,
-    Event,
-    Format,
-    Found,
-    Note,
-    Options,
-    Task,
-    or_bad,
-    or_broken,
-)
-from replaytool.sources.decoders.rows import Rows, lengths_text, pieces, squeezed, steps
+from replaytool.sources.base import Event, Format, Found, Note, Options, Task, or_bad, or_broken
+from replaytool.sources.decoders.rows import Rows, lengths_text, pieces, squeezed
+from replaytool.sources.decoders.views import View
 from replaytool.sources.decoders.zarr_rows import MISSING_CHUNKS, ZarrRows, array_paths
 from replaytool.sources.errors import MalformedError, bad
 from replaytool.sources.files import File, files_under
+from replaytool.sources.formats import layouts
 from replaytool.sources.naming import distinct, left_out
+from replaytool.sources.recipe.schema import Recipe
 from replaytool.wording import counted, short_repr
 
 _ENDS = "meta/episode_ends"
-_NAMES = {"action": "action", "actions": "action", "reward": "reward", "rewards": "reward"}
+# `_preferred_names` adds the observations, whose names differ from file to file.
+RECIPE = Recipe(
+    fields={"action": "data/action", "reward": "data/reward"}, boundaries={"ends": [_ENDS]}
+)
 
 
 def find(files: Sequence[File], options: Options) -> Found:
@@ -102,14 +98,15 @@ def read(
     )
     for episode, start, stop in zip(episodes, [0, *ends], ends, strict=False):
         if options.wants(episode):
-            yield from or_bad(_read_episode(episode, columns, start, stop), ends_file, "", episode)
+            part = {name: _between(rows, start, stop) for name, rows in columns.items()}
+            events = layouts.one_episode(episode, part, stop - start, RECIPE)
+            yield from or_bad(events, ends_file, "", episode)
 
 
-def _read_episode(
-    episode: str, columns: Mapping[str, Rows], start: int, stop: int
-) -> Iterator[Event]:
-    yield from steps(episode, columns, start, stop)
-    yield End(episode)
+def _between(rows: Rows, start: int, stop: int) -> View:
+    """Return a view of one episode's rows, so that a damaged chunk spoils no other episode."""
+    shape = stop - start, *rows.shape[1:]
+    return View(shape, rows.dtype, lambda part: rows[start + part.start : start + part.stop])
 
 
 def _missing_chunks_note(key: str, count: int) -> Note:
@@ -137,8 +134,9 @@ def _preferred_names(ends_file: File, by_path: Mapping[str, File]) -> dict[str, 
         root = str(ends_file).removesuffix(f"{_ENDS}/{metadata_name}")
         path = f"{root}data/{without_metadata[0]}/{metadata_name}"
         raise bad(path, "the file is missing, so its array cannot be read", "Finish the download")
-    names = dict(_NAMES)
-    if set(keys) - set(_NAMES) == {"obs"}:
+    # Some recorders write `actions` and `rewards` in the plural.
+    names = {key: field for field in RECIPE.fields for key in (field, f"{field}s")}
+    if set(keys) - set(names) == {"obs"}:
         names["obs"] = "observation"
     return {key: names.get(key, f"observation/{key}") for key in keys}
 

@@ -6,7 +6,6 @@ In both, a trajectory has T actions (`acts`) and T + 1 observations (`obs`), of 
 the final observation. Its `terminal` flag is set at time limits too, so it only becomes metadata.
 """
 
-import itertools
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -17,17 +16,21 @@ from replaytool.errors import BadReplayError
 from replaytool.sources.base import End, Event, Format, Found, Note, Options, Task
 from replaytool.sources.containers import ARROW, NPZ
 from replaytool.sources.decoders.arrow import open_batches, row_arrays
-from replaytool.sources.decoders.rows import lengths_text, observation_at, steps
+from replaytool.sources.decoders.rows import lengths_text
 from replaytool.sources.decoders.views import whole
 from replaytool.sources.errors import MalformedError, bad, expecting
 from replaytool.sources.files import File
+from replaytool.sources.formats import layouts
 from replaytool.sources.formats.general import npz_dialect
-from replaytool.sources.infer.names import meanings
 from replaytool.sources.infer.reader import read_hints
 from replaytool.sources.naming import left_out
-from replaytool.sources.recipe.sorting import make_reading
+from replaytool.sources.recipe.schema import Recipe
+from replaytool.sources.recipe.split import Table, numbered, split
 from replaytool.versions import to_array
 
+RECIPE = Recipe(
+    fields={"observation": "obs", "action": "acts", "reward": "rews", "info/infos": "infos"}
+)
 _KEYS = {"obs", "acts", "terminal"}
 _TERMINAL_NOTE = Note(
     "imitation sets 'terminal' at time limits too, so no episode is marked as terminated. The "
@@ -46,10 +49,10 @@ def read_npz(file: File, options: Options) -> Iterator[Event]:
     with NPZ.open(file, read_hints(Options())) as arrays:
         indices = arrays.take("indices")
         terminal_rows = arrays.take("terminal")
-        reading = make_reading(arrays, meanings(arrays))
+        reading = layouts.reading_of(arrays, RECIPE)
         with expecting("a file of trajectories"):
             stops = [*whole(indices).astype(np.int64).reshape(-1).tolist(), reading.length]
-            terminals = whole(terminal_rows).reshape(len(stops)).tolist()
+            terminals = iter(whole(terminal_rows).reshape(len(stops)).tolist())
         if not (np.diff([0, *stops]) > 0).all():
             cause = (
                 "the values of 'indices' must increase, and must be greater than 0 and less than "
@@ -63,13 +66,13 @@ def read_npz(file: File, options: Options) -> Iterator[Event]:
                 f"({reading.length + len(stops):,} in all), but it has {num_observations:,}"
             )
             raise bad(file, cause)
-        for number, (start, stop) in enumerate(itertools.pairwise([0, *stops])):
-            episode = f"{file.stem}/episode_{number}"
-            # Each earlier trajectory's final observation moves the observations one row further on.
-            yield from steps(episode, reading.columns, start, stop, {"observation": number})
-            final = observation_at(reading.columns, stop + number)
-            metadata = {**reading.metadata, "terminal": terminals[number]}
-            yield End(episode, final=final, metadata=metadata)
+        last = np.zeros(reading.length, bool)
+        last[np.subtract(stops, 1)] = True
+        table = Table(reading.columns, layouts.unfinished(last), has_final_row=last)
+        for event in split([table], numbered(file.stem)):
+            if isinstance(event, End):
+                event = event._replace(metadata={**reading.metadata, "terminal": next(terminals)})
+            yield event
     yield from (reading.note(), _TERMINAL_NOTE)
 
 
@@ -96,18 +99,19 @@ def read_arrow(file: File) -> Iterator[Event]:
     with open_batches(file, "tables") as batches:
         for number, row in enumerate(_rows_without_infos(batches)):
             with expecting("a trajectory"):
-                metadata = {"terminal": row.pop("terminal")}
+                terminal = row.pop("terminal")
                 arrays = {key: to_array(values) for key, values in row.items()}
-                reading = make_reading(arrays, meanings(arrays))
+                reading = layouts.reading_of(arrays, RECIPE)
             if {rows.shape[0] for rows in reading.observed.values()} != {reading.length + 1}:
                 raise MalformedError(
                     f"the trajectory in row {number + 1:,} needs one more observation than it has "
                     f"actions, but {lengths_text(reading.columns)}"
                 )
             episode = f"{file.stem}/episode_{number}"
-            yield from steps(episode, reading.columns, 0, reading.length)
-            final = observation_at(reading.columns, reading.length)
-            yield End(episode, final=final, metadata={**reading.metadata, **metadata})
+            metadata = {**reading.metadata, "terminal": terminal}
+            yield from layouts.one_episode(
+                episode, reading.columns, reading.length, RECIPE, metadata
+            )
     yield _TERMINAL_NOTE
     yield from left_out(
         ["infos"], "imitation saves infos as serialised Python objects, which are not read"
