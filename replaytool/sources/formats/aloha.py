@@ -12,21 +12,18 @@ from typing import Any
 
 import numpy as np
 
-from replaytool.sources.base import End, Event, Format, Found, Note, Options, Task, or_broken
+from replaytool.sources.base import Event, Format, Found, Note, Options, Task, or_broken
 from replaytool.sources.decoders import images
 from replaytool.sources.decoders.hdf5 import child, leaves, names_in, open_hdf5, with_root_keys
-from replaytool.sources.decoders.rows import AnyRows, Rows, length_of, steps, unequal_rows
+from replaytool.sources.decoders.rows import AnyRows, Rows, length_of, unequal_rows
 from replaytool.sources.errors import MalformedError
 from replaytool.sources.files import File
-from replaytool.sources.naming import as_columns, as_metadata, field_for, left_out
+from replaytool.sources.formats import layouts
+from replaytool.sources.naming import as_metadata, left_out
+from replaytool.sources.recipe.schema import Recipe
 from replaytool.wording import short_repr
 
-_NAMES = {
-    "observations": "observation",
-    "action": "action",
-    "reward": "reward",
-    "rewards": "reward",
-}
+RECIPE = Recipe(fields={"observation": "observations", "action": "action", "reward": "reward"})
 # This array is ignored, because its rows follow an order of cameras that the file does not record.
 # It is not needed either, because a JPEG file marks its own end.
 _JPEG_LENGTHS = "compress_len"
@@ -53,24 +50,19 @@ def read(file: File, options: Options) -> Iterator[Event]:
     with open_hdf5(file) as root:
         arrays = leaves(root, skip=(_JPEG_LENGTHS,))
         length = length_of(arrays["observations/qpos"])
-        preferred = {}
-        per_episode = {}
-        for key, rows in arrays.items():
-            name = field_for(key, _NAMES)
-            if length_of(rows) == length:
-                preferred[key] = name
-            elif key.partition("/")[0] not in _NAMES or not rows.shape:
-                per_episode[key] = rows
-            elif options.needs(name):
-                raise unequal_rows(arrays)
-        stored, rename_notes = as_columns(arrays, preferred)
+        fields = layouts.fields_of(arrays, RECIPE, rewards="reward")
+        per_step = {key for key, rows in arrays.items() if length_of(rows) == length}
+        scalars = {key for key, rows in arrays.items() if not rows.shape}
+        episode = layouts.sort_episode(arrays, fields, per_step, scalars, options)
+        if episode.misfits:
+            raise unequal_rows(arrays)
         columns = {
             name: _decode_if_images(name, rows, options) if options.needs(name) else rows
-            for name, rows in stored.items()
+            for name, rows in episode.columns.items()
         }
         yield from _colour_notes(columns, options.switch("channels"))
-        metadata, metadata_notes = _metadata(root.attrs, per_episode)
-        yield from (*arrays.notes, *rename_notes, *metadata_notes)
+        metadata, metadata_notes = _metadata(root.attrs, episode.per_episode)
+        yield from (*arrays.notes, *episode.notes, *metadata_notes)
         if file.location.name.startswith("mirror_episode_"):
             advice = "To leave out such copies, pass --exclude '*mirror_*'"
             yield Note.counted(
@@ -79,8 +71,7 @@ def read(file: File, options: Options) -> Iterator[Event]:
                 f"episode is a mirrored copy of a recording. {advice}",
                 f"episodes are mirrored copies of recordings. {advice}",
             )
-        yield from steps(file.stem, columns, 0, length)
-        yield End(file.stem, metadata=metadata)
+        yield from layouts.one_episode(file.stem, columns, length, RECIPE, metadata)
 
 
 def _colour_notes(columns: Mapping[str, AnyRows], channels: str | None) -> Iterator[Note]:

@@ -12,6 +12,7 @@ beside the original. Those files hold the same episodes, so the user must choose
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import PurePosixPath
 from typing import Any
@@ -21,7 +22,6 @@ from replaytool.errors import ReplayError
 from replaytool.fields import is_observation, is_under
 from replaytool.sources.base import (
     Description,
-    End,
     Event,
     Format,
     Found,
@@ -32,23 +32,19 @@ from replaytool.sources.base import (
     or_broken,
 )
 from replaytool.sources.decoders.hdf5 import child, leaves, open_hdf5, root_keys, with_root_keys
-from replaytool.sources.decoders.rows import (
-    flags,
-    length_of,
-    lengths_text,
-    observation_at,
-    squeezed,
-    steps,
-)
+from replaytool.sources.decoders.rows import flags, length_of, lengths_text
 from replaytool.sources.errors import MalformedError, bad, blaming, expecting
 from replaytool.sources.files import File, natural_key
-from replaytool.sources.naming import as_metadata, distinct, field_for, left_out
+from replaytool.sources.formats import layouts
+from replaytool.sources.naming import as_metadata, left_out
+from replaytool.sources.recipe.schema import Recipe
 from replaytool.wording import counted, list_some, short_repr
 
 _GROUP = re.compile(r"traj_\d+")
 # A replayed file adds .<obs mode>.<control mode>.<backend> to the stem of the original.
 _REPLAY_SUFFIX = re.compile(r"\.[\w+]+\.\w*pd_\w+(\.\w+)*$")
-_NAMES = {"obs": "observation", "actions": "action", "rewards": "reward"}
+RECIPE = Recipe(fields={"observation": "obs", "action": "actions", "reward": "rewards"})
+_STATES_RECIPE = replace(RECIPE, fields={**RECIPE.fields, "observation/env_states": "env_states"})
 _EPISODES_PER_TASK = 25
 
 
@@ -173,48 +169,41 @@ def _read_episode(
             f"'elapsed_steps' as {elapsed_steps:,}",
             "Put the JSON file that belongs to this file beside it, or move the JSON file away",
         )
-    top_names = _NAMES
+    recipe = RECIPE
     if not any(is_under(key, "obs") and 0 not in rows.shape for key, rows in arrays.items()):
-        top_names = _NAMES | {"env_states": "observation/env_states"}
+        recipe = _STATES_RECIPE
         yield _no_observations_note(any(is_under(key, "env_states") for key in arrays))
-    preferred = {}
-    per_episode = {}
+    per_step = set()
+    empty = set()
     for key, rows in arrays.items():
         head = key.partition("/")[0]
-        name = field_for(key, top_names)
         valid_lengths = (length,) if head in ("actions", "rewards") else (length, length + 1)
         if 0 in rows.shape[1:] or (head == "obs" and 0 in rows.shape):
-            per_episode[key] = rows
+            empty.add(key)
         elif rows.shape and length_of(rows) in valid_lengths:
-            preferred[key] = name
-        elif head not in top_names:
-            per_episode[key] = rows
-        elif options.needs(name):
-            raise MalformedError(
-                f"the episode has {counted(length, 'action')}, but {short_repr(key)} has "
-                f"{counted(length_of(rows), 'row')}",
-                "Record the episode again, or leave out that array with --fields",
-            )
-    names, rename_notes = distinct(preferred)
-    columns = {
-        name: squeezed(arrays[key]) if name == "reward" else arrays[key]
-        for key, name in names.items()
-    }
-    observations = {name: rows for name, rows in columns.items() if is_observation(name)}
-    observation_lengths = set(map(length_of, observations.values()))
-    if len(observation_lengths) > 1:
+            per_step.add(key)
+    found = layouts.sort_episode(
+        arrays, layouts.fields_of(arrays, recipe), per_step, empty, options
+    )
+    if found.misfits:
+        key = found.misfits[0]
+        raise MalformedError(
+            f"the episode has {counted(length, 'action')}, but {short_repr(key)} has "
+            f"{counted(length_of(arrays[key]), 'row')}",
+            "Record the episode again, or leave out that array with --fields",
+        )
+    observations = {name: rows for name, rows in found.columns.items() if is_observation(name)}
+    if len(set(map(length_of, observations.values()))) > 1:
         raise MalformedError(
             f"the observations have different numbers of rows: {lengths_text(observations)}"
         )
-    array_metadata, metadata_notes = as_metadata(per_episode, entry)
-    yield from (*arrays.notes, *rename_notes, *metadata_notes)
-    yield from steps(episode, columns, 0, length)
-    terminated = "terminated" in preferred and any(flags(arrays["terminated"])[-1:])
-    truncated = "truncated" in preferred and any(flags(arrays["truncated"])[-1:])
-    final = observation_at(columns, length) if observation_lengths == {length + 1} else None
-    yield End(
-        episode, terminated, truncated and not terminated, final, array_metadata | dict(entry)
-    )
+    array_metadata, metadata_notes = as_metadata(found.per_episode, entry)
+    yield from (*arrays.notes, *found.notes, *metadata_notes)
+    terminated = "terminated" in per_step and any(flags(arrays["terminated"])[-1:])
+    truncated = "truncated" in per_step and any(flags(arrays["truncated"])[-1:])
+    metadata = array_metadata | dict(entry)
+    ending = terminated, truncated and not terminated
+    yield from layouts.one_episode(episode, found.columns, length, recipe, metadata, ending=ending)
 
 
 def _no_observations_note(has_states: bool) -> Note:

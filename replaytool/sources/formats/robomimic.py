@@ -10,6 +10,7 @@ LIBERO's files have the same layout, so `libero.py` reads them through `demo_tas
 
 import json
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,7 +19,6 @@ import numpy as np
 from replaytool.fields import is_observation, is_under
 from replaytool.sources.base import (
     Description,
-    End,
     Event,
     Format,
     Found,
@@ -29,20 +29,23 @@ from replaytool.sources.base import (
     or_broken,
 )
 from replaytool.sources.decoders.hdf5 import child, is_hdf5, leaves, names_in, open_hdf5, root_keys
-from replaytool.sources.decoders.rows import length_of, observation_at, steps, unequal_rows
+from replaytool.sources.decoders.rows import length_of, unequal_rows
 from replaytool.sources.errors import expecting
 from replaytool.sources.files import File, natural_key
-from replaytool.sources.naming import as_columns, as_metadata, field_for, left_out
+from replaytool.sources.formats import layouts
+from replaytool.sources.naming import as_metadata, left_out
+from replaytool.sources.recipe.schema import Recipe
 from replaytool.version_errors import tolerating
 
-_NAMES = {
-    "obs": "observation",
-    "next_obs": "observation",
-    "actions": "action",
-    "rewards": "reward",
-    "dones": "info/done",
-}
-_ALWAYS_PER_STEP = ("obs", "next_obs", "actions", "rewards")
+RECIPE = Recipe(
+    fields={
+        "observation": "obs",
+        "next_observation": "next_obs",
+        "action": "actions",
+        "reward": "rewards",
+        "info/done": "dones",
+    }
+)
 # MimicGen and Isaac Lab write these once for a demo, but their length may equal the demo's.
 _NEVER_PER_STEP = ("src_demo_inds", "initial_state")
 _DEMOS_PER_TASK = 25
@@ -142,24 +145,15 @@ def _read_demo(
 ) -> Iterator[Event]:
     arrays = leaves(child(data, group))
     length = length_of(arrays["actions"])
-    preferred = {}
-    next_observations = {}
-    per_demo = {}
-    for key, rows in arrays.items():
-        head = key.partition("/")[0]
-        name = field_for(key, _NAMES)
-        is_per_step = length_of(rows) == length
-        if head not in _ALWAYS_PER_STEP and (head in _NEVER_PER_STEP or not is_per_step):
-            per_demo[key] = rows
-        elif (not length or not is_per_step) and options.needs(name):
-            raise unequal_rows(arrays)
-        elif is_per_step and head == "next_obs":
-            next_observations[name] = rows
-        elif is_per_step:
-            preferred[key] = name
-    columns, rename_notes = as_columns(arrays, preferred)
-    array_metadata, metadata_notes = as_metadata(per_demo, metadata)
-    yield from (*arrays.notes, *rename_notes, *metadata_notes)
+    fields = layouts.fields_of(arrays, RECIPE)
+    per_step = {key for key, rows in arrays.items() if length_of(rows) == length}
+    constant = {key for key in arrays if key.partition("/")[0] in _NEVER_PER_STEP}
+    demo = layouts.sort_episode(arrays, fields, per_step, constant, options)
+    columns = demo.columns
+    if demo.misfits or (not length and any(map(options.needs, columns))):
+        raise unequal_rows(arrays)
+    array_metadata, metadata_notes = as_metadata(demo.per_episode, metadata)
+    yield from (*arrays.notes, *demo.notes, *metadata_notes)
     if not any(map(is_observation, columns)):
         advice = (
             "Simulator states, if any, are in info/states. To get observations, replay the states "
@@ -175,19 +169,14 @@ def _read_demo(
     if demo_options.instruction is not None:
         instruction = np.array(demo_options.instruction, object)
         columns.setdefault("info/task", np.broadcast_to(instruction, length))
-    if demo_options.after_action:
+    recipe = RECIPE
+    if after_action := demo_options.after_action:
         # What was recorded after one action is the observation for the next action.
-        shifts = {
-            name: 1
-            for name in columns
-            if not any(is_under(name, parent) for parent in demo_options.after_action)
-        }
-        yield from steps(episode, columns, 0, length - 1, shifts)
-        final = observation_at(columns, length - 1)
-    else:
-        yield from steps(episode, columns, 0, length)
-        final = observation_at(next_observations, length - 1)
-    yield End(episode, final=final, metadata=array_metadata | metadata)
+        shift = [name for name in columns if not any(is_under(name, each) for each in after_action)]
+        recipe = replace(RECIPE, last_row="final_observation", shift=shift)
+    yield from layouts.one_episode(
+        episode, columns, length, recipe, array_metadata | metadata, demo.next_observations
+    )
 
 
 FORMAT = Format("robomimic", find, optional=("info",))
