@@ -2,11 +2,12 @@
 
 The file has no groups. Each array's name ends in its episode's number, as in `observations_3`,
 `actions_3`, `rewards_3` and `terminated_3`; member 1 of a Tuple observation is `observations_3_1`.
-This module regroups the arrays by episode, and passes them to the general reader in
-`sources/infer`. Files from versions 0.x and 1.x have another layout, which `d4rl.py` reads.
+This module regroups the arrays by episode, and applies its recipe to each. Files from versions 0.x
+and 1.x have another layout, which `d4rl.py` reads.
 """
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
 
@@ -17,11 +18,18 @@ from replaytool.sources.decoders.views import whole
 from replaytool.sources.errors import MalformedError, expecting
 from replaytool.sources.files import File
 from replaytool.sources.infer.reader import FileReader, read_hints
+from replaytool.sources.recipe.schema import Recipe, RowRules
 from replaytool.wording import counted, short_repr
 
+RECIPE = Recipe(
+    fields={"observation": "observations", "action": "actions", "reward": "rewards"},
+    boundaries={"terminated": ["terminated"]},
+    rows=RowRules(padding="keep"),
+)
+_COLUMNS = {"observations", "actions", "rewards", "terminated"}
 _SETTINGS = frozenset({"columns", "num_episodes", "version"})
 _KEY = re.compile(r"(?P<column>\D+)_(?P<episode>\d+)(?:_(?P<member>\d+))?")
-# The layout is known, so the general reader must not guess at padding or at the time axis.
+# A file with other columns goes to the general reader, which must not guess at padding or axes.
 _AS_STORED = Options(switches=(("filler", "keep"),), time_axis=0)
 
 
@@ -59,12 +67,17 @@ def read(file: File) -> Iterator[Event]:
                 f"{counted(num_found, 'episode')}"
             )
         by_episode = {}
+        columns = defaultdict(set)
         for match in matches:
             path = f"#{match['episode']}/{match['column']}"
             if match["member"]:
                 path += f"/{match['member']}"
             by_episode[path] = arrays[match[0]]
-        yield from FileReader(by_episode, _AS_STORED).events(file.stem, is_numbered=True)
+            if match["column"] != "rewards" or arrays[match[0]].shape[1:] in ((), (1,)):
+                columns[match["episode"]].add(match["column"])
+        is_usual = list(columns.values()) == [_COLUMNS] * num_found
+        options = Options(recipe=RECIPE.as_text()) if is_usual else _AS_STORED
+        yield from FileReader(by_episode, options).events(file.stem, is_numbered=True)
     yield Note(
         "d3rlpy saves no final observations and does not mark time limits, so each episode is "
         "either terminated or unfinished",

@@ -1,7 +1,8 @@
 """The `stable-baselines` format: Stable-Baselines expert files, and Stable-Baselines3 buffers.
 
 An expert file, from Stable-Baselines 2, is an `.npz` file with all episodes end to end, and with
-`episode_starts` set on the first step of each. The general reader in `sources/infer` splits it.
+`episode_starts` set on the first step of each. One that has other arrays or shapes than the
+library writes goes to the general reader in `sources/infer`.
 
 A replay buffer is the pickle that `save_replay_buffer` writes, or an `.npz` file of the same
 arrays. It is a ring buffer: the arrays have the axes (time, environment, ...), `pos` is the next
@@ -9,7 +10,6 @@ row to be written, and `full` says whether the ring has wrapped around. Each env
 are put into time order, and split at `dones`.
 """
 
-import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -20,7 +20,7 @@ import numpy as np
 
 from replaytool.errors import BadReplayError
 from replaytool.fields import flatten, is_under
-from replaytool.sources.base import End, Event, Format, Found, Note, Options, Task
+from replaytool.sources.base import Event, Format, Found, Note, Options, Task
 from replaytool.sources.containers import NPZ, PICKLE
 from replaytool.sources.containers.pickled import unpickled
 from replaytool.sources.decoders import pickles
@@ -34,10 +34,15 @@ from replaytool.sources.infer.reader import FileReader, read_hints
 from replaytool.sources.naming import left_out
 from replaytool.sources.recipe.boundaries import Boundaries
 from replaytool.sources.recipe.roles import Role
+from replaytool.sources.recipe.schema import Recipe
 from replaytool.sources.recipe.split import Table, numbered, split
 from replaytool.versions import not_equal, to_array
 from replaytool.wording import counted, short_repr
 
+EXPERT_RECIPE = Recipe(
+    fields={"observation": "obs", "action": "actions", "reward": "rewards"},
+    boundaries={"is_first": ["episode_starts"]},
+)
 _EXPERT_KEYS = {"obs", "actions", "episode_starts", "episode_returns"}
 _BUFFER_KEYS = {"observations", "actions", "rewards", "dones", "pos", "full"}
 # The start of a pickle whose top object is one of Stable-Baselines3's replay buffers.
@@ -83,11 +88,15 @@ def _read_expert_file(file: File, arrays: Arrays[Rows], options: Options) -> Ite
         remedy = "Give the folder that holds both this file and the images, and pass --format npz"
         raise bad(file, cause, remedy)
     returns = arrays.pop("episode_returns", None)
-    reader = FileReader(
-        arrays,
-        replace(options, map=(), recipe=None, observation_after_action=False),
-        is_lenient=True,
+    is_usual = (
+        arrays.keys() == {"obs", "actions", "rewards", "episode_starts"}
+        and arrays["rewards"].shape[1:] in ((), (1,))
+        and arrays["episode_starts"].dtype == bool
+        and options.time_axis is None
     )
+    recipe = EXPERT_RECIPE.as_text() if is_usual else None
+    options = replace(options, map=(), recipe=recipe, observation_after_action=False)
+    reader = FileReader(arrays, options, is_lenient=True)
     reading = next(reader.streams()).reading
     if Role.FIRST not in reading.flags:
         cause = "the file has no 'episode_starts' flags, which a Stable-Baselines expert file needs"
@@ -195,11 +204,15 @@ def _read_buffer(
             for rows in blocks(columns, start, stop):
                 ends = done[rows, env]
                 timeouts = timeout[rows, env]
-                yield Table(
-                    {name: column[rows][:, env] for name, column in columns.items()},
-                    Boundaries(ends, ends & ~timeouts, timeouts),
-                    {name: column[rows][:, env] for name, column in next_observations.items()},
-                )
+                block = {name: column[rows][:, env] for name, column in columns.items()}
+                following = {name: each[rows][:, env] for name, each in next_observations.items()}
+                table = Table(block, Boundaries(ends, ends & ~timeouts, timeouts), following)
+                if is_optimised and rows.stop == (position or capacity):
+                    for name, column in observations.items():
+                        newest = column[position : position + 1][:, env]
+                        block[name] = np.concatenate([block[name], newest])
+                    table.has_final_row = np.arange(len(ends), dtype=np.int64) == len(ends) - 1
+                yield table
 
     yield Note(
         "The data was read as a Stable-Baselines3 replay buffer, with each environment's steps in "
@@ -210,16 +223,7 @@ def _read_buffer(
     if is_optimised:
         yield from _optimised_buffer_notes(num_envs if is_full else 0)
     for env in range(num_envs):
-        events = split(stream(env), numbered(f"{stem}/env_{env}"), metadata)
-        for event, following in itertools.pairwise(itertools.chain(events, [None])):
-            if is_optimised and isinstance(event, End) and following is None:
-                newest = {
-                    name: rows[position : position + 1][:, env]
-                    for name, rows in observations.items()
-                }
-                event = event._replace(final=newest)
-            if event is not None:
-                yield event
+        yield from split(stream(env), numbered(f"{stem}/env_{env}"), metadata)
 
 
 def _optimised_buffer_notes(num_overwritten: int) -> Iterator[Note]:
