@@ -19,11 +19,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache, wraps
 from pathlib import Path, PurePosixPath
-from typing import IO, Any, TypeVar
+from typing import IO, Any, Concatenate, ParamSpec, TypeVar
 
 from replaytool.lazy import cached
 from replaytool.version_errors import tolerating
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 GZIP_MAGIC = b"\x1f\x8b"
@@ -182,23 +183,25 @@ def unpacked(file: File) -> Iterator[Any]:
         yield gzip.GzipFile(fileobj=stream) if file.head.startswith(GZIP_MAGIC) else stream
 
 
-_last_loaded: dict[tuple[Any, File], Any] = {}
+_last_loaded: dict[tuple[Any, ...], Any] = {}
 
 
-def last_loaded(load: Callable[[File], T]) -> Callable[[File], T]:
-    """Decorate a function that parses a whole file, so that its latest result is reused.
+def last_loaded(load: Callable[Concatenate[File, P], T]) -> Callable[Concatenate[File, P], T]:
+    """Decorate a function that parses a whole file, so that its results are reused.
 
-    Some files are parsed once to detect their format, and again to read them. All decorated
-    functions share one cache entry.
+    Some files are parsed to detect their format, to infer a recipe, and to read them. Only the
+    results for the latest file are kept. Any further arguments must be hashable and positional.
     """
 
     @wraps(load)
-    def cached_load(file: File) -> T:
-        result: T | None = _last_loaded.get((load, file))
+    def cached_load(file: File, /, *arguments: P.args, **keywords: P.kwargs) -> T:
+        key = file, load, *arguments
+        result: T | None = _last_loaded.get(key)
         if result is None:
-            _last_loaded.clear()  # before loading, so that two results are never in memory
-            result = load(file)
-            _last_loaded[load, file] = result
+            if any(other[0] != file for other in list(_last_loaded)):
+                _last_loaded.clear()  # before loading, so that two files are never in memory
+            result = load(file, *arguments, **keywords)
+            _last_loaded[key] = result
         return result
 
     return cached_load

@@ -19,6 +19,12 @@ NOTHING_TO_CONVERT = "There is nothing to convert in it, so remove it from the s
 class Contents(Arrays[Rows]):
     """A file's arrays by their `/`-separated names, with `notes` about how they were read."""
 
+    def copy(self) -> "Contents":
+        """Return contents with the same arrays and notes, which can be changed by themselves."""
+        result = Contents(self)
+        result.notes = self.notes
+        return result
+
     def add_notes(self, notes: Iterable[Note]) -> None:
         # A new list is needed because the default, an empty tuple, belongs to the class.
         self.notes = [*self.notes, *notes]

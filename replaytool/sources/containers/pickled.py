@@ -111,9 +111,13 @@ def load_pickle(stream: IO[bytes]) -> Any:
     return loaded
 
 
+@last_loaded
+def _arrays(file: File, hints: ReadHints) -> Contents:
+    return arrays_in(*unpickled(file), hints)
+
+
 @contextmanager
 def open_pickle(file: File, hints: ReadHints) -> Iterator[Contents]:
     """Open a pickle, which may be compressed, or a PyTorch file."""
     with blaming(file):
-        tree, size = unpickled(file)
-        yield arrays_in(tree, size, hints)
+        yield _arrays(file, hints._replace(is_preview=False)).copy()

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from replaytool.fields import Array
-from replaytool.sources.decoders.rows import Rows
+from replaytool.sources.decoders.rows import Rows, row_bytes
 from replaytool.versions import not_equal
 
 
@@ -38,10 +38,13 @@ def unequal(first: Array, second: Array) -> Array:
 
 def is_blank(columns: Sequence[Rows], rows: slice) -> Array:
     """Return a mask of those `rows` that look unwritten: zero, None or NaN in every column."""
-    filled = []
-    for column in columns:
+    are_blank = np.ones(rows.stop - rows.start, bool)
+    # Reaching a late row of a zip member reads all the rows before it, so narrow ones go first.
+    for column in sorted(columns, key=row_bytes):
         block = np.asarray(column[rows])
         unwritten = None if block.dtype == object else np.zeros((), block.dtype)
         is_not_nan = block == block  # unlike `np.isnan`, this works for any dtype
-        filled.append(((block != unwritten) & is_not_nan).reshape(len(block), -1).any(1))
-    return ~np.asarray(np.any(filled, 0))
+        are_blank &= ~((block != unwritten) & is_not_nan).reshape(len(block), -1).any(1)
+        if not are_blank.any():
+            break
+    return are_blank

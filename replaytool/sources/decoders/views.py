@@ -104,6 +104,8 @@ def picked(rows: Rows, order: Array) -> View:
 
     def read(wanted: slice) -> Array:
         indices = order[wanted]
+        if (np.diff(indices) == 1).all():
+            return np.asarray(rows[int(indices[0]) : int(indices[-1]) + 1])
         # Split the indices into increasing runs, each of which can be read in one forward pass.
         cuts = [0, *(np.flatnonzero(np.diff(indices) < 0) + 1).tolist(), len(indices)]
         parts = []

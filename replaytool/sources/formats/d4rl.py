@@ -36,6 +36,7 @@ from replaytool.sources.recipe.options import FLAGS, OPTIONS, recipe_of
 from replaytool.sources.recipe.schema import Recipe
 from replaytool.sources.recipe.split import Table, numbered
 
+# `_find_boundaries` reads the flags, whose meaning differs between environments.
 RECIPE = Recipe(
     fields={
         "observation": "observations",
@@ -44,7 +45,6 @@ RECIPE = Recipe(
         "reward": "rewards",
         "info": "infos",
     },
-    boundaries={"terminated": ["terminals"], "truncated": ["timeouts"]},
 )
 _D3RLPY_0 = replace(RECIPE, last_row="final_observation", shift=("reward",))
 _FLAGS = ("terminals", "timeouts", "episode_terminals")

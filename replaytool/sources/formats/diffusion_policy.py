@@ -22,10 +22,8 @@ from replaytool.sources.recipe.schema import Recipe
 from replaytool.wording import counted, short_repr
 
 _ENDS = "meta/episode_ends"
-# `_preferred_names` adds the observations, whose names differ from file to file.
-RECIPE = Recipe(
-    fields={"action": "data/action", "reward": "data/reward"}, boundaries={"ends": [_ENDS]}
-)
+# The sources are under `data/`. `_preferred_names` adds the observations, whose names vary.
+RECIPE = Recipe(fields={"action": "action", "reward": "reward"})
 
 
 def find(files: Sequence[File], options: Options) -> Found:
@@ -135,7 +133,9 @@ def _preferred_names(ends_file: File, by_path: Mapping[str, File]) -> dict[str, 
         path = f"{root}data/{without_metadata[0]}/{metadata_name}"
         raise bad(path, "the file is missing, so its array cannot be read", "Finish the download")
     # Some recorders write `actions` and `rewards` in the plural.
-    names = {key: field for field in RECIPE.fields for key in (field, f"{field}s")}
+    names = {
+        key: field for field, source in RECIPE.fields.items() for key in (f"{source}", f"{source}s")
+    }
     if set(keys) - set(names) == {"obs"}:
         names["obs"] = "observation"
     return {key: names.get(key, f"observation/{key}") for key in keys}

@@ -56,7 +56,9 @@ class Inference(Choices):
         self._shared = shared or Recipe()
         self._settled = settled_slots(shared) if shared else {}
         self._hypotheses: dict[Hypothesis, None] = {}  # an ordered set
-        self._labeller = Labeller(options.map, is_lenient, self._shared, self.notes)
+        self._labeller = Labeller(
+            options.map, is_lenient, self._shared.fields, self._settled, self.notes
+        )
         self._unsplit: Reading | None = None  # a reading in which nothing marks episodes
 
     def findings(self) -> Findings:

@@ -1,6 +1,7 @@
 """Giving meanings to the arrays of every part of a file, as `Inference` does first."""
 
 from collections.abc import Collection, Mapping
+from typing import Any
 
 from replaytool.fields import is_under
 from replaytool.sources.base import Note
@@ -9,7 +10,7 @@ from replaytool.sources.decoders.rows import Rows
 from replaytool.sources.errors import MalformedError
 from replaytool.sources.infer import labels
 from replaytool.sources.infer.hypothesis import Basis, Hypothesis, contradiction
-from replaytool.sources.infer.resolve import Findings, settled_slots
+from replaytool.sources.infer.resolve import Findings, Slot
 from replaytool.sources.infer.tuples import is_position
 from replaytool.sources.recipe import fields
 from replaytool.sources.recipe.choices import Labelled, Part
@@ -20,7 +21,6 @@ from replaytool.sources.recipe.roles import (
     Role,
     keys_with_role,
 )
-from replaytool.sources.recipe.schema import Recipe
 
 
 class Labeller:
@@ -31,17 +31,24 @@ class Labeller:
     Args:
         pairs: The pairs of `--map`.
         is_lenient: As for `Inference`.
-        shared: The recipe that was inferred for files with these arrays, or an empty one.
+        shared: The fields of the recipe that was inferred for files with these arrays, if any.
+        settled: The other slots that this recipe settles.
         notes: The list to which warnings are added.
     """
 
     def __init__(
-        self, pairs: fields.Pairs, is_lenient: bool, shared: Recipe, notes: list[Note]
+        self,
+        pairs: fields.Pairs,
+        is_lenient: bool,
+        shared: Mapping[str, str | None],
+        settled: Mapping[Slot, Any],
+        notes: list[Note],
     ) -> None:
         self._pairs = pairs
         self._mapped = fields.mapped_names(pairs)
         self._is_lenient = is_lenient
         self._shared = shared
+        self._settled = settled
         self._notes = notes
         self._guesses_by_keys: dict[tuple[str, ...], dict[str, Meaning]] = {}
         self._tuple_meanings: dict[str, Meaning] | None = None
@@ -108,16 +115,16 @@ class Labeller:
         if own.is_proven:
             key = differing[0]
             evidence = f"item {key} is {quoted(own.meanings[key].role.value)}"
-            raise contradiction(Hypothesis("fields", None, evidence=evidence), self._shared.fields)
+            raise contradiction(Hypothesis("fields", None, evidence=evidence), self._shared)
         return shared
 
     def _shared_meanings(self, resolved: fields.Resolved) -> dict[str, Meaning] | None:
         """Return the shared recipe's fields and flags, or None unless these arrays have them."""
-        sources = {source: target for target, source in self._shared.fields.items() if source}
+        sources = {source: target for target, source in self._shared.items() if source}
         if not sources or not sources.keys() <= resolved.others.keys() | resolved.mapped.keys():
             return None
         meanings = {key: fields.meaning_of_target(target) for key, target in sources.items()}
-        for (_, key), role in settled_slots(self._shared).items():
+        for (_, key), role in self._settled.items():
             if isinstance(role, Role) and role in FLAGS:
                 meanings[key] = Meaning(role)
         return {key: meaning for key, meaning in meanings.items() if key in resolved.others}

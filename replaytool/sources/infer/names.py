@@ -152,6 +152,7 @@ def _guess(head: str) -> _Guess | None:
     return None
 
 
+@lru_cache(maxsize=4096)
 def role_of(key: str) -> Role | None:
     """Return the role that a key suggests, or None.
 
@@ -179,6 +180,7 @@ def is_exact_observation_or_action(key: str) -> bool:
     return role in STEP_ROLES and role != Role.REWARD
 
 
+@lru_cache(maxsize=4096)
 def is_exact(key: str) -> bool:
     """Return whether the last part of a key is an exact name for some role."""
     return _matching_role(_EXACT, key.rpartition("/")[2].lower()) is not None
@@ -194,6 +196,11 @@ def meanings(keys: Collection[str], taken: Collection[Meaning] = ()) -> dict[str
 
     `taken` are the meanings that `--map` has already given to other arrays.
     """
+    return dict(_meanings(tuple(keys), tuple(taken)))
+
+
+@lru_cache(maxsize=8)  # a source's files usually have the same keys
+def _meanings(keys: tuple[str, ...], taken: tuple[Meaning, ...]) -> dict[str, Meaning]:
     guesses: dict[str, _Guess] = {}
     for key in keys:
         head = key.partition("/")[0]
@@ -311,6 +318,7 @@ def _observation_meanings(
     return result
 
 
+@lru_cache(maxsize=4096)
 def _base_name(head: str) -> str:
     """Return a name without filler words or any word for "next", so that pairs can be matched."""
     name = re.sub(r"^(next|new)_?|_?(next|2|tp1)$", "", "_".join(words_of(head)))

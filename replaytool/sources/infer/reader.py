@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from functools import lru_cache
 
 from replaytool.fields import is_under
 from replaytool.sources.base import End, Event, Note, Options
@@ -14,11 +14,11 @@ from replaytool.sources.infer.choices import Inference
 from replaytool.sources.infer.groups import Parts
 from replaytool.sources.recipe.apply import Reader, Stream
 from replaytool.sources.recipe.choices import Choices, Part
-from replaytool.sources.recipe.fields import mapped_names
+from replaytool.sources.recipe.fields import Pairs, mapped_names
 from replaytool.sources.recipe.options import mapping_of, recipe_of
 from replaytool.sources.recipe.roles import STEP_ROLES, Role
 from replaytool.sources.recipe.schema import Recipe
-from replaytool.sources.recipe.split import numbered, split
+from replaytool.sources.recipe.split import has_breaks, numbered
 
 _PARTS_SAMPLED = 16
 # These notes describe a file, but are made for each part or environment, so repeats are dropped.
@@ -43,7 +43,12 @@ _ONCE_PER_FILE = frozenset(
 
 def read_hints(options: Options, is_preview: bool = False) -> ReadHints:
     """Return the hints that tell a container which arrays matter, by name or through `--map`."""
-    pairs = mapping_of(options)
+    return _hints_for(tuple(mapping_of(options)))._replace(is_preview=is_preview)
+
+
+@lru_cache(maxsize=8)
+def _hints_for(pairs: Pairs) -> ReadHints:
+    """Return hints that are equal for equal pairs, so that a container can reuse its work."""
     mapped = mapped_names(pairs)
     mapped_to_steps = mapped_names(pairs, STEP_ROLES)
     mapped_to_actions = mapped_names(pairs, [Role.ACTION])
@@ -61,7 +66,7 @@ def read_hints(options: Options, is_preview: bool = False) -> ReadHints:
             return False  # the user has chosen among its members
         return key in mapped_to_actions or (names.role_of(key) == Role.ACTION and key not in mapped)
 
-    return ReadHints(is_step_data, is_needed, is_action, is_preview)
+    return ReadHints(is_step_data, is_needed, is_action)
 
 
 def layout_of(part: Part) -> str:
@@ -155,9 +160,4 @@ def _is_one_episode(stream: Stream) -> bool:
         return False
     if reading.has_final_row is not None and reading.has_final_row[:-1].any():
         return False
-    observations = {name: reading.columns[name] for name in reading.next_observations}
-    if not observations:
-        return True
-    table = replace(stream.table(), columns=observations)
-    ends = (event for event in split([table], numbered("")) if isinstance(event, End))
-    return len(list(itertools.islice(ends, 2))) < 2
+    return not has_breaks(stream.table())

@@ -19,6 +19,7 @@ from replaytool.sources.recipe.schema import BOUNDARY_ROLES, Recipe
 Slot = tuple[str, str]
 
 _KIND_OF_ROLE = {role: kind for kind, role in BOUNDARY_ROLES.items()}
+_DEFAULT = Recipe()
 _INFERRED_SLOTS = ("time_axis", "autoreset", "observation_after_action")
 
 
@@ -108,9 +109,8 @@ def settled_slots(recipe: Recipe) -> dict[Slot, Hashable]:
 
     A default only says that the sample showed no reason to do anything else.
     """
-    default = Recipe()
-    values = {slot: (getattr(recipe, slot), getattr(default, slot)) for slot in _INFERRED_SLOTS}
-    for rule, value, unset in zip(recipe.rows._fields, recipe.rows, default.rows, strict=True):
+    values = {slot: (getattr(recipe, slot), getattr(_DEFAULT, slot)) for slot in _INFERRED_SLOTS}
+    for rule, value, unset in zip(recipe.rows._fields, recipe.rows, _DEFAULT.rows, strict=True):
         values[f"rows.{rule}"] = value, unset
     settled: dict[Slot, Hashable] = {
         (slot, ""): value for slot, (value, unset) in values.items() if value not in (None, unset)

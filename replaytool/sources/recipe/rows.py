@@ -72,9 +72,10 @@ class Buffer:
         if len(observations) == 1:
             [observed] = observations
             if observed.dtype.kind == "f" and observed.shape[1:]:
-                is_nan = np.isnan(observed[rows]).reshape(len(are_blank), -1).all(1)
-                if is_nan.any():
-                    are_blank |= is_nan & self._has_filler(rows)
+                has_filler = self._has_filler(rows)
+                if has_filler.any():
+                    is_nan = np.isnan(observed[rows]).reshape(len(are_blank), -1).all(1)
+                    are_blank |= is_nan & has_filler
         return are_blank
 
     def _has_filler(self, rows: slice) -> Array:
@@ -83,14 +84,14 @@ class Buffer:
         A sensor that fails gives NaN too, but the actions and rewards then go on.
         """
         is_filler = np.ones(rows.stop - rows.start, bool)
-        for column in self.with_role(Role.ACTION, Role.REWARD).values():
-            if column.shape:
-                block = np.asarray(column[rows])
-                last = np.broadcast_to(column[self.capacity - 1 : self.capacity], block.shape)
-                is_filler &= ~unequal(block, last)
         rewards = [column for column in self.with_role(Role.REWARD).values() if column.shape]
         if rewards and not self._is_padded:
             is_filler &= is_blank(rewards, rows)
+        for column in self.with_role(Role.ACTION, Role.REWARD).values():
+            if column.shape and is_filler.any():
+                block = np.asarray(column[rows])
+                last = np.broadcast_to(column[self.capacity - 1 : self.capacity], block.shape)
+                is_filler &= ~unequal(block, last)
         return is_filler
 
     def first_steps(self, count: int) -> dict[str, Rows]:

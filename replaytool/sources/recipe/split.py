@@ -93,10 +93,15 @@ def split(
 def _in_blocks(table: Table) -> Iterator[Table]:
     """Yield a table in a form that is quick to go through in short slices.
 
-    One with next observations is read a block at a time, since every observation must be compared.
+    It is read a block at a time if it has next observations, which must all be compared, or if its
+    rows are small and all line up.
     """
     length = len(table.boundaries.last)
-    if not table.next_observations:
+    has_small_rows = all(len(rows.shape) <= 2 for rows in table.columns.values())
+    has_finals = table.final_observations or (
+        table.has_final_row is not None and table.has_final_row.any()
+    )
+    if not table.next_observations and (has_finals or not has_small_rows):
         if length:
             yield replace(table, columns={name: held(rows) for name, rows in table.columns.items()})
         return
@@ -108,6 +113,18 @@ def _in_blocks(table: Table) -> Iterator[Table]:
             cut(table.next_observations, rows),
             next_is_unknown=None if table.next_is_unknown is None else table.next_is_unknown[rows],
         )
+
+
+def has_breaks(table: Table) -> bool:
+    """Return whether any next observation in a table differs from the following observation."""
+    check_next_observations(table.columns, table.next_observations)
+    following = {name: table.columns[name] for name in table.next_observations}
+    return bool(following) and any(
+        differs(
+            cut(table.next_observations, rows), cut(following, slice(rows.start + 1, rows.stop + 1))
+        ).any()
+        for rows in blocks(following, 0, len(table.boundaries.last) - 1)
+    )
 
 
 def _breaks(table: Table) -> Array:
