@@ -132,10 +132,15 @@ def _may_be_a_single_step(reading: Reading) -> bool:
 
 def missing_fields(reading: Reading) -> Iterator[Note]:
     """Yield a warning if the reading has no observations, and another if it has no actions."""
-    for group, code in (("observation", "no-observations"), ("action", "no-actions")):
-        if not any(is_under(name, group) for name in reading.columns):
-            rest = f"no recognised {group}s. If an array holds them, pass --map {group}=NAME"
-            yield Note.counted(code, 1, f"file has {rest}", f"files have {rest}", warning=True)
+    if not reading.observed:
+        yield _missing_field_warning("observation", code="no-observations")
+    if not any(is_under(name, "action") for name in reading.columns):
+        yield _missing_field_warning("action", code="no-actions")
+
+
+def _missing_field_warning(field: str, code: str) -> Note:
+    rest = f"no recognised {field}s. If an array holds them, pass --map {field}=NAME"
+    return Note.counted(code, 1, f"file has {rest}", f"files have {rest}", warning=True)
 
 
 def unused_next_observations(reading: Reading) -> Iterator[Note]:
