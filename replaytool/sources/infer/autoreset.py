@@ -159,22 +159,22 @@ def _mode_of(readings: Sequence[Reading], around: _Around) -> Hypothesis:
     if seems_to_reset_after and not has_reward_after:
         return _doubt(
             code="possible-autoreset",
-            rest="a row after the only done flag that may just reset the environment, and it was kept. "
-            'To drop such rows, convert with a recipe that has "autoreset": "next_step"',
+            rest="a row after the only done flag that may just reset the environment, and it was "
+            'kept. To drop such rows, convert with a recipe that has "autoreset": "next_step"',
         )
     if has_next and usual_move > 0:
         return _doubt(
             code="episodes-without-reset",
-            rest="episodes that start from the final observation of the episode before. Nothing was "
-            "changed. Check that the flags really mark resets of the environment. If the final "
+            rest="episodes that start from the final observation of the episode before. Nothing "
+            "was changed. Check that the flags really mark resets of the environment. If the final "
             'observations are those of the resets, use a recipe with "autoreset": "same_step"',
         )
     if len(readings) > 1 and has_several_ends and around.lacks_usual_reward[:, _AT].all():
         return _doubt(
             code="possible-late-flags",
-            rest="no reward on the last step of each episode, unlike on most other steps. If the done "
-            "flags were recorded one row late, those rows are only resets, so move the flags one "
-            "row earlier and convert again",
+            rest="no reward on the last step of each episode, unlike on most other steps. If the "
+            "done flags were recorded one row late, those rows are only resets, so move the flags "
+            "one row earlier and convert again",
         )
     if resets_at_flags:
         return _proven("none", f"the observations reset straight after {flags}")
