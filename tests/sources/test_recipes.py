@@ -403,3 +403,60 @@ def test_one_array_may_have_a_batch_axis_that_the_others_lack(saved_tree, conver
 def test_map_may_name_an_array_that_has_the_name_of_its_file(saved_tree, converted):
     path = saved_tree({"paths": np.ones((4, 9, 3)), "heights": np.ones(4)}, "paths.pkl")
     assert lengths(converted(path, map={"observation": "paths"}, time_axis=1)) == [9] * 4
+
+
+def test_arrays_of_unequal_length_can_be_cut(saved_tree, converted, out):
+    path = saved_tree(only("obs", "reward") | {"action": np.r_[STEPS["action"], [[9.0, 9.0]]]})
+    with pytest.raises(ReplayError, match='"rows": {"steps": 22}'):
+        convert(path, out)
+    store = converted(path, recipe=recipe(rows={"steps": 22}))
+    assert_array_equal(values(store, "action"), STEPS["action"])
+    assert codes(store)["unused-rows"] == 1
+    with pytest.raises(ReplayError, match="keeps 23 steps"):
+        convert(path, out, recipe=recipe(rows={"steps": 23}))
+
+
+def test_an_observation_whose_shape_varies_can_be_kept_as_json(saved_tree, converted, out):
+    observations = [{"orders": list(range(t)), **({"late": True} if t else {})} for t in range(4)]
+    path = saved_tree([{"obs": each, "action": 1, "reward": 0.0} for each in observations])
+    with pytest.raises(ReplayError, match="as_json"):
+        convert(path, out)
+    store = converted(path, recipe=recipe(as_json=["obs"]))
+    texts = np.array(store.fields["observation"].categories)[store.array("observation")]
+    assert list(map(json.loads, texts)) == observations
+
+
+@pytest.mark.parametrize(("sizes", "is_doubted"), [([30, 30, 9, 30], True), ([30, 30, 31], False)])
+def test_done_at_a_time_limit(saved_tree, converted, sizes, is_doubted):
+    path = saved_tree(flat(NAMES, walks(sizes, 0)))
+    assert ("possible-time-limit" in codes(converted(path))) == is_doubted
+    store = converted(path, max_episode_steps=max(sizes))
+    assert [episode.terminated for episode in store.episodes] == [n < max(sizes) for n in sizes]
+    assert "possible-time-limit" not in codes(store)
+
+
+@pytest.mark.parametrize("size", [2000, 2001])
+def test_flags_that_are_never_set_do_not_vouch_for_a_very_long_episode(saved_tree, size):
+    arrays = flat(NAMES, walks([size], 0)) | {"done": np.zeros(size, bool)}
+    assert bool(inspect(saved_tree(arrays)).warnings) == (size > 2000)
+
+
+def test_files_of_one_array_each_are_paired_whatever_their_suffix(tmp_path, converted):
+    (folder := tmp_path / "data").mkdir()
+    np.savetxt(folder / "expert_states.dat", STEPS["obs"])
+    np.savetxt(folder / "expert_actions.dat", STEPS["action"])
+    assert_array_equal(values(converted(folder, format="csv"), "observation"), STEPS["obs"])
+
+
+def test_rewards_may_mix_numbers_and_arrays_of_one(saved_tree, converted):
+    episodes = [
+        {"obs": list(each[0]), "action": list(each[1]), "reward": [*each[2][:-1, None], 1.0]}
+        for each in walks([20, 20], 0)
+    ]
+    store = converted(saved_tree(episodes))
+    assert [episode["reward"][-1] for episode in store.episodes] == [1.0, 1.0]
+
+
+def test_an_array_of_last_observations_is_not_the_previous_observation(saved_tree, converted):
+    arrays = only("obs", "action", "done") | {"last_obs": STEPS["next_obs"][[5, 14, 21]]}
+    assert_array_equal(values(converted(saved_tree(arrays)), "observation"), STEPS["obs"])

@@ -38,6 +38,7 @@ class ReadHints(NamedTuple):
         is_needed: Returns whether a name has any use, such as step data, flags or episode ids.
             A container may leave other arrays unread if they are costly to parse.
         is_action: Returns whether a name is that of actions.
+        json_names: The names whose value at each step is to be kept whole, as JSON text.
         is_preview: Whether the first rows of a table are enough, as in format detection.
         name: The name of the array that the whole file holds, if it is one of a set of files such
             as `obs.pkl` and `actions.pkl`.
@@ -46,6 +47,7 @@ class ReadHints(NamedTuple):
     is_step_data: Callable[[str], bool]
     is_needed: Callable[[str], bool]
     is_action: Callable[[str], bool]
+    json_names: tuple[str, ...] = ()
     is_preview: bool = False
     name: str = ""
 

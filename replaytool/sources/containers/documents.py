@@ -122,7 +122,7 @@ def open_json(file: File, hints: ReadHints) -> Iterator[Contents]:
     """Open a JSON or JSON Lines file, which may be gzipped."""
     with blaming(file), ExitStack() as stack:
         contents = None
-        if file.size >= _MIN_STREAMED_BYTES:
+        if file.size >= _MIN_STREAMED_BYTES and not hints.json_names:
             with suppress(_NotStreamableError):
                 contents = stack.enter_context(_stream_steps(file, hints))
         if contents is None:

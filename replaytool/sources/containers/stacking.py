@@ -113,7 +113,14 @@ def _as_numbers(rows: list[Any], unwrap: Unwrap) -> Array | None:
 
 def _as_array(item: Any, unwrap: Unwrap) -> Array:
     """Convert a row to an array without rounding, and unwrap any unpickled objects inside it."""
-    values = to_array(item)
+    try:
+        values = to_array(item)
+    except ValueError:
+        # Single numbers may come both as 1.0 and as [1.0].
+        members = [_as_array(unwrap(member), unwrap) for member in item]
+        if any(member.size != 1 for member in members):
+            raise
+        return _as_array([member.reshape(())[()] for member in members], unwrap)
     if not isinstance(item, list | tuple | int):
         return values
     if values.dtype.hasobject or (values.dtype == np.float64 and exact.has_large_values(values)):

@@ -13,6 +13,7 @@ whose items are different things, such as `(obs, action, reward)`, as opposed to
 
 import json
 import math
+import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -192,6 +193,7 @@ class TreeWalker:
         self.order: dict[str, tuple[int, ...]] = {}
         self._root = hints.name
         self._json_names = json_names
+        self._wanted_as_json = tuple(f"/{name}" for name in hints.json_names)
         self._max_ragged_rows = max_ragged_rows
         self._is_step_data = hints.is_step_data
         self._is_needed = hints.is_needed
@@ -299,7 +301,7 @@ class TreeWalker:
         if not present or id(originals[0]) in self._ancestors:
             return
         first = present[0]
-        if self._json_names and self._is_json_action(present, name):
+        if (self._json_names or self._wanted_as_json) and self._is_json(present, name):
             self._visit_as_json(items, name)
         elif all(isinstance(item, dict) for item in present):
             self._record_form(name, "dicts")
@@ -329,10 +331,11 @@ class TreeWalker:
         if len(key_sets) > 1:
             self.varied_actions.add(path[0])
 
-    def _is_json_action(self, items: list[Any], name: str) -> bool:
-        """Return whether these are steps' actions to write as JSON, and not lists of them."""
+    def _is_json(self, items: list[Any], name: str) -> bool:
+        """Return whether these are steps' values to write as JSON, and not lists of them."""
         path = [part for part in self._action_path(name) if not part.startswith("#")]
         is_chosen = len(path) == 1 and path[0] in self._json_names
+        is_chosen |= re.sub(r"/#\d+", "", f"/{name}").endswith(self._wanted_as_json)
         return is_chosen and not all(isinstance(item, list | np.ndarray) for item in items)
 
     def _visit_as_json(self, items: list[Any], name: str) -> None:
@@ -355,7 +358,7 @@ class TreeWalker:
         try:
             texts = [None if _is_no_action(item) else encode(plain(item, name)) for item in items]
         except TypeError:
-            problem = "actions that differ in their keys or types, and cannot be written as JSON"
+            problem = "values that differ in their keys or types, and cannot be written as JSON"
             self._add(name, unusable(name, problem, (len(items),)))
         else:
             if any(texts):

@@ -36,7 +36,7 @@ def _make_format(
         if not options.format:
             return iter(())
         chosen = list(list_bundles(files, options))
-        unlisted = list(unlisted_bundles(container, files)) if container else []
+        unlisted = list(unlisted_bundles(container, files, options)) if container else []
         if len(files) == 1:
             return detect.tasks_for_all(chosen or unlisted, files, options)
         # Among other files, one with an unknown suffix is read only if it is seen to hold steps.

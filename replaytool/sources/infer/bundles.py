@@ -8,7 +8,7 @@ array of frames. `detect` turns bundles into tasks, and `preview` describes them
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
@@ -156,12 +156,16 @@ def _named_after_file(name: str, opened: Contents) -> Mapping[str, Rows]:
     return {f"{name}/{key}": rows for key, rows in opened.items()}
 
 
-def unlisted_bundles(container: Container, files: Sequence[File]) -> Iterator[Bundle]:
-    """Yield a bundle of this type for each file whose suffix is not that of any known type."""
-    for file in files:
-        is_known = file.suffix in pictures.SUFFIXES or any(each.holds(file) for each in CONTAINERS)
-        if not is_known:
-            yield Bundle(_stem(file), {"": file}, container)
+def unlisted_bundles(
+    container: Container, files: Sequence[File], options: Options
+) -> Iterator[Bundle]:
+    """Yield bundles of this type for the files whose suffix is not that of any known type."""
+    unlisted = (
+        file
+        for file in files
+        if file.suffix not in pictures.SUFFIXES and not any(each.holds(file) for each in CONTAINERS)
+    )
+    return _grouped(container, unlisted, options)
 
 
 def _stem(file: File) -> str:
@@ -172,8 +176,12 @@ def _stem(file: File) -> str:
 
 def bundles(container: Container, files: Sequence[File], options: Options) -> Iterator[Bundle]:
     """Yield a bundle for each set of one-array files of this type, and for each other such file."""
+    return _grouped(container, filter(container.holds, files), options)
+
+
+def _grouped(container: Container, files: Iterable[File], options: Options) -> Iterator[Bundle]:
     by_folder: dict[PurePosixPath, list[File]] = defaultdict(list)
-    for file in filter(container.holds, files):
+    for file in files:
         by_folder[file.folder].append(file)
     mapped = mapped_names(mapping_of(options))
     for folder, remaining in by_folder.items():

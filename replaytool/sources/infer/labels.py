@@ -56,6 +56,16 @@ def by_name(resolved: fields.Resolved, is_lenient: bool) -> Guessed:
     """Return the meanings that their names suggest for the arrays that `--map` left."""
     explicit = resolved.meanings
     keys = [key for key, rows in resolved.others.items() if not _is_frame_number(key, rows)]
+    # An array such as `last_obs` that has a row for each episode is not a previous observation.
+    longest = max(
+        (length_of(resolved.others[key]) for key in keys if names.role_of(key) in STEP_ROLES),
+        default=0,
+    )
+    keys = [
+        key
+        for key in keys
+        if names.role_of(key) is not Role.PREVIOUS or length_of(resolved.others[key]) >= longest - 1
+    ]
     found, notes, _ = _choose_observation(keys, explicit, is_lenient)
     roles = {meaning.role for meaning in (*found.values(), *explicit.values())}
     if Role.OBSERVATION not in roles and Role.ACTION in roles:

@@ -117,7 +117,7 @@ def outlines(
     other_files = [file for file in files if id(file) not in in_zarr]
     listed = [bundles(container, other_files, options) for container in CONTAINERS]
     listed += [
-        unlisted_bundles(container, other_files)
+        unlisted_bundles(container, other_files, options)
         for container in CONTAINERS
         if container.name == options.format
     ]
@@ -164,6 +164,8 @@ def _describe(reader: FileReader, options: Options, outline: Outline, is_replay:
             for key, rows in by_kind
         ]
         outline.flags = _suggest_flags(meanings) if arrays else []
+        if outline.flags and options.format:
+            outline.flags += ["--format", options.format]
 
     show(reader.sample.arrays, {})
     outline.recipe = with_open_essentials(recipe_of(options)).to_json()
@@ -185,7 +187,7 @@ def _describe(reader: FileReader, options: Options, outline: Outline, is_replay:
         show(arrays, named)
         if len(named) == len(meanings):
             outline.recipe = with_open_essentials(_recipe_so_far(reader)).to_json()
-        read_as = {key: meaning.field or meaning.role.value for key, meaning in named.items()}
+        read_as = {key: _meaning_text(meaning) for key, meaning in named.items()}
     for entry in outline.arrays:
         entry.meaning = read_as.get(entry.name, "")
 
@@ -196,6 +198,12 @@ def _recipe_so_far(reader: FileReader) -> Recipe:
     if isinstance(choices, Inference):
         return resolve([choices.findings()], choices.recipe).recipe
     return choices.recipe
+
+
+def _meaning_text(meaning: Meaning) -> str:
+    if meaning.role is Role.NEXT:
+        return f"next_{meaning.field}"
+    return meaning.field or meaning.role.value
 
 
 def _dtype_text(rows: Rows) -> str:

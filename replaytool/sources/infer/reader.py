@@ -43,7 +43,8 @@ _ONCE_PER_FILE = frozenset(
 
 def read_hints(options: Options, is_preview: bool = False) -> ReadHints:
     """Return the hints that tell a container which arrays matter, by name or through `--map`."""
-    return _hints_for(tuple(mapping_of(options)))._replace(is_preview=is_preview)
+    hints = _hints_for(tuple(mapping_of(options)))
+    return hints._replace(json_names=tuple(recipe_of(options).as_json), is_preview=is_preview)
 
 
 @lru_cache(maxsize=8)
@@ -128,7 +129,11 @@ class FileReader(Reader):
             ids = ids_by_label.setdefault(label, numbered(prefix))
             if is_alone and not is_numbered and _is_one_episode(stream):
                 ids = itertools.chain([prefix], ids)
-            notes = [*reading.notes, *self._missing_boundaries(stream)]
+            notes = [
+                *reading.notes,
+                *self._missing_boundaries(stream),
+                *review.possible_time_limit(stream),
+            ]
             if reported_keys != reading.uses.keys():
                 reported_keys = reading.uses.keys()
                 notes = [reading.note(), *notes, *review.missing_fields(reading)]
@@ -147,7 +152,7 @@ class FileReader(Reader):
     def _missing_boundaries(self, stream: Stream) -> Iterator[Note]:
         is_unsplit = self._has_one_part and self.axis != 1 and not stream.boundaries.last.any()
         if is_unsplit and self.choices.recipe.split_on != "none":
-            yield from review.missing_boundaries(stream.reading, self.axis == 0)
+            yield from review.missing_boundaries(stream, self.axis == 0)
 
 
 def _is_one_episode(stream: Stream) -> bool:

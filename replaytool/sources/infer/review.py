@@ -12,24 +12,33 @@ from replaytool.sources.containers.quoting import quoted, shortened
 from replaytool.sources.decoders.rows import length_of
 from replaytool.sources.decoders.views import is_numeric, preview
 from replaytool.sources.infer import measures, names
+from replaytool.sources.recipe.apply import Stream
 from replaytool.sources.recipe.reading import Reading
-from replaytool.sources.recipe.roles import Role
+from replaytool.sources.recipe.roles import END_FLAGS, Role
+from replaytool.sources.recipe.split import has_breaks
 
 _FEW_ROWS = 32
 _LONG_EPISODE = 2000  # twice the time limit of most environments
+_MIN_TIME_LIMIT = 20
+_MIN_EPISODES_AT_LIMIT = 3
 _MAX_JUMPS_LISTED = 60
 _SPLIT_IT = "pass --map done=NAME, --map episode=NAME or --max-episode-steps N"
 
 
-def missing_boundaries(reading: Reading, is_one_of_several_environments: bool) -> Iterator[Note]:
+def missing_boundaries(stream: Stream, is_one_of_several_environments: bool) -> Iterator[Note]:
     """Yield a note if nothing in a file marks episodes, because it may still hold several.
 
     The note is a warning if there is any sign of resets.
     """
+    reading = stream.reading
     has_final_row = any(length_of(rows) > reading.length for rows in reading.observed.values())
-    if reading.flags or reading.next_observations or has_final_row:
+    if has_final_row or Role.FIRST in reading.flags:
         return
-    if _may_be_a_single_step(reading):
+    # Flags that are never set, and next observations that never break, may have missed resets.
+    is_checked = bool(reading.flags or reading.next_observations)
+    if is_checked and (reading.length <= _LONG_EPISODE or has_breaks(stream.table())):
+        return
+    if not is_checked and _may_be_a_single_step(reading):
         advice = "If each file is really one step, stack the steps of each episode into one file"
         yield Note.counted(
             "possible-single-step-files",
@@ -128,6 +137,31 @@ def _may_be_a_single_step(reading: Reading) -> bool:
         and all(len(rows.shape) == 1 for rows in floats)
         and "reward" not in reading.columns
     )
+
+
+def possible_time_limit(stream: Stream) -> Iterator[Note]:
+    """Yield a warning if done flags end several episodes at the same, greatest, length."""
+    _, reading, boundaries = stream
+    if reading.flags.keys() & set(END_FLAGS) != {Role.DONE}:
+        return
+    ends = np.flatnonzero(boundaries.last)
+    if len(ends) < _MIN_EPISODES_AT_LIMIT:
+        return
+    lengths = np.diff(ends, prepend=-1)
+    limit = int(lengths.max())
+    count = int(boundaries.terminated[ends[lengths == limit]].sum())
+    if limit >= _MIN_TIME_LIMIT and count >= _MIN_EPISODES_AT_LIMIT:
+        rest = (
+            f"stored as terminated after exactly {limit:,} steps, and none is longer. If that is "
+            f"the time limit, pass --max-episode-steps {limit}, which makes them truncated"
+        )
+        yield Note.counted(
+            "possible-time-limit",
+            count,
+            f"episode was {rest}",
+            f"episodes were {rest}",
+            warning=True,
+        )
 
 
 def missing_fields(reading: Reading) -> Iterator[Note]:

@@ -58,6 +58,7 @@ def find_boundaries(reading: Reading, recipe: Recipe) -> tuple[Reading, Boundari
         goal_flags=False,
         other_ends=precedes_start | other_ends if uses_all_keys else None,
     )
+    at_limit = boundaries.truncated
     if uses_all_keys:
         if ((precedes_start | other_ends) & ~boundaries.last)[:-1].any():
             text = "Episodes were also split where other keys, such as ids, mark a start or an end"
@@ -67,6 +68,9 @@ def find_boundaries(reading: Reading, recipe: Recipe) -> tuple[Reading, Boundari
             boundaries.terminated,
             boundaries.truncated | other_ends,
         )
+    if recipe.max_episode_steps and truncated is None and Role.TERMINATED not in reading.flags:
+        # A done flag is set at the time limit too, so there it means truncated.
+        boundaries = boundaries._replace(terminated=boundaries.terminated & ~at_limit)
     if keep_terminals:
         wanted = {name: name for name in reading.columns} | {"terminals": TERMINAL}
         fields, renaming_notes = distinct(wanted)

@@ -58,7 +58,11 @@ def resolve_gaps(reading: Reading) -> Reading:
 
 def _missing_value_error(name: str, gaps: Array) -> MalformedError:
     cause = f"row {gaps.argmax() + 1} has no value for {quoted(name)}"
-    return MalformedError(cause, "Fill in the value, or remove that episode from the file")
+    return MalformedError(
+        cause,
+        "Fill in the value, or remove that episode from the file. If a nested value has other "
+        "keys at some steps, list it under as_json in a recipe",
+    )
 
 
 def _drop_rows_without_action(reading: Reading, no_action: Array) -> Reading:

@@ -26,6 +26,7 @@ from replaytool.sources.decoders.views import (
 from replaytool.sources.errors import MalformedError, set_aside
 from replaytool.sources.recipe.roles import END_FLAGS, STEP_ROLES, Meaning, Role, keys_with_role
 from replaytool.sources.recipe.schema import RowRules
+from replaytool.wording import counted
 
 _KEEP_ROW = "If it is a real step, pass --option filler=keep"
 _KEEP_ROWS = "If they are real steps, pass --option filler=keep"
@@ -145,6 +146,8 @@ def in_time_order(
     """Return the rows that are in use, oldest first, with notes on what was dropped or moved."""
     buffer = Buffer(arrays, meanings, is_padded)
     capacity = buffer.capacity
+    if rules.steps:
+        return _cut(buffer, rules.steps)
     if not capacity:
         return arrays, []
     key = rules.mask or rules.used
@@ -182,6 +185,27 @@ def in_time_order(
         )
         return buffer.first_steps(count), [note]
     return arrays, []
+
+
+def _cut(buffer: Buffer, count: int) -> tuple[dict[str, Rows], list[Note]]:
+    """Return the arrays cut to a number of steps, whether or not they are equally long."""
+    if buffer.capacity < count:
+        raise MalformedError(
+            f"the recipe keeps {counted(count, 'step')}, but an array has only "
+            f"{counted(buffer.capacity, 'row')}",
+            "Lower rows.steps, or convert this file with a recipe of its own",
+        )
+    arrays = {
+        key: first_rows(rows, count) if length_of(rows) >= buffer.capacity else rows
+        for key, rows in buffer.arrays.items()
+    }
+    note = Note.counted(
+        "unused-rows",
+        max(map(length_of, buffer.step_data)) - count,
+        "row was dropped because it comes after the recipe's rows.steps",
+        "rows were dropped because they come after the recipe's rows.steps",
+    )
+    return arrays, [note]
 
 
 def _integer(arrays: Mapping[str, Rows], key: str) -> int:

@@ -37,6 +37,7 @@ class RowRules(NamedTuple):
 
     Attributes:
         used: The name of the number of rows that are in use.
+        steps: The number of steps to keep from the start, or 0 for all.
         position: The name of the row that a ring buffer would write next.
         full: The name of the flag that says whether the ring buffer is full.
         mask: The name of the array that marks the real steps of stacked episodes.
@@ -47,6 +48,7 @@ class RowRules(NamedTuple):
     """
 
     used: str = ""
+    steps: int = 0
     position: str | None = ""
     full: str = ""
     mask: str | None = ""
@@ -62,6 +64,7 @@ class Recipe:
 
     Attributes:
         fields: The source of each field, written as for `--map`.
+        as_json: The names whose value at each step is stored whole, as JSON text.
         boundaries: The sources of each kind of boundary in `BOUNDARY_ROLES`, or its values.
         time_axis: "flat" if each row is a step, "list" if each item of a list is an episode, and
             otherwise as for `--time-axis`.
@@ -88,6 +91,7 @@ class Recipe:
     breaks: str = "split"
     split_on: str = "auto"
     max_episode_steps: int = 0
+    as_json: Sequence[str] = ()
     evidence: Mapping[str, str] = field(default_factory=dict)
 
     def to_json(self) -> dict[str, Any]:
@@ -102,6 +106,7 @@ class Recipe:
                 for kind, sources in self.boundaries.items()
             },
             "shift": list(self.shift),
+            "as_json": list(self.as_json),
             "rows": {
                 name: rule for name, rule in self.rows._asdict().items() if rule or rule is None
             },
@@ -131,7 +136,7 @@ class Recipe:
                 "the recipe shifts fields, which leaves each episode's last row without values",
                 remedy='Add "last_row": "final_observation"',
             )
-        slots["shift"] = tuple(slots.get("shift", ()))
+        slots |= {name: tuple(slots.get(name, ())) for name in ("shift", "as_json")}
         boundaries = slots.get("boundaries", {})
         _check_slots("boundaries.", boundaries, _BOUNDARIES)
         for target, source in slots.get("fields", {}).items():
@@ -203,6 +208,7 @@ _SLOTS = {
     "observation_after_action": _one_of(False, True, None),
     "last_row": _one_of("step", "final_observation"),
     "shift": _Allowed(_is_list_of_names, "a list of fields"),
+    "as_json": _Allowed(_is_list_of_names, "a list of names"),
     "breaks": _one_of("split", "ignore"),
     "split_on": _one_of(*SPLIT_RULES),
     "max_episode_steps": _Allowed(
@@ -212,6 +218,7 @@ _SLOTS = {
     "evidence": _OBJECT,
 }
 _ROW_RULES = dict.fromkeys(RowRules._fields, _NAME) | {
+    "steps": _Allowed(_is_count, "a number of steps"),
     "padding": _one_of("drop", "keep"),
     "position": _NAME_OR_OPEN,
     "mask": _NAME_OR_OPEN,

@@ -149,7 +149,8 @@ def count_steps(arrays: Mapping[str, Rows], meanings: Mapping[str, Meaning]) -> 
         raise MalformedError(
             f"the arrays disagree about the number of steps: {lengths_text(step_data)}",
             "Give the actions, rewards and next observations one row for each step, or choose "
-            "other arrays with --map",
+            "other arrays with --map. To drop the extra rows at the end, use a recipe with "
+            f'"rows": {{"steps": {min(map(length_of, step_data.values()))}}}',
         )
     if not length:
         raise MalformedError(
@@ -163,7 +164,10 @@ def _check_step_data(key: str, rows: Rows, meaning: Meaning) -> None:
     """Raise an error if an array cannot be used as observations, actions or rewards."""
     if problem := problem_of(rows):
         cause = f"{quoted(key)} holds {problem}"
-        remedy = "Fix it so that every step has a value of the same type and shape"
+        remedy = (
+            "Fix it so that every step has a value of the same type and shape, or keep its "
+            "values whole by listing it under as_json in a recipe"
+        )
     elif not rows.shape:
         cause = f"{quoted(key)} holds a single value"
         # A wrong `--time-axis 1` takes each row for an episode, which leaves it one reward.
@@ -213,6 +217,7 @@ def _metadata_value(rows: Rows) -> Any:
 
 def load_flags(key: str, rows: Rows, length: int) -> Array:
     """Return an array as a vector of bools. It must be one 0 or 1, or one for each step."""
+    key = key.strip()
     size = size_of(rows)
     remedy = "Give it one bool for each step"
     if problem := problem_of(rows):
