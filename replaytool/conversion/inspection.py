@@ -156,8 +156,8 @@ def inspect(
         files = [file for task in tasks if task.is_mapped for file in task.files]
         check_options(plan, read_options)
         check_environments(plan)
-        plan.infer_recipes(read_options)
-        recipes = plan.recipes
+        plan.choose_recipes(read_options, {})
+        recipes = plan.recipes.get(path, {})
         result.recipe = joint_recipe(tasks, read_options)
         merger = SchemaMerger(plan.optional)
         num_tasks = None

@@ -25,7 +25,7 @@ from replaytool.conversion.estimate import (
     space_problem,
 )
 from replaytool.conversion.jobs import OUTCOME, SpoolJob
-from replaytool.conversion.plan import Plan, PlannedTask, group_tasks, joint_hash
+from replaytool.conversion.plan import Plan, PlannedTask, group_tasks, joint_hash, recipes_text
 from replaytool.conversion.progress import ProgressTracker
 from replaytool.conversion.report import (
     Estimate,
@@ -73,6 +73,7 @@ class Conversion:
     ) -> None:
         self.spooled_bytes = 0
         self._plan = plan
+        self._recipes_text = recipes_text(plan)
         self._request = request
         self._start = start
         self._tally = start.tally
@@ -132,7 +133,7 @@ class Conversion:
         merger = self._start.merger
         codecs = self._start.codecs
         scratch = self._transaction.scratch if self._transaction else None
-        settings = joint_hash([VERSION, repr(merger), repr(codecs)])
+        settings = joint_hash([VERSION, repr(merger), repr(codecs), *self._recipes_text])
 
         def folder(group: Sequence[PlannedTask]) -> Path | None:
             """Name a job's folder after all that affects its result, so a later run can find it."""
@@ -268,9 +269,9 @@ class Conversion:
         base = self._start.base
         notes = tally.all_notes()
         notes.add(already_present_note(tally.already_present))
-        kept = self._plan.kept_recipes
+        recipes = self._plan.recipes
         sources = [
-            (path, format.name, count, is_subset, recipes_to_json(kept.get(path, {})))
+            (path, format.name, count, is_subset, recipes_to_json(recipes.get(path, {})))
             for (path, format, is_subset), count in zip(
                 self._plan.sources, tally.per_source, strict=True
             )
@@ -279,7 +280,6 @@ class Conversion:
             base.num_episodes if base else 0,
             sources,
             self._request.options.to_json(),
-            recipes_to_json(self._plan.recipes),
             tally.num_steps,
             notes.lines(warnings=False),
             notes.lines(warnings=True),

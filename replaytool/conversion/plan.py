@@ -7,7 +7,6 @@ checkpoints record fingerprints, which is how an append or a resumed run recogni
 """
 
 import hashlib
-import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -67,40 +66,38 @@ class Plan:
         sources: Its sources.
         tasks: Their tasks, in order.
         notes: The notes from finding them.
-        recipes: The recipes that were inferred for the user's own files.
-        kept_recipes: For each source that a store already has, the recipes that it was read with.
-            They take precedence for that source.
+        recipes: The recipes that were inferred for each source of the user's own files.
     """
 
     sources: list[Source]
     tasks: list[PlannedTask]
     notes: list[Note]
-    recipes: Recipes = field(default_factory=dict)
-    kept_recipes: Mapping[Path, Recipes] = field(default_factory=dict)
+    recipes: dict[Path, Recipes] = field(default_factory=dict)
 
-    def infer_recipes(
-        self,
-        options: Options,
-        kept: Mapping[Path, Recipes] | None = None,
-        earlier: Recipes | None = None,
-    ) -> None:
-        """Sample the user's own files, and make their tasks follow the recipes that they show.
+    def choose_recipes(self, options: Options, recorded: Mapping[Path, Recipes]) -> None:
+        """Make each source's tasks follow its `recorded` recipes, or else newly inferred ones.
 
-        `kept` becomes `kept_recipes`. `earlier` are all the recipes of the store, if there is one.
+        Sources that are files in one folder count as one source, as a shell's `*.npz` gives them.
         """
-        kept = kept or {}
-        known = [set(kept.get(source.path, ())) for source in self.sources]
-        tasks = [planned.task for planned in self.tasks]
-        self.recipes, notes = infer_recipes(tasks, options, set.intersection(*known), earlier or {})
-        self.notes += notes
-        self.follow_recipes(kept)
-
-    def follow_recipes(self, kept: Mapping[Path, Recipes]) -> None:
-        """Make the tasks follow `recipes`, and the recipes that are `kept` for their sources."""
-        self.kept_recipes = kept
-        for number, group in itertools.groupby(self.tasks, lambda planned: planned.source):
-            recipes = {**self.recipes, **kept.get(self.sources[number].path, {})}
-            follow((planned.task for planned in group), recipes)
+        paths_by_group: dict[tuple[Path, bool], list[Path]] = defaultdict(list)
+        tasks_by_path = defaultdict(list)
+        for planned in self.tasks:
+            tasks_by_path[self.sources[planned.source].path].append(planned.task)
+        for path, tasks in tasks_by_path.items():
+            is_single = tasks[0].files[0].path == path and not tasks[0].files[0].member
+            paths_by_group[path.parent if is_single else path, is_single].append(path)
+        for paths in paths_by_group.values():
+            shared = next((recorded[path] for path in paths if recorded.get(path)), None)
+            if shared is None:
+                new_tasks = [
+                    task for path in paths if path not in recorded for task in tasks_by_path[path]
+                ]
+                shared, notes = infer_recipes(new_tasks, options)
+                self.notes += notes
+            for path in paths:
+                if recipes := recorded.get(path, shared):
+                    self.recipes[path] = recipes
+                    follow(tasks_by_path[path], recipes)
 
     @property
     def optional(self) -> tuple[str, ...]:
@@ -139,6 +136,15 @@ class Plan:
     def any_jpeg_fields(self) -> set[str]:
         """The fields that at least one source stores as JPEG by choice."""
         return {name for planned in self.tasks for name in planned.task.jpeg_fields}
+
+
+def recipes_text(plan: Plan) -> list[str]:
+    """Return texts that change if the inferred recipes do, as they may when a file is added."""
+    return [
+        f"{path} {layout} {recipe.as_text()}"
+        for path, recipes in plan.recipes.items()
+        for layout, recipe in recipes.items()
+    ]
 
 
 def path_of(source: SourceInput) -> Path:

@@ -221,25 +221,17 @@ def with_recorded_options(options: Options, store: Path, sources: Sequence[Path]
     return replace(options, **{key: getattr(earlier, key) for key in unset})
 
 
-def recorded_recipes(
-    options: Options, store: Path, sources: Sequence[Path]
-) -> tuple[dict[Path, Recipes], Recipes]:
-    """Return the recipes that a store inferred for each of these sources, and for any source.
+def recorded_recipes(options: Options, store: Path) -> dict[Path, Recipes]:
+    """Return the recipes that were inferred for each source of a store, under the same options.
 
-    A recipe that was inferred under other options does not count.
+    A source that an earlier release converted has none, so its files are still judged one by one.
     """
-    wanted = set(sources)
-    by_source: dict[Path, Any] = {}
-    merged: dict[str, Any] = {}
-    for entry in contributions(Tables(store, read_manifest(store))):
-        if entry.recipes and _reading_options(Options.from_json(entry.options)) == _reading_options(
-            options
-        ):
-            merged |= entry.recipes
-            if entry.path in wanted:
-                by_source[entry.path] = entry.recipes
-    kept = {path: recipes_from_json(saved) for path, saved in by_source.items()}
-    return kept, recipes_from_json(merged)
+    wanted = _reading_options(options)
+    return {
+        entry.path: recipes_from_json(entry.recipes)
+        for entry in contributions(Tables(store, read_manifest(store)))
+        if _reading_options(Options.from_json(entry.options)) == wanted
+    }
 
 
 def _reading_options(options: Options) -> tuple[Any, ...]:

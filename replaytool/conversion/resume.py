@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from replaytool.conversion.plan import Plan, PlannedTask, joint_hash
+from replaytool.conversion.plan import Plan, PlannedTask, joint_hash, recipes_text
 from replaytool.conversion.report import Notes, Tally
 from replaytool.conversion.request import Request
 from replaytool.conversion.schema_merge import SchemaMerger
@@ -57,8 +57,7 @@ class Checkpoints:
         self._request = request
         self._start = start
         sources = [(source.path, source.format.name) for source in plan.sources]
-        # A file that was added since may change the sample, and so how the others are read.
-        recipes = sorted((layout, recipe.as_text()) for layout, recipe in plan.recipes.items())
+        recipes = recipes_text(plan)
         self._hash = hashlib.blake2b(ascii((VERSION, start.codecs, sources, recipes)).encode())
         self._num_hashed = 0
         self._whole_plan = joint_hash(planned.fingerprint for planned in start.tasks)

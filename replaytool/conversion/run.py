@@ -197,17 +197,19 @@ def convert(
     # Fail early, unless there is a work folder: a crashed run may have published this very store.
     if dry_run or not target.name or not work_folder(target).exists():
         check_output(target, overwrite, append)
+    recorded = {}
     if _appends_to_a_store(request):
         request = replace(
             request, options=with_recorded_options(read_options, target, request.sources)
         )
+        recorded = recorded_recipes(request.options, target)
     plan = make_plan(request.given, request.options, target, request.format)
     if request.options != read_options:
         text = "The recipe or reading options of an earlier conversion into this store were reused"
         plan.notes.append(Note(text, code="reused-options"))
     try:
         _check_plan(plan, request)
-        _choose_recipes(plan, request)
+        plan.choose_recipes(request.options, recorded)
         transaction = None if dry_run else Transaction(target, overwrite, append)
         return _run_plan(plan, request, transaction)
     except BadReplayError as error:
@@ -231,15 +233,6 @@ class _BrokenTaskError(BadReplayError):
 
 def _appends_to_a_store(request: Request) -> bool:
     return request.append and (request.output / METADATA).exists()
-
-
-def _choose_recipes(plan: Plan, request: Request) -> None:
-    """Give the plan the recipes for the user's own files, from the store or from a sample."""
-    if _appends_to_a_store(request):
-        kept, earlier = recorded_recipes(request.options, request.output, request.sources)
-        plan.infer_recipes(request.options, kept, earlier)
-    else:
-        plan.infer_recipes(request.options)
 
 
 def _check_plan(plan: Plan, request: Request) -> None:

@@ -49,7 +49,7 @@ def contributions(tables: Tables) -> Iterator[Contribution]:
                 options=entry["options"],
                 skipped_any=bool(entry["skipped"]),
                 is_subset=source.get("subset", False),
-                recipes=entry.get("recipes", {}) | source.get("recipes", {}),
+                recipes=entry["recipes"][source["recipes"]] if "recipes" in source else {},
             )
             start = stop
 
@@ -58,7 +58,6 @@ def log_entry(
     first_episode: int,
     sources: Sequence[tuple[Path, str, int, bool, Mapping[str, Any]]],
     options: Mapping[str, Any],
-    recipes: Mapping[str, Any],
     num_steps: int,
     notes: list[str],
     warnings: list[str],
@@ -68,16 +67,19 @@ def log_entry(
     """Return the log entry for one conversion, as JSON values.
 
     Each item of `sources` is a path, a format name, a number of episodes, whether the source was a
-    subset of a store, and the recipes that it keeps from an earlier conversion. `recipes` are those
-    that this conversion inferred.
+    subset of a store, and its inferred recipes. Many sources may have the same recipes, so the
+    entry lists those once, and each source has a position in that list.
     """
     source_entries = []
-    for path, format, count, is_subset, kept_recipes in sources:
+    distinct_recipes: list[Mapping[str, Any]] = []
+    for path, format, count, is_subset, recipes in sources:
         source = {"path": str(path), "format": format, "episodes": count}
         if is_subset:
             source["subset"] = True
-        if kept_recipes:
-            source["recipes"] = kept_recipes
+        if recipes:
+            if recipes not in distinct_recipes:
+                distinct_recipes.append(recipes)
+            source["recipes"] = distinct_recipes.index(recipes)
         source_entries.append(source)
     entry = {
         "replaytool": VERSION,
@@ -90,6 +92,6 @@ def log_entry(
         "skipped": skipped,
         "messages": messages,
     }
-    if recipes:
-        entry["recipes"] = recipes
+    if distinct_recipes:
+        entry["recipes"] = distinct_recipes
     return entry

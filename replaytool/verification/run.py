@@ -263,7 +263,7 @@ def _plan_comparison(
             if entry.skipped_any:
                 plan.with_skips.add(path)
         if entries:
-            # Each append keeps the recipes of the one before it, so the last has them all.
+            # A source keeps its recipes for as long as it is read with the same options.
             readings = {Options.from_json(entry.options): entry.recipes for entry in entries}
             # If only selections of a store were converted, its other episodes are not missing.
             if source is path and all(entry.is_subset for entry in entries):
@@ -303,10 +303,7 @@ def _replay_groups(
 ) -> Iterator[ReplayGroup]:
     """Yield the tasks of one source in groups, set up to produce the store's dtypes."""
     plan = make_plan([source], options, store.path, format)
-    if recipes:
-        plan.follow_recipes({path_of(source): recipes_from_json(recipes)})
-    else:
-        plan.infer_recipes(options)
+    plan.choose_recipes(options, {path_of(source): recipes_from_json(recipes)})
     tables = index_of(store).snapshot.tables
     schema = tables.manifest.schema
     original = {name: kind for name, kind in schema.items() if name not in tables.added_fields}

@@ -10,6 +10,8 @@ from layouts import SPELLINGS, flat, joined, save_hdf5, tuples, walks, with_rese
 from numpy.testing import assert_array_equal
 
 from replaytool import ReplayError, convert, inspect, open_store, verify
+from replaytool.conversion import plan
+from replaytool.conversion.episode_filter import EpisodeFilter
 from replaytool.sources.infer import choices
 from replaytool.sources.infer.hypothesis import Hypothesis
 
@@ -51,21 +53,20 @@ def test_a_short_group_is_read_like_the_others(tmp_path, converted):
 
 def test_the_recorded_recipe_gives_the_same_store(saved_tree, converted):
     path = saved_tree(sparse([6, 9, 7], 0))
-    [recorded] = converted(path).conversions[0]["recipes"].values()
+    [recorded] = converted(path).conversions[0]["recipes"][0].values()
     assert recorded["autoreset"] == "next_step"
     assert lengths(converted(path, recipe=recorded)) == [6, 9, 7]
 
 
-@pytest.mark.parametrize("later", ["runs/1.npz", "more/0.npz"])
-def test_an_append_follows_the_recorded_recipe(saved_tree, out, later):
+def test_an_append_follows_the_recorded_recipe(saved_tree, out):
     first = saved_tree(sparse([6, 9, 7], 0), "runs/0.npz")
     convert(first.parent, out)
     first.unlink()
-    folder = saved_tree(sparse([6, 5], 1), later).parent
+    folder = saved_tree(sparse([6, 5], 1), "runs/1.npz").parent
     convert(folder, out, append=True)
     assert lengths(open_store(out)) == [6, 9, 7, 6, 5]
     saved_tree(sparse([6, 9, 7], 0), "runs/0.npz")
-    assert verify(out, against=list({first.parent, folder})).ok
+    assert verify(out, against=folder).ok
 
 
 def test_verify_does_not_depend_on_the_guess_that_settled_a_slot(saved_tree, out, monkeypatch):
@@ -112,7 +113,7 @@ def test_files_with_other_arrays_have_a_recipe_of_their_own(saved_tree, converte
     other["state"] = other.pop("obs")
     store = converted(saved_tree(other, "runs/1.pkl").parent)
     assert lengths(store) == [6, 9, 7, 4, 5, 6] and "files-disagree" not in codes(store)
-    assert len(store.conversions[0]["recipes"]) == 2
+    assert len(store.conversions[0]["recipes"][0]) == 2
 
 
 def test_one_file_of_tuples_shows_that_another_has_inverted_flags(saved_tree, converted, out):
@@ -159,3 +160,74 @@ def test_one_recipe_reads_lists_of_equal_and_unequal_episodes(saved_tree, conver
     recipe = json.loads(json.dumps(inspect(folder / inferred_from).recipe))
     assert recipe["time_axis"] == "list"
     assert lengths(converted(folder, recipe=recipe)) == [7, 7, 7, 4, 9]
+
+
+@pytest.mark.parametrize("append", [False, True])
+def test_one_source_does_not_decide_for_another(saved_tree, out, append):
+    sources = [
+        saved_tree(sparse([6, 9, 7], 0), "a/0.npz").parent,
+        saved_tree(sparse([6, 5], 1) | {"obs": np.ones((12, 3))}, "b/1.npz").parent,
+    ]
+    for source in sources if append else [sources]:
+        convert(source, out, append=append)
+    assert lengths(open_store(out)) == [6, 9, 7, 6, 6]
+    assert verify(out, against=sources).ok
+
+
+def test_a_file_with_several_flags_and_no_sign_of_reset_rows_keeps_its_rows(saved_tree, converted):
+    saved_tree(sparse([6, 9, 7], 0), "runs/0.npz")
+    blind = sparse([5, 5, 5], 1, resets=False) | {"obs": np.ones((15, 3))}
+    store = converted(saved_tree(blind, "runs/1.npz").parent)
+    assert lengths(store) == [6, 9, 7, 5, 5, 5] and "1.npz" in message(store, "possible-autoreset")
+
+
+def test_a_file_of_one_step_does_not_turn_the_time_axis_of_the_others(saved_tree, out):
+    for number, size in enumerate([20, 20, 1]):
+        noise = np.random.default_rng(number).normal(size=(size, 2, 7))
+        folder = saved_tree({"obs": noise, "action": noise}, f"runs/{number}.npz").parent
+    with pytest.raises(ReplayError, match="2.npz"):
+        convert(folder, out)
+    assert inspect(folder).recipe["time_axis"] is None
+
+
+def test_a_tiny_file_of_tuples_does_not_overrule_the_sample(saved_tree, converted):
+    saved_tree([(t, 0, 0.5, t + 1, t == 19) for t in range(20)], "runs/0.pkl")
+    folder = saved_tree([(0, 1, 1.0, 1, False), (1, 0, 0.5, 7, True)], "runs/1.pkl").parent
+    assert_array_equal(converted(folder).episodes[1]["reward"], [1.0, 0.5])
+
+
+def test_work_that_was_done_with_another_recipe_is_not_resumed(saved_tree, out, monkeypatch):
+    folder = saved_tree(sparse([6, 5], 0), "runs/0.npz").parent
+    monkeypatch.setattr(plan, "_GROUP_TASKS", 1)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(EpisodeFilter, "admit", interrupt)
+        convert(folder, out)
+    saved_tree(sparse([6, 9, 7], 1), "runs/1.npz")
+    convert(folder, out)
+    assert lengths(open_store(out)) == [6, 5, 6, 9, 7]
+
+
+def interrupt(*arguments):
+    raise KeyboardInterrupt
+
+
+def test_a_source_without_recorded_recipes_is_still_judged_file_by_file(
+    saved_tree, out, monkeypatch
+):
+    saved_tree(sparse([6, 5], 0), "runs/0.npz")
+    folder = saved_tree(sparse([6, 9, 7], 1), "runs/1.npz").parent
+    with monkeypatch.context() as patch:  # as an earlier release would
+        patch.setattr(plan.Plan, "choose_recipes", lambda *arguments: None)
+        convert(folder, out)
+    saved_tree(sparse([6, 5], 0), "runs/0.npz")
+    saved_tree(sparse([4, 4, 4], 2), "runs/2.npz")
+    convert(folder, out, append=True)
+    assert lengths(open_store(out)) == [6, 6, 6, 9, 7, 4, 4, 4]
+    assert verify(out, against=folder).ok
+
+
+def test_flags_that_only_some_files_use_leave_their_slot_open(saved_tree):
+    for number, mask in enumerate([np.arange(8) < 7, np.arange(8) < 4]):
+        arrays = {"obs": np.arange(8.0), "action": np.ones(8), "masks": mask}
+        folder = saved_tree(arrays, f"runs/{number}.npz").parent
+    assert inspect(folder).recipe["boundaries"] == {"done": None}

@@ -121,6 +121,7 @@ def test_the_store_keeps_the_recipe_for_appends_and_verify(saved_tree, out):
         ({"fields": FIELDS | {"final_observation": "next_obs"}}, STEPS, "one row for each episode"),
         ({}, only("obs", "action"), "no 'reward'"),
         ({"boundaries": {"lengths": [6, 9]}}, STEPS, "'boundaries.lengths'.*22 steps"),
+        ({"boundaries": {"lengths": [2**62 - 1] * 4 + [26]}}, STEPS, "'boundaries.lengths'"),
         ({"last_row": "final_observation", "shift": ["cost"]}, STEPS, "shifts 'cost'"),
         ({"boundaries": {"marks": "reward"}}, STEPS, "'reward'"),
         ({"boundaries": {"starts": "n"}}, STEPS | {"n": np.array([0, 2.5])}, "'n'"),
@@ -460,3 +461,46 @@ def test_rewards_may_mix_numbers_and_arrays_of_one(saved_tree, converted):
 def test_an_array_of_last_observations_is_not_the_previous_observation(saved_tree, converted):
     arrays = only("obs", "action", "done") | {"last_obs": STEPS["next_obs"][[5, 14, 21]]}
     assert_array_equal(values(converted(saved_tree(arrays)), "observation"), STEPS["obs"])
+
+
+def test_an_episode_ends_with_its_group(saved_tree, converted):
+    rows = np.arange(8, dtype=np.int64)
+    arrays = {"obs": rows, "action": rows, "reward": rows, "env": rows % 2, "done": rows == 2}
+    given = recipe(rows={"group_by": "env"}, boundaries={"done": "done"})
+    assert lengths(converted(saved_tree(arrays), recipe=given)) == [2, 2, 4]
+
+
+def test_an_autoreset_mode_needs_flags_on_last_steps(saved_tree, converted, out):
+    path = saved_tree(with_reset_rows(EPISODES))
+    given = recipe(autoreset="next_step", boundaries={"is_last": "done"})
+    assert lengths(converted(path, recipe=given)) == [6, 9, 7]
+    with pytest.raises(ReplayError, match="autoreset mode, but no flags"):
+        convert(path, out, recipe=given | {"boundaries": {"marks": "done"}})
+
+
+def test_a_time_limit_does_not_count_the_row_of_a_final_observation(saved_tree, converted):
+    path = saved_tree(dict.fromkeys(FIELDS.values(), np.arange(12.0)))
+    given = recipe(last_row="final_observation", max_episode_steps=3)
+    assert lengths(converted(path, recipe=given)) == [3, 3, 3]
+
+
+def test_sources_may_name_columns_of_several_files(tmp_path, converted):
+    (folder := tmp_path / "data").mkdir()
+    (folder / "car.csv").write_text("x,y\n1,2\n3,4\n")
+    (folder / "inputs.csv").write_text("turn,gas\n5,6\n7,8\n")
+    store = converted(folder, map={"observation": "car/x,car/y", "action": "inputs/gas"})
+    assert values(store, "action").tolist() == [6, 8]
+
+
+def test_a_lone_log_of_actions_and_rewards_converts_with_a_warning(saved_tree, converted, out):
+    store = converted(saved_tree(only("action", "reward", "done")))
+    assert lengths(store) == [6, 9, 7] and "no-observations" in codes(store)
+    with pytest.raises(ReplayError, match="observation=NAME"):
+        convert(saved_tree(only("action", "reward") | {"pose": STEPS["obs"]}), out)
+
+
+def test_a_dataframe_that_cannot_be_read_spoils_nothing_else(saved_tree, converted):
+    pandas = pytest.importorskip("pandas")
+    statistics = pandas.DataFrame({"a": [1], "b": [2], "c": [3]}).groupby(["a", "b"]).mean()
+    store = converted(saved_tree(STEPS | {"stats": statistics}))
+    assert lengths(store) == [6, 9, 7] and "only pandas" in message(store, "key-meanings")

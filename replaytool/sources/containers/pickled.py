@@ -108,6 +108,8 @@ def load_pickle(stream: IO[bytes]) -> Any:
     if is_pandas and loaded.name != "pandas.DataFrame":
         cause = f"the pickle holds a {shortened(loaded.name)}, which only pandas can read"
         raise MalformedError(cause, dataframes.SAVE_AS_PARQUET)
+    if is_pandas and isinstance(loaded.state, MalformedError):
+        raise loaded.state
     return loaded
 
 

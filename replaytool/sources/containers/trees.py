@@ -27,6 +27,7 @@ from replaytool.sources.containers.base import Contents, ReadHints
 from replaytool.sources.containers.encoded import decoded, is_image_file
 from replaytool.sources.containers.quoting import quoted
 from replaytool.sources.containers.stacking import MIXTURE, stack_lazily
+from replaytool.sources.decoders.dataframes import UnsupportedDataFrameError
 from replaytool.sources.decoders.pickles import StandIn
 from replaytool.sources.decoders.rows import Rows
 from replaytool.sources.decoders.views import problem_of, unusable
@@ -272,6 +273,8 @@ class TreeWalker:
             array = to_array(value)
             self._spend(array.nbytes, name)
             self._add(name, array)
+        elif isinstance(value, UnsupportedDataFrameError):
+            self._add(name, unusable(name, "a DataFrame that only pandas can read"))
         elif value is not None:
             self._add(name, unusable(name, f"an object of type {type(value).__name__}"))
         self._ancestors.discard(id(original))

@@ -17,9 +17,13 @@ SAVE_AS_PARQUET = "Load it with pandas, write it with DataFrame.to_parquet, and 
 _Spend = Callable[[int], None]
 
 
+class UnsupportedDataFrameError(MalformedError):
+    """A DataFrame has a feature that cannot be read. It becomes that DataFrame's `state`."""
+
+
 def _unsupported(what: str) -> MalformedError:
     cause = f"the pickle holds a DataFrame with {what}, which only pandas can read"
-    return MalformedError(cause, SAVE_AS_PARQUET)
+    return UnsupportedDataFrameError(cause, SAVE_AS_PARQUET)
 
 
 def _values(array: Any, spend: _Spend) -> Any:
@@ -66,8 +70,14 @@ class _DataFrame(StandIn):
 
     name = "pandas.DataFrame"
 
-    @expecting("a pandas DataFrame")
     def restore(self, state: Any, spend: _Spend) -> None:
+        try:
+            self._restore_columns(state, spend)
+        except UnsupportedDataFrameError as error:
+            self.state = error  # the rest of the pickle may not need this DataFrame
+
+    @expecting("a pandas DataFrame")
+    def _restore_columns(self, state: Any, spend: _Spend) -> None:
         manager = state.get("_mgr")
         if manager is None or not manager.arguments:
             raise _unsupported("the layout of pandas 1.2 or older")

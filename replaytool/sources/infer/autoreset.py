@@ -180,7 +180,20 @@ def _mode_of(readings: Sequence[Reading], around: _Around) -> Hypothesis:
         return _proven("none", f"the observations reset straight after {flags}")
     if has_reward_after and not has_next:
         return _proven("none", "a row that follows a done flag has a reward, so it is a real step")
+    if len(around.moves) > 1:
+        return Hypothesis("autoreset", "none", Basis.HINT, f"no reset shows at {flags}")
     return _NO_EVIDENCE
+
+
+def unshared_mode_warning(mode: str) -> Note:
+    """Return the warning for a file that has several done flags, but not its source's mode."""
+    rest = (
+        "no sign of the automatic resets that other files with the same arrays show, so nothing "
+        f'was dropped there. If they were recorded alike, use a recipe with "autoreset": "{mode}"'
+    )
+    return Note.counted(
+        "possible-autoreset", 1, f"file has {rest}", f"files have {rest}", warning=True
+    )
 
 
 def _proven(mode: str, evidence: str) -> Hypothesis:

@@ -190,6 +190,8 @@ def _grouped(container: Container, files: Iterable[File], options: Options) -> I
         heads = {name.partition("/")[0].partition("[")[0] for name in mapped if "," not in name}
         is_chance = len(heads & by_name.keys()) == 1 < len(heads)
         file_names = set() if options.recipe and is_chance else mapped
+        if len(heads & by_name.keys()) > 1:
+            file_names = file_names | heads  # as in `states/x` and `inputs/y`
         file_sets = {} if container is NPZ else _find_file_sets(by_name, file_names, container)
         for prefix, members in file_sets.items():
             stem = remaining[0].name.rpartition("/")[0] or folder.name

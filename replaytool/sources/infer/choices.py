@@ -15,7 +15,7 @@ from replaytool.sources.containers.quoting import quoted
 from replaytool.sources.errors import MalformedError
 from replaytool.sources.infer import boundaries, labels, names, padding, review
 from replaytool.sources.infer.alignment import guess_observation_after_action
-from replaytool.sources.infer.autoreset import guess_autoreset
+from replaytool.sources.infer.autoreset import guess_autoreset, unshared_mode_warning
 from replaytool.sources.infer.hypothesis import Basis, Hypothesis, contradiction
 from replaytool.sources.infer.labeller import Labeller
 from replaytool.sources.infer.resolve import Findings, settled_slots
@@ -46,6 +46,9 @@ class Inference(Choices):
         is_lenient: Set for npz files, to keep the results of the first release. It turns the error
             for an unclear time axis into a warning, and prefers `obs` to `prev_obs`.
         shared: The recipe that was inferred for files with these arrays, if any.
+
+    Attributes:
+        recipe: Only the slots that the options set. The others are answered one at a time.
     """
 
     def __init__(self, options: Options, is_lenient: bool, shared: Recipe | None = None) -> None:
@@ -53,11 +56,10 @@ class Inference(Choices):
         self._options = options
         self._is_lenient = is_lenient
         self._drops_filler = options.switch("filler") != "keep"
-        self._shared = shared or Recipe()
         self._settled = settled_slots(shared) if shared else {}
         self._hypotheses: dict[Hypothesis, None] = {}  # an ordered set
         self._labeller = Labeller(
-            options.map, is_lenient, self._shared.fields, self._settled, self.notes
+            options.map, is_lenient, shared.fields if shared else {}, self._settled, self.notes
         )
         self._unsplit: Reading | None = None  # a reading in which nothing marks episodes
 
@@ -178,8 +180,12 @@ class Inference(Choices):
         if own.basis is not Basis.DATA and readings:
             # Too few flags to prove a mode may still be enough to rule one out.
             reason = next(filter(None, map(why_not_next_step, readings)), None)
-            if reason and self._shared.autoreset == "next_step":
+            if reason and self._settled.get(("autoreset", "")) == "next_step":
                 own = Hypothesis("autoreset", "none", Basis.DATA, reason)
+        mode = self._settled.get(("autoreset", ""))
+        if mode and own.basis is Basis.HINT:
+            self.notes.append(unshared_mode_warning(str(mode)))
+            return "none"
         return str(self._settle(own))
 
     def alignment(self, reading: Reading, boundaries: Boundaries) -> Recipe:

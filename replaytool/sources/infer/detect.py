@@ -72,7 +72,7 @@ def holds_steps(
     return Role.ACTION in roles or (Role.REWARD in roles and has_endings)
 
 
-def _is_replay(bundle: Bundle, options: Options) -> bool:
+def _is_replay(bundle: Bundle, options: Options, is_only_file: bool) -> bool:
     with bundle.open(options, is_preview=True) as contents:
         is_partly_mapped = False
         try:
@@ -86,9 +86,23 @@ def _is_replay(bundle: Bundle, options: Options) -> bool:
         if options.recipe:
             return is_partly_mapped and not _is_lookalike(bundle, arrays, meanings)
         is_explicit = bool(options.map)
+        if is_only_file and _has_only_actions_and_rewards(arrays, meanings):
+            return True
         if not holds_steps(arrays, meanings, is_explicit):
             return False
         return is_explicit or not _is_lookalike(bundle, arrays, meanings)
+
+
+def _has_only_actions_and_rewards(
+    arrays: Mapping[str, Rows], meanings: Mapping[str, Meaning]
+) -> bool:
+    """Return whether there are actions and rewards, and nothing that may be an observation."""
+    roles = {
+        meanings[key].role if key in meanings else Role.INFO
+        for key, rows in arrays.items()
+        if rows.shape
+    }
+    return {Role.ACTION, Role.REWARD} <= roles and Role.INFO not in roles
 
 
 def _has_mapped_steps(arrays: Mapping[str, Rows], options: Options) -> bool:
@@ -133,7 +147,9 @@ def tasks_for_replays(bundles: Iterable[Bundle], files: Sequence[File], options:
     failures: dict[int, BadReplayError] = {}
     for number, bundle in enumerate(candidates):
         try:
-            if bundle.family not in replay_families and _is_replay(bundle, options):
+            if bundle.family not in replay_families and _is_replay(
+                bundle, options, len(files) == 1
+            ):
                 replay_families.add(bundle.family)
         except BadReplayError as error:
             failures[number] = error

@@ -11,14 +11,17 @@ from replaytool.sources.recipe.roles import Role
 
 
 class Basis(IntEnum):
-    """What a hypothesis rests on. A later member wins over an earlier one."""
+    """What a hypothesis rests on. A later member wins over an earlier one.
+
+    Only `NAME` and `DATA` settle a slot for the other files of a source, and only `DATA` can
+    contradict a slot that is settled.
+    """
 
     DEFAULT = auto()  # the file shows nothing either way
+    HINT = auto()  # a likely name or a weak clue, which is only enough for the file itself
     DOUBT = auto()  # the file suggests another value, but does not prove it
-    HINT = auto()  # a likely name, which the data neither confirms nor contradicts
     NAME = auto()  # an array's exact name, or its position in a tuple
-    EARLIER = auto()  # the recipe of other files that the store already has
-    DATA = auto()
+    DATA = auto()  # the file proves it
 
 
 class Hypothesis(NamedTuple):
@@ -30,7 +33,7 @@ class Hypothesis(NamedTuple):
         basis: What the value rests on.
         evidence: A clause that says what the file shows, such as "'t' counts backwards".
         note: The note or warning to give if the value is used.
-        key: For "boundaries", the array that the hypothesis is about.
+        key: For "boundaries" or "fields", the array that the hypothesis is about.
     """
 
     slot: str
@@ -44,7 +47,7 @@ class Hypothesis(NamedTuple):
 def contradiction(own: Hypothesis, settled: Any) -> MalformedError:
     """Return the error for a file whose data disproves a slot of its source's recipe."""
     if isinstance(settled, Role):
-        stated = f"{quoted(own.key)} among its boundaries, as {quoted(settled.value)}"
+        stated = f"{quoted(own.key)} as {quoted(settled.value)}"
     else:
         stated = f"{own.slot}: {json.dumps(settled)}"
     return MalformedError(

@@ -84,9 +84,11 @@ class Labeller:
             shared = self._shared_meanings(resolved)
             if shared is None:
                 return found
-            # The recipe's boundaries are settled later, when the data can contradict them.
-            hints = {key: each for key, each in found.items() if each.role not in STEP_ROLES}
-            return shared | hints | {key: each for key, each in shared.items() if each.field}
+            # Flags whose names are only hints stay so, because the data may yet contradict them.
+            others = {key: each for key, each in found.items() if each.role not in STEP_ROLES}
+            shared_fields = {key: each for key, each in shared.items() if each.field}
+            shared_flags = {key: each for key, each in shared.items() if key not in others}
+            return others | shared_fields | shared_flags
         if self._tuple_meanings is None:
             self._tuple_meanings = self._guess_tuple(arrays, resolved)
         items = {key: each for key, each in self._tuple_meanings.items() if key in resolved.others}
@@ -114,8 +116,9 @@ class Labeller:
             return own.meanings | (shared or {})
         if own.is_proven:
             key = differing[0]
-            evidence = f"item {key} is {quoted(own.meanings[key].role.value)}"
-            raise contradiction(Hypothesis("fields", None, evidence=evidence), self._shared)
+            evidence = f"it is {quoted(own.meanings[key].role.value)}"
+            stated = shared[key].role if key in shared else Role.INFO
+            raise contradiction(Hypothesis("fields", None, evidence=evidence, key=key), stated)
         return shared
 
     def _shared_meanings(self, resolved: fields.Resolved) -> dict[str, Meaning] | None:

@@ -22,6 +22,9 @@ from replaytool.sources.recipe.roles import (
 )
 from replaytool.sources.recipe.sorting import match_batch_axes
 
+# In fewer steps than this, some other item may equal the next states by chance.
+_STEPS_FOR_PROOF = 8
+
 
 class Guessed(NamedTuple):
     """Some meanings, the warnings to give if they are used, and whether the data proves them."""
@@ -133,7 +136,8 @@ def by_position(arrays: Mapping[str, Rows], resolved: fields.Resolved) -> Guesse
             "--map observation=1 --map action=0 --map reward=2"
         )
         notes.append(Note(text, warning=True, code="assumed-tuple-order"))
-    return Guessed(guessed, tuple(notes), is_proven=bool(proven) and not notes)
+    is_long = any(length_of(arrays[key]) >= _STEPS_FOR_PROOF for key in proven)
+    return Guessed(guessed, tuple(notes), is_proven=is_long and not notes)
 
 
 def _confirmed_positions(

@@ -68,6 +68,9 @@ def resolve(findings: Sequence[Findings], base: Recipe) -> Resolution:
         ]
         if rivals and best.basis is Basis.DATA:
             conflicts.append((best, rivals[0]))
+        if slot == "boundaries" and best.value is Role.INFO:
+            # Some files did use it, so a recipe without it would read them differently.
+            rivals = [each for each in hypotheses if each.value is not Role.INFO]
         is_open = bool(rivals) or best.basis is Basis.DOUBT
         if slot == "boundaries":
             for role in _boundary_roles([best, *rivals]):
@@ -123,16 +126,6 @@ def settled_slots(recipe: Recipe) -> dict[Slot, Hashable]:
             else:
                 settled["boundaries", source] = role
     return settled
-
-
-def as_earlier_findings(recipe: Recipe) -> Findings:
-    """Return a recipe that a store has recorded, as evidence about new files with its arrays."""
-    evidence = "the store's earlier files were read so"
-    hypotheses = [
-        Hypothesis(slot, value, Basis.EARLIER, evidence, key=key)
-        for (slot, key), value in settled_slots(recipe).items()
-    ]
-    return Findings(recipe.fields, Basis.EARLIER, hypotheses)
 
 
 def with_open_essentials(recipe: Recipe) -> Recipe:

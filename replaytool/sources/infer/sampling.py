@@ -1,4 +1,4 @@
-"""Inferring the recipes of a conversion from a sample of its files, while it is planned.
+"""Inferring the recipes of a source from a sample of its files, while it is planned.
 
 Files that have the same arrays share one recipe, so a short file is read like the others although
 its own data shows too little. The store records these recipes, and appends and `verify --against`
@@ -7,7 +7,7 @@ use them again.
 
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -22,7 +22,7 @@ from replaytool.sources.infer.bundles import Bundle
 from replaytool.sources.infer.choices import Inference
 from replaytool.sources.infer.hypothesis import Basis, Hypothesis
 from replaytool.sources.infer.reader import FileReader, layout_of
-from replaytool.sources.infer.resolve import Findings, as_earlier_findings, resolve
+from replaytool.sources.infer.resolve import Findings, resolve
 from replaytool.sources.recipe.options import recipe_of
 from replaytool.sources.recipe.schema import Recipe
 
@@ -110,27 +110,14 @@ def _spread(readers: Sequence[BundleReader]) -> Iterator[BundleReader]:
             yield reader
 
 
-def infer_recipes(
-    tasks: Iterable[Task], options: Options, known: Collection[str], earlier: Recipes
-) -> tuple[dict[str, Recipe], list[Note]]:
-    """Return a recipe for each layout in a sample of the tasks, and warnings if files disagree.
-
-    Args:
-        tasks: The tasks of a conversion.
-        options: Its options.
-        known: The layouts that need no recipe, because the store has one for these sources.
-        earlier: The recipes of other sources in the store. They settle what the sample does not.
-    """
+def infer_recipes(tasks: Iterable[Task], options: Options) -> tuple[Recipes, list[Note]]:
+    """Return a recipe for each layout in a sample of the tasks, and warnings if files disagree."""
     recipes = {}
     notes: list[Note] = []
     for layout, findings in _sample(tasks, is_quick=True).items():
-        if layout in known:
-            continue
         best = max(findings, key=lambda each: each.basis)
         if any(each.basis is best.basis and each.fields != best.fields for each in findings):
             continue  # the files only look alike
-        if layout in earlier:
-            findings = [*findings, as_earlier_findings(earlier[layout])]
         recipes[layout], conflicts = resolve(findings, recipe_of(options))
         notes += itertools.starmap(_conflict_note, conflicts)
     return recipes, notes

@@ -31,10 +31,14 @@ _FLAT = Hypothesis("time_axis", "flat", Basis.DATA, "the arrays' shapes give one
 
 
 class _Clue(NamedTuple):
-    """Why an axis seems to be time. A weak clue, such as smoothness, may also arise by chance."""
+    """Why an axis seems to be time. A weak clue, such as smoothness, may also arise by chance.
+
+    A local one is enough for the file that gives it, but says nothing about other files.
+    """
 
     reason: str
     is_weak: bool = False
+    is_local: bool = False
 
 
 class Axes(LeadingAxes):
@@ -130,7 +134,7 @@ class Axes(LeadingAxes):
         if clues:
             return clues
         if self._shape[0] == 1 and not self._rows_are_images:
-            return {1: _Clue("axis 0 has a length of one")}
+            return {1: _Clue("axis 0 has a length of one", is_local=True)}
         if any(rows.shape == self._shape[:1] for rows in self._with_role(Role.LENGTHS).values()):
             return {1: _Clue("the file gives an episode length for each row")}
         for rows in self._with_role(*END_FLAGS).values():
@@ -236,8 +240,9 @@ class Axes(LeadingAxes):
         note = Note(text, warning=is_doubtful, code="time-axis")
         if is_doubtful:
             return _doubtful(axis, note)
+        basis = Basis.HINT if clue.is_weak or clue.is_local else Basis.DATA
         return Hypothesis(
-            "time_axis", axis, Basis.DATA, f"axis {axis} is time, since {clue.reason}", note
+            "time_axis", axis, basis, f"axis {axis} is time, since {clue.reason}", note
         )
 
 

@@ -16,6 +16,8 @@ from replaytool.sources.errors import MalformedError
 from replaytool.sources.recipe.reading import Reading
 from replaytool.sources.recipe.roles import END_FLAGS, Role
 
+_ENDINGS = (*END_FLAGS, Role.LAST)
+
 
 def undo_autoreset(reading: Reading, mode: str | None) -> Reading:
     """Return the reading without what an autoreset mode adds to the real steps."""
@@ -39,6 +41,15 @@ def why_not_next_step(reading: Reading) -> str | None:
     return None
 
 
+def check_has_end_flags(reading: Reading) -> None:
+    """Raise an error if a reading lacks the flags at which an environment resets itself."""
+    if reading.flags.keys().isdisjoint(_ENDINGS):
+        raise MalformedError(
+            "the recipe has an autoreset mode, but no flags on the last steps of episodes",
+            'Add done, terminated, truncated or is_last to its boundaries, or make it "none"',
+        )
+
+
 def check_reset_rows(reading: Reading) -> None:
     """Raise an error if a reading contradicts a recipe that says it has next-step autoreset."""
     if cause := why_not_next_step(reading):
@@ -49,7 +60,7 @@ def check_reset_rows(reading: Reading) -> None:
 
 
 def _reset_rows(reading: Reading) -> Array:
-    done = reading.marked(*END_FLAGS)
+    done = reading.marked(*_ENDINGS)
     is_reset: Array = np.r_[False, done[:-1]] & ~done
     return is_reset
 
@@ -77,7 +88,7 @@ def _drop_reset_rows(reading: Reading) -> Reading:
 
 def _drop_final_observations(reading: Reading) -> Reading:
     """Discard the next observation at each done flag, which same-step autoreset has replaced."""
-    done = reading.marked(*END_FLAGS)
+    done = reading.marked(*_ENDINGS)
     reading = replace(reading, next_is_unknown=done)
     note = Note.counted(
         "autoreset-final-observations",

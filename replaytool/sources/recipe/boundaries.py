@@ -51,6 +51,8 @@ def find_boundaries(reading: Reading, recipe: Recipe) -> tuple[Reading, Boundari
     uses_all_keys = recipe.split_on in ("auto", "both")
     precedes_start = np.r_[reading.marked(Role.FIRST)[1:], False]
     other_ends = reading.marked(Role.LAST) | (done & ~terminated)
+    if recipe.max_episode_steps and recipe.last_row == "final_observation":
+        recipe = replace(recipe, max_episode_steps=recipe.max_episode_steps + 1)
     boundaries, notes, keep_terminals = choose_boundaries(
         terminated,
         truncated,

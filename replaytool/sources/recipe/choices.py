@@ -104,6 +104,8 @@ class Choices:
 
     def autoreset(self, readings: Sequence[Reading]) -> str | None:
         """Return the autoreset mode of environments that ran side by side."""
+        if self.recipe.autoreset != "none" and readings:
+            autoreset.check_has_end_flags(readings[0])
         if self.recipe.autoreset == "next_step":
             for reading in readings:
                 autoreset.check_reset_rows(reading)

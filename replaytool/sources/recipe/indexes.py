@@ -63,6 +63,7 @@ def reorder(
     length = reading.length
     per_step = {key: index for key, index in indexes.items() if len(index.values) == length}
     order = np.arange(length, dtype=np.int64)
+    is_new_group = None
     if rules.reverse:
         for key, (role, values, _) in per_step.items():
             if role is Role.COUNTER and 2 * (values[1:] > values[:-1]).sum() > length:
@@ -77,10 +78,16 @@ def reorder(
         steps = None
         if rules.sort_by:
             steps = _rule_column(arrays, rules.sort_by, Role.COUNTER, length)[order]
-        order = order[order_by_ids(ids, steps)]
+        grouped = order_by_ids(ids, steps)
+        order = order[grouped]
+        ids = ids[grouped]
+        is_new_group = np.r_[False, ids[1:] != ids[:-1]]
         reading = reading.with_notes(_reordered_note(rules.group_by))
     reordered = {key: index._replace(values=index.values[order]) for key, index in per_step.items()}
-    return replace(reading.with_rows(order), is_reordered=True), {**indexes, **reordered}
+    reading = replace(reading.with_rows(order), is_reordered=True)
+    if is_new_group is not None:
+        reading = reading.with_flags(Role.FIRST, reading.marked(Role.FIRST) | is_new_group)
+    return reading, {**indexes, **reordered}
 
 
 def _rule_column(arrays: Mapping[str, Rows], key: str, role: Role, length: int) -> Array:
@@ -102,7 +109,8 @@ def mark_starts(reading: Reading, indexes: Mapping[str, Index]) -> Reading:
             raise MalformedError(
                 f"{quoted(key.strip())} with its {counted(len(index.values), 'row')} does not "
                 f"divide the file's {counted(reading.length, 'step')} into episodes",
-                "Choose an array that has one id for each step with --map episode=NAME",
+                "Correct the recipe's boundaries, or choose an array that has one id for each step "
+                "with --map episode=NAME",
             )
         # A counter that never starts again may count the steps of a whole run.
         if len(starts) or index.role is not Role.COUNTER:
@@ -157,7 +165,7 @@ def _index_values(key: str, rows: Rows, meaning: Meaning) -> Array | None:
         if not rows.shape and is_numeric(rows):
             return whole(rows).reshape(1)
         raise MalformedError(
-            f"{quoted(key)} marks episodes in the recipe, but it is not a vector of numbers",
+            f"{quoted(key.strip())} marks episodes in the recipe, but is not a vector of numbers",
             "Choose another array, or remove it from the recipe",
         )
     return None
@@ -195,7 +203,7 @@ def later_starts(role: Role, values: Array, length: int) -> Array | None:
     elif role == Role.STOPS and values[-1] == length - 1:
         stops = values + 1  # these are the last rows, and not the rows after them
     elif role == Role.LENGTHS:
-        stops = np.cumsum(values)
+        stops = np.cumsum(np.minimum(values, length + 1, dtype=np.float64))  # it cannot overflow
     else:
         stops = values
     stops = stops.astype(np.int64)
