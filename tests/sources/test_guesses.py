@@ -12,7 +12,7 @@ from layouts import SPELLINGS, flat, joined, save_hdf5, tuples, walks
 from numpy.testing import assert_array_equal
 from PIL import Image
 
-from replaytool import ReplayError, convert
+from replaytool import ReplayError, convert, inspect
 from replaytool.errors import DiskError
 from replaytool.sources.base import Format, Task
 
@@ -242,3 +242,44 @@ def test_the_time_limit_starts_again_with_each_id(saved_tree, converted):
     ids = np.repeat([0, 1, 2], [3, 2, 6])
     path = saved_tree({"obs": np.ones((11, 2)), "action": np.ones(11), "episode": ids})
     assert lengths(converted(path, max_episode_steps=4)) == [3, 2, 4, 2]
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+@pytest.mark.parametrize("is_discrete", [False, True])
+def test_observations_that_follow_their_own_rows_action_give_a_warning(
+    saved_tree, converted, is_late, is_discrete
+):
+    actions = np.random.default_rng(0).normal(size=200)
+    actions = (actions > 0).astype(np.int64) if is_discrete else actions
+    positions = np.r_[0.0, (actions - 0.5).cumsum()]
+    store = converted(
+        saved_tree({"obs": positions[1:] if is_late else positions[:-1], "action": actions})
+    )
+    assert lengths(store) == [200] and ("possible-late-observations" in codes(store)) == is_late
+
+
+@pytest.mark.parametrize("size", [0.01, 30.0])
+@pytest.mark.parametrize("format", ["hdf5", "d4rl"])
+def test_a_break_that_is_too_small_for_a_reset_gives_a_warning(tmp_path, converted, size, format):
+    arrays = flat(SPELLINGS[1], walks([20], 0))
+    arrays["next_observations"][7] += size
+    save_hdf5(tmp_path / "a.h5", arrays)
+    store = converted(tmp_path / "a.h5", format=format)
+    assert lengths(store) == [8, 12] and ("small-breaks" in codes(store)) == (size < 1)
+
+
+def test_environments_that_take_turns_without_ids_are_named_and_can_be_separated(
+    saved_tree, converted
+):
+    arrays = flat(SPELLINGS[0], walks([10] * 3, 0))
+    order = np.arange(30).reshape(3, 10).T.ravel()
+    path = saved_tree({key: rows[order] for key, rows in arrays.items()})
+    assert '"environments": 3' in message(converted(path), "shuffled-steps")
+    store = converted(path, recipe=inspect(path).recipe | {"rows": {"environments": 3}})
+    assert lengths(store) == [10] * 3
+    assert_array_equal(values(store, "observation"), arrays["obs"])
+
+
+def test_the_keys_of_a_keyboard_are_not_an_action_and_a_state(saved_tree):
+    keys = dict.fromkeys("WASD", np.arange(6) % 2)
+    assert inspect(saved_tree(keys | {"speed": np.ones(6)})).recipe["fields"]["action"] is None

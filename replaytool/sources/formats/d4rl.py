@@ -25,7 +25,7 @@ from replaytool.sources.decoders.rows import Rows, flags, length_of, unequal_row
 from replaytool.sources.errors import bad
 from replaytool.sources.files import File
 from replaytool.sources.formats import layouts
-from replaytool.sources.infer import names
+from replaytool.sources.infer import names, review
 from replaytool.sources.infer.boundaries import take_turns
 from replaytool.sources.infer.bundles import Bundle
 from replaytool.sources.infer.sampling import BundleReader
@@ -148,6 +148,7 @@ def read(file: File, options: Options) -> Iterator[Event]:
             recipe = _D3RLPY_0
             yield _accept_d3rlpy_0(file, settings, options)
         table = Table(columns, boundaries, next_observations)
+        yield from review.small_breaks(table)
         yield from layouts.episodes(table, recipe, numbered(file.stem))
 
 

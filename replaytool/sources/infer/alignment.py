@@ -1,18 +1,27 @@
 """Guessing whether each row's observation is the result of that row's action."""
 
+import math
+
 import numpy as np
 
 from replaytool.fields import Array
 from replaytool.sources.base import Note
 from replaytool.sources.decoders.rows import pieces
+from replaytool.sources.decoders.views import is_numeric, preview
 from replaytool.sources.infer.hypothesis import Basis, Hypothesis
+from replaytool.sources.infer.measures import probe_field
 from replaytool.sources.recipe.alignment import has_one_observation_per_row
 from replaytool.sources.recipe.boundaries import Boundaries
 from replaytool.sources.recipe.reading import Reading
 
 _PLACEHOLDER_WORDS = frozenset({"", "none", "null", "nan", "reset", "start", "init", "initial"})
+# The limits of `doubt_from_dynamics`: the values in a row, and the rows that it needs.
+_MAX_VALUES = 128
+_MIN_STEPS = 100
+_CLEARLY = 4  # the ratio of two squared errors at which one model is clearly the better
+_NEGLIGIBLE = 1e-4
 _SLOT = "observation_after_action"
-_NOT_SHOWN = Hypothesis(_SLOT, False, Basis.DATA, "the first action is a real one")
+_NOT_SHOWN = Hypothesis(_SLOT, False, Basis.DATA, "no placeholder action starts the episodes")
 
 
 def guess_observation_after_action(reading: Reading, boundaries: Boundaries) -> Hypothesis:
@@ -41,6 +50,55 @@ def guess_observation_after_action(reading: Reading, boundaries: Boundaries) -> 
     )
     warning = Note(text, warning=True, code="first-action-missing")
     return Hypothesis(_SLOT, False, Basis.DOUBT, "the first action is a placeholder", warning)
+
+
+def doubt_from_dynamics(reading: Reading, boundaries: Boundaries) -> Note | None:
+    """Return a warning if the observation seems to change with the action in its own row.
+
+    A linear model predicts each change of the observation, once from the action before it and once
+    from the action after it. A policy also ties the later action to the change, so it is no proof.
+    """
+    name = probe_field(reading.observed)
+    actions = reading.columns.get("action")
+    if name is None or actions is None or not has_one_observation_per_row(reading):
+        return None
+    num_values = math.prod(reading.columns[name].shape[1:]) + math.prod(actions.shape[1:])
+    if not is_numeric(actions) or num_values > _MAX_VALUES or reading.length < _MIN_STEPS:
+        return None
+    observed, taken = (
+        rows.reshape(len(rows), -1) for rows in preview(reading.columns[name], actions)
+    )
+    if taken.dtype.kind != "f" and taken.shape[1] == 1:
+        taken = taken == np.unique(taken)[:_MAX_VALUES]
+    observed, taken = observed.astype(np.float64), taken.astype(np.float64)
+    rows = np.flatnonzero(~boundaries.last[: len(observed) - 1])
+    num_inputs = observed.shape[1] + taken.shape[1]
+    if len(rows) < 4 * num_inputs or not (np.isfinite(observed.sum()) and np.isfinite(taken.sum())):
+        return None
+    changes = observed[rows + 1] - observed[rows]
+    before, after = (
+        _typical_errors(np.c_[observed[rows], taken[rows + lag]], changes) for lag in (0, 1)
+    )
+    # A feature that the observation itself predicts has only rounding errors, which mean nothing.
+    floor = _NEGLIGIBLE * np.square(changes).mean(0)
+    if not (before > _CLEARLY * after + floor).any() or (after > _CLEARLY * before + floor).any():
+        return None
+    rest = (
+        "observations that seem to change with the action in their own row, and not with the one "
+        "before. Nothing was moved. If each observation was recorded after its row's action, pass "
+        "--observation-after-action"
+    )
+    return Note.counted(
+        "possible-late-observations", 1, f"file has {rest}", f"files have {rest}", warning=True
+    )
+
+
+def _typical_errors(inputs: Array, targets: Array) -> Array:
+    """Return the mean squared error for each column of `targets`, under a least-squares fit."""
+    inputs = inputs - inputs.mean(0)
+    targets = targets - targets.mean(0)
+    weights = np.linalg.lstsq(inputs.T @ inputs, inputs.T @ targets, rcond=None)[0]
+    return np.asarray(np.square(targets - inputs @ weights).mean(0))
 
 
 def _are_placeholders(actions: Array) -> Array:

@@ -14,7 +14,7 @@ from replaytool.sources.base import Options
 from replaytool.sources.containers.quoting import quoted
 from replaytool.sources.errors import MalformedError
 from replaytool.sources.infer import boundaries, labels, names, padding, review
-from replaytool.sources.infer.alignment import guess_observation_after_action
+from replaytool.sources.infer.alignment import doubt_from_dynamics, guess_observation_after_action
 from replaytool.sources.infer.autoreset import guess_autoreset, unshared_mode_warning
 from replaytool.sources.infer.hypothesis import Basis, Hypothesis, contradiction
 from replaytool.sources.infer.labeller import Labeller
@@ -61,6 +61,7 @@ class Inference(Choices):
         self._labeller = Labeller(
             options.map, is_lenient, shared.fields if shared else {}, self._settled, self.notes
         )
+        self._steps_modelled = 0
         self._unsplit: Reading | None = None  # a reading in which nothing marks episodes
 
     def findings(self) -> Findings:
@@ -193,7 +194,12 @@ class Inference(Choices):
             self._unsplit = self._unsplit or reading
         if self.recipe.observation_after_action:
             return self.recipe
-        if self._settle(guess_observation_after_action(reading, boundaries)):
+        own = guess_observation_after_action(reading, boundaries)
+        if own.basis is Basis.DATA and not own.value and reading.length > 2 * self._steps_modelled:
+            self._steps_modelled = reading.length  # modelling every group would be slow
+            if doubt := doubt_from_dynamics(reading, boundaries):
+                self.notes.append(doubt)
+        if self._settle(own):
             return replace(self.recipe, observation_after_action=True)
         return self.recipe
 

@@ -22,6 +22,8 @@ from replaytool.sources.recipe.roles import (
 )
 from replaytool.sources.recipe.sorting import match_batch_axes
 
+# Together, these are keys that a player presses, and not an action, a state and a done flag.
+_KEYBOARD = frozenset("wasd")
 # In fewer steps than this, some other item may equal the next states by chance.
 _STEPS_FOR_PROOF = 8
 
@@ -59,6 +61,8 @@ def by_name(resolved: fields.Resolved, is_lenient: bool) -> Guessed:
     """Return the meanings that their names suggest for the arrays that `--map` left."""
     explicit = resolved.meanings
     keys = [key for key, rows in resolved.others.items() if not _is_frame_number(key, rows)]
+    if _KEYBOARD.issubset(key.lower() for key in keys):
+        keys = [key for key in keys if key.lower() not in _KEYBOARD]
     # An array such as `last_obs` that has a row for each episode is not a previous observation.
     longest = max(
         (length_of(resolved.others[key]) for key in keys if names.role_of(key) in STEP_ROLES),

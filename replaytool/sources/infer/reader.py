@@ -33,6 +33,8 @@ _ONCE_PER_FILE = frozenset(
         "one-step-episodes",
         "possible-autoreset",
         "possible-late-flags",
+        "possible-late-observations",
+        "small-breaks",
         "possible-single-step-files",
         "reordered-rows",
         "reversed-rows",
@@ -133,6 +135,7 @@ class FileReader(Reader):
                 *reading.notes,
                 *self._missing_boundaries(stream),
                 *review.possible_time_limit(stream),
+                *review.small_breaks(stream.table()),
             ]
             if reported_keys != reading.uses.keys():
                 reported_keys = reading.uses.keys()

@@ -9,16 +9,18 @@ import numpy as np
 from replaytool.fields import Array, is_under
 from replaytool.sources.base import Note
 from replaytool.sources.containers.quoting import quoted, shortened
+from replaytool.sources.decoders.compare import unequal
 from replaytool.sources.decoders.rows import length_of
 from replaytool.sources.decoders.views import is_numeric, preview
 from replaytool.sources.infer import measures, names
 from replaytool.sources.recipe.apply import Stream
 from replaytool.sources.recipe.reading import Reading
 from replaytool.sources.recipe.roles import END_FLAGS, Role
-from replaytool.sources.recipe.split import has_breaks
+from replaytool.sources.recipe.split import Table, has_breaks
 
 _FEW_ROWS = 32
 _LONG_EPISODE = 2000  # twice the time limit of most environments
+_MAX_ENVIRONMENTS = 256
 _MIN_TIME_LIMIT = 20
 _MIN_EPISODES_AT_LIMIT = 3
 _MAX_JUMPS_LISTED = 60
@@ -164,6 +166,30 @@ def possible_time_limit(stream: Stream) -> Iterator[Note]:
         )
 
 
+def small_breaks(table: Table) -> Iterator[Note]:
+    """Yield a warning if episodes end at breaks that are far smaller than an ordinary step."""
+    observations = {
+        name: table.columns[name] for name in table.next_observations if name in table.columns
+    }
+    trail = measures.Trail.of(observations, table.next_observations)
+    if trail is None or trail.following is trail.observed:
+        return
+    observed, following = preview(trail.observed, trail.following)
+    is_break = unequal(following[:-1], observed[1:]) & ~table.boundaries.last[: len(observed) - 1]
+    if not is_break.any():
+        return
+    sizes = measures.distances(following[:-1][is_break], observed[1:][is_break])
+    if 4 * np.quantile(sizes, 0.25) < np.median(measures.distances(following, observed)):
+        rest = (
+            "next observations that differ only slightly from the following observations, and an "
+            "episode was ended at each. If that is noise and not a reset, pass "
+            "--option breaks=ignore"
+        )
+        yield Note.counted(
+            "small-breaks", 1, f"file has {rest}", f"files have {rest}", warning=True
+        )
+
+
 def missing_fields(reading: Reading) -> Iterator[Note]:
     """Yield a warning if the reading has no observations, and another if it has no actions."""
     if not reading.observed:
@@ -192,6 +218,19 @@ def unused_next_observations(reading: Reading) -> Iterator[Note]:
             return
 
 
+def _count_environments(reading: Reading) -> int | None:
+    """Return how many rows later most next observations come back, if they do."""
+    trail = measures.Trail.of_reading(reading)
+    if trail is None:
+        return None
+    observed, following = preview(trail.observed, trail.following)
+    for count in range(2, min(len(observed) // 4, _MAX_ENVIRONMENTS) + 1):
+        rows = min(len(observed) - count, _FEW_ROWS)
+        if unequal(following[:rows], observed[count : count + rows]).mean() < 0.25:
+            return count
+    return None
+
+
 def shuffled_steps(reading: Reading, num_episodes: int, num_boundaries: int) -> Iterator[Note]:
     """Yield a warning if most steps ended an episode although no boundary was marked there."""
     if num_episodes > 8 and 2 * (num_episodes - num_boundaries) > reading.length:
@@ -202,6 +241,12 @@ def shuffled_steps(reading: Reading, num_episodes: int, num_boundaries: int) -> 
             "something else changes the state between them, such as an opponent, pass "
             "--option breaks=ignore"
         )
+        if count := _count_environments(reading):
+            rest = (
+                f"from files whose rows seem to take turns among {count} environments, so most are "
+                f"one step long. To separate them, use a recipe with "
+                f'"rows": {{"environments": {count}}}'
+            )
         yield Note.counted(
             "shuffled-steps",
             num_episodes,

@@ -53,12 +53,12 @@ def reorder(
     reading: Reading, indexes: Mapping[str, Index], arrays: Mapping[str, Rows], rules: RowRules
 ) -> tuple[Reading, Mapping[str, Index]]:
     """Return the reading and its indexes with the rows in the order that the rules give."""
-    if not rules.reverse and not rules.group_by:
+    if not (rules.reverse or rules.group_by or rules.environments):
         return reading, indexes
     if not has_only_step_rows(reading):
         raise MalformedError(
             "the recipe reorders the rows, but the observations and actions differ in length",
-            "Remove rows.reverse and rows.group_by from the recipe",
+            "Remove rows.reverse, rows.group_by and rows.environments from the recipe",
         )
     length = reading.length
     per_step = {key: index for key, index in indexes.items() if len(index.values) == length}
@@ -73,6 +73,10 @@ def reorder(
                 )
         order = order[::-1]
         reading = reading.with_notes(_reversed_note())
+    if rules.environments and not rules.group_by:
+        turns = np.arange(length, dtype=np.int64) % rules.environments
+        order = order[order_by_ids(turns, None)]
+        is_new_group = np.r_[False, np.diff(np.sort(turns)) != 0]
     if rules.group_by:
         ids = _rule_column(arrays, rules.group_by, Role.IDS, length)[order]
         steps = None

@@ -43,6 +43,7 @@ class RowRules(NamedTuple):
         mask: The name of the array that marks the real steps of stacked episodes.
         padding: "drop" or "keep", for blank rows at the end that no other rule covers.
         reverse: Whether the newest row comes first.
+        environments: The number of environments whose rows take turns, or 0.
         group_by: The name of the ids by which interleaved rows are grouped.
         sort_by: The name of the step counter by which each group is sorted.
     """
@@ -54,6 +55,7 @@ class RowRules(NamedTuple):
     mask: str | None = ""
     padding: str = "drop"
     reverse: bool | None = False
+    environments: int = 0
     group_by: str | None = ""
     sort_by: str = ""
 
@@ -219,6 +221,7 @@ _SLOTS = {
 }
 _ROW_RULES = dict.fromkeys(RowRules._fields, _NAME) | {
     "steps": _Allowed(_is_count, "a number of steps"),
+    "environments": _Allowed(_is_count, "a number of environments"),
     "padding": _one_of("drop", "keep"),
     "position": _NAME_OR_OPEN,
     "mask": _NAME_OR_OPEN,
