@@ -105,8 +105,10 @@ class Reading:
 
     def marked(self, *roles: Role) -> Array:
         """Return a new mask of the steps at which any of these flags is set."""
-        masks = [self.flags[role] for role in roles if role in self.flags]
-        result: Array = np.logical_or.reduce([np.zeros(self.length, bool), *masks])
+        result = np.zeros(self.length, bool)
+        for role in roles:
+            if role in self.flags:
+                result |= self.flags[role]
         return result
 
     @property
