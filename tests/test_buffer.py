@@ -180,7 +180,7 @@ def test_priorities(path):
 def test_opening_neither_wipes_nor_locks_and_a_second_writer_is_refused(path):
     first, steps = filled(path, 20)
     first.checkpoint()
-    before, second = files_of(path), ReplayBuffer(path)
+    before, second = files_of(path), ReplayBuffer(path, resume=True)
     assert len(second) == 20 and files_of(path) == before
     with pytest.raises(ReplayError, match="another writer"):
         second.add(*steps[0])
@@ -234,7 +234,9 @@ def test_failing_each_write_sync_and_rename(tmp_path, small_segments, monkeypatc
             except ReplayError as error:
                 assert isinstance(error, DiskError) and os.strerror(errno.ENOSPC) in str(error)
         if not carries_on:  # the folder as a kill would have left it
-            buffer = ReplayBuffer(shutil.copytree(path, tmp_path / f"killed{failing}"), 6, stack=4)
+            buffer = ReplayBuffer(
+                shutil.copytree(path, tmp_path / f"killed{failing}"), 6, stack=4, resume=True
+            )
             assert durable <= ring_of(buffer).stop <= done
         for step in steps[ring_of(buffer).stop :]:
             buffer.add(*step)
@@ -304,7 +306,11 @@ def test_a_missing_file_gives_advice_for_a_buffer(path):
     ("call", "error", "facts"),
     [
         (lambda b: b.add([1, 2], 0.5, 0, [1, 2]), ArgumentError, "'action'.*float64.*int64"),
-        (lambda b: b.add([1, 2], 0, 0, [1, 2, 3]), ArgumentError, r"'observation'.*\(3,\).*\(2,\)"),
+        (
+            lambda b: b.add([1, 2], 0, 0, [1, 2, 3]),
+            ArgumentError,
+            r"'next_observation'.*\(3,\).*\(2,\)",
+        ),
         (
             lambda b: b.add({"x": 1}, 0, 0, {"x": 1}),
             ArgumentError,
@@ -335,7 +341,7 @@ def test_a_buffer_of_version_1_opens_and_a_newer_one_is_refused(path, converted)
     assert_array_equal(batch["next_observation"][0, :, 0, 0], [5, 6])
     assert lengths(open_store(converted(path).path)) == [4]
     saved = json.loads((path / "buffer.json").read_bytes())
-    (path / "buffer.json").write_text(json.dumps(saved | {"replaytool_buffer": 2}))
+    (path / "buffer.json").write_text(json.dumps(saved | {"replaytool_buffer": 3}))
     with pytest.raises(ReplayError, match="Upgrade replaytool"):
         ReplayBuffer(path)
 

@@ -21,11 +21,14 @@ Files = dict[str, Any]  # the contents of each file, by its name
 
 def files_of(ring: Ring, protocol: int) -> Files:
     """Return the last checkpoint's files. From pickle protocol 5 on, they are mapped, not read."""
-    logs = (log for segment in ring.segments for log in segment.logs.values() if log.size)
+    logs = [log for segment in ring.segments for log in segment.logs.values() if log.size]
     if protocol < 5:
         return {log.path.name: log.read(0, log.size) for log in logs}
+    # Another thread may rewrite a file of priorities before the pickle has been written.
+    read = {log.path.name: log.read_all() for log in logs if log.path.suffix == ".priorities"}
+    logs = [log for log in logs if log.path.name not in read]
     maps = {log.path.name: mmap.mmap(log.fd, log.size, access=mmap.ACCESS_READ) for log in logs}
-    return {name: pickle.PickleBuffer(mapped) for name, mapped in maps.items()}
+    return read | {name: pickle.PickleBuffer(mapped) for name, mapped in maps.items()}
 
 
 def restored(path: Path, saved: dict[str, Any] | None, files: Files) -> Path:

@@ -37,6 +37,12 @@ class Priorities:
         """The sum of `priority ** alpha` over all rows."""
         return float(self._sums[-1].sum())
 
+    @property
+    def least_probability(self) -> float:
+        """The lowest probability of being drawn, among the rows that can be drawn at all."""
+        leaves = self._sums[0]
+        return float(leaves.min(where=leaves > 0, initial=np.inf)) / self.total
+
     def include_new_rows(self, first: int, stop: int) -> None:
         """Give the rows added since the last call the highest priority, so they are soon drawn."""
         if self._stop < stop:
@@ -82,9 +88,13 @@ class Priorities:
 
     def unsaved(self, first: int) -> Array:
         """Return a record of the row and priority for each change since `mark_saved`."""
-        slots = np.flatnonzero(self._unsaved)
+        return self.records(self._rows(np.flatnonzero(self._unsaved), first))
+
+    def records(self, rows: Array) -> Array:
+        """Return a record of the row and priority for each of these rows."""
+        slots = rows % self._capacity
         records = np.empty(len(slots), PRIORITY)
-        records["row"] = self._rows(slots, first)
+        records["row"] = rows
         records["priority"] = self._maxima[0].ravel()[slots]
         return records
 

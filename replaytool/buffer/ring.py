@@ -7,57 +7,69 @@ refers only to data in its own segment and the one before, so older segments can
 
 import gc
 import os
-import threading
+import shutil
 import time
-from collections.abc import Sequence
+import warnings
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
 
-from replaytool.buffer import observations, segments
-from replaytool.buffer.observations import Frame, StoredObservation
+from replaytool.buffer import frames, processes, segments
+from replaytool.buffer.appender import Appender, Checked
 from replaytool.buffer.priorities import Priorities
-from replaytool.buffer.segments import FORMAT_VERSION, Segment
-from replaytool.buffer.step_layout import PRIORITY, Layout, Step
+from replaytool.buffer.segments import Segment
+from replaytool.buffer.step_layout import PRIORITY, Layout, Steps
 from replaytool.buffer.table import Table
-from replaytool.errors import DamagedStoreError, ExistsError, ReplayError
+from replaytool.buffer.timeline import Futures, Timeline
+from replaytool.errors import (
+    DamagedStoreError,
+    ExistsError,
+    ReplayError,
+    ReplayWarning,
+    close_or_warn,
+)
 from replaytool.fields import Array, Sample
+from replaytool.store import disk
 from replaytool.store.lock import Lock
+from replaytool.wording import counted
 
 DEFAULT_CAPACITY = 1_000_000
 CHECKPOINT_SECONDS = 30.0
 SEGMENTS = 16  # how many segments the capacity is divided into
 LEAST_SEGMENT_ROWS = 256
+_PENDING_BYTES = 256 << 10  # frames are written once there are this many bytes of them
 
-# The ring that is writing to each folder in this process.
-_writers: WeakValueDictionary[Path, "Ring"] = WeakValueDictionary()
+# The ring that is writing to each folder, by process and folder.
+_writers: WeakValueDictionary[tuple[int, Path], "Ring"] = WeakValueDictionary()
+_processes_with_exit_hook: set[int] = set()
 
 
 def checkpoint_writer(path: Path) -> None:
-    """Checkpoint this thread's writer of a folder, if any, so that opening it shows every step."""
-    writer = _writers.get(path)
-    if writer and writer.last_writer == (os.getpid(), threading.get_ident()):
-        writer.checkpoint()
+    """Checkpoint this process's writer of a folder, if any, so that opening it shows every step."""
+    if writer := _writers.get((os.getpid(), path)):
+        with writer.mutex:
+            if not writer.drop_lost_lock():
+                writer.checkpoint()
 
 
-class _LastStep(NamedTuple):
-    """An environment's last step. `row` is -1 if that ended its episode."""
-
-    row: int
-    next_observation: StoredObservation
+def _close_writers() -> None:
+    for ring in list(_writers.values()):
+        close_or_warn(ring.close, ring.path)
 
 
 class Ring:
     """The steps of a replay buffer, which are the rows from `first` up to `stop`.
 
-    With no `capacity`, it keeps the one that the folder was saved with. The other arguments are
-    those of `ReplayBuffer`.
+    With no `capacity`, it keeps the one that the folder was saved with. A ring that `is_temporary`
+    removes its folder when it is closed. The other arguments are those of `ReplayBuffer`.
 
     Attributes:
+        mutex: The lock that a thread holds while it reads the records or changes the priorities.
+            The methods that write take it themselves.
+        metadata: JSON values that are saved with the steps, and become each episode's metadata.
         stop: The number that the next row will get.
         origin: The value of `stop` when the buffer was last cleared, or 0.
         saved: The manifest of the last checkpoint, or None if there has been none.
@@ -69,17 +81,30 @@ class Ring:
     """
 
     def __init__(
-        self, path: Path, capacity: int | None, stack: int | None = 1, alpha: float = 0.0
+        self,
+        path: Path,
+        capacity: int | None,
+        stack: int | None = 1,
+        alpha: float = 0.0,
+        resume: bool | None = True,
+        is_temporary: bool = False,
     ) -> None:
         self.path = path
         self.alpha = alpha
+        self.is_temporary = is_temporary
+        self.mutex = processes.new_mutex()
+        self.metadata: dict[str, Any] = {}
         self._explicit_capacity = capacity
         self._stack = stack
+        self._resume = resume  # this becomes True once the first write has dealt with old steps
         self._lock: Lock | None = None
-        self._pid = os.getpid()
-        self.last_writer: tuple[int, int] | None = None  # the process and thread that wrote last
+        self._has_lost_folder = False
+        self._creator = self._pid = os.getpid()
         checkpoint_writer(path)
-        self._load()
+        if resume is False:
+            self._restore(None)
+        else:
+            self._load()
 
     @property
     def first(self) -> int:
@@ -103,6 +128,7 @@ class Ring:
         if (
             saved is None
             and self.path.exists()
+            and not (self.path / segments.MANIFEST).exists()
             and not (self.path.is_dir() and all(map(segments.is_own_file, os.listdir(self.path))))
         ):
             raise ExistsError(
@@ -126,7 +152,7 @@ class Ring:
             Segment.from_json(self.path, entry) for entry in manifest.get("segments", ())
         ]
         self.priorities = Priorities(self.capacity, self.alpha) if self.alpha else None
-        self._last_steps: dict[int, _LastStep] = {}
+        self.metadata = manifest.get("metadata", {}) | self.metadata
         self._checkpoint_due = time.monotonic() + CHECKPOINT_SECONDS
         if saved:
             layout = Layout.from_json(saved["fields"])
@@ -137,6 +163,8 @@ class Ring:
         self._segment_rows = max(self.capacity // SEGMENTS, LEAST_SEGMENT_ROWS)
         self.steps = Table(layout.step, self.capacity + self._segment_rows, oldest.row)
         self.states = Table(layout.state, self.capacity + 4 * self._segment_rows, oldest.state)
+        self._appender = Appender(layout, self.steps, self.states, self.capacity)
+        self._timeline = Timeline(self.steps)
         self.layout = layout
 
     def _read_records(self, layout: Layout) -> None:
@@ -160,26 +188,68 @@ class Ring:
                 priorities.set(updates["row"], updates["priority"])
             priorities.mark_saved()
 
+    def refresh(self) -> None:
+        """Load the folder's last checkpoint, unless this ring writes there. Keep its priorities."""
+        with self.mutex:
+            if self._is_writer or self._resume is False:
+                return
+            self._lock = None  # any lock was inherited in a fork, and is the parent's
+            if segments.read_manifest(self.path) == self.saved:
+                return
+            old_id = self.id
+            changes = self.priorities.unsaved(self.first) if self.priorities else None
+            self._load()
+            if self.priorities and changes is not None and self.id == old_id:
+                changes = changes[(changes["row"] >= self.first) & (changes["row"] < self.stop)]
+                self.priorities.set(changes["row"], changes["priority"])
+
+    @property
+    def _is_writer(self) -> bool:
+        return self._lock is not None and self._pid == os.getpid()
+
+    def drop_lost_lock(self) -> bool:
+        """Stop writing for good if the folder has been deleted, and return whether it has."""
+        if self._lock is not None and not self._lock.is_intact:
+            self._has_lost_folder = True
+            self._lock.abandon()
+            self._lock = None
+            _writers.pop((self._pid, self.path), None)
+        return self._has_lost_folder
+
+    def _check_folder(self) -> None:
+        if self.drop_lost_lock():
+            raise ReplayError(
+                f"{self.path}: the folder was deleted while this buffer was writing to it, so the "
+                "buffer can take no more steps. Create a new buffer."
+            )
+
     def _become_writer(self) -> None:
         """Lock the folder for writing, and reload it if another writer has changed it."""
-        self.last_writer = os.getpid(), threading.get_ident()
-        if self._lock is not None:
-            if os.getpid() != self._pid:
-                raise ReplayError(
-                    f"{self.path}: the buffer cannot be written after a fork, because the parent "
-                    "process is its writer. Give each process a buffer with its own path."
-                )
+        if self._is_writer:
             return
-        if self.path in _writers:
+        if self._lock is not None:
+            raise ReplayError(
+                f"{self.path}: the buffer cannot be written after a fork, because the parent "
+                "process is its writer. Give each process a buffer with its own path."
+            )
+        self._check_folder()
+        key = os.getpid(), self.path
+        if key in _writers:
             gc.collect()  # an unused trainer in a reference cycle may still hold the lock
-        writer = _writers.get(self.path)
-        if writer and writer._pid == os.getpid():
+        writer = _writers.get(key)
+        if writer and not writer.drop_lost_lock():
             raise ReplayError(
                 f"{self.path}: another writer has it open in this program. Call close() on "
                 "that buffer, delete the model that uses it, or choose another path."
             )
+        if self.is_temporary:
+            self.path.mkdir(0o700, exist_ok=True)
         lock = Lock(self.path, self.path)
         try:
+            if self._resume is False:
+                disk.remove(self.path / segments.MANIFEST)
+                disk.sync_folders(self.path)
+                self._resume = True
             if segments.read_manifest(self.path) != self.saved:
                 self._load()
             self._remove_unused_files()
@@ -188,79 +258,50 @@ class Ring:
             raise
         self._pid = os.getpid()
         self._lock = lock
-        _writers[self.path] = self
+        _writers[key] = self
+        if self._pid not in _processes_with_exit_hook:
+            _processes_with_exit_hook.add(self._pid)
+            processes.call_when_child_exits(_close_writers)
 
-    def add(self, steps: Sequence[Step]) -> None:
-        """Add one step from each of several environments. After any error, none has been added."""
-        self._become_writer()
-        if self.layout is not None and (
-            self._is_segment_full or time.monotonic() >= self._checkpoint_due
-        ):
-            self.checkpoint()
-        layout = self.layout or Layout.of(steps[0], self._stack)
-        checked = [
-            (
-                layout.arrays({"observation": step.observation}, layout.observed),
-                layout.arrays({"action": step.action, "reward": step.reward}, layout.taken),
-                layout.arrays({"observation": step.next_observation}, layout.observed),
+    def add(self, steps: Steps) -> None:
+        """Add a step, or a batch of them. After any error, none has been added."""
+        with self.mutex:
+            if not self._is_writer:
+                if self._resume is False:  # steps that are refused must not empty the folder
+                    Checked.of(steps, Layout.of(steps, self._stack))
+                self._become_writer()
+            if self._resume is None:
+                self._warn_of_old_steps()
+            layout = self.layout or Layout.of(steps, self._stack)
+            checked = Checked.of(steps, layout)
+            if self.layout is None:
+                # A reader on Windows may keep the files of an earlier buffer from being deleted.
+                self.segments = [Segment.new(self.path, segments.unused_number(self.path), 0, 0, 0)]
+                self._create_tables(layout, self.segments[0])
+            elif self._is_segment_full or time.monotonic() >= self._checkpoint_due:
+                self.checkpoint()
+            elif len(self.segments[-1].logs["frames"].pending) >= _PENDING_BYTES:
+                self._check_folder()
+                self.segments[-1].logs["frames"].flush()
+            links = self._appender.write(checked, self.first, self.stop, self.segments)
+            self.stop = self.steps.stop
+            self._appender.link(links)
+
+    def _warn_of_old_steps(self) -> None:
+        self._resume = True
+        if self.first < self.stop:
+            text = (
+                f"{self.path}: the buffer continues from {counted(self.stop - self.first, 'step')} "
+                "that the folder already had. Pass resume=True if that is intended, or "
+                "resume=False to start empty."
             )
-            for step in steps
-        ]
-        if self.layout is None:
-            self.segments = [Segment.new(self.path, 0, 0, 0, 0)]
-            self._create_tables(layout, self.segments[0])
-        self.steps.stop = self.stop  # an earlier call may have failed halfway
-        keep_from = min(self.first, self.segments[-1].row)
-        last_steps = {}
-        links = []
-        for step, (observation, action_and_reward, next_observation) in zip(
-            steps, checked, strict=True
-        ):
-            previous, before, after = self._write_observations(
-                step.env, observation, next_observation, layout
-            )
-            flags = step.env, step.terminated, step.truncated
-            record = (before.state, after.state, previous, -1, *flags, *action_and_reward)
-            row = self.steps.append(record, keep_from)
-            last_steps[step.env] = _LastStep(
-                -1 if step.terminated or step.truncated else row, after
-            )
-            links.append((previous, row))
-        self.stop = self.steps.stop
-        self._last_steps |= last_steps
-        for previous, row in links:
-            if previous >= self.first:
-                self.steps.set("following", previous, row)
+            warnings.warn(ReplayWarning(text, code="buffer-resumed"), stacklevel=4)
 
-    def _write_observations(
-        self, env: int, observation: list[Array], next_observation: list[Array], layout: Layout
-    ) -> tuple[int, StoredObservation, StoredObservation]:
-        """Store a step's two observations. Return the row that it continues, or -1, and both.
-
-        A step continues its environment's last one if that did not end the episode, and its next
-        observation equals this observation.
-        """
-        # Older segments are deleted before this step is dropped, so it must not refer to them.
-        oldest = self.segments[-2:][0]
-        add_state = partial(self.states.append, keep_from=self.segments[0].state)
-
-        def write(arrays: list[Array], known: Sequence[Frame]) -> StoredObservation:
-            usable = [frame for frame in known if frame[1][0] >= oldest.offset]
-            return observations.write_observation(
-                arrays, layout, usable, self.segments[-1], add_state
-            )
-
-        last = self._last_steps.get(env)
-        if last is None:
-            previous = -1
-            before = write(observation, ())
-        else:
-            before = last.next_observation
-            is_same = observations.is_same(observation, before)
-            previous = last.row if is_same else -1
-            if not is_same or before.state < oldest.state or before.offset < oldest.offset:
-                before = write(observation, before.frames)
-        return previous, before, write(next_observation, before.frames)
+    def end_episode(self, env: int) -> None:
+        """Make an environment's next step start an episode, whatever its observation is."""
+        with self.mutex:
+            if self.layout is not None:
+                self._appender.end_episode(env)
 
     @property
     def _is_segment_full(self) -> bool:
@@ -271,90 +312,139 @@ class Ring:
 
         This is also where a full segment is closed, and where unneeded segments are deleted.
         """
-        if self._lock is None and not (self.priorities and self.priorities.has_changed):
-            return
-        self._become_writer()
-        layout = self.layout
-        if layout is None:
-            return
+        with self.mutex:
+            has_changes = self.priorities and self.priorities.has_changed
+            if self._lock is None and not has_changes and not self._has_lost_folder:
+                return
+            self._become_writer()
+            self._check_folder()
+            if self.layout is None:
+                return
+            self._append_records(self.layout)
+            kept = list(self.segments)
+            if self._is_segment_full:
+                kept.append(kept[-1].following(self.stop, self.states.stop))
+            # The oldest segment is needed until the rows of the next one have been dropped too.
+            while len(kept) > 2 and kept[2].row <= self.first:
+                del kept[0]
+            self._commit(kept)
+            self._compact_priorities()
+            self._appender.forget_before(self.first)
+            self._checkpoint_due = time.monotonic() + CHECKPOINT_SECONDS
+
+    def _append_records(self, layout: Layout) -> None:
+        """Write all that the newest segment's files lack."""
         newest = self.segments[-1]
-        first = self.first
         logs = newest.logs
+        logs["frames"].flush()
+        num_steps = logs["steps"].size // layout.step.itemsize
+        num_states = logs["states"].size // layout.state.itemsize
         unsaved = {
-            "steps": self.steps.since(
-                newest.row + logs["steps"].size // layout.step.itemsize, self.stop
-            ),
-            "states": self.states.since(
-                newest.state + logs["states"].size // layout.state.itemsize
-            ),
+            "steps": self.steps.pieces(newest.row + num_steps, self.stop),
+            "states": self.states.pieces(newest.state + num_states, self.states.stop),
         }
         if self.priorities:
-            self.priorities.include_new_rows(first, self.stop)
-            unsaved["priorities"] = self.priorities.unsaved(first)
-        for kind, records in unsaved.items():
-            if len(records):
-                logs[kind].append(records.tobytes())
+            self.priorities.include_new_rows(self.first, self.stop)
+            unsaved["priorities"] = [self.priorities.unsaved(self.first)]
+        for kind, pieces in unsaved.items():
+            for records in filter(len, pieces):
+                logs[kind].append(records.view(np.uint8))
         if self.priorities:
             self.priorities.mark_saved()
-        for log in logs.values():
-            log.sync()
-        kept = list(self.segments)
-        if self._is_segment_full:
-            offset = newest.offset + logs["frames"].size
-            kept.append(
-                Segment.new(self.path, newest.number + 1, self.stop, self.states.stop, offset)
-            )
-        # The oldest segment is needed until the rows of the next one have been dropped too.
-        while len(kept) > 2 and kept[2].row <= first:
-            del kept[0]
+
+    def _commit(self, kept: list[Segment]) -> None:
+        """Sync these segments, and make them the ones that the folder holds."""
+        assert self.layout is not None
+        if not self.is_temporary:  # nothing opens a temporary folder after a crash
+            for segment in kept:
+                for log in segment.logs.values():
+                    log.sync()
         body = {
-            "replaytool_buffer": FORMAT_VERSION,
+            "replaytool_buffer": self.layout.version,
             "id": self.id,
             "capacity": self.capacity,
-            "fields": layout.to_json(),
-            "first": first,
+            "fields": self.layout.to_json(),
+            "first": self.first,
             "stop": self.stop,
             "origin": self.origin,
             "segments": [segment.to_json() for segment in kept],
         }
+        if self.metadata:
+            body["metadata"] = dict(self.metadata)
         if body != self.saved:
             segments.write_manifest(self.path, body)
             self.saved, self.segments = body, kept
             self._remove_unused_files()
-        self._checkpoint_due = time.monotonic() + CHECKPOINT_SECONDS
+
+    def _compact_priorities(self) -> None:
+        """Replace the log of changes to the priorities by their values, once it is far longer.
+
+        A committed file cannot be rewritten. So the values go to an extra, empty segment first, and
+        then to the newest segment's own file, which that commit has freed.
+        """
+        num_records = (
+            sum(each.logs["priorities"].size for each in self.segments) // PRIORITY.itemsize
+        )
+        if not self.priorities or num_records <= 3 * max(
+            self.stop - self.first, LEAST_SEGMENT_ROWS
+        ):
+            return
+        values = self.priorities.records(np.arange(self.first, self.stop, dtype=np.int64)).tobytes()
+        emptied = [segment.without_priorities() for segment in self.segments]
+        extra = emptied[-1].following(self.stop, self.states.stop)
+        extra.logs["priorities"].append(values)
+        self._commit([*emptied, extra])
+        newest = emptied[-1].without_priorities()
+        newest.logs["priorities"].append(values)
+        self._commit([*emptied[:-1], newest])
 
     def _remove_unused_files(self) -> None:
-        named = {log.path for segment in self.segments for log in segment.logs.values()}
-        segments.remove_all_but(self.path, named)
+        logs = (log for segment in self.segments for log in segment.logs.values())
+        segments.remove_all_but(self.path, {log.path for log in logs if log.fd >= 0})
 
     def clear(self) -> None:
         """Drop every row, and commit that. Row numbers continue from where they were."""
-        if self.path.exists():
-            self._become_writer()
-        if self.first < self.stop:
-            self._lowest_row = self.origin = self.stop
-            self._last_steps = {}
-            if self.priorities is not None:
-                self.priorities = Priorities(self.capacity, self.alpha)
-            self.checkpoint()
+        with self.mutex:
+            if self.path.exists():
+                self._become_writer()
+                self._resume = True
+            if self.first < self.stop:
+                self._lowest_row = self.origin = self.stop
+                if self.priorities is not None:
+                    self.priorities = Priorities(self.capacity, self.alpha)
+                self.checkpoint()
 
     def close(self) -> None:
-        """Make a checkpoint and release the lock. In a forked child, do nothing."""
-        if os.getpid() != self._pid:
-            return
-        if self.priorities and self.priorities.has_changed:
-            # If another buffer is writing to the folder, its priorities are the ones to keep.
-            with suppress(ReplayError):
-                self._become_writer()
-        if self._lock is not None:
+        """Make a checkpoint and release the lock. Leave alone what belongs to a parent process."""
+        with self.mutex:
+            is_discarded = self.is_temporary and self._creator == os.getpid()
+            has_changes = self.priorities and self.priorities.has_changed
+            if has_changes and not is_discarded and self._pid == os.getpid():
+                # If another buffer is writing to the folder, its priorities are the ones to keep.
+                with suppress(ReplayError):
+                    self._become_writer()
             try:
-                self.checkpoint()
+                if self._is_writer and not is_discarded:
+                    self.checkpoint()
             finally:
-                self._lock.release()
-                self._lock = None
-                _writers.pop(self.path, None)
+                if self._lock and self._is_writer and not self.drop_lost_lock():
+                    self._lock.release()
+                    self._lock = None
+                    _writers.pop((self._pid, self.path), None)
+            if is_discarded:
+                self._restore(None)  # this closes the files, so that Windows can delete them
+                shutil.rmtree(self.path, ignore_errors=True)
 
     def observations(self, states: Array) -> Sample:
         """Return the observations with these state numbers, by field name."""
         assert self.layout is not None
-        return observations.read_observations(self.states.take(states), self.layout, self.segments)
+        return frames.read_fields(self.states.take(states), self.layout.observed, self.segments)
+
+    def other_fields(self, steps: Array) -> Sample:
+        """Return the actions, rewards and extras of these step records, by field name."""
+        assert self.layout is not None
+        return frames.read_fields(steps, self.layout.taken, self.segments)
+
+    def futures(self, rows: Array, cross_episodes: bool) -> Futures:
+        """Return the later steps of each row's episode or, with `cross_episodes`, environment."""
+        return self._timeline.futures(rows, self.first, self.stop, cross_episodes)

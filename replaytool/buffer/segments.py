@@ -10,7 +10,7 @@ import json
 import os
 import re
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from replaytool.layout.checksums import crc32c
 from replaytool.layout.manifest import read_metadata
 from replaytool.store import disk
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "buffer.json"
 KINDS = ("steps", "states", "frames", "priorities")
 # A file of a segment, or a temporary file that `disk.put` has not yet renamed.
@@ -44,7 +44,8 @@ def is_own_file(name: str) -> bool:
 class Log:
     """An append-only file, of which the first `size` bytes are valid and have the `checksum`.
 
-    A failed append changes neither of those, so the next append overwrites whatever it left.
+    A failed append changes neither of those, so the next append overwrites whatever it left. Many
+    small pieces can be added to `pending`. They can be read at once, and `flush` writes them.
     """
 
     fd = -1
@@ -53,6 +54,7 @@ class Log:
         self.path = path
         self.size = size
         self.checksum = checksum
+        self.pending = bytearray()
         self._is_writable = False
         self._is_unsynced = False
         if size:
@@ -70,7 +72,13 @@ class Log:
         if self.fd >= 0:
             close(self.fd)
 
-    def append(self, data: bytes) -> None:
+    def flush(self) -> None:
+        """Write the pending bytes."""
+        if self.pending:
+            self.append(bytes(self.pending))
+
+    def append(self, data: Any) -> None:
+        """Write bytes at the end. They replace any pending ones."""
         if not self._is_writable:
             read_only_fd = self.fd
             with disk.writing(self.path):
@@ -80,8 +88,9 @@ class Log:
                 os.close(read_only_fd)
         self._is_unsynced = True
         disk.write_at(self.path, self.fd, data, self.size)
-        # One assignment, so that Ctrl-C during the checksum cannot leave the two out of step.
-        self.size, self.checksum = self.size + len(data), crc32c(data, self.checksum)
+        # One assignment, so that Ctrl-C during the checksum cannot leave these out of step.
+        state = self.size + len(data), crc32c(data, self.checksum), bytearray()
+        self.size, self.checksum, self.pending = state
 
     def sync(self) -> None:
         """Flush the appended bytes to the disk."""
@@ -92,6 +101,8 @@ class Log:
 
     def read(self, offset: int, size: int) -> bytes:
         """Return exactly `size` bytes from `offset`, without checking them."""
+        if offset >= self.size:
+            return bytes(self.pending[offset - self.size : offset - self.size + size])
         try:
             data = system.pread(self.fd, min(size, 1 << 30), offset) if size else b""
         except OSError as error:
@@ -142,6 +153,17 @@ class Segment:
         logs = {kind: Log(folder / f"{number}.{kind}", *saved[kind]) for kind in KINDS}
         return cls(number, row, state, offset, logs)
 
+    def following(self, row: int, state: int) -> "Segment":
+        """Return an empty segment to come after this one, from this step and this state on."""
+        frames = self.logs["frames"]
+        return Segment.new(
+            frames.path.parent, self.number + 1, row, state, self.offset + frames.size
+        )
+
+    def without_priorities(self) -> "Segment":
+        """Return this segment with an empty file of priorities."""
+        return replace(self, logs={**self.logs, "priorities": Log(self.logs["priorities"].path)})
+
     def to_json(self) -> dict[str, Any]:
         entry = {
             "number": self.number,
@@ -178,6 +200,12 @@ def write_manifest(folder: Path, body: dict[str, Any]) -> None:
     text = json.dumps(body | {"checksum": _checksum(body)})
     disk.put(folder / MANIFEST, text.encode(), folder)
     disk.sync_folders(folder)
+
+
+def unused_number(folder: Path) -> int:
+    """Return a segment number that is higher than that of any file in the folder."""
+    numbers = (name.partition(".")[0] for name in os.listdir(folder) if "." in name)
+    return max((int(number) + 1 for number in numbers if number.isdecimal()), default=0)
 
 
 def remove_all_but(folder: Path, kept: Collection[Path]) -> None:

@@ -30,9 +30,25 @@ class Table:
         """Add an array of records."""
         if self.stop + len(records) - keep_from > len(self._records):
             self._grow(keep_from, len(records))
-        numbers = np.arange(self.stop, self.stop + len(records), dtype=np.int64)
-        self._records[numbers % len(self._records)] = records
+        done = 0
+        for piece in self.pieces(self.stop, self.stop + len(records)):
+            # As plain bytes, the records are copied at once, and not a member at a time.
+            piece.view(np.uint8)[:] = records[done : done + len(piece)].view(np.uint8)
+            done += len(piece)
         self.stop += len(records)
+
+    def pieces(self, first: int, stop: int) -> list[Array]:
+        """Return views of the records from `first` up to `stop`. There are two if those wrap."""
+        size = len(self._records)
+        start = first % size
+        end = start + stop - first
+        if end <= size:
+            return [self._records[start:end]]
+        return [self._records[start:], self._records[: end - size]]
+
+    def column(self, name: str, numbers: Array) -> Array:
+        """Return the member `name` of the records with these numbers."""
+        return np.asarray(self._records[name][numbers % len(self._records)])
 
     def take(self, numbers: Array) -> Array:
         """Return a copy of the records with these numbers."""

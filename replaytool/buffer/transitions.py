@@ -19,7 +19,7 @@ def transitions(
     gamma: float = 1.0,
     shaping: Callable[[Array], Array] = np.asarray,
 ) -> tuple[Sample, Array]:
-    """Return the batch of transitions that start at `rows`, and how many steps step spans.
+    """Return the batch of transitions that start at `rows`, and how many steps each spans.
 
     `shaping` is applied to the rewards before they are summed, for example to normalise them.
     """
@@ -27,12 +27,11 @@ def transitions(
     first, last = steps[0], steps[-1]
     both = ring.observations(np.array([first["state"], last["next_state"]]))
     batch = {name: values[0] for name, values in both.items()}
-    names = ring.layout.taken if ring.layout else ()
-    for name in names:
+    for name, values in ring.other_fields(first).items():
         if not is_under(name, "reward"):
-            batch[name] = first[name].copy()
+            batch[name] = values
         elif n_step == 1:
-            batch[name] = shaping(first[name].copy())
+            batch[name] = shaping(values)
         else:
             rewards = shaping(np.array([step[name] for step in steps]))
             batch[name] = discounted(rewards, counts, gamma).astype(sum_dtype(rewards.dtype))

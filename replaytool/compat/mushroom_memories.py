@@ -22,7 +22,7 @@ from replaytool.buffer.memory import (
     set_priorities,
 )
 from replaytool.buffer.ring import Ring
-from replaytool.buffer.step_layout import Step
+from replaytool.buffer.step_layout import Steps
 from replaytool.buffer.transitions import transitions
 from replaytool.fields import Array
 
@@ -34,7 +34,7 @@ _LAST = 5
 
 def _n_step_transitions(
     dataset: Sequence[Any], n_steps: int, gamma: float
-) -> Iterator[tuple[int, Step]]:
+) -> Iterator[tuple[int, Steps]]:
     """Yield each window of `n_steps` samples as one transition, with the index of its first sample.
 
     As in MushroomRL, a window that would pass the end of an episode, or of the list, is dropped.
@@ -46,7 +46,20 @@ def _n_step_transitions(
         state, action, *_ = window[0]
         *_, next_state, absorbing, last = window[-1]
         reward = sum(gamma**k * np.float64(sample[_REWARD]) for k, sample in enumerate(window))
-        yield start, Step(state, action, reward, next_state, bool(absorbing), bool(last), 0)
+        yield (
+            start,
+            Steps(
+                state,
+                action,
+                reward,
+                next_state,
+                None,
+                (bool(absorbing),),
+                (bool(last),),
+                (0,),
+                False,
+            ),
+        )
 
 
 def _columns(ring: Ring, rows: Array) -> tuple[Array, ...]:
@@ -59,13 +72,19 @@ class _OnDisk:
     """What the two memories share: their buffer, and how MushroomRL saves and loads it.
 
     A save with `full_save=True` includes the transitions. Any other has only the folder's path, and
-    loading it opens that folder again.
+    loading it opens that folder again. A temporary folder is not reopened.
     """
 
     buffer: ReplayBuffer
     _power = 0.0  # the exponent that the buffer applies to priorities, or 0 for none
 
-    def _begin(self: Any, initial_size: int, max_size: int, path: str | os.PathLike[str]) -> None:
+    def _begin(
+        self: Any,
+        initial_size: int,
+        max_size: int,
+        path: str | os.PathLike[str] | None,
+        resume: bool | None,
+    ) -> None:
         """Set up a new memory, in place of MushroomRL's initialiser, which allocates in RAM."""
         self._initial_size = initial_size
         self._max_size = max_size
@@ -75,13 +94,15 @@ class _OnDisk:
         self._add_save_attr(
             buffer="pickle!", _initial_size="primitive", _max_size="primitive", _path="primitive"
         )
-        self._post_load()
+        self._post_load(resume)
 
-    def _post_load(self: Any) -> None:
+    def _post_load(self: Any, resume: bool | None = True) -> None:
         """Open the folder, unless a save has supplied the buffer. MushroomRL calls this on load."""
         if self.buffer is None:
-            self.buffer = ReplayBuffer(self._path, self._max_size, stack=None, alpha=self._power)
-        self._path = str(self.buffer.path)
+            self.buffer = ReplayBuffer(
+                self._path, self._max_size, stack=None, alpha=self._power, resume=resume
+            )
+        self._path = None if ring_of(self.buffer).is_temporary else str(self.buffer.path)
 
     def save_zip(self, *arguments: Any, **keywords: Any) -> None:
         """Checkpoint the folder, and then write the memory into an archive.
@@ -115,14 +136,21 @@ class ReplayMemory(_OnDisk, stock.ReplayMemory):  # type: ignore[misc]
     Args:
         initial_size: The number of transitions that the memory must exceed to be `initialized`.
         max_size: The most transitions to keep. The oldest are dropped first.
-        path: The folder for the transitions. If it already holds some, the memory starts with them.
+        path: The folder for the transitions. By default it is a temporary one.
+        resume: What to do with steps that the folder already has, as for `replaytool.ReplayBuffer`.
 
     Attributes:
         buffer: The underlying `replaytool.ReplayBuffer`, which has `checkpoint` and `close`.
     """
 
-    def __init__(self, initial_size: int, max_size: int, path: str | os.PathLike[str]) -> None:
-        self._begin(initial_size, max_size, path)
+    def __init__(
+        self,
+        initial_size: int,
+        max_size: int,
+        path: str | os.PathLike[str] | None = None,
+        resume: bool | None = None,
+    ) -> None:
+        self._begin(initial_size, max_size, path, resume)
 
     def add(self, dataset: Sequence[Any], n_steps_return: int = 1, gamma: float = 1.0) -> None:
         """Add transitions to the memory.
@@ -134,7 +162,7 @@ class ReplayMemory(_OnDisk, stock.ReplayMemory):  # type: ignore[misc]
             gamma: The discount with which a window's rewards are summed.
         """
         for _, step in _n_step_transitions(dataset, n_steps_return, gamma):
-            ring_of(self.buffer).add([step])
+            ring_of(self.buffer).add(step)
 
     def get(self, n_samples: int) -> tuple[Array, ...]:
         """Return random transitions, drawn with replacement using NumPy's global generator.
@@ -149,10 +177,11 @@ class ReplayMemory(_OnDisk, stock.ReplayMemory):  # type: ignore[misc]
             ValueError: If the memory is empty.
         """
         ring = ring_of(self.buffer)
-        refuse_if_empty(ring)
-        slots = np.random.randint(self.size, size=n_samples).astype(np.int64)
-        # Take the transitions that MushroomRL's circular lists would have in these slots.
-        return _columns(ring, ring.first + (slots + ring.origin - ring.first) % self.size)
+        with ring.mutex:
+            refuse_if_empty(ring)
+            slots = np.random.randint(self.size, size=n_samples).astype(np.int64)
+            # Take the transitions that MushroomRL's circular lists would have in these slots.
+            return _columns(ring, ring.first + (slots + ring.origin - ring.first) % self.size)
 
     def reset(self) -> None:
         """Remove every transition from the memory and its folder."""
@@ -170,7 +199,8 @@ class PrioritizedReplayMemory(_OnDisk, stock.PrioritizedReplayMemory):  # type: 
         alpha: The exponent that turns an error into a priority.
         beta: The exponent of the importance weights, as a number or a MushroomRL `Parameter`.
         epsilon: The constant that is added to each absolute error, so that no priority is 0.
-        path: The folder for the transitions. If it already holds some, the memory starts with them.
+        path: The folder for the transitions. By default it is a temporary one.
+        resume: What to do with steps that the folder already has, as for `replaytool.ReplayBuffer`.
 
     Attributes:
         buffer: The underlying `replaytool.ReplayBuffer`, which has `checkpoint` and `close`.
@@ -187,9 +217,10 @@ class PrioritizedReplayMemory(_OnDisk, stock.PrioritizedReplayMemory):  # type: 
         beta: Any,
         epsilon: float = 0.01,
         *,
-        path: str | os.PathLike[str],
+        path: str | os.PathLike[str] | None = None,
+        resume: bool | None = None,
     ) -> None:
-        self._begin(initial_size, max_size, path)
+        self._begin(initial_size, max_size, path, resume)
         self._alpha = alpha
         self._beta = to_parameter(beta)
         self._epsilon = epsilon
@@ -222,11 +253,12 @@ class PrioritizedReplayMemory(_OnDisk, stock.PrioritizedReplayMemory):  # type: 
         """
         ring = ring_of(self.buffer)
         priorities = []
-        for number, step in _n_step_transitions(dataset, n_steps_return, gamma):
-            ring.add([step])
-            priorities.append(p[number])
-        rows = np.arange(ring.stop - len(priorities), ring.stop, dtype=np.int64)
-        set_priorities(ring, rows, priorities)
+        with ring.mutex:
+            for number, step in _n_step_transitions(dataset, n_steps_return, gamma):
+                ring.add(step)
+                priorities.append(p[number])
+            rows = np.arange(ring.stop - len(priorities), ring.stop, dtype=np.int64)
+            set_priorities(ring, rows, priorities)
 
     def get(self, n_samples: int) -> tuple[Array, ...]:
         """Return transitions drawn in proportion to their priorities, and advance `beta`.
@@ -245,8 +277,9 @@ class PrioritizedReplayMemory(_OnDisk, stock.PrioritizedReplayMemory):  # type: 
         slices = np.arange(n_samples, dtype=np.int64)
         fractions = (slices + np.random.uniform(size=n_samples)) / n_samples
         ring = ring_of(self.buffer)
-        rows, weights = prioritised(ring, fractions, self._beta())
-        return *_columns(ring, rows), rows, weights
+        with ring.mutex:
+            rows, weights = prioritised(ring, fractions, self._beta())
+            return *_columns(ring, rows), rows, weights
 
     def update(self, error: Array, idx: Array) -> None:
         """Set the priorities of sampled transitions to `(abs(error) + epsilon) ** alpha`.

@@ -5,19 +5,21 @@ does not grow with `buffer_size`, and a killed run can resume with its steps. Th
 `sb3` extra.
 """
 
+import itertools
 import os
 from collections import OrderedDict
 from collections.abc import Callable
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from replaytool.arguments import fraction, integer
 from replaytool.buffer import memory
-from replaytool.buffer.step_layout import Step
+from replaytool.buffer.step_layout import Steps
 from replaytool.buffer.transitions import transitions
 from replaytool.errors import ArgumentError, MissingExtraError, require
-from replaytool.fields import Array, Sample
+from replaytool.fields import Array, Sample, is_under
 from replaytool.versions import sb3_uses_discounts
 
 if not TYPE_CHECKING:
@@ -38,7 +40,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
             "MlpPolicy",
             env,
             replay_buffer_class=ReplayBuffer,
-            replay_buffer_kwargs={"path": "my_buffer"},
+            replay_buffer_kwargs={"path": "my_buffer", "resume": True},  # optional
         )
 
     It supports Dict spaces, several environments and `VecNormalize`, but not HER. With the same
@@ -54,11 +56,11 @@ class ReplayBuffer(buffers.ReplayBuffer):
         optimize_memory_usage: This is accepted, but has no effect.
         handle_timeout_termination: Whether a time limit counts as a truncation, which leaves
             `dones` at 0, rather than as a termination.
-        path: The folder for the steps, which is required. If it already holds some, the buffer
-            starts with them.
+        path: The folder for the steps. By default it is a temporary one.
         n_steps: The number of steps in each sampled return. The model's own `n_steps` does not
             apply to a custom buffer.
         gamma: The model's discount, which is required if `n_steps` is more than 1.
+        resume: What to do with steps that the folder already has, as for `replaytool.ReplayBuffer`.
 
     Attributes:
         buffer: The underlying `replaytool.ReplayBuffer`. Call its `checkpoint` to save the latest
@@ -67,7 +69,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         full: Whether the buffer has reached its capacity.
 
     Raises:
-        ValueError: If `path` is missing, or `n_steps` is more than 1 and `gamma` is missing.
+        ValueError: If `n_steps` is more than 1 and `gamma` is missing.
         ImportError: If `n_steps` is more than 1 and Stable-Baselines3 is older than 2.7.
     """
 
@@ -83,12 +85,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
         path: str | os.PathLike[str] | None = None,
         n_steps: int = 1,
         gamma: float | None = None,
+        resume: bool | None = None,
     ) -> None:
-        if path is None:
-            raise ArgumentError(
-                "The replay buffer needs a folder for its steps. Give the model "
-                'replay_buffer_kwargs={"path": "my_buffer"}.'
-            )
         if integer("n_steps", n_steps, 1) > 1 and gamma is None:
             raise ArgumentError(
                 f"With n_steps={n_steps}, the replay buffer needs the model's gamma to discount "
@@ -101,7 +99,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
                 remedy="Upgrade it, or remove 'n_steps' from replay_buffer_kwargs",
             )
         steps_per_env = max(buffer_size // n_envs, 1)
-        self.buffer = memory.ReplayBuffer(path, steps_per_env * n_envs, stack=None)
+        self.buffer = memory.ReplayBuffer(path, steps_per_env * n_envs, stack=None, resume=resume)
         # The direct parent's initialiser is skipped, because it allocates every step in memory.
         buffers.BaseBuffer.__init__(
             self, steps_per_env, observation_space, action_space, device, n_envs
@@ -113,6 +111,13 @@ class ReplayBuffer(buffers.ReplayBuffer):
         # The trainer may write to `dones` to flag a reset. Nothing reads it, because a reset shows
         # in the observations anyway.
         self.dones: Any = {}
+        # With these, `convert` can say what the stored actions and endings mean.
+        metadata = memory.ring_of(self.buffer).metadata
+        if isinstance(action_space, spaces.Box):
+            metadata["action_low"] = action_space.low.tolist()
+            metadata["action_high"] = action_space.high.tolist()
+        if not handle_timeout_termination:
+            metadata["handle_timeout_termination"] = False
         self._update_position()
 
     def _update_position(self) -> None:
@@ -160,40 +165,27 @@ class ReplayBuffer(buffers.ReplayBuffer):
         action_dtype = self._maybe_cast_dtype(self.action_space.dtype)
         actions = np.asarray(action, action_dtype).reshape(count, self.action_dim)
         rewards = np.asarray(reward, np.float32).reshape(count)
-        dones = np.reshape(done, count).tolist()
-        observations = self._split_by_env(obs)
-        next_observations = self._split_by_env(next_obs)
-        steps = []
-        for env in range(count):
-            truncated = self.handle_timeout_termination and bool(
-                infos[env].get("TimeLimit.truncated")
-            )
-            terminated = bool(dones[env]) and not truncated
-            steps.append(
-                Step(
-                    observations[env],
-                    actions[env],
-                    rewards[env],
-                    next_observations[env],
-                    terminated,
-                    truncated,
-                    env,
-                )
-            )
-        memory.ring_of(self.buffer).add(steps)
-        self._update_position()
+        truncated = np.zeros(count, bool)
+        if self.handle_timeout_termination:
+            truncated = np.array([info.get("TimeLimit.truncated", False) for info in infos], bool)
+        terminated = np.asarray(done, bool).reshape(count) & ~truncated
+        values = self._in_space(obs), actions, rewards, self._in_space(next_obs)
+        envs = np.arange(count, dtype=np.int64)
+        ring = memory.ring_of(self.buffer)
+        with ring.mutex:
+            ring.add(Steps(*values, None, terminated, truncated, envs, is_batch=True))
+            self._update_position()
 
-    def _split_by_env(self, observations: Any) -> Any:
-        """Return a sequence with each environment's observation, in its space's dtype."""
+    def _in_space(self, observations: Any) -> Any:
+        """Return the environments' observations, in the shapes and dtypes of their space."""
         space: Any = self.observation_space
         shape: Any = self.obs_shape
-        if not isinstance(space, spaces.Dict):
+        if not isinstance(shape, dict):
             return np.asarray(observations, space.dtype).reshape(self.n_envs, *shape)
-        arrays = {
-            key: np.asarray(observations[key], space[key].dtype).reshape(self.n_envs, *key_shape)
-            for key, key_shape in shape.items()
+        return {
+            name: np.asarray(observations[key], space[key].dtype).reshape(self.n_envs, *shape[key])
+            for key, name in _field_names(tuple(shape)).items()
         }
-        return [{key: rows[env] for key, rows in arrays.items()} for env in range(self.n_envs)]
 
     def sample(self, batch_size: int, env: Any = None) -> Any:
         """Return random transitions, drawn with replacement using NumPy's global generator.
@@ -209,8 +201,10 @@ class ReplayBuffer(buffers.ReplayBuffer):
         Raises:
             ValueError: If the buffer is empty.
         """
-        memory.refuse_if_empty(memory.ring_of(self.buffer))
-        return self._get_samples(np.random.randint(0, self.size(), size=batch_size), env)
+        ring = memory.ring_of(self.buffer)
+        with ring.mutex:
+            memory.refuse_if_empty(ring)
+            return self._get_samples(np.random.randint(0, self.size(), size=batch_size), env)
 
     def _get_samples(self, batch_inds: Array, env: Any = None) -> Any:
         """Return a transition from each slot of the standard buffer, for a random environment."""
@@ -247,11 +241,22 @@ class ReplayBuffer(buffers.ReplayBuffer):
         keys: Any = self.obs_shape
         if not isinstance(keys, dict):
             return self._tensor(self._normalize_obs(batch[group], env))
-        normalised: Any = self._normalize_obs({key: batch[f"{group}/{key}"] for key in keys}, env)
+        arrays = {key: batch[f"{group}/{name}"] for key, name in _field_names(tuple(keys)).items()}
+        normalised: Any = self._normalize_obs(arrays, env)
         return {key: self._tensor(rows) for key, rows in normalised.items()}
 
     def _tensor(self, rows: Any) -> torch.Tensor:
         return torch.from_numpy(rows).to(self.device)
+
+
+@lru_cache(maxsize=8)
+def _field_names(keys: tuple[Any, ...]) -> dict[Any, str]:
+    """Return a name for each key of a Dict space: its own, unless some key cannot name a field."""
+    names = list(map(str, keys))
+    has_empty_part = any("" in name.split("/") for name in names)
+    if has_empty_part or any(is_under(a, b) for a, b in itertools.permutations(names, 2)):
+        names = [f"key_{number}" for number in range(len(keys))]
+    return dict(zip(keys, names, strict=True))
 
 
 class _PickledSpace(NamedTuple):

@@ -93,7 +93,7 @@ class Goals:
     """A sampler of goals for transitions, with one `Goal` for each name that a batch gains."""
 
     def __init__(self, samples: GoalSource, goals: Mapping[str, Goal]) -> None:
-        _check_goals(goals, samples._names)
+        check_goals(goals, samples._names)
         index = samples._index
         self._samples = samples
         self._goals = {plain_text(name): goal for name, goal in goals.items()}
@@ -103,7 +103,7 @@ class Goals:
         self._readers = {name: samples._observation_reader() for name in goals}
         longest = int(index.lengths.max())
         self._delays = {
-            name: _geometric_delays(goal.discount, longest)
+            name: geometric_delays(goal.discount, longest)
             for name, goal in goals.items()
             if goal.discount is not None
         }
@@ -123,27 +123,40 @@ class Goals:
         parts: Parts = {}
         steps_left = self._index.lasts.take(episodes) - rows
         for name, goal in self._goals.items():
-            # Give every transition a future goal, then replace those that drew another kind.
-            if delays := self._delays.get(name):
-                steps = delays.find(random_draws(positions, *key, name, "future"))
-            else:
-                steps = random_below(steps_left, positions, *key, name, "future")
-            steps = np.minimum(steps + 1, steps_left)
-            kinds = random_draws(positions, *key, name, "kind")
-            steps *= kinds >= round(goal.current * SCALE)  # a current goal is 0 steps ahead
+            steps = steps_to_goals(goal, self._delays.get(name), steps_left, positions, *key, name)
             goal_episodes = episodes.copy()
             goal_rows = rows + steps
-            anywhere = np.flatnonzero(kinds >= round((1 - goal.random) * SCALE))
+            anywhere = np.flatnonzero(steps < 0)
             numbers = random_below(self._all_steps.count, positions[anywhere], *key, name, "random")
             goal_episodes[anywhere], goal_rows[anywhere] = self._all_steps.locate(numbers)
-            steps[anywhere] = -1
             for field, part in self._readers[name](goal_episodes, goal_rows).items():
                 parts[name + field.removeprefix("observation")] = part
             parts[f"{STEPS_TO}/{name}"] = steps
         return parts
 
 
-def _check_goals(goals: Mapping[str, Goal], batch_keys: list[str]) -> None:
+def steps_to_goals(
+    goal: Goal, delays: Ranges | None, steps_left: Array, positions: Array, *key: object
+) -> Array:
+    """Return how many steps ahead each transition's goal is, or -1 if it may be any step.
+
+    `steps_left` counts the later steps of each episode, and `delays` is from `geometric_delays` if
+    the goal has a discount. The choices depend only on `key` and the `positions`.
+    """
+    # Give every transition a future goal, then replace those that drew another kind.
+    steps: Array
+    if delays:
+        steps = delays.find(random_draws(positions, *key, "future"))
+    else:
+        steps = random_below(steps_left, positions, *key, "future")
+    steps = np.asarray(np.minimum(steps + 1, steps_left))
+    kinds = random_draws(positions, *key, "kind")
+    steps[kinds < round(goal.current * SCALE)] = 0
+    steps[kinds >= round((1 - goal.random) * SCALE)] = -1
+    return steps
+
+
+def check_goals(goals: Mapping[str, Goal], batch_keys: list[str]) -> None:
     """Raise unless `goals` maps names that a batch does not use yet to `Goal` objects."""
     is_valid = isinstance(goals, Mapping) and all(
         isinstance(name, str) and name and isinstance(goal, Goal) for name, goal in goals.items()
@@ -163,7 +176,7 @@ def _check_goals(goals: Mapping[str, Goal], batch_keys: list[str]) -> None:
                 )
 
 
-def _geometric_delays(discount: float, longest: int) -> Ranges:
+def geometric_delays(discount: float, longest: int) -> Ranges:
     """Return a table from random draws to how many steps after the next one a future goal is.
 
     A formula would need logarithms, whose rounding differs between machines.

@@ -54,6 +54,20 @@ class Lock:
                     return fd
             os.close(fd)
 
+    @property
+    def is_intact(self) -> bool:
+        """Whether the lock's file is still there. If not, another writer may be in the folder."""
+        try:
+            return os.path.samestat(os.fstat(self._fd), os.stat(self.path))
+        except OSError:
+            return False
+
+    def abandon(self) -> None:
+        """Give up a lock that is not intact, without touching what is now at its path."""
+        if _active_locks.get(self._key) is self:
+            del _active_locks[self._key]
+            os.close(self._fd)
+
     def release(self) -> None:
         """Unlock, and remove the folder if nothing else is in it."""
         if _active_locks.get(self._key) is not self:

@@ -7,6 +7,7 @@ rows of its episode. Each such chain becomes one episode, with the id `<folder>/
 The format registry uses `FORMAT`.
 """
 
+import re
 from collections.abc import Iterator, Sequence
 from functools import partial
 
@@ -20,8 +21,12 @@ from replaytool.sources.base import End, Event, Format, Found, Note, Options, St
 from replaytool.sources.decoders.rows import rows_per_block
 from replaytool.sources.errors import bad
 from replaytool.sources.files import File, files_under
+from replaytool.sources.formats.stable_baselines import buffer_notes
 
 _SCAN_ROWS = 1 << 16
+_OWN_PICKLE = re.compile(
+    rb"\x80.(\x95.{8})?(\x8c.|c)replaytool\.(buffer\.memory|compat\.(sb3|mushroom|rllib))", re.S
+)
 
 
 def find(files: Sequence[File], options: Options) -> Found:
@@ -40,10 +45,24 @@ def find(files: Sequence[File], options: Options) -> Found:
             yield Task(root.name, [root], partial(read, root), nbytes=nbytes)
 
 
+def glean(files: Sequence[File], options: Options) -> Found:
+    """Yield a failing task for each pickle of a buffer, to say how it can be converted."""
+    for file in files:
+        if _OWN_PICKLE.match(file.head):
+            remedy = (
+                "Convert the buffer's folder instead. If that is gone, loading the pickle "
+                "restores it, at `buffer.path`, or at `buffer.buffer.path` for a trainer's buffer"
+            )
+            yield Task.broken(
+                [file], bad(file, "this is a pickle of replaytool's own replay buffer", remedy)
+            )
+
+
 def read(root: File) -> Iterator[Event]:
     """Yield the events of every episode in the buffer whose manifest file is `root`."""
     try:
         ring = Ring(root.path.parent.resolve(), None)
+        yield from buffer_notes(ring.metadata)
         for start in range(ring.first, ring.stop, _SCAN_ROWS):
             previous = ring.steps.since(start, min(start + _SCAN_ROWS, ring.stop))["previous"]
             # An episode begins at a row that has no previous row, or whose previous row is gone.
@@ -67,11 +86,11 @@ def _episode(ring: Ring, first_row: int, episode: str) -> Iterator[Event]:
     assert ring.layout is not None
     step_bytes = sum(kind.nbytes for kind in ring.layout.schema.values())
     for steps in _linked_rows(ring, first_row, rows_per_block(step_bytes)):
-        other_fields = {name: steps[name] for name in ring.layout.taken}
-        yield Steps(episode, ring.observations(steps["state"]) | other_fields)
+        yield Steps(episode, ring.observations(steps["state"]) | ring.other_fields(steps))
     last = steps[-1]
     final = ring.observations(steps["next_state"][-1:])
-    yield End(episode, last["terminated"], last["truncated"], final, {"env": int(last["env"])})
+    metadata = {"env": int(last["env"]), **ring.metadata}
+    yield End(episode, last["terminated"], last["truncated"], final, metadata)
 
 
 def _linked_rows(ring: Ring, row: int, block_rows: int) -> Iterator[Array]:
@@ -84,4 +103,4 @@ def _linked_rows(ring: Ring, row: int, block_rows: int) -> Iterator[Array]:
         yield ring.steps.take(np.array(rows, np.int64))
 
 
-FORMAT = Format("buffer", find)
+FORMAT = Format("buffer", find, glean=glean)

@@ -146,13 +146,31 @@ def read_pickle(file: File) -> Iterator[Event]:
                 for key in ("low", "high")
                 if key in space
             }
-        if bounds:
-            yield Note(
-                "Box actions were kept as Stable-Baselines3 stores them, scaled to [-1, 1]. To "
-                "undo the scaling, use 'action_low' and 'action_high' in each episode's metadata",
-                code="stable-baselines-scaled-actions",
-            )
+        handles_timeouts = saved.get("handle_timeout_termination", True)
+        is_optimised = not any(is_under(key, "next_observations") for key in arrays)
+        # An optimised buffer gets a warning of its own about time limits.
+        yield from buffer_notes(
+            {**bounds, "handle_timeout_termination": handles_timeouts or is_optimised}
+        )
         yield from _read_buffer(file.stem, Arrays(arrays), bounds)
+
+
+def buffer_notes(settings: Mapping[str, Any]) -> Iterator[Note]:
+    """Yield notes on what a buffer's settings mean for its values, whichever class stored them."""
+    if "action_high" in settings:
+        yield Note(
+            "Box actions were kept as Stable-Baselines3 stores them, scaled to [-1, 1]. To "
+            "undo the scaling, use 'action_low' and 'action_high' in each episode's metadata",
+            code="stable-baselines-scaled-actions",
+        )
+    if not settings.get("handle_timeout_termination", True):
+        yield Note(
+            "A buffer made with handle_timeout_termination=False does not mark time limits, so "
+            "episodes that reached one count as terminated. If that matters for training, record "
+            "without that setting",
+            warning=True,
+            code="stable-baselines-no-timeouts",
+        )
 
 
 def _as_observations(arrays: Mapping[str, Rows], parent: str) -> dict[str, Rows]:
