@@ -7,6 +7,8 @@ import json
 import os
 import pickle
 import shutil
+import tempfile
+import tracemalloc
 from contextlib import contextmanager
 
 import faults
@@ -18,8 +20,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 
-from replaytool import ReplayBuffer, ReplayError, ReplayWarning, open_store, system
-from replaytool.buffer import ring
+from replaytool import (
+    Goal,
+    ReplayBuffer,
+    ReplayError,
+    ReplayWarning,
+    create_store,
+    open_store,
+    system,
+)
+from replaytool.buffer import ring, temporary
 from replaytool.buffer.memory import ring_of
 from replaytool.errors import (
     ArgumentError,
@@ -319,6 +329,7 @@ def test_a_missing_file_gives_advice_for_a_buffer(path):
         (lambda b: b.add([1, 2], 0, 0, [1, 2], [True, False]), ArgumentTypeError, "^terminated"),
         (lambda b: b.update_priorities([7], [1]), ArgumentError, "row_index.* 7"),
         (lambda b: b.update_priorities([0], [np.nan]), ArgumentError, "priorities.*nan"),
+        (lambda b: b.update_priorities([0], [1e308]), ArgumentError, "priorities.*limit"),
         (lambda b: b.update_priorities([0], [-2]), ArgumentError, "priorities.*-2"),
         (lambda b: b.update_priorities([0], [1, 1]), ArgumentError, "row_index.*1.*priorities.*2"),
         (lambda b: ReplayBuffer(b.path.with_name("new")).sample(1), ArgumentError, "new: .*empty"),
@@ -429,3 +440,167 @@ def test_a_last_checkpoint_that_fails_at_exit_prints_no_traceback(tmp_path, mish
         """
     printed = python(code, cwd=tmp_path)
     assert "Traceback" not in printed and printed.count("ReplayWarning:") == warnings
+
+
+def test_resume_says_what_becomes_of_the_steps_in_a_folder(path):
+    add_numbers(ReplayBuffer(path), range(3)).close()
+    with warns("buffer-resumed", "3 steps"):
+        add_numbers(ReplayBuffer(path), [3, 4]).close()
+    add_numbers(ReplayBuffer(path, resume=True), [5]).close()
+    with ReplayBuffer(path, resume=False) as fresh:
+        with pytest.raises(ArgumentError):
+            fresh.add("text", 0, 0.0, "text")
+        assert (len(fresh), len(ReplayBuffer(path))) == (0, 6)
+        fresh.add([1, 2], 0, 0.0, [3, 4])
+    assert ReplayBuffer(path).sample(9)["observation"].tolist() == [[1, 2]] * 9
+
+
+def test_resume_false_deletes_nothing_but_a_buffer(tmp_path):
+    (tmp_path / "notes.txt").touch()
+    with pytest.raises(ExistsError):
+        ReplayBuffer(tmp_path, resume=False)
+    (tmp_path / "buffer.json").write_text("{}")
+    with pytest.raises(ReplayError, match="buffer.json"):
+        add_numbers(ReplayBuffer(tmp_path, resume=False), [1])
+    assert (tmp_path / "buffer.json").exists()
+
+
+def test_a_buffer_without_a_path_is_removed_and_its_pickle_gets_another_folder():
+    with add_numbers(ReplayBuffer(), range(3)) as buffer:
+        copy = pickle.loads(pickle.dumps(buffer))
+        assert buffer.path.is_dir() and copy.path != buffer.path
+    assert not buffer.path.exists() and len(buffer) == 0
+    assert observations_in(add_numbers(copy, [3])) == [0, 1, 2, 3]
+    folder = copy.path
+    del copy
+    assert not folder.exists()
+
+
+@posix_only("has Linux's table of mounts")
+def test_a_temporary_folder_is_not_put_in_memory(tmp_path, monkeypatch):
+    (ram := tmp_path.resolve() / "ram").mkdir()
+    (tmp_path / "mounts").write_text(f"/dev/sda / ext4 rw 0 0\ntmpfs {ram} tmpfs rw 0 0\n")
+    monkeypatch.setattr(temporary, "_MOUNTS", tmp_path / "mounts")
+    for parent, is_used in ((ram, False), (tmp_path.resolve(), True)):
+        monkeypatch.setattr(tempfile, "tempdir", str(parent))
+        with ReplayBuffer() as buffer:
+            assert (buffer.path.parent == parent) == is_used
+
+
+@pytest.mark.parametrize("terminated", [False, True])
+def test_memory_does_not_grow_with_the_ids_of_environments(path, small_segments, terminated):
+    buffer, frame = ReplayBuffer(path, 64), np.zeros(4000, np.uint8)
+    tracemalloc.start()
+    try:
+        sizes = []
+        for env in range(768):
+            buffer.add(frame, 0, 0.0, frame + 1, terminated, env=env)
+            if env % 256 == 255:
+                gc.collect()
+                sizes.append(tracemalloc.get_traced_memory()[0])
+    finally:
+        tracemalloc.stop()
+    assert sizes[2] - sizes[1] < 10_000
+
+
+def test_many_small_arrays_and_large_extras_stay_on_disk(path, converted):
+    observation = {f"sensor{number}": np.float32([number]) for number in range(200)}
+    with ReplayBuffer(path) as buffer:
+        buffer.add(observation, 0, 0.0, observation, extras={"hidden": np.arange(512.0)})
+        layout = ring_of(buffer).layout
+        assert layout.state.itemsize + layout.step.itemsize < 100
+    episode = converted(path).episodes[0]
+    assert episode["observation/sensor7"].tolist() == [[7]]
+    assert_array_equal(episode["info/hidden"], [np.arange(512.0)])
+
+
+def test_the_folder_does_not_grow_with_priority_updates(path):
+    with add_numbers(ReplayBuffer(path, 300, alpha=1), range(300)) as buffer:
+        for chosen in range(20):
+            buffer.update_priorities(np.arange(300), (np.arange(300) == chosen) * 1.0)
+            buffer.checkpoint()
+            assert sum(each.stat().st_size for each in path.glob("*.priorities")) <= 3 * 300 * 16
+            assert observations_in(ReplayBuffer(path, alpha=1)) == [chosen]
+    assert json.loads((path / "buffer.json").read_bytes())["replaytool_buffer"] == 1
+
+
+def test_a_buffer_of_version_2_opens_and_takes_steps(path):
+    shutil.copytree(ROOT / "tests/stores/buffer_v2", path)
+    with ReplayBuffer(path, resume=True) as buffer:
+        batch = buffer.sample_sequences(1, 3)
+        assert batch["next_observation/b"][0, :, -1].tolist() == [-1, -2, -3]
+        assert batch["info/hidden"][0, :, 0].tolist() == [0, 10, 20]
+        observation = {"a": np.ones(40), "b": np.ones(40)}
+        buffer.add(observation, 0, 0.0, observation, extras={"hidden": np.ones(64)})
+    assert len(ReplayBuffer(path)) == 4
+
+
+def test_sequence_starts_are_uniform_even_where_few_fit(path):
+    buffer = ReplayBuffer(path)
+    ends = np.arange(20_000) >= 12
+    values = np.arange(20_000.0)
+    buffer.add_batch(
+        values, values, values, values + 1, ends, np.zeros(20_000), np.zeros(20_000, int)
+    )
+    starts = np.concatenate([buffer.sample_sequences(8, 10)["row_index"][:, 0] for _ in range(100)])
+    assert_allclose(np.bincount(starts) / 800, [0.25] * 4, atol=0.06)
+
+
+@pytest.mark.parametrize("discount", [None, 0.7])
+def test_goals_are_drawn_as_a_store_draws_them(path, converted, discount):
+    add_numbers(ReplayBuffer(path), range(12)).close()
+    goals = {"goal": Goal(current=0.2, random=0.1, discount=discount)}
+    ours = ReplayBuffer(path).sample(24_000, goals=goals)["steps_to/goal"]
+    batches = converted(path).transitions().batches(12, goals=goals, epochs=500)
+    theirs = np.concatenate([batch["steps_to/goal"] for batch in batches])
+    shares = [np.bincount(steps + 1, minlength=13) / len(steps) for steps in (ours, theirs)]
+    assert_allclose(*shares, atol=0.025)
+
+
+def test_add_episodes_gives_the_stores_transitions(path, out):
+    with create_store(out) as writer:
+        for length, terminated in ((5, True), (4, False), (3, False)):
+            rows = np.arange(length, dtype=np.float32)
+            fields = {"observation": rows * 0, "action": rows, "reward": rows, "info/cost": rows}
+            writer.add_episode(fields, terminated=terminated)
+    store, buffer = open_store(out), ReplayBuffer(path, 40)
+    assert buffer.add_episodes(store, extras=["cost"]) == len(buffer) == 5 + 3 + 2
+    batch = buffer.sample(200)
+    assert_equal(batch["info/cost"], batch["action"])
+    for name, values in store.transitions().take(batch["row_index"]).items():
+        assert_allclose(batch[name], values, err_msg=name)
+    # The observations are all equal, and yet the episodes stay apart.
+    assert set(buffer.sample_sequences(50, 4)["row_index"][:, 0]) == {0, 1}
+    buffer.add(0.0, 0.0, 0.1, 0.0, extras={"cost": 1})
+    assert buffer.add_episodes(store) == 10
+    with pytest.raises(ArgumentError, match="lacks 'info/other'"):
+        other = ReplayBuffer()
+        other.add(0.0, 0.0, 0.0, 0.0, extras={"other": 1})
+        other.add_episodes(store)
+
+
+@pytest.mark.parametrize(
+    ("changes", "facts"),
+    [
+        ({"actions": np.zeros(7)}, r"'action'.*\(7,\).*8 steps"),
+        ({"next_observations": np.zeros((8, 3))}, "'next_observation'"),
+        ({"truncated": False}, "truncated"),
+        ({"envs": np.arange(8) - 1}, "envs=-1"),
+        ({"envs": np.zeros(8)}, "envs.*integer"),
+        ({"extras": {"log_prob": np.zeros(8)}}, "info/log_prob"),
+        ({"extras": [1]}, "extras must be a dict"),
+    ],
+)
+def test_a_refused_batch_adds_nothing(path, changes, facts):
+    names = ("observations", "actions", "rewards", "next_observations", "terminated", "truncated")
+    buffer, arguments = ReplayBuffer(path), dict.fromkeys(names, np.zeros(8))
+    buffer.add_batch(**arguments)
+    with pytest.raises(ReplayError, match=facts):
+        buffer.add_batch(**arguments | changes)
+    assert len(buffer) == 8
+
+
+def test_converting_a_pickle_of_a_buffer_points_to_its_folder(path, tmp_path, converted):
+    (tmp_path / "saved.pkl").write_bytes(pickle.dumps(add_numbers(ReplayBuffer(path), range(3))))
+    with pytest.raises(ReplayError, match="saved.pkl: .*buffer's folder"):
+        converted(tmp_path / "saved.pkl")

@@ -107,6 +107,11 @@ def example(name, *arguments):
     return [float(line.split()[-1]) for line in printed.splitlines()]
 
 
+def test_the_recurrent_learner_example_learns():
+    [explained] = example("recurrent_learner")
+    assert explained > 0.9
+
+
 def test_the_examples_of_q_learning_and_a_decision_transformer_learn(out):
     recorded, learnt = example("offline_q_learning", out)
     assert learnt > 5 * recorded

@@ -1,6 +1,7 @@
 """The replacement buffers, compared with the trainers' own, in the real trainers."""
 
 import itertools
+import pickle
 import signal
 import subprocess
 import sys
@@ -12,7 +13,7 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
-from helpers import assert_identical
+from helpers import assert_identical, codes
 from numpy.testing import assert_allclose, assert_array_equal
 
 import replaytool
@@ -175,7 +176,9 @@ def test_a_killed_run_resumes_with_its_buffer(sb3, tmp_path):
     )
     model = sb3.DQN.load(tmp_path / "model", gymnasium.make("CartPole-v1"))
     assert 300 <= (kept := model.replay_buffer.size()) < 400
-    assert model.learn(100, reset_num_timesteps=False).replay_buffer.size() == kept + 100
+    with pytest.warns(replaytool.ReplayWarning, match=f"continues from {kept} steps"):
+        model.learn(100, reset_num_timesteps=False)
+    assert model.replay_buffer.size() == kept + 100
 
 
 @pytest.fixture
@@ -264,3 +267,55 @@ def test_a_mushroom_agent_learns_and_is_saved(
 def test_n_step_returns_do_not_guess_gamma(sb3, tmp_path):
     with pytest.raises(ArgumentError, match="n_steps=3.*gamma"):
         replaytool.compat.sb3.ReplayBuffer(9, *[spaces.Discrete(2)] * 2, path=tmp_path, n_steps=3)
+
+
+@pytest.mark.parametrize(
+    "space",
+    [
+        spaces.Box(0, 9, ()),
+        spaces.Dict({"": spaces.Discrete(9), "x": spaces.Box(0, 9, ())}),
+        spaces.Dict({"a": spaces.Discrete(9), "a/b": spaces.Box(0, 9, (2,))}),
+    ],
+)
+@pytest.mark.parametrize("n_envs", [1, 8])
+def test_unusual_spaces_give_back_what_was_added(sb3, space, n_envs):
+    from gymnasium.vector.utils import batch_space
+
+    buffer = replaytool.compat.sb3.ReplayBuffer(16, space, spaces.Discrete(8), n_envs=n_envs)
+    observations, zeros = batch_space(space, n_envs), np.zeros(n_envs)
+    observations.seed(0)
+    added = observations.sample()
+    buffer.add(observations.sample(), added, np.arange(n_envs), zeros, zeros, [{}] * n_envs)
+    batch = buffer.sample(5)
+    found = batch.next_observations
+    for key in added if isinstance(added, dict) else [...]:
+        assert_array_equal(found[key].ravel(), added[key][batch.actions.numpy()].ravel())
+
+
+@pytest.mark.parametrize("is_ours", [False, True])
+def test_a_converted_buffer_says_what_its_actions_and_endings_mean(
+    sb3, tmp_path, converted, is_ours
+):
+    from stable_baselines3.common import buffers
+
+    both = spaces.Box(0, 1, (3,)), spaces.Box(-2, 2, (1,))
+    if is_ours:
+        buffer = replaytool.compat.sb3.ReplayBuffer(
+            9, *both, handle_timeout_termination=False, path=tmp_path / "a"
+        )
+    else:
+        buffer = buffers.ReplayBuffer(9, *both, handle_timeout_termination=False)
+    buffer.add(np.zeros((1, 3)), np.ones((1, 3)), np.ones((1, 1)), [0], [True], [{}])
+    (tmp_path / "a.pkl").write_bytes(pickle.dumps(buffer))
+    store = converted(tmp_path / ("a" if is_ours else "a.pkl"))
+    assert store.episodes[0].metadata["action_high"] == [2]
+    assert {"stable-baselines-scaled-actions", "stable-baselines-no-timeouts"} <= set(codes(store))
+
+
+def test_mushrooms_memories_need_no_path(stock):
+    from replaytool.compat.mushroom import PrioritizedReplayMemory, ReplayMemory
+
+    plain, prioritised = ReplayMemory(1, 9), PrioritizedReplayMemory(1, 9, 0.6, 0.4)
+    plain.add(samples(5))
+    prioritised.add(samples(5), np.ones(5))
+    assert plain.copy().size == prioritised.copy().size == 5

@@ -102,6 +102,7 @@ class Ring:
         self._creator = self._pid = os.getpid()
         checkpoint_writer(path)
         if resume is False:
+            segments.read_manifest(path)  # only a real buffer may be emptied
             self._restore(None)
         else:
             self._load()

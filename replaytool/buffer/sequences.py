@@ -40,7 +40,7 @@ def _draw_starts(
         rows = random.integers(ring.first, ring.stop, multiple * count)
         starts = np.r_[starts, rows[ring.futures(rows, cross_episodes).counts >= length - 1]]
         if len(starts) >= count:
-            return starts[:count]
+            return np.asarray(starts[:count])
     rows = np.arange(ring.first, ring.stop, dtype=np.int64)
     lengths = ring.futures(rows, cross_episodes).counts + 1
     if lengths.max() < length:
