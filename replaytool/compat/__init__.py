@@ -2,6 +2,7 @@
 
 - `gymnasium` has wrappers that record an environment's episodes to a store.
 - `sb3` has a replay buffer for Stable-Baselines3 that keeps its steps on disk.
+- `rllib` has a replay buffer for RLlib's DQN that keeps its steps on disk.
 - `mushroom` has a recording callback and two on-disk replay memories for MushroomRL.
 - `minerl` replaces the `minerl.data` API, and reads from a store.
 
