@@ -52,6 +52,25 @@ def max_mappings() -> int:
         return 65530
 
 
+def is_in_memory(folder: Path) -> bool:
+    """Return whether a folder is in a RAM file system. Only Linux usually has them."""
+    try:
+        lines = (_PROC / "self/mounts").read_text(errors="replace").splitlines()
+    except OSError:
+        return False
+    types = {Path(point): kind for _, point, kind, *_ in map(str.split, lines)}
+    mounted = (types[each] for each in (folder, *folder.parents) if each in types)
+    return next(mounted, None) in ("tmpfs", "ramfs")
+
+
+def around_forks(
+    before: Callable[[], None], in_parent: Callable[[], None], in_child: Callable[[], None]
+) -> None:
+    """Call these functions before and after every fork, on a system that can fork."""
+    if sys.platform != "win32":
+        os.register_at_fork(before=before, after_in_parent=in_parent, after_in_child=in_child)
+
+
 def usable_cores() -> int:
     """Return how many cores this process may use, within its container's quota of CPU time."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()

@@ -29,7 +29,7 @@ from replaytool import (
     open_store,
     system,
 )
-from replaytool.buffer import ring, temporary
+from replaytool.buffer import ring
 from replaytool.buffer.memory import ring_of
 from replaytool.errors import (
     ArgumentError,
@@ -479,8 +479,9 @@ def test_a_buffer_without_a_path_is_removed_and_its_pickle_gets_another_folder()
 @posix_only("has Linux's table of mounts")
 def test_a_temporary_folder_is_not_put_in_memory(tmp_path, monkeypatch):
     (ram := tmp_path.resolve() / "ram").mkdir()
-    (tmp_path / "mounts").write_text(f"/dev/sda / ext4 rw 0 0\ntmpfs {ram} tmpfs rw 0 0\n")
-    monkeypatch.setattr(temporary, "_MOUNTS", tmp_path / "mounts")
+    (tmp_path / "self").mkdir()
+    (tmp_path / "self/mounts").write_text(f"/dev/sda / ext4 rw 0 0\ntmpfs {ram} tmpfs rw 0 0\n")
+    monkeypatch.setattr(system, "_PROC", tmp_path)
     for parent, is_used in ((ram, False), (tmp_path.resolve(), True)):
         monkeypatch.setattr(tempfile, "tempdir", str(parent))
         with ReplayBuffer() as buffer:

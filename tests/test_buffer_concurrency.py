@@ -1,6 +1,8 @@
 """`ReplayBuffer` with several threads, with forked processes, and at exit."""
 
+import re
 import shutil
+import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +10,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from helpers import posix_only, python
+from helpers import ROOT, posix_only, python
 from numpy.testing import assert_array_equal
 
 from replaytool import ReplayBuffer, ReplayError
@@ -160,3 +162,10 @@ def test_a_deleted_folder_takes_a_new_buffer_which_the_old_one_cannot_harm(tmp_p
             add_steps(old, [3], width=100)
         old.close()
     assert set(ReplayBuffer(old.path).sample(9)["action"]) == {7}
+
+
+def test_the_manuals_actor_processes_fill_a_buffer(tmp_path):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/buffer.md").read_text("utf-8"), re.S)
+    (tmp_path / "actors.py").write_text(next(code for code in blocks if "Queue" in code))
+    subprocess.run([sys.executable, "actors.py"], cwd=tmp_path, check=True)
+    assert len(ReplayBuffer(tmp_path / "shared")) == 500

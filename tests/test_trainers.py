@@ -175,7 +175,8 @@ def test_a_killed_run_resumes_with_its_buffer(sb3, tmp_path):
         subprocess.call([sys.executable, "-c", textwrap.dedent(code), tmp_path]) == -signal.SIGKILL
     )
     model = sb3.DQN.load(tmp_path / "model", gymnasium.make("CartPole-v1"))
-    assert 300 <= (kept := model.replay_buffer.size()) < 400
+    kept = model.replay_buffer.size()
+    assert 300 <= kept < 400
     with pytest.warns(replaytool.ReplayWarning, match=f"continues from {kept} steps"):
         model.learn(100, reset_num_timesteps=False)
     assert model.replay_buffer.size() == kept + 100

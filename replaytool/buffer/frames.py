@@ -98,7 +98,7 @@ def _axes_inside(stack: Array, written: Written) -> Sequence[int]:
 @lru_cache(maxsize=8)
 def _all_but_newest(size: int, count: int, inner: int) -> Array:
     """Return a mask of a stack's bytes that are not in its last frame, without the last `inner`."""
-    return np.resize(np.arange(count * inner) < (count - 1) * inner, size - inner)
+    return np.resize(np.arange(count * inner, dtype=np.int64) < (count - 1) * inner, size - inner)
 
 
 def _planes(like: Array, written: Written) -> list[bytes]:

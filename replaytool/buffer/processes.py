@@ -1,12 +1,13 @@
 """Keeping replay buffers consistent when a process forks, and saving them when a child exits."""
 
-import os
 import sys
 import threading
 import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+
+from replaytool import system
 
 # The mutex of every open buffer. Unlike a WeakSet, this can be copied while threads add to it.
 _mutexes: dict[int, "weakref.ref[threading.RLock]"] = {}
@@ -57,7 +58,4 @@ def _after_fork_in_child() -> None:
     _after_fork()
 
 
-if sys.platform != "win32":
-    os.register_at_fork(
-        before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork_in_child
-    )
+system.around_forks(_before_fork, _after_fork, _after_fork_in_child)
