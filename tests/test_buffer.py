@@ -605,3 +605,27 @@ def test_converting_a_pickle_of_a_buffer_points_to_its_folder(path, tmp_path, co
     (tmp_path / "saved.pkl").write_bytes(pickle.dumps(add_numbers(ReplayBuffer(path), range(3))))
     with pytest.raises(ReplayError, match="saved.pkl: .*buffer's folder"):
         converted(tmp_path / "saved.pkl")
+
+
+@pytest.mark.parametrize("call", [ReplayBuffer.refresh, lambda buffer: add_numbers(buffer, [9])])
+def test_a_reload_that_fails_changes_nothing_and_can_be_tried_again(path, call):
+    add_numbers(ReplayBuffer(path), range(2)).close()
+    reader = ReplayBuffer(path, resume=True)
+    add_numbers(ReplayBuffer(path, resume=True), range(2, 5)).close()
+    intact = (path / "0.steps").read_bytes()
+    (path / "0.steps").write_bytes(intact[:-1] + b"?")
+    for _ in range(2):
+        with pytest.raises(DamagedStoreError):
+            call(reader)
+        assert observations_in(reader) == [0, 1]
+    (path / "0.steps").write_bytes(intact)
+    call(reader)
+    reader.close()
+    assert observations_in(reader)[:5] == observations_in(ReplayBuffer(path))[:5] == [*range(5)]
+
+
+def test_a_temporary_buffer_does_not_reuse_rows_after_it_is_closed():
+    with add_numbers(ReplayBuffer(alpha=1), range(3)) as buffer:
+        buffer.close()
+        add_numbers(buffer, [7]).update_priorities([0, 2], [0, 0])
+        assert set(pickle.loads(pickle.dumps(buffer)).sample(9)["row_index"]) == {3}

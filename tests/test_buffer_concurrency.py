@@ -169,3 +169,49 @@ def test_the_manuals_actor_processes_fill_a_buffer(tmp_path):
     (tmp_path / "actors.py").write_text(next(code for code in blocks if "Queue" in code))
     subprocess.run([sys.executable, "actors.py"], cwd=tmp_path, check=True)
     assert len(ReplayBuffer(tmp_path / "shared")) == 500
+
+
+@posix_only("forks")
+def test_a_fork_gives_way_to_a_thread_that_needs_two_buffers():
+    code = """
+        import os, threading, time, warnings
+        from replaytool import ReplayBuffer
+        from replaytool.buffer.memory import ring_of
+
+        warnings.simplefilter("ignore", DeprecationWarning)
+        old, new, has_new = ReplayBuffer(), ReplayBuffer(), threading.Event()
+
+        def collect_while_adding():
+            with ring_of(new).mutex:
+                has_new.set()
+                time.sleep(0.1)
+                old.close()
+
+        threading.Thread(target=collect_while_adding).start()
+        has_new.wait()
+        if os.fork() == 0:
+            os._exit(0)
+        print(os.wait()[1])
+    """
+    assert python(code).strip() == "0"
+
+
+@posix_only("forks")
+def test_a_child_removes_the_temporary_folder_that_it_never_used():
+    code = """
+        import multiprocessing
+        from replaytool import ReplayBuffer
+
+        context = multiprocessing.get_context("fork")
+        paths, kept = context.SimpleQueue(), []
+
+        def work():
+            kept.append(ReplayBuffer())
+            paths.put(kept[0].path)
+
+        child = context.Process(target=work)
+        child.start()
+        child.join()
+        print(paths.get().exists())
+    """
+    assert python(code).strip() == "False"

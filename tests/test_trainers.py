@@ -320,3 +320,16 @@ def test_mushrooms_memories_need_no_path(stock):
     plain.add(samples(5))
     prioritised.add(samples(5), np.ones(5))
     assert plain.copy().size == prioritised.copy().size == 5
+
+
+def test_a_mushroom_memory_that_ignores_old_steps_still_does_after_a_save(stock, tmp_path):
+    from replaytool.compat.mushroom import ReplayMemory
+
+    old = ReplayMemory(1, 9, tmp_path / "buffer")
+    old.add(samples(5))
+    old.buffer.close()
+    new = ReplayMemory(1, 9, tmp_path / "buffer", resume=False)
+    for size in (0, 2):
+        new.add(samples(size))
+        new.save(tmp_path / "memory.msh")
+        assert ReplayMemory.load(tmp_path / "memory.msh").size == size

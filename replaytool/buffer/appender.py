@@ -34,6 +34,10 @@ class Checked(NamedTuple):
     taken: list[Array]
     next_observation: list[Array]
 
+    @property
+    def groups(self) -> Sequence[list[Array]]:
+        return self.observation, self.taken, self.next_observation
+
     @classmethod
     def of(cls, steps: Steps, layout: Layout) -> "Checked":
         """Check steps against a layout, and raise ArgumentError if they do not fit it."""
@@ -106,10 +110,10 @@ class Appender:
         if steps.is_batch:
             envs, terminated, truncated = envs.tolist(), terminated.tolist(), truncated.tolist()
         links = Links({}, [], [])
-        groups: Sequence[list[Array]] = checked[1:]
+        groups: Sequence[list[Array]] = checked.groups
         for number, flags in enumerate(zip(envs, terminated, truncated, strict=True)):
             if steps.is_batch:
-                groups = [[each[number, ...] for each in group] for group in checked[1:]]
+                groups = [[each[number, ...] for each in group] for group in checked.groups]
             self._write_step(groups, flags, first, segments, links)
         return links
 
@@ -140,8 +144,7 @@ class Appender:
             before = self._remembered.pop(previous, None) or self._recall(previous, segments)
         if before is None or not all(map(Written.equals, before.arrays, observation)):
             previous = -1
-        # Older segments are deleted before this step is dropped, so it must not refer to them.
-        if before is None or previous < 0 or not _is_within(before, segments[-2:][0]):
+        if before is None or previous < 0 or not _is_within(before, _oldest_usable(segments)):
             before = self._write_observation(observation, before, segments)
         after = self._write_observation(next_observation, before, segments)
         values: list[Any] = taken
@@ -169,7 +172,7 @@ class Appender:
         self, arrays: list[Array], earlier: _Observation | None, segments: Sequence[Segment]
     ) -> _Observation:
         """Write a state record, and those of its frames that the `earlier` observation lacks."""
-        oldest = segments[-2:][0].offset
+        oldest = _oldest_usable(segments).offset
         written = []
         record: list[Any] = []
         for number, member in enumerate(self._layout.observed.members):
@@ -221,7 +224,7 @@ class Appender:
         observations = _records(checked.observation, layout.state)
         previous[previous < np.maximum(first, rows - self._capacity)] = -1
         previous[_unequal_records(observations, states.take(shared))] = -1
-        fresh = np.flatnonzero((previous < 0) | (shared < segments[-2:][0].state))
+        fresh = np.flatnonzero((previous < 0) | (shared < _oldest_usable(segments).state))
         shared[fresh] = np.arange(states.stop, states.stop + len(fresh), dtype=np.int64)
         states.extend(observations.take(fresh), segments[0].state)
 
@@ -229,6 +232,11 @@ class Appender:
         steps.extend(_records(columns, layout.step), min(first, segments[-1].row))
         is_linked = previous >= 0
         return Links(last_rows, previous[is_linked], rows[is_linked])
+
+
+def _oldest_usable(segments: Sequence[Segment]) -> Segment:
+    """Return the oldest segment that a new step may refer to. Older ones are deleted before it."""
+    return segments[max(0, len(segments) - 2)]
 
 
 def _is_within(observation: _Observation, oldest: Segment) -> bool:

@@ -29,7 +29,6 @@ from replaytool.errors import (
     ExistsError,
     ReplayError,
     ReplayWarning,
-    close_or_warn,
 )
 from replaytool.fields import Array, Sample
 from replaytool.store import disk
@@ -44,7 +43,6 @@ _PENDING_BYTES = 256 << 10  # frames are written once there are this many bytes 
 
 # The ring that is writing to each folder, by process and folder.
 _writers: WeakValueDictionary[tuple[int, Path], "Ring"] = WeakValueDictionary()
-_processes_with_exit_hook: set[int] = set()
 
 
 def checkpoint_writer(path: Path) -> None:
@@ -53,11 +51,6 @@ def checkpoint_writer(path: Path) -> None:
         with writer.mutex:
             if not writer.drop_lost_lock():
                 writer.checkpoint()
-
-
-def _close_writers() -> None:
-    for ring in list(_writers.values()):
-        close_or_warn(ring.close, ring.path)
 
 
 class Ring:
@@ -70,9 +63,10 @@ class Ring:
         mutex: The lock that a thread holds while it reads the records or changes the priorities.
             The methods that write take it themselves.
         metadata: JSON values that are saved with the steps, and become each episode's metadata.
+        ignores_old_steps: Whether the folder's steps are still to be deleted, at the first write.
         stop: The number that the next row will get.
         origin: The value of `stop` when the buffer was last cleared, or 0.
-        saved: The manifest of the last checkpoint, or None if there has been none.
+        saved: The manifest of the last checkpoint that this ring made or loaded, if any.
         layout: The fields and record dtypes, or None until a step has been added.
         steps: The step records, by row. Like `states`, it exists only once there is a layout.
         states: The state records, each of which describes one observation.
@@ -96,7 +90,8 @@ class Ring:
         self.metadata: dict[str, Any] = {}
         self._explicit_capacity = capacity
         self._stack = stack
-        self._resume = resume  # this becomes True once the first write has dealt with old steps
+        self.ignores_old_steps = resume is False
+        self._warns_of_old_steps = resume is None
         self._lock: Lock | None = None
         self._has_lost_folder = False
         self._creator = self._pid = os.getpid()
@@ -106,6 +101,8 @@ class Ring:
             self._restore(None)
         else:
             self._load()
+        if is_temporary:
+            processes.close_when_child_exits(self)
 
     @property
     def first(self) -> int:
@@ -113,15 +110,23 @@ class Ring:
         return max(self._lowest_row, self.stop - self.capacity)
 
     def _load(self) -> None:
-        """Load the last checkpoint, starting again if another process commits one meanwhile."""
+        """Load the last checkpoint, starting again if another process commits one meanwhile.
+
+        After an error, the ring is as it was before.
+        """
+        before = dict(vars(self))  # loading replaces these objects, and changes none of them
         while True:
             saved = segments.read_manifest(self.path)
             try:
                 self._restore(saved)
                 return
-            except DamagedStoreError:
+            except BaseException as error:
+                vars(self).update(before)
                 # If the manifest has changed, a writer deleted an old file, which is not damage.
-                if segments.read_manifest(self.path) == saved:
+                if (
+                    not isinstance(error, DamagedStoreError)
+                    or segments.read_manifest(self.path) == saved
+                ):
                     raise
 
     def _restore(self, saved: dict[str, Any] | None) -> None:
@@ -192,7 +197,7 @@ class Ring:
     def refresh(self) -> None:
         """Load the folder's last checkpoint, unless this ring writes there. Keep its priorities."""
         with self.mutex:
-            if self._is_writer or self._resume is False:
+            if self._is_writer or self.ignores_old_steps:
                 return
             self._lock = None  # any lock was inherited in a fork, and is the parent's
             if segments.read_manifest(self.path) == self.saved:
@@ -247,10 +252,10 @@ class Ring:
             self.path.mkdir(0o700, exist_ok=True)
         lock = Lock(self.path, self.path)
         try:
-            if self._resume is False:
+            if self.ignores_old_steps:
                 disk.remove(self.path / segments.MANIFEST)
                 disk.sync_folders(self.path)
-                self._resume = True
+                self.ignores_old_steps = False
             if segments.read_manifest(self.path) != self.saved:
                 self._load()
             self._remove_unused_files()
@@ -260,24 +265,24 @@ class Ring:
         self._pid = os.getpid()
         self._lock = lock
         _writers[key] = self
-        if self._pid not in _processes_with_exit_hook:
-            _processes_with_exit_hook.add(self._pid)
-            processes.call_when_child_exits(_close_writers)
+        processes.close_when_child_exits(self)
 
     def add(self, steps: Steps) -> None:
         """Add a step, or a batch of them. After any error, none has been added."""
         with self.mutex:
             if not self._is_writer:
-                if self._resume is False:  # steps that are refused must not empty the folder
+                if self.ignores_old_steps:  # steps that are refused must not empty the folder
                     Checked.of(steps, Layout.of(steps, self._stack))
                 self._become_writer()
-            if self._resume is None:
+            if self._warns_of_old_steps:
                 self._warn_of_old_steps()
             layout = self.layout or Layout.of(steps, self._stack)
             checked = Checked.of(steps, layout)
             if self.layout is None:
                 # A reader on Windows may keep the files of an earlier buffer from being deleted.
-                self.segments = [Segment.new(self.path, segments.unused_number(self.path), 0, 0, 0)]
+                self.segments = [
+                    Segment.new(self.path, segments.unused_number(self.path), self.stop, 0, 0)
+                ]
                 self._create_tables(layout, self.segments[0])
             elif self._is_segment_full or time.monotonic() >= self._checkpoint_due:
                 self.checkpoint()
@@ -289,7 +294,7 @@ class Ring:
             self._appender.link(links)
 
     def _warn_of_old_steps(self) -> None:
-        self._resume = True
+        self._warns_of_old_steps = False
         if self.first < self.stop:
             text = (
                 f"{self.path}: the buffer continues from {counted(self.stop - self.first, 'step')} "
@@ -408,7 +413,7 @@ class Ring:
         with self.mutex:
             if self.path.exists():
                 self._become_writer()
-                self._resume = True
+                self._warns_of_old_steps = False
             if self.first < self.stop:
                 self._lowest_row = self.origin = self.stop
                 if self.priorities is not None:
@@ -433,7 +438,9 @@ class Ring:
                     self._lock = None
                     _writers.pop((self._pid, self.path), None)
             if is_discarded:
+                stop = self.stop
                 self._restore(None)  # this closes the files, so that Windows can delete them
+                self._lowest_row = self.origin = self.stop = stop
                 shutil.rmtree(self.path, ignore_errors=True)
 
     def observations(self, states: Array) -> Sample:

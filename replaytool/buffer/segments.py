@@ -182,6 +182,8 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
     try:
         saved = read_metadata(path)
     except DamagedStoreError as error:  # its advice is for a store
+        if isinstance(error.__cause__, FileNotFoundError) or not os.path.lexists(path):
+            return None  # a new run has just emptied the folder
         raise damaged_buffer(path, "the file cannot be parsed as a buffer's manifest") from error
     version = saved.get("replaytool_buffer") if isinstance(saved, dict) else None
     if isinstance(version, int) and version > FORMAT_VERSION:

@@ -76,6 +76,7 @@ class _OnDisk:
     """
 
     buffer: ReplayBuffer
+    _ignores_old_steps = False  # whether it was saved with resume=False, before its first `add`
     _power = 0.0  # the exponent that the buffer applies to priorities, or 0 for none
 
     def _begin(
@@ -94,11 +95,13 @@ class _OnDisk:
         self._add_save_attr(
             buffer="pickle!", _initial_size="primitive", _max_size="primitive", _path="primitive"
         )
+        self._add_save_attr(_ignores_old_steps="primitive")
         self._post_load(resume)
 
     def _post_load(self: Any, resume: bool | None = True) -> None:
         """Open the folder, unless a save has supplied the buffer. MushroomRL calls this on load."""
         if self.buffer is None:
+            resume = False if self._ignores_old_steps else resume
             self.buffer = ReplayBuffer(
                 self._path, self._max_size, stack=None, alpha=self._power, resume=resume
             )
@@ -114,6 +117,7 @@ class _OnDisk:
             **keywords: Its keyword arguments.
         """
         self.buffer.checkpoint()
+        self._ignores_old_steps = ring_of(self.buffer).ignores_old_steps
         Serializable.save_zip(self, *arguments, **keywords)
 
     @property
