@@ -146,7 +146,7 @@ def select_fields(wanted: Names, available: Collection[str]) -> list[str]:
 
 def flatten(tree: Any, prefix: str = "") -> dict[str, Any]:
     """Return the leaves of nested mappings, keyed by their `/`-separated paths."""
-    if not isinstance(tree, Mapping):
+    if type(tree) is np.ndarray or not isinstance(tree, Mapping):  # the first test is quicker
         return {prefix: tree}
     flat: dict[str, Any] = {}
     for key, branch in tree.items():

@@ -21,6 +21,9 @@ from replaytool.lazy import late_import
 
 Location = tuple[int, int]  # a frame's offset and size on disk
 
+# Any bytes that are followed by their own CRC-32C have this CRC-32C.
+_CHECKSUM_OF_INTACT_FRAME = 0x48674BC7
+
 
 class Written(NamedTuple):
     """An array that has been stored, with what is needed to recognise it in the next step.
@@ -50,7 +53,7 @@ def write_array(
     """
     order: tuple[int, ...] = ()
     if not array.flags.c_contiguous:
-        order = tuple(sorted(range(array.ndim), key=array.strides.__getitem__, reverse=True))
+        order = _axis_order(array.strides)
     data = (array.transpose(order) if order else array).tobytes()
     if not count:
         return Written(order, data, [])
@@ -74,25 +77,31 @@ def write_array(
     return written
 
 
+@lru_cache(maxsize=8)
+def _axis_order(strides: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(sorted(range(len(strides)), key=strides.__getitem__, reverse=True))
+
+
 def _is_shifted(stack: Array, data: bytes, earlier: Written) -> bool:
     """Return whether a stack starts with all but the first frame of the one before it.
 
     It compares the two in their order in memory, where the stack's axis need not be the first.
     """
-    inner = stack.itemsize * math.prod(stack.shape[axis] for axis in _axes_inside(stack, earlier))
+    inner = stack.itemsize * _values_inside(stack.shape, earlier.order)
     if inner * len(stack) == len(data):
         return data.startswith(memoryview(earlier.data)[inner:])
     differs = (
         np.frombuffer(data, np.uint8)[:-inner] != np.frombuffer(earlier.data, np.uint8)[inner:]
     )
     differs &= _all_but_newest(len(data), len(stack), inner)
-    return not differs.any()
+    return not np.count_nonzero(differs)
 
 
-def _axes_inside(stack: Array, written: Written) -> Sequence[int]:
-    """Return the axes that come after the stack's own axis in memory."""
-    order = written.order
-    return order[order.index(0) + 1 :] if order else range(1, stack.ndim)
+@lru_cache(maxsize=8)
+def _values_inside(shape: tuple[int, ...], order: tuple[int, ...]) -> int:
+    """Return how many values apart in memory one value of two consecutive frames is."""
+    axes = order[order.index(0) + 1 :] if order else range(1, len(shape))
+    return math.prod(shape[axis] for axis in axes)
 
 
 @lru_cache(maxsize=8)
@@ -130,19 +139,20 @@ def read_member(records: Array, member: Member, segments: Sequence[Segment]) -> 
     values = np.empty((*records.shape, *member.shape), member.dtype)
     frame_bytes = math.prod(member.shape) * member.dtype.itemsize // member.frames
     positions = defaultdict(list)
-    for number, location in enumerate(locations.tolist()):
-        positions[location].append(number * frame_bytes)
+    offsets = locations["offset"].tolist()
+    for offset, place in zip(offsets, range(0, values.nbytes, frame_bytes), strict=True):
+        positions[offset].append(place)
+    sizes = dict(zip(offsets, locations["size"].tolist(), strict=True))
     target = values.reshape(-1).view(np.uint8).data
     decompress = _lz4().decompress
     starts = [segment.offset for segment in segments]
     logs = [segment.logs["frames"] for segment in segments]
-    for (offset, size), places in positions.items():
+    for offset, places in positions.items():
         number = bisect_right(starts, offset) - 1
-        data = logs[number].read(offset - starts[number], size)
-        packed = data[:-4]
-        if crc32c(packed) != int.from_bytes(data[-4:], "little"):
+        data = logs[number].read(offset - starts[number], sizes[offset])
+        if crc32c(data) != _CHECKSUM_OF_INTACT_FRAME:
             raise damaged_buffer(logs[number].path, "a frame does not match its checksum")
-        pixels = decompress(packed)
+        pixels = decompress(data[:-4])
         for place in places:
             target[place : place + frame_bytes] = pixels
     return values

@@ -1,5 +1,6 @@
 """Keeping replay buffers consistent when a process forks, and saving them when a child exits."""
 
+import os
 import sys
 import threading
 import time

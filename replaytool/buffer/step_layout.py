@@ -41,7 +41,8 @@ class Steps(NamedTuple):
 
     def other_fields(self) -> dict[str, Any]:
         """Return the values that are not observations, by field name."""
-        return flatten({"action": self.action, "reward": self.reward, "info": self.extras or {}})
+        fields = flatten(self.action, "action") | flatten(self.reward, "reward")
+        return fields | flatten(self.extras, "info") if self.extras else fields
 
 
 class Member(NamedTuple):

@@ -165,9 +165,10 @@ class ReplayBuffer(buffers.ReplayBuffer):
         action_dtype = self._maybe_cast_dtype(self.action_space.dtype)
         actions = np.asarray(action, action_dtype).reshape(count, self.action_dim)
         rewards = np.asarray(reward, np.float32).reshape(count)
-        truncated = np.zeros(count, bool)
         if self.handle_timeout_termination:
             truncated = np.array([info.get("TimeLimit.truncated", False) for info in infos], bool)
+        else:
+            truncated = np.zeros(count, bool)
         terminated = np.asarray(done, bool).reshape(count) & ~truncated
         values = self._in_space(obs), actions, rewards, self._in_space(next_obs)
         envs = np.arange(count, dtype=np.int64)
