@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from replaytool.arguments import as_array, fraction, integer
+from replaytool.arguments import fraction, integer
 from replaytool.buffer import memory, pickling, processes
 from replaytool.buffer.ring import Ring
 from replaytool.buffer.transitions import transitions
+from replaytool.compat.rllib_values import STRUCTURES, rebuilt, sliced, stored_values
 from replaytool.errors import ArgumentError, ArgumentTypeError, MissingExtraError
-from replaytool.fields import Array, Sample
-from replaytool.wording import counted, short_repr
+from replaytool.fields import Array
+from replaytool.wording import counted
 
 try:
     from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
@@ -34,11 +35,6 @@ except ImportError as error:
 
 _DEFAULT_BETA = 0.4  # as in DQN's default configuration
 _LEAST_PRIORITY = 1e-12  # as in RLlib's prioritised buffer
-_MAX_STACK = 16  # the longest first axis that the underlying buffer takes for a frame stack
-_STRUCTURES = "rllib_structures"  # the key in the folder's metadata
-
-# How an observation or action is nested, as JSON values, so that it is saved with the steps.
-_Structure = dict[str, Any]
 
 
 class _OpenEpisode(NamedTuple):
@@ -152,15 +148,15 @@ class ReplayBuffer(PrioritizedEpisodeReplayBuffer):  # type: ignore[misc]
     def _add_chunk(self, chunk: Any, priority: float) -> None:
         ring = memory.ring_of(self.buffer)
         count = len(chunk)
-        observations, actions = _stored_values(ring, chunk)
+        observations, actions = stored_values(ring, chunk)
         is_last = np.arange(count, dtype=np.int64) == count - 1
         env = self._env_for(chunk.id_)
         self.get_num_episodes()  # the count must be current before it is adjusted
         self.buffer.add_batch(
-            _sliced(observations, slice(None, -1)),
+            sliced(observations, slice(None, -1)),
             actions,
             np.asarray(chunk.get_rewards(), np.float64),
-            _sliced(observations, slice(1, None)),
+            sliced(observations, slice(1, None)),
             is_last & bool(chunk.is_terminated),
             is_last & bool(chunk.is_truncated),
             np.full(count, env, np.int64),
@@ -314,12 +310,12 @@ class ReplayBuffer(PrioritizedEpisodeReplayBuffer):  # type: ignore[misc]
     def _episodes(self, rows: Array, weights: Array, n_steps: Array, gamma: float) -> list[Any]:
         """Return a one-step episode for each row, which spans at most its own number of steps."""
         ring = memory.ring_of(self.buffer)
-        if _STRUCTURES not in ring.metadata:
+        if STRUCTURES not in ring.metadata:
             raise ArgumentError(
                 f"{ring.path}: none of the steps came from RLlib, so their spaces are not known",
                 remedy="Add an episode before you sample",
             )
-        observed, acted = (ring.metadata[_STRUCTURES][key] for key in ("observation", "action"))
+        observed, acted = (ring.metadata[STRUCTURES][key] for key in ("observation", "action"))
         episodes: list[Any] = [None] * len(rows)
         for n_step in np.unique(n_steps).tolist():
             positions = np.flatnonzero(n_steps == n_step)
@@ -327,10 +323,10 @@ class ReplayBuffer(PrioritizedEpisodeReplayBuffer):  # type: ignore[misc]
             for index, position in enumerate(positions):
                 episodes[position] = SingleAgentEpisode(
                     observations=[
-                        _rebuilt(batch, "observation", observed, index),
-                        _rebuilt(batch, "next_observation", observed, index),
+                        rebuilt(batch, "observation", observed, index),
+                        rebuilt(batch, "next_observation", observed, index),
                     ],
-                    actions=[_rebuilt(batch, "action", acted, index)],
+                    actions=[rebuilt(batch, "action", acted, index)],
                     rewards=[batch["reward"][index]],
                     terminated=bool(batch["terminated"][index]),
                     truncated=bool(batch["truncated"][index]),
@@ -513,82 +509,3 @@ def _count_unlinked(ring: Ring, link: str, start: int, stop: int) -> int:
     if start == stop:
         return 0
     return int((ring.steps.column(link, np.arange(start, stop, dtype=np.int64)) < 0).sum())
-
-
-def _stored_values(ring: Ring, chunk: Any) -> tuple[Any, Any]:
-    """Return a chunk's observations and actions as they are stored, and record their structure."""
-    structures = {
-        "observation": _structure_of(chunk.get_observations(0), may_be_stack=True),
-        "action": _structure_of(chunk.get_actions(0), may_be_stack=False),
-    }
-    if ring.layout is not None and ring.metadata.get(_STRUCTURES, structures) != structures:
-        raise ArgumentError(
-            f"{ring.path}: the episode's observations or actions differ in structure from those "
-            "of the buffer's earlier steps",
-            remedy="Use the same spaces throughout, or start a new buffer at another path",
-        )
-    if ring.layout is None or _STRUCTURES not in ring.metadata:
-        ring.metadata[_STRUCTURES] = structures
-    is_list = not chunk.is_numpy
-    return (
-        _arrays(chunk.get_observations(), structures["observation"], is_list),
-        _arrays(chunk.get_actions(), structures["action"], is_list),
-    )
-
-
-def _structure_of(value: Any, may_be_stack: bool) -> _Structure:
-    """Describe one observation or action. Each member is listed as its key, name and structure."""
-    if not isinstance(value, Mapping | tuple):
-        is_stack = may_be_stack and _is_channels_last_stack(np.shape(value))
-        return {"kind": "channels_last" if is_stack else "array"}
-    keys = sorted(value, key=str) if isinstance(value, Mapping) else list(range(len(value)))
-    if unusable := [key for key in keys if not isinstance(key, str | int)]:
-        raise ArgumentError(
-            f"A Dict space has the key {short_repr(unusable[0])}, which cannot be saved",
-            remedy="Use strings or integers as its keys",
-        )
-    names = list(map(str, keys))
-    if len(set(names)) < len(names) or any(not name or "/" in name for name in names):
-        names = [f"key_{number}" for number in range(len(keys))]
-    members = [
-        [key, name, _structure_of(value[key], may_be_stack)]
-        for key, name in zip(keys, names, strict=True)
-    ]
-    return {"kind": "dict" if isinstance(value, Mapping) else "tuple", "members": members}
-
-
-def _is_channels_last_stack(shape: tuple[int, ...]) -> bool:
-    """Return whether the last axis seems to count frames. One or three channels are one image."""
-    return len(shape) == 3 and shape[2] <= _MAX_STACK < shape[0] and shape[2] not in (1, 3)
-
-
-def _arrays(values: Any, structure: _Structure, is_list: bool) -> Any:
-    """Return an array, or a nested dict of them, from a list of values or from nested arrays."""
-    if "members" in structure:
-        return {
-            name: _arrays([each[key] for each in values] if is_list else values[key], part, is_list)
-            for key, name, part in structure["members"]
-        }
-    array = as_array("episodes", values)
-    # The underlying buffer finds repeated frames only along an observation's first axis.
-    return np.moveaxis(array, -1, 1) if structure["kind"] == "channels_last" else array
-
-
-def _sliced(arrays: Any, steps: slice) -> Any:
-    """Return some steps of an array, or of a nested dict of them."""
-    if isinstance(arrays, dict):
-        return {name: _sliced(member, steps) for name, member in arrays.items()}
-    return arrays[steps]
-
-
-def _rebuilt(batch: Sample, field: str, structure: _Structure, index: int) -> Any:
-    """Return one observation or action of a batch, in the form in which it was added."""
-    if structure["kind"] == "array":
-        return batch[field][index]
-    if structure["kind"] == "channels_last":
-        return batch[field][index].transpose(1, 2, 0)
-    members = {
-        key: _rebuilt(batch, f"{field}/{name}", part, index)
-        for key, name, part in structure["members"]
-    }
-    return members if structure["kind"] == "dict" else tuple(members.values())
