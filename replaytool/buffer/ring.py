@@ -327,16 +327,20 @@ class Ring:
             if self.layout is None:
                 return
             self._append_records(self.layout)
-            kept = list(self.segments)
-            if self._is_segment_full:
-                kept.append(kept[-1].following(self.stop, self.states.stop))
-            # The oldest segment is needed until the rows of the next one have been dropped too.
-            while len(kept) > 2 and kept[2].row <= self.first:
-                del kept[0]
-            self._commit(kept)
+            self._commit(self._next_segments())
             self._compact_priorities()
             self._appender.forget_before(self.first)
             self._checkpoint_due = time.monotonic() + CHECKPOINT_SECONDS
+
+    def _next_segments(self) -> list[Segment]:
+        """Return the segments that are still needed, with a new one if the newest is full."""
+        kept = list(self.segments)
+        if self._is_segment_full:
+            kept.append(kept[-1].following(self.stop, self.states.stop))
+        # The oldest segment is needed until the rows of the next one have been dropped too.
+        while len(kept) > 2 and kept[2].row <= self.first:
+            del kept[0]
+        return kept
 
     def _append_records(self, layout: Layout) -> None:
         """Write all that the newest segment's files lack."""
@@ -400,6 +404,7 @@ class Ring:
         extra = emptied[-1].following(self.stop, self.states.stop)
         extra.logs["priorities"].append(values)
         self._commit([*emptied, extra])
+        del extra  # Windows cannot delete its file while it is open
         newest = emptied[-1].without_priorities()
         newest.logs["priorities"].append(values)
         self._commit([*emptied[:-1], newest])

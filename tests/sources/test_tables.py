@@ -236,3 +236,11 @@ def test_tables_that_are_skipped_beside_a_replay_are_named(table, converted):
     assert codes(store)["files-without-steps"] == 1
     assert "progress.csv" in message(store, "files-without-steps")
     assert "ragged.csv" in message(store, "unreadable-text-file")
+
+
+@pytest.mark.parametrize("spelling", ["\u2212{}", "{}-"])
+def test_numbers_with_an_unusual_minus_do_not_become_text(tmp_path, out, spelling):
+    rows = [f"{spelling.format(number / 4)},1" for number in range(1, 9)]
+    (tmp_path / "a.csv").write_text("\n".join(["obs,action", *rows]), "utf-8")
+    with pytest.raises(ReplayError, match="'obs' holds text among its numbers.*row 1"):
+        convert(tmp_path / "a.csv", out)

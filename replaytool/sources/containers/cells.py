@@ -27,6 +27,8 @@ _NUMBER = re.compile(r"[-+]?((\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?|nan|inf(inity)?)", 
 _COMMA_NUMBER = re.compile(r"[-+]?[\d.]*\d,\d+(e[-+]?\d+)?", re.I | re.A)
 # A number with thousands separators, such as 1,250.5.
 _GROUPED_NUMBER = re.compile(r"[-+]?[1-9]\d{,2}([, '\xa0\u202f]\d{3})+([.,]\d+)?")
+# A negative number with a typographic minus or dash, or with its minus last, as ledgers write it.
+_ODD_MINUS_NUMBER = re.compile(r"[\u2212\u2013]\d[\d.,]*|\d[\d.,]*-")
 _INTEGER = re.compile(r"[-+]?\d+", re.A)
 _NUMBER_CHARACTERS = re.compile(r"[\d\n.+\-einafty]*", re.I | re.A)
 # What printing wraps around numbers, as in `tensor([1.], device='cpu')` and `np.float32(1.0)`.
@@ -151,7 +153,10 @@ class ColumnParser:
             )
         if invalid.keys() <= {"comma", "grouped"}:
             return f"numbers with thousands separators, such as {example}"
-        if 2 * (counts["integer"] + counts["float"] + counts["comma"]) >= total:
+        if (
+            2 * (counts["integer"] + counts["float"] + counts["comma"] + counts["odd minus"])
+            >= total
+        ):
             row, cell = min(invalid[kind] for kind in invalid.keys() - {"comma"})
             return f"text among its numbers, such as {quoted(cell)} in row {row}"
         return None
@@ -161,6 +166,8 @@ def _kind_of(cell: str) -> str:
     """Return what a cell of text looks like."""
     if _NUMBER.fullmatch(cell):
         return "integer" if _INTEGER.fullmatch(cell) else "float"
+    if _ODD_MINUS_NUMBER.fullmatch(cell):
+        return "odd minus"
     if _COMMA_NUMBER.fullmatch(cell):
         return "comma"
     if _GROUPED_NUMBER.fullmatch(cell):
