@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from replaytool.arguments import Names, as_names
-from replaytool.buffer.ring import Ring
+from replaytool.buffer.ring import SEGMENTS, Ring
 from replaytool.buffer.step_layout import Steps
 from replaytool.errors import ArgumentError, ArgumentTypeError
 from replaytool.fields import BLOCK_BYTES, Sample, is_under, select_fields
@@ -31,7 +31,7 @@ def add_episodes(ring: Ring, store: Store, extras: Names | None) -> int:
         np.dtype(store.fields[name].dtype).itemsize * math.prod(store.fields[name].shape)
         for name in names
     )
-    block_rows = max(1, min(BLOCK_BYTES // step_bytes, ring.capacity // 16))
+    block_rows = max(1, min(BLOCK_BYTES // step_bytes, ring.capacity // SEGMENTS))
     episode = None
     for start in range(0, len(transitions), block_rows):
         stop = min(start + block_rows, len(transitions))

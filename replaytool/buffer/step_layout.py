@@ -16,7 +16,7 @@ from replaytool.schema import TEXT, Kind, Schema, difference, schema_of
 from replaytool.wording import counted, short_repr
 
 LARGE_BYTES = 512  # an observation, or a step's extras, of at least this size stay on disk
-_MAX_GUESSED_STACK = 16
+MAX_GUESSED_STACK = 16  # the longest first axis that is taken for a frame stack
 _PACKED = "packed"
 FRAME_LOCATION = np.dtype([("offset", "<i8"), ("size", "<u4")])
 PRIORITY = np.dtype([("row", "<i8"), ("priority", "<f8")])
@@ -181,7 +181,7 @@ class Layout:
 
         def frame_count(name: str) -> int:
             shape = schema[name].shape
-            is_guessed = stack is None and len(shape) == 3 and shape[0] <= _MAX_GUESSED_STACK
+            is_guessed = stack is None and len(shape) == 3 and shape[0] <= MAX_GUESSED_STACK
             return shape[0] if is_observation(name) and (is_guessed or shape[0] == stack) else 1
 
         frames: dict[str, int] = {}

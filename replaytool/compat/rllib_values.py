@@ -10,11 +10,11 @@ import numpy as np
 
 from replaytool.arguments import as_array
 from replaytool.buffer.ring import Ring
+from replaytool.buffer.step_layout import MAX_GUESSED_STACK
 from replaytool.errors import ArgumentError
 from replaytool.fields import Sample
 from replaytool.wording import short_repr
 
-_MAX_STACK = 16  # the longest first axis that the underlying buffer takes for a frame stack
 STRUCTURES = "rllib_structures"  # the key in the folder's metadata
 
 # How an observation or action is nested, as JSON values, so that it is saved with the steps.
@@ -65,7 +65,7 @@ def _structure_of(value: Any, may_be_stack: bool) -> _Structure:
 
 def _is_channels_last_stack(shape: tuple[int, ...]) -> bool:
     """Return whether the last axis seems to count frames. One or three channels are one image."""
-    return len(shape) == 3 and shape[2] <= _MAX_STACK < shape[0] and shape[2] not in (1, 3)
+    return len(shape) == 3 and shape[2] <= MAX_GUESSED_STACK < shape[0] and shape[2] not in (1, 3)
 
 
 def _arrays(values: Any, structure: _Structure, is_list: bool) -> Any:

@@ -283,6 +283,11 @@ class Note(NamedTuple):
         """
         return cls(plural, amount, warning, code, singular, detail)
 
+    @classmethod
+    def file_has(cls, problem: str, *, code: str) -> "Note":
+        """Return a warning about one file, which adds up to "3 files have" and then `problem`."""
+        return cls.counted(code, 1, f"file has {problem}", f"files have {problem}", warning=True)
+
     def sentence(self) -> str:
         """Return the note as it is shown to the user."""
         if self.amount is None:

@@ -88,9 +88,7 @@ def doubt_from_dynamics(reading: Reading, boundaries: Boundaries) -> Note | None
         "before. Nothing was moved. If each observation was recorded after its row's action, pass "
         "--observation-after-action"
     )
-    return Note.counted(
-        "possible-late-observations", 1, f"file has {rest}", f"files have {rest}", warning=True
-    )
+    return Note.file_has(rest, code="possible-late-observations")
 
 
 def _typical_errors(inputs: Array, targets: Array) -> Array:

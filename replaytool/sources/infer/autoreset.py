@@ -191,9 +191,7 @@ def unshared_mode_warning(mode: str) -> Note:
         "no sign of the automatic resets that other files with the same arrays show, so nothing "
         f'was dropped there. If they were recorded alike, use a recipe with "autoreset": "{mode}"'
     )
-    return Note.counted(
-        "possible-autoreset", 1, f"file has {rest}", f"files have {rest}", warning=True
-    )
+    return Note.file_has(rest, code="possible-autoreset")
 
 
 def _proven(mode: str, evidence: str) -> Hypothesis:
@@ -201,7 +199,7 @@ def _proven(mode: str, evidence: str) -> Hypothesis:
 
 
 def _doubt(code: str, rest: str) -> Hypothesis:
-    note = Note.counted(code, 1, f"file has {rest}", f"files have {rest}", warning=True)
+    note = Note.file_has(rest, code=code)
     return Hypothesis("autoreset", "none", Basis.DOUBT, "the data does not prove a mode", note)
 
 

@@ -195,6 +195,4 @@ def _missing_source_note(
         f"no {quoted(source)} for {option}, so {quoted(target)} was found by its usual name. "
         "If you did not expect that, check the spelling"
     )
-    return Note.counted(
-        "map-source-missing", 1, f"file has {rest}", f"files have {rest}", warning=True
-    )
+    return Note.file_has(rest, code="map-source-missing")

@@ -78,7 +78,11 @@ def resolve(findings: Sequence[Findings], base: Recipe) -> Resolution:
         elif slot != "fields":
             slots[slot] = None if is_open else best.value
         evidence[slot] += [each.evidence for each in (best, *rivals[:1]) if each.evidence]
-    rules = {slot[5:]: slots.pop(slot) for slot in list(slots) if slot.startswith("rows.")}
+    rules = {
+        slot.removeprefix("rows."): slots.pop(slot)
+        for slot in list(slots)
+        if slot.startswith("rows.")
+    }
     rows = base.rows._replace(**rules)
     rows = rows._replace(
         full=rows.full if rows.position else "", sort_by=rows.sort_by if rows.group_by else ""

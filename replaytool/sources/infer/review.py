@@ -185,9 +185,7 @@ def small_breaks(table: Table) -> Iterator[Note]:
             "episode was ended at each. If that is noise and not a reset, pass "
             "--option breaks=ignore"
         )
-        yield Note.counted(
-            "small-breaks", 1, f"file has {rest}", f"files have {rest}", warning=True
-        )
+        yield Note.file_has(rest, code="small-breaks")
 
 
 def missing_fields(reading: Reading) -> Iterator[Note]:
@@ -200,7 +198,7 @@ def missing_fields(reading: Reading) -> Iterator[Note]:
 
 def _missing_field_warning(field: str, code: str) -> Note:
     rest = f"no recognised {field}s. If an array holds them, pass --map {field}=NAME"
-    return Note.counted(code, 1, f"file has {rest}", f"files have {rest}", warning=True)
+    return Note.file_has(rest, code=code)
 
 
 def unused_next_observations(reading: Reading) -> Iterator[Note]:

@@ -265,6 +265,4 @@ def _several_rewards_note() -> Note:
         "several rewards in each row, and each row was read as one step. If that is right, pass "
         '--time-axis 0 to confirm it. Otherwise choose one reward, as in --map "reward=NAME[0]"'
     )
-    return Note.counted(
-        "several-rewards-per-step", 1, f"file has {rest}", f"files have {rest}", warning=True
-    )
+    return Note.file_has(rest, code="several-rewards-per-step")

@@ -137,7 +137,7 @@ def _reversed_note() -> Note:
         "the newest step first, so the rows were reversed. If the step counter is a countdown, "
         "pass --map info/NAME=NAME with its name"
     )
-    return Note.counted("reversed-rows", 1, f"file has {rest}", f"files have {rest}", warning=True)
+    return Note.file_has(rest, code="reversed-rows")
 
 
 def _reordered_note(key: str) -> Note:
@@ -145,7 +145,7 @@ def _reordered_note(key: str) -> Note:
         f"interleaved rows, which were put in order by {quoted(key)}. If that is not the id of an "
         f"episode or an environment, pass {map_option(f'info/{key}', key)}"
     )
-    return Note.counted("reordered-rows", 1, f"file has {rest}", f"files have {rest}", warning=True)
+    return Note.file_has(rest, code="reordered-rows")
 
 
 def _index_values(key: str, rows: Rows, meaning: Meaning) -> Array | None:
