@@ -44,7 +44,7 @@ def write_lerobot(folder: Path, episodes: int, laps: int = 1) -> list[Path]:
         for name, values in (own | {"timestamp": rows / info["fps"]}).items():
             table = table.set_column(table.column_names.index(name), name, [values])
         pq.write_table(table, data)
-        _repeat(video, laps)
+        repeat_video(video, laps)
         videos.append(video)
     (folder / "meta").mkdir()
     shutil.copyfile(SAMPLE / "meta/tasks.jsonl", folder / "meta/tasks.jsonl")
@@ -54,7 +54,7 @@ def write_lerobot(folder: Path, episodes: int, laps: int = 1) -> list[Path]:
     return videos
 
 
-def _repeat(path: Path, laps: int) -> None:
+def repeat_video(path: Path, laps: int) -> None:
     """The video's own packets, several times over."""
     with av.open(str(path), "w") as output:
         for lap in range(laps):

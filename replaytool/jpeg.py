@@ -39,7 +39,7 @@ def is_channel_first(shape: tuple[int, ...]) -> bool:
 
 def encode(frame: Array, quality: int) -> bytes:
     """Return a frame as a JPEG file, at a quality from 1 to 100."""
-    picture = np.ascontiguousarray(_channels_last(frame))
+    picture = np.ascontiguousarray(channels_last(frame))
     if picture.shape[2] == 1:
         return bytes(_simplejpeg().encode_jpeg(picture, quality, "GRAY", "Gray"))
     subsampling = "444" if quality >= _FULL_COLOUR_FROM else "420"
@@ -51,7 +51,7 @@ def decode_into(frame: Array, file: bytes | memoryview, order: str = "RGB") -> N
 
     Raises ValueError for any damage, even the kind that image viewers hide by filling in grey.
     """
-    picture = _channels_last(frame)
+    picture = channels_last(frame)
     buffer = picture if picture.flags.c_contiguous else None
     decoded = _simplejpeg().decode_jpeg(
         file, order if picture.shape[2] == 3 else "GRAY", buffer=buffer
@@ -139,7 +139,7 @@ class Jpegs:
         return np.asarray(pixels, dtype)
 
 
-def _channels_last(frame: Array) -> Array:
+def channels_last(frame: Array) -> Array:
     """Return a view of a frame with the axes height, width and channels."""
     if frame.ndim == 2:
         return frame[..., None]

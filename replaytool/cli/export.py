@@ -7,6 +7,7 @@ from pathlib import Path
 
 import click
 
+from replaytool.cli.convert import _parse_pairs
 from replaytool.cli.output import print_notes, progress, say, warn
 from replaytool.wording import counted
 
@@ -19,7 +20,7 @@ from replaytool.wording import counted
     "name",
     required=True,
     metavar="NAME",
-    help="The format to write: rllib or mlagents.",
+    help="The format to write: lerobot, minari, rllib or mlagents.",
 )
 @click.option(
     "--include",
@@ -27,11 +28,36 @@ from replaytool.wording import counted
     metavar="GLOB",
     help="Export only the episodes whose id matches. Repeatable.",
 )
-@click.option("--overwrite", is_flag=True, help="Replace the output file if it exists.")
-def export(store: Path, output: Path, name: str, include: tuple[str, ...], overwrite: bool) -> None:
+@click.option(
+    "--option",
+    "options",
+    multiple=True,
+    metavar="NAME=VALUE",
+    callback=_parse_pairs,
+    help="Set an option of the format. For lerobot: version=2.1, data=link, frames=copy, crf, fps, "
+    "task, task_field, state, environment_state and action. For minari: id. Repeatable.",
+)
+@click.option(
+    "-j",
+    "--jobs",
+    type=click.IntRange(1),
+    metavar="N",
+    help="The number of threads that decode and encode. [default: all cores]",
+)
+@click.option("--overwrite", is_flag=True, help="Replace an earlier export at OUTPUT.")
+def export(
+    store: Path,
+    output: Path,
+    name: str,
+    include: tuple[str, ...],
+    options: dict[str, str],
+    jobs: int | None,
+    overwrite: bool,
+) -> None:
     """Write a store's episodes in a trainer's own format.
 
-    OUTPUT is the file to write, or a folder to put the file in.
+    For LeRobot and Minari, OUTPUT is the dataset's folder. For RLlib and ML-Agents, it is the file
+    to write, or a folder to put the file in.
     """
     from replaytool.exporters.run import export as export_store
 
@@ -42,6 +68,8 @@ def export(store: Path, output: Path, name: str, include: tuple[str, ...], overw
             name,
             include=include or None,
             overwrite=overwrite,
+            options=options,
+            jobs=jobs,
             on_progress=lambda fraction: update("Exporting", fraction, ""),
         )
     counts = f"{counted(result.num_episodes, 'episode')} and {counted(result.num_steps, 'step')}"

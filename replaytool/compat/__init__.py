@@ -4,6 +4,7 @@
 - `sb3` has a replay buffer for Stable-Baselines3 that keeps its steps on disk.
 - `rllib` has a replay buffer for RLlib's DQN that keeps its steps on disk.
 - `mushroom` has a recording callback and two on-disk replay memories for MushroomRL.
+- `lerobot` lets LeRobot's trainer read a store.
 - `minerl` replaces the `minerl.data` API, and reads from a store.
 
 Each module is imported on first use, so only the libraries that you use have to be installed.

@@ -1,6 +1,7 @@
-"""What the exporters share: the `Exporter` interface, and an episode prepared for export."""
+"""What the exporters share: their interfaces, and an episode prepared for export."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import IO, NamedTuple
 
 from replaytool.errors import ReplayError
@@ -13,7 +14,7 @@ from replaytool.sources.decoders.rows import rows_per_block
 
 
 class Exporter(NamedTuple):
-    """A format that `export` can write.
+    """A format that `export` writes as one file.
 
     Attributes:
         suffix: The extension of its files, with the dot.
@@ -23,6 +24,39 @@ class Exporter(NamedTuple):
 
     suffix: str
     write: Callable[[Store, IO[bytes]], Iterator[int | Note]]
+
+
+class FolderRequest(NamedTuple):
+    """What a `FolderExporter` is asked to write.
+
+    Attributes:
+        store: The episodes to write.
+        folder: The temporary folder to create and fill.
+        final_folder: The path that the folder gets once it is complete.
+        options: The format's options that the user gave, which are among those that it allows.
+        jobs: The most cores to use.
+    """
+
+    store: Store
+    folder: Path
+    final_folder: Path
+    options: Mapping[str, str]
+    jobs: int
+
+
+class FolderExporter(NamedTuple):
+    """A format that `export` writes as a folder.
+
+    Attributes:
+        members: The path of a file that every such folder has, and then the names of whatever
+            else it may hold. `--overwrite` replaces no other folder.
+        options: Each `--option` that it takes, with its allowed values. An empty list allows any.
+        write: A function that writes the folder, and yields what `Exporter.write` does.
+    """
+
+    members: Sequence[str]
+    options: Mapping[str, Sequence[str]]
+    write: Callable[[FolderRequest], Generator[int | Note, None, None]]
 
 
 def check_single_reward(store: Store, trainer: str) -> None:
@@ -104,6 +138,19 @@ class ExportEpisode:
         size = rows_per_block(sum(columns[name].array.row_bytes for name in names))
         for start in range(0, self.length, size):
             yield {name: self.rows(name, start, min(start + size, self.length)) for name in names}
+
+    def files(self, name: str) -> Iterator[bytes]:
+        """Yield the file of each frame of a JPEG field, and then that of a final observation."""
+        snapshot = self._index.snapshot
+        first = int(self._index.starts[self.episode.index])
+        for row in range(first, first + self.length):
+            yield from snapshot.steps[name].files(row, row + 1)
+        if is_observation(name) and self._final is None:
+            last = first + len(self.episode) - 1
+            yield from snapshot.steps[name].files(last, last + 1)
+        elif is_observation(name):
+            number = int(self._index.numbers[self.episode.index])
+            yield from snapshot.finals[name].files(number, number + 1)
 
     @property
     def final(self) -> Sample:

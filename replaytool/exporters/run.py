@@ -1,27 +1,41 @@
 """The public `export` function, which writes a store's episodes in a training library's format.
 
-This module checks the arguments, selects the episodes and publishes the file atomically. The
-`Exporter` of the chosen format writes the content.
+This module checks the arguments, selects the episodes, and makes the output appear only when it is
+complete. The exporter of the chosen format writes the content.
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Mapping
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
 from replaytool import interrupts, system
-from replaytool.arguments import Names, as_path, matches
+from replaytool.arguments import Names, as_path, integer, matches
 from replaytool.conversion.report import HasOutput, Message, Notes
 from replaytool.conversion.request import selection
-from replaytool.errors import ArgumentError, ExistsError, ReplayError, reporting_path_errors
-from replaytool.exporters import mlagents, rllib
+from replaytool.errors import (
+    ArgumentError,
+    ExistsError,
+    ReplayError,
+    did_you_mean,
+    reporting_path_errors,
+)
+from replaytool.exporters import lerobot, minari, mlagents, rllib
+from replaytool.exporters.base import Exporter, FolderExporter, FolderRequest
 from replaytool.fields import is_under
 from replaytool.reader.index import index_of
 from replaytool.reader.store import Store, open_store
 from replaytool.sources.base import Note
 from replaytool.store import disk
+from replaytool.wording import short_repr
 
-EXPORTERS = {"rllib": rllib.EXPORTER, "mlagents": mlagents.EXPORTER}
+EXPORTERS: dict[str, Exporter | FolderExporter] = {
+    "lerobot": lerobot.EXPORTER,
+    "minari": minari.EXPORTER,
+    "rllib": rllib.EXPORTER,
+    "mlagents": mlagents.EXPORTER,
+}
 
 
 @dataclass
@@ -29,9 +43,9 @@ class Exported(HasOutput):
     """The result of `export`.
 
     Attributes:
-        output: The path of the file that was written.
-        num_episodes: The number of episodes in the file.
-        num_steps: The number of steps in the file.
+        output: The path of the file or folder that was written.
+        num_episodes: The number of episodes that were written.
+        num_steps: The number of steps that were written.
         notes: Sentences that say how the data was changed to suit the format, and what was left
             out.
         warnings: Sentences about things that you may need to act on.
@@ -56,35 +70,42 @@ def export(
     include: Names | None = None,
     overwrite: bool = False,
     on_progress: Callable[[float], None] = lambda fraction: None,
+    options: Mapping[str, object] | None = None,
+    jobs: int | None = None,
 ) -> Exported:
-    """Write a store's episodes to one file that RLlib or ML-Agents can train from.
+    """Write a store's episodes in the format of LeRobot, Minari, RLlib or ML-Agents.
 
-    The file appears only when it is complete. Both trainers need every episode to have an ending
-    and a final observation. So an unfinished episode is written as truncated. If an episode has no
-    final observation, it repeats its last observation if it terminated, and otherwise loses its
-    last step.
+    The output appears only when it is complete. All but LeRobot need every episode to have an
+    ending and a final observation. For them, an unfinished episode is written as truncated. If an
+    episode has no final observation, it repeats its last observation if it terminated, and
+    otherwise loses its last step.
 
     Args:
         store: An open `Store`, or the path of one.
-        output: The file to write, if it ends in the format's extension. Otherwise it is a folder,
-            in which `episodes.parquet` or `episodes.demo` is written.
-        format: "rllib" for a `.parquet` file, or "mlagents" for a `.demo` file.
+        output: For LeRobot and Minari, the dataset's folder. For the others, the file to write, if
+            it ends in the format's extension, or else a folder in which `episodes.parquet` or
+            `episodes.demo` is written.
+        format: "lerobot", "minari", "rllib" (a `.parquet` file) or "mlagents" (a `.demo` file).
         include: A glob, or several. Only the episodes whose ids match one are written.
-        overwrite: Whether to replace the file if it exists.
+        overwrite: Whether to replace an existing file, or a folder of the same format.
         on_progress: A function that is called after each episode with the fraction done, from 0 to
             1.
+        options: The format's own options, such as `{"version": "2.1"}` or `{"data": "link"}` for
+            LeRobot. docs/exporting.md lists them.
+        jobs: The number of threads that decode and encode. None means one for each core. They end
+            before this function returns.
 
     Returns:
-        The file's path, its counts, and notes on what the format could not hold.
+        The output's path, its counts, and notes on what the format could not hold.
 
     Raises:
-        ArgumentError: The format is unknown, the output is inside the store or has the other
-            format's extension, the store has no observations or no actions, or no id matches
-            `include`.
-        ExistsError: The file exists, and `overwrite` is false.
+        ArgumentError: The format or an option is unknown, the output is inside the store or has
+            another format's extension, the store has no observations or no actions, or no id
+            matches `include`.
+        ExistsError: The output exists, and `overwrite` is false or it is a folder of other files.
         MissingExtraError: A library that the format needs is not installed.
-        ReplayError: The store cannot be read, its data does not suit the format, or the file cannot
-            be written.
+        ReplayError: The store cannot be read, its data does not suit the format, or the output
+            cannot be written.
     """
     exporter = EXPORTERS.get(format)
     if exporter is None:
@@ -92,44 +113,33 @@ def export(
             f"{format!r} is not a format that can be exported",
             remedy=f"Choose one of: {', '.join(EXPORTERS)}",
         )
+    texts = _checked_options(format, exporter, options or {})
+    jobs = system.usable_cores() if jobs is None else integer("jobs", jobs, 1)
     if not isinstance(store, Store):
-        store = open_store(store, mmap=False)
+        # LeRobot's exporter has threads of its own, each of which decodes for itself.
+        store = open_store(store, mmap=False, threads=1 if format == "lerobot" else jobs)
     _check_required_fields(store)
     store = _select_episodes(store, include)
-    target = as_path(output).resolve()
-    suffix = target.suffix.lower()
-    if suffix != exporter.suffix:
-        by_suffix = {other.suffix: name for name, other in EXPORTERS.items()}
-        if suffix in by_suffix:
-            raise ArgumentError(
-                f"{target}: {format} files end in {exporter.suffix}, not {suffix}",
-                remedy=f"Change the output's extension, or pass --format {by_suffix[suffix]}",
-            )
-        target /= f"episodes{exporter.suffix}"
-    if target.is_relative_to(store.path):
-        raise ArgumentError(
-            f"{target}: the output is inside the store", remedy="Choose a path outside it"
-        )
-    if target.exists() and not overwrite:
-        raise ExistsError(
-            f"{target}: the file already exists",
-            remedy="Pass --overwrite to replace it, or choose another output",
-        )
+    target = _checked_target(store, format, exporter, as_path(output).resolve(), overwrite)
     notes = Notes()
     num_episodes = 0
     num_steps = 0
-    if "reward" not in store.fields:
+    if "reward" not in store.fields and format != "lerobot":
         text = (
             "The store has no 'reward' field, so every reward was written as 0. "
-            "Use the file only for training that ignores rewards, such as behaviour cloning"
+            "Use the export only for training that ignores rewards, such as behaviour cloning"
         )
         notes.add(Note(text, warning=True, code="export-no-reward"))
     # The target's folder may not exist yet, and a failed export should not create it.
     existing_folder = next(folder for folder in target.parents if folder.exists())
-    partial = existing_folder / f".{target.name}.{os.getpid()}.partial"
+    partial = existing_folder / f".{target.name}.{os.urandom(4).hex()}.partial"
+    if isinstance(exporter, FolderExporter):
+        items = exporter.write(FolderRequest(store, partial, target, texts, jobs))
+    else:
+        items = _write_file(exporter, store, partial)
     try:
-        with disk.writing(target), open(partial, "wb") as stream:
-            for item in exporter.write(store, stream):
+        with disk.writing(target), closing(items):
+            for item in items:
                 interrupts.check()
                 if isinstance(item, Note):
                     notes.add(item)
@@ -137,20 +147,117 @@ def export(
                     num_episodes += 1
                     num_steps += item
                     on_progress(num_episodes / store.num_episodes)
-            stream.flush()
-            system.sync(stream.fileno())
         if not num_steps:
             raise ReplayError(
                 f"{store.path}: there is nothing to export, because no step of the chosen episodes "
                 "has a next observation",
                 remedy="Export episodes that have more than one step, or a final observation",
             )
-        disk.rename(partial, target)
-        disk.sync_folders(target.parent)
+        _publish(partial, target)
     finally:
         disk.remove(partial)
     return Exported(
         target, num_episodes, num_steps, notes.lines(False), notes.lines(True), notes.messages()
+    )
+
+
+def _write_file(exporter: Exporter, store: Store, path: Path) -> Generator[int | Note, None, None]:
+    with open(path, "wb") as stream:
+        yield from exporter.write(store, stream)
+
+
+def _publish(partial: Path, target: Path) -> None:
+    """Sync a finished export, and give it its name. An old one is left at `partial`, or removed."""
+    paths = [partial, *partial.rglob("*")] if partial.is_dir() else [partial]
+    with disk.writing(target):
+        for path in paths:
+            if path.is_dir():
+                system.sync_folder(path)
+            else:
+                with open(path, "r+b") as file:
+                    system.sync(file.fileno())
+    if not target.is_dir():
+        disk.rename(partial, target)
+    elif not disk.exchange(partial, target):
+        old = partial.with_suffix(".old")
+        disk.rename(target, old)
+        try:
+            disk.rename(partial, target)
+        except BaseException:
+            disk.rename(old, target)
+            raise
+        disk.remove(old)
+    disk.sync_folders(target.parent)
+
+
+def _checked_options(
+    format: str, exporter: Exporter | FolderExporter, options: Mapping[str, object]
+) -> dict[str, str]:
+    """Return the options as text, as the command line gives them, if the format allows them all."""
+    allowed = exporter.options if isinstance(exporter, FolderExporter) else {}
+    texts = {
+        name: ",".join(value) if isinstance(value, list | tuple) else str(value)
+        for name, value in options.items()
+    }
+    for name, text in texts.items():
+        if name not in allowed:
+            listed = f"Its options are: {', '.join(allowed)}" if allowed else "It has no options"
+            raise ArgumentError(
+                f"The {format} export has no option {short_repr(name)}",
+                remedy=f"{did_you_mean(name, allowed)} {listed}",
+            )
+        if allowed[name] and text not in allowed[name]:
+            raise ArgumentError(
+                f"--option {name} cannot be {short_repr(text)}",
+                remedy=f"Choose one of: {', '.join(allowed[name])}",
+            )
+    return texts
+
+
+def _checked_target(
+    store: Store, format: str, exporter: Exporter | FolderExporter, target: Path, overwrite: bool
+) -> Path:
+    """Return the file or folder to write, after checking that it would destroy nothing."""
+    if isinstance(exporter, Exporter) and target.suffix.lower() != exporter.suffix:
+        for name, other in EXPORTERS.items():
+            if isinstance(other, Exporter) and other.suffix == target.suffix.lower():
+                raise ArgumentError(
+                    f"{target}: {format} files end in {exporter.suffix}, not {other.suffix}",
+                    remedy=f"Change the output's extension, or pass --format {name}",
+                )
+        target /= f"episodes{exporter.suffix}"
+    if target.is_relative_to(store.path):
+        raise ArgumentError(
+            f"{target}: the output is inside the store", remedy="Choose a path outside it"
+        )
+    is_folder = isinstance(exporter, FolderExporter)
+    if not target.exists() or (is_folder and target.is_dir() and not any(target.iterdir())):
+        return target
+    if isinstance(exporter, FolderExporter):
+        _check_replaceable(exporter, format, target)
+    elif target.is_dir():
+        raise ExistsError(f"{target}: the output is a folder", remedy="Choose another output")
+    if not overwrite:
+        raise ExistsError(
+            f"{target}: the {'dataset' if is_folder else 'file'} already exists",
+            remedy="Pass --overwrite to replace it, or choose another output",
+        )
+    return target
+
+
+def _check_replaceable(exporter: FolderExporter, format: str, target: Path) -> None:
+    """Raise an error unless a folder holds a dataset of this format, and nothing else."""
+    if not (target / exporter.members[0]).is_file():
+        cause = f"is not a {format} dataset"
+    elif others := sorted(
+        {path.name for path in target.iterdir()} - {m.split("/")[0] for m in exporter.members}
+    ):
+        cause = f"also holds {short_repr(others[0])}, which an export would delete"
+    else:
+        return
+    raise ExistsError(
+        f"{target}: the output already exists, and {cause}",
+        remedy="Choose a new or empty folder",
     )
 
 
