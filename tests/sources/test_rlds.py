@@ -1,6 +1,7 @@
 """RLDS folders that the tests write with the protobuf library, intact or broken in many ways."""
 
 import gzip
+import io
 import json
 import shutil
 import struct
@@ -10,10 +11,11 @@ import google_crc32c
 import numpy as np
 import pytest
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
-from helpers import assert_identical, codes, contents, lengths, values
+from helpers import assert_identical, codes, contents, lengths, message, pictures, values
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
+from PIL import Image
 
 from replaytool import ReplayError, convert, open_store
 from replaytool.sources.formats.rlds import last_row, records
@@ -56,7 +58,8 @@ EXAMPLES = {packed: example_class(packed) for packed in (True, False)}
 def record(steps, packed=True):
     example = EXAMPLES[packed]()
     for name, rows in steps.items():
-        feature = example.features.feature.add(key=f"steps/{name}").value
+        key = name[1:] if name.startswith("/") else f"steps/{name}"
+        feature = example.features.feature.add(key=key).value
         if rows.dtype.kind == "f":
             feature.floats.value.extend(rows.ravel().tolist())
         elif rows.dtype.kind == "O":
@@ -276,3 +279,152 @@ def test_zero_rewards_do_not_imply_filler_if_the_action_cannot_be_read(tmp_path,
     steps["featuresDict"]["features"]["action"]["tensor"]["shape"] = {"dimensions": ["-1"]}
     (source / "features.json").write_text(json.dumps(described))
     assert lengths(converted(source)) == [4]
+
+
+def moving(actions, terminated=False):
+    """Return an episode whose reward is 1 for each action that is not zero."""
+    rows = np.arange(len(actions))
+    return {
+        "observation": np.float32(rows + 1),
+        "action": np.array(actions),
+        "reward": np.float32(np.array(actions) != 0),
+        "is_last": rows == rows[-1],
+        "is_terminal": (rows == rows[-1]) & terminated,
+    }
+
+
+def test_filler_in_terminated_episodes_only(tmp_path, converted):
+    episodes = [moving([1.0, 2, 3, 4])] * 20 + [moving([1.0, 2, 3, 0], terminated=True)]
+    store = converted(write_rlds(tmp_path / "toy", [episodes], action="float32"))
+    assert lengths(store) == [4] * 20 + [3] and "rlds-last-row-mixed" in codes(store)
+    timed_out, ended = store.episodes[-2:]
+    assert timed_out.truncated and timed_out.final_observation is None
+    assert ended.terminated and ended.final_observation["observation"] == 4
+    assert ended["reward"].tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    "others",
+    [
+        [moving([1, 2, 3, 4]), moving([1, 2, 3, 0], terminated=True)],  # 0 is a discrete action
+        [moving([1.0, 2, 3, 4]), moving([1.0, 2, 0, 0], terminated=True)],  # it came to rest
+        [moving([1.0, 2, 3, 4], terminated=True), moving([1.0, 2, 3, 0], terminated=True)],
+        [moving([1.0, 2, 3, 4]), moving([1.0, 2, 3, 0])],
+    ],
+)
+def test_zeros_that_prove_nothing_are_steps_unless_the_user_knows(tmp_path, converted, others):
+    source = write_rlds(tmp_path / "toy", [others])
+    assert lengths(converted(source)) == [4, 4]
+    assert lengths(converted(source, options={"last_row": "mixed"})) == [4, 3]
+
+
+def test_d4rls_made_up_final_observations_are_left_out(tmp_path, converted, monkeypatch):
+    monkeypatch.setattr(last_row, "_SAMPLED_EPISODES", 1)
+    source = write_rlds(tmp_path / "toy", [[moving([1.0, 2, 0], True), moving([1.0, 2, 3])]])
+    restate(source, filepathTemplate="toy-train.tfrecord-{SHARD_X_OF_Y}")
+    info = source / "dataset_info.json"
+    info.write_text(info.read_text().replace('"toy"', '"d4rl_mujoco_hopper"'))
+    store = converted(source)
+    assert lengths(store) == [2, 3] and codes(store)["rlds-false-final-observations"] == 1
+    assert [episode.final_observation for episode in store.episodes] == [None, None]
+
+
+def tensor(dtype, *shape, **more):
+    return {"tensor": {"dtype": dtype, "shape": {"dimensions": list(map(str, shape))}, **more}}
+
+
+def sequence(length, feature):
+    return {"sequence": {"feature": feature, "length": str(length)}}
+
+
+def write_with(folder, extras, in_steps=(), outside=()):
+    """Write a walk for each dict of extra keys. A key that starts with / is outside the steps."""
+    write_rlds(folder, [[walk(0)], [walk(0, last_action=5) | each for each in extras]])
+    next(folder.glob("*00000-of*")).unlink()
+    restate(folder, shardLengths=[str(len(extras))], numBytes="0")
+    next(folder.glob("*00001-of*")).rename(folder / "toy-train.tfrecord-00000-of-00001")
+    described = json.loads((folder / "features.json").read_bytes())
+    features = described["featuresDict"]["features"]
+    features["steps"]["sequence"]["feature"]["featuresDict"]["features"].update(in_steps)
+    features.update(outside)
+    (folder / "features.json").write_text(json.dumps(described))
+    return folder
+
+
+def in_sequences(key, items, *lengths):
+    """Return the keys under which TFDS stores a sequence that is inside another."""
+    listed = {f"{key}/ragged_row_lengths_{n}": np.array(each) for n, each in enumerate(lengths)}
+    return {f"{key}/ragged_flat_values": items} | listed
+
+
+def png_files(frames):
+    files = [io.BytesIO() for _ in frames]
+    for frame, file in zip(frames, files, strict=True):
+        Image.fromarray(frame).save(file, "PNG")
+    return np.array([file.getvalue() for file in files], object)
+
+
+def test_sequences_of_fixed_length_are_axes(tmp_path, converted):
+    tips, grid = np.float32(np.arange(24).reshape(4, 2, 3)), np.arange(24).reshape(4, 3, 2)
+    frames, words = pictures(8), np.array([b"a", b"b"] * 4, object)
+    stored = in_sequences("hand/tips", tips, [2] * 4) | in_sequences("hand/name", words, [2] * 4)
+    stored |= in_sequences("grid", grid, [3] * 4, [2] * 12)
+    stored |= in_sequences("views", png_files(frames), [2] * 4)
+    stored |= in_sequences("seen/box", np.arange(3), [1, 2, 0, 0])
+    stored |= {"/goal": np.arange(3)} | in_sequences("/corners", np.arange(4), [2, 2])
+    hand = {"featuresDict": {"features": {"tips": tensor("float32", 3), "name": {"text": {}}}}}
+    in_steps = {
+        "hand": sequence(2, hand),
+        "grid": sequence(3, sequence(2, tensor("int64"))),
+        "views": sequence(2, {"image": {"dtype": "uint8"}}),
+        "seen": sequence(-1, {"featuresDict": {"features": {"box": tensor("int64")}}}),
+    }
+    outside = {
+        "goal": sequence(3, tensor("int64")),
+        "corners": sequence(2, sequence(2, tensor("int64"))),
+    }
+    store = converted(write_with(tmp_path / "toy", [stored], in_steps, outside))
+    assert_identical(values(store, "info/hand/tips"), tips)
+    assert_identical(values(store, "info/grid"), np.int64(grid))
+    assert_identical(values(store, "info/views"), frames.reshape(4, 2, *frames.shape[1:]))
+    assert values(store, "info/hand/name").tolist() == [["a", "b"]] * 4
+    metadata = store.episodes[0].metadata
+    assert (metadata["goal"], metadata["corners"]) == ([0, 1, 2], [[0, 1], [2, 3]])
+    [left_out] = message(store, "left-out").splitlines()
+    assert "'steps/seen'" in left_out
+
+
+def test_a_sequence_must_have_its_stated_length(tmp_path, out):
+    stored = in_sequences("pair", np.arange(8), [1, 3, 2, 2])
+    source = write_with(tmp_path / "toy", [stored], {"pair": sequence(2, tensor("int64"))})
+    with pytest.raises(ReplayError, match="'steps/pair'.*length is not 2"):
+        convert(source, out)
+
+
+def test_only_an_optional_feature_may_be_missing(tmp_path, converted, out):
+    extras = [{"/rating": np.float32([4]), "/remark": np.array([b"good"], object)}, {}]
+    extras[0]["force"] = np.arange(4)
+    outside = {"rating": tensor("float32", optional=True), "remark": {"text": {}}}
+    in_steps = {"force": tensor("int64", optional=True)}
+    store = converted(write_with(tmp_path / "toy", extras, in_steps, outside))
+    found = [(each.metadata["rating"], each.metadata["remark"]) for each in store.episodes]
+    assert found == [(4, "good"), (None, None)]
+    assert "'info/force'" in message(store, "dropped-optional-field")
+    with pytest.raises(ReplayError, match="record 1: .*'rating'"):
+        convert(write_with(tmp_path / "strict", extras, (), {"rating": tensor("float32")}), out)
+
+
+def test_image_files_that_are_declared_as_strings_are_images(tmp_path, converted):
+    source = write_rlds(tmp_path / "toy", [[walk(0) | {"observation": png_files(pictures(4))}]])
+    [episode] = converted(source).episodes
+    assert_identical(episode["observation"], pictures(4)[:3])
+    assert_identical(episode.final_observation["observation"], pictures(4)[3])
+
+
+def test_flags_and_files_that_are_not_stored_are_named(tmp_path, converted):
+    source = write_rlds(tmp_path / "toy", [[walk(0) | {"is_first": np.arange(4) % 2 == 0}]])
+    (source / "steps-action.labels.txt").write_text("stay\ngo\n")
+    (source / "metadata.json").write_text('{"robot": "arm"}')
+    store = converted(source)
+    assert codes(store)["rlds-early-end-flag"] == 1
+    assert "'metadata.json', 'steps-action.labels.txt'" in message(store, "left-out")

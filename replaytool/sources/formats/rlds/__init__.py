@@ -12,18 +12,22 @@ makes one task (a unit of work for one worker) for each shard. TensorFlow is not
 import re
 from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import cast, get_args
 
 from replaytool.errors import ReplayError
 from replaytool.sources.base import Description, Format, Found, Note, Options, Task, or_broken
 from replaytool.sources.errors import bad, blaming, expecting
 from replaytool.sources.files import File, files_under
 from replaytool.sources.formats.rlds import features, last_row, shards
-from replaytool.sources.formats.rlds.episodes import Dataset, Shard, read
+from replaytool.sources.formats.rlds.episodes import Dataset, LastRow, Shard, read
+from replaytool.sources.naming import left_out
 from replaytool.wording import list_some, short_repr
 
 _INFO = "dataset_info.json"
 _FEATURES = "features.json"
 _SHARD = re.compile(r".*\.(tfrecord|array_record|riegeli)\b.*|.*-\d{5}-of-\d{5}", re.IGNORECASE)
+# TFDS saves the words of a `ClassLabel` and the dataset's own metadata beside the shards.
+_SIDE_FILE = re.compile(r"[^/]*\.labels\.txt|metadata\.json")
 _GZIP_MAGIC = b"\x1f\x8b\x08"
 
 
@@ -85,23 +89,27 @@ def _tasks(
         notes_and_problems.append(Note(text, warning=True, code="rlds-stray-files"))
     yield from shard_files
     yield from notes_and_problems
+    yield from left_out(
+        filter(_SIDE_FILE.fullmatch, by_path),
+        "a dataset's own metadata is not read, and class labels are stored as their numbers",
+    )
     present = [shard for shard in present if shard.ids]
     if not present:
         return
     # Shards that --include leaves out are sampled too, so that every subset is read the same way.
-    sampled = last_row.sample(dataset, [file for file in by_path.values() if file in shard_files])
+    sampled = last_row.sample(dataset, name, [f for f in by_path.values() if f in shard_files])
     given = options.switch("last_row")
     is_explicit = bool(given)
-    has_filler = given == "filler" if is_explicit else sampled.has_filler
-    yield last_row.decision_note(name, has_filler, is_explicit)
+    reading = cast(LastRow, given or sampled.last_row)
+    yield last_row.decision_note(name, reading, is_explicit)
     for file, split, ids in present:
         num_wanted = sum(map(options.wants, ids))
         steps = round(file.size * sampled.rows_per_byte * num_wanted / len(ids))
-        if has_filler:
+        if reading == "filler":
             steps = max(0, steps - num_wanted)
-        shard = Shard(file, ids, split, has_filler, is_explicit)
+        shard = Shard(file, ids, split, reading, is_explicit, last_row.is_from_d4rl(name))
         yield Task(
-            f"{file.name}, {'filler' if has_filler else 'real'}",
+            f"{file.name}, {reading}",
             [file, features_file],
             partial(read, dataset, shard, options),
             ids,
@@ -155,7 +163,7 @@ def _resembles_rlds(files: Sequence[File]) -> bool:
 FORMAT = Format(
     "rlds",
     find,
-    options={"last_row": ("real", "filler")},
+    options={"last_row": get_args(LastRow)},
     optional=("info",),
     fallback=_resembles_rlds,
 )

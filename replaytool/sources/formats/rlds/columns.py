@@ -12,10 +12,13 @@ from functools import partial
 import numpy as np
 
 from replaytool.fields import Array
+from replaytool.sources.containers.base import Contents
+from replaytool.sources.containers.encoded import decoded
 from replaytool.sources.decoders import images
 from replaytool.sources.decoders.rows import AnyRows, row_bytes
+from replaytool.sources.decoders.views import View
 from replaytool.sources.errors import MalformedError
-from replaytool.sources.formats.rlds.features import Leaf
+from replaytool.sources.formats.rlds.features import STEPS, Leaf
 from replaytool.sources.formats.rlds.records import BYTES, FLOATS, INTEGERS, ValueList
 from replaytool.wording import counted, short_repr
 
@@ -33,9 +36,35 @@ def column(leaf: Leaf, values: ValueList, keeps_jpeg: bool) -> AnyRows:
         expected_kind = INTEGERS
     if len(values) and values.kind != expected_kind:
         raise _mismatch(leaf, f"is stored as {_LIST_CONTENTS[values.kind]}")
+    rows: AnyRows
     if leaf.kind == "image":
-        return _images(leaf, values, keeps_jpeg)
-    return _Tensor(leaf, values)
+        rows = _images(leaf, values, keeps_jpeg and not leaf.lengths)
+    elif leaf.kind == "text" and leaf.path[0] == STEPS:
+        # Some datasets declare a camera's image files as strings.
+        rows = decoded(Contents({leaf.key: _Tensor(leaf, values)}))[leaf.key]
+    else:
+        rows = _Tensor(leaf, values)
+    return _in_sequences(leaf, rows) if leaf.lengths else rows
+
+
+def check_lengths(leaf: Leaf, stated: int, values: ValueList) -> None:
+    """Raise an error unless a record's list of the lengths of sequences has only `stated`."""
+    if len(values) and (values.numbers(0, len(values)) != stated).any():
+        raise _mismatch(leaf, f"has a sequence whose length is not {stated:,}")
+
+
+def _in_sequences(leaf: Leaf, items: AnyRows) -> View:
+    """Return rows that each hold the consecutive items of a sequence of fixed length."""
+    size = math.prod(leaf.lengths)
+    num_rows, remainder = divmod(items.shape[0], size)
+    if remainder:
+        raise _mismatch(leaf, f"has {counted(items.shape[0], 'item')}, which leaves a row short")
+    shape = *leaf.lengths, *items.shape[1:]
+
+    def read(rows: slice) -> Array:
+        return np.asarray(items[rows.start * size : rows.stop * size]).reshape(-1, *shape)
+
+    return View((num_rows, *shape), items.dtype, read)
 
 
 class _Tensor:
@@ -131,6 +160,6 @@ def _mismatch(leaf: Leaf, problem: str) -> MalformedError:
     """Return the error for a feature that is not as features.json describes it."""
     return MalformedError(
         f"{short_repr(leaf.key)} {problem}, although features.json describes it as {leaf.dtype} of "
-        f"shape {short_repr(leaf.shape)}",
+        f"shape {short_repr((*leaf.lengths, *leaf.shape))}",
         "Use the features.json that was written with these shards",
     )

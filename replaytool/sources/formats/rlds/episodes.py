@@ -10,12 +10,12 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO, Any, Literal, TypeAlias
 
 import numpy as np
 
 from replaytool.errors import ReplayError
-from replaytool.fields import is_under, nest
+from replaytool.fields import Array, is_under, nest
 from replaytool.sources.base import End, Event, Note, Options, or_bad
 from replaytool.sources.decoders.rows import (
     AnyRows,
@@ -28,13 +28,16 @@ from replaytool.sources.decoders.rows import (
 from replaytool.sources.errors import MalformedError
 from replaytool.sources.files import File
 from replaytool.sources.formats.rlds import records
-from replaytool.sources.formats.rlds.columns import column
+from replaytool.sources.formats.rlds.columns import check_lengths, column
 from replaytool.sources.formats.rlds.features import STEPS, Leaf
 from replaytool.sources.formats.rlds.records import Span, ValueList
 from replaytool.sources.naming import MAX_METADATA_VALUES, distinct, left_out
 from replaytool.wording import short_repr
 
 _FLAGS = ("is_first", "is_last", "is_terminal")
+
+# What last rows are. With "mixed", one is filler if its action and reward are zero.
+LastRow: TypeAlias = Literal["real", "filler", "mixed"]
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,7 @@ class Dataset:
         too_large = [
             leaf
             for leaf in per_episode
-            if leaf.kind == "image" or math.prod(leaf.shape) > MAX_METADATA_VALUES
+            if leaf.kind == "image" or math.prod(leaf.lengths + leaf.shape) > MAX_METADATA_VALUES
         ]
         ragged = [leaf.key for leaf in leaves if leaf.kind == "ragged"]
         unknown = [leaf.key for leaf in leaves if leaf.kind == "unknown"]
@@ -126,25 +129,39 @@ class Record:
     def __getitem__(self, leaf: Leaf) -> AnyRows:
         key = leaf.key
         if key not in self._columns:
-            if key not in self._features:
-                raise MalformedError(
-                    f"the record has no {short_repr(key)}, although features.json lists it",
-                    "Use the features.json that was written with these shards",
-                )
-            values = ValueList(self._stream, self._features[key])
-            self._columns[key] = column(leaf, values, self._keeps_jpeg)
+            for level, length in enumerate(leaf.inner_lengths):
+                check_lengths(leaf, length, self._values(f"{key}/ragged_row_lengths_{level}"))
+            self._columns[key] = column(leaf, self._values(leaf.values_key), self._keeps_jpeg)
         return self._columns[key]
+
+    def _values(self, key: str) -> ValueList:
+        if key not in self._features:
+            raise MalformedError(
+                f"the record has no {short_repr(key)}, although features.json lists it",
+                "Use the features.json that was written with these shards",
+            )
+        return ValueList(self._stream, self._features[key])
+
+    def omits(self, leaf: Leaf) -> bool:
+        """Return whether a feature is optional, and has no value in this episode."""
+        return leaf.is_optional and leaf.values_key not in self._features
 
     def unlisted_keys(self, listed: frozenset[str]) -> list[str]:
         """Return the record's keys that are not among the `listed` ones."""
-        # A ragged feature is stored under several keys, which are children of its listed key.
+        # A sequence or a ragged array is stored as several keys under its listed key.
         others = self._features.keys() - listed
-        return [key for key in others if key.rpartition("/")[0] not in listed]
+        return [key for key in others if not any(is_under(key, each) for each in listed)]
 
-    def ends_in_zeros(self, leaves: Sequence[Leaf]) -> bool:
-        """Return whether the last row of each of these features is all zeros."""
-        last_rows = (self[leaf][max(0, length_of(self[leaf]) - 1) :] for leaf in leaves)
+    def ends_in_zeros(self, leaves: Sequence[Leaf], before: int = 0) -> bool:
+        """Return whether these features are all zeros in the last row, or `before` rows earlier."""
+        columns = (self[leaf] for leaf in leaves if not self.omits(leaf))
+        last_rows = (rows[-1 - before : -before or None] for rows in columns)
         return not any(np.asarray(row).astype(bool).any() for row in last_rows)
+
+    def flag_columns(self, dataset: Dataset) -> dict[str, Array]:
+        """Return the flags that the episode has, by name."""
+        present = ((key, leaf) for key, leaf in dataset.flags.items() if not self.omits(leaf))
+        return {key: flags(self[leaf]) for key, leaf in present}
 
 
 @dataclass(frozen=True)
@@ -155,15 +172,17 @@ class Shard:
         file: The file.
         ids: The episode id of each record. Any records beyond these are not read.
         split: The name of the split that it belongs to, such as "train".
-        has_filler: Whether each episode's last row only holds the final observation.
-        is_explicit: Whether the user chose `has_filler`, with `--option last_row`.
+        last_row: Which episodes have a last row that only holds the final observation.
+        is_explicit: Whether the user chose `last_row`, with `--option last_row`.
+        has_false_finals: Whether the observation in such a row is known to be made up.
     """
 
     file: File
     ids: Sequence[str]
     split: str
-    has_filler: bool
+    last_row: LastRow
     is_explicit: bool
+    has_false_finals: bool
 
 
 def read(dataset: Dataset, shard: Shard, options: Options) -> Iterator[Event]:
@@ -182,19 +201,27 @@ def _read_episode(
 ) -> Iterator[Event]:
     records.verify_checksum(stream, span)
     record = Record(stream, span, options.keeps_jpeg)
-    columns = {name: record[leaf] for name, leaf in dataset.fields.items()}
-    flag_columns = {key: flags(record[leaf]) for key, leaf in dataset.flags.items()}
+    columns = {
+        name: record[leaf] for name, leaf in dataset.fields.items() if not record.omits(leaf)
+    }
+    if dataset.fields and not columns:
+        raise MalformedError("the record has none of the features of a step that were asked for")
+    flag_columns = record.flag_columns(dataset)
     num_rows, *other_lengths = set(map(length_of, (*columns.values(), *flag_columns.values())))
     if other_lengths:
         raise unequal_rows(columns | flag_columns)
-    if shard.has_filler and not record.ends_in_zeros(dataset.action_and_reward):
+    has_filler = shard.last_row == "filler"
+    if shard.last_row == "mixed":
+        has_filler = record.ends_in_zeros(dataset.action_and_reward)
+    elif has_filler and not record.ends_in_zeros(dataset.action_and_reward):
         if not shard.is_explicit:
             # The record is valid, so this is not an error that --skip-bad may skip.
             raise ReplayError(
                 f"{shard.file}: the last row of {episode!r} has an action or a reward, but last "
                 "rows were being read as final observations, because they are zero in the "
                 "episodes that were sampled",
-                remedy="Pass --option last_row=real to keep every last row as a step, or "
+                remedy="Pass --option last_row=real to keep every last row as a step, "
+                "--option last_row=mixed to keep those that are not zero, or "
                 "--option last_row=filler to drop their actions and rewards",
             )
         advice = "To keep last rows as steps, pass --option last_row=real"
@@ -206,24 +233,37 @@ def _read_episode(
             + advice,
             warning=True,
         )
-    length = num_rows - 1 if shard.has_filler else num_rows
+    length = num_rows - 1 if has_filler else num_rows
     yield from steps(episode, columns, 0, length)
     is_terminal = flag_columns.get("is_terminal", np.zeros(0, bool))
     is_last = flag_columns.get("is_last", np.zeros(0, bool))
-    if is_terminal[:-1].any() or is_last[:-1].any():
+    is_first = flag_columns.get("is_first", np.zeros(0, bool))
+    if is_terminal[:-1].any() or is_last[:-1].any() or is_first[1:].any():
+        flag = "'is_first', 'is_last' or 'is_terminal' set in the middle"
         yield Note.counted(
             "rlds-early-end-flag",
             1,
-            "episode has 'is_terminal' or 'is_last' set before its last row, and was not split",
-            "episodes have 'is_terminal' or 'is_last' set before their last row, and were not "
-            "split",
+            f"episode has {flag}. It was not split there, and those flags were not stored",
+            f"episodes have {flag}. They were not split there, and those flags were not stored",
         )
     yield from left_out(
         record.unlisted_keys(dataset.keys),
         "only what features.json lists is read. Check that it belongs to these shards",
         warning=True,
     )
-    final = observation_at(columns, length) if shard.has_filler and length > 0 else None
+    final = observation_at(columns, length) if has_filler and length > 0 else None
+    if final and shard.has_false_finals:
+        final = None
+        cause = (
+            "because TFDS's D4RL builder writes zeros or another episode's observation there. To "
+            "get final observations, convert D4RL's HDF5 file"
+        )
+        yield Note.counted(
+            "rlds-false-final-observations",
+            1,
+            f"episode's final observation was left out, {cause}",
+            f"episodes' final observations were left out, {cause}",
+        )
     terminated = any(is_terminal[-1:])
     truncated = any(is_last[-1:]) and not terminated
     metadata = {"split": shard.split} | _episode_metadata(record, dataset.metadata)
@@ -234,7 +274,10 @@ def _episode_metadata(record: Record, leaves: Sequence[Leaf]) -> dict[str, Any]:
     """Return the values of features that describe the whole episode, as nested dicts."""
     pairs = []
     for leaf in leaves:
-        rows = np.asarray(record[leaf][:MAX_METADATA_VALUES])
-        pairs.append((leaf.path, rows[0] if len(rows) == 1 else rows))
+        value = None
+        if not record.omits(leaf):
+            rows = np.asarray(record[leaf][:MAX_METADATA_VALUES])
+            value = rows[0] if len(rows) == 1 else rows
+        pairs.append((leaf.path, value))
     tree: dict[str, Any] = nest(pairs)
     return tree

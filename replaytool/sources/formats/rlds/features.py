@@ -35,6 +35,9 @@ class Leaf(NamedTuple):
         dtype: The name of its NumPy dtype.
         shape: The shape of one value. An image's axis of unknown size is -1.
         encoding: "bytes" or "zlib" if each value of an array is saved as a byte string.
+        lengths: The fixed length of each `Sequence` that it is in, apart from `steps`, from the
+            outermost. These axes come before those of `shape`.
+        is_optional: Whether a record may lack it.
     """
 
     path: tuple[str, ...]
@@ -42,20 +45,32 @@ class Leaf(NamedTuple):
     dtype: str = "object"
     shape: tuple[int, ...] = ()
     encoding: str = "none"
+    lengths: tuple[int, ...] = ()
+    is_optional: bool = False
 
     @property
     def key(self) -> str:
-        """The key under which a record stores this feature."""
+        """The feature's full name."""
         return "/".join(self.path)
+
+    @property
+    def inner_lengths(self) -> tuple[int, ...]:
+        """The lengths of the sequences that are inside another, which a record lists again."""
+        return self.lengths if self.path[0] == STEPS else self.lengths[1:]
+
+    @property
+    def values_key(self) -> str:
+        """The key under which a record stores this feature's values."""
+        return f"{self.key}/ragged_flat_values" if self.inner_lengths else self.key
 
     @property
     def is_readable(self) -> bool:
         return self.kind in ("array", "text", "image")
 
 
-def leaves(node: Any, path: tuple[str, ...] = ()) -> Iterator[Leaf]:
+def leaves(node: Any, path: tuple[str, ...] = (), depth: int = 0) -> Iterator[Leaf]:
     """Yield the leaves under a node of features.json. `path` is the node's own path."""
-    if len(path) > _MAX_DEPTH:
+    if depth > _MAX_DEPTH:
         raise MalformedError(f"the features are nested more than {_MAX_DEPTH} levels deep")
     kind, content = _kind_and_content(node)
     if path == (STEPS,):
@@ -64,13 +79,17 @@ def leaves(node: Any, path: tuple[str, ...] = ()) -> Iterator[Leaf]:
         kind, content = _kind_and_content(content["feature"])
     if kind == "featuresDict":
         for name, member in content.items():
-            yield from leaves(member, (*path, name))
+            yield from leaves(member, (*path, name), depth + 1)
     elif kind in ("tensor", "image"):
         yield _tensor_or_image(path, kind, content)
     elif kind == "classLabel":
         yield Leaf(path, "array", "int64")
     elif kind == "text":
-        yield Leaf(path, "text")
+        # TFDS does not write down whether a text is optional, but it never omits one of a step.
+        yield Leaf(path, "text", is_optional=path[:1] != (STEPS,))
+    elif kind == "sequence" and path and (length := int(content.get("length") or -1)) > 0:
+        for leaf in leaves(content["feature"], path, depth + 1):
+            yield leaf._replace(lengths=(length, *leaf.lengths))
     elif kind == "sequence":
         yield Leaf(path, "ragged")
     else:
@@ -103,8 +122,9 @@ def _tensor_or_image(path: tuple[str, ...], kind: str, content: Any) -> Leaf:
     encoding = (content.get("encoding") or "none").lower()
     if min(shape, default=1) < 1:
         return Leaf(path, "ragged")
+    is_optional = bool(content.get("optional"))
     if dtype in ("string", "str", "object"):
-        return Leaf(path, "text", shape=shape)
+        return Leaf(path, "text", shape=shape, is_optional=is_optional)
     if dtype not in DTYPES or encoding not in ("none", "bytes", "zlib"):
         return Leaf(path, "unknown")
-    return Leaf(path, "array", dtype, shape, encoding)
+    return Leaf(path, "array", dtype, shape, encoding, is_optional=is_optional)
