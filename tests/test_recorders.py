@@ -218,3 +218,55 @@ def test_threads_that_share_a_callback_keep_their_own_episodes(out):
         list(threads.map(run, [0, 10]))
     seen = sorted(each["observation"].ravel().tolist() for each in open_store(out).episodes)
     assert seen == [[0, 1, 2, 3], [10, 11, 12, 13]]
+
+
+@pytest.mark.parametrize("form", ["objects", "arrays", "tensors", "dict for each"])
+@needs_autoreset_modes
+def test_a_final_observation_under_the_older_key(out, form):
+    """ManiSkill gives every sub-environment's observation there, as nested tensors."""
+    as_tensor = pytest.importorskip("torch").as_tensor if form == "tensors" else np.asarray
+
+    def nested(batch):
+        return {"t": as_tensor(batch["t"]), "pair": tuple(map(as_tensor, batch["pair"]))}
+
+    class OlderKey(gymnasium.vector.VectorWrapper):
+        def step(self, actions):
+            seen, *outcomes, info = self.env.step(actions)
+            finals = info.get("final_obs")
+            info = {}
+            if form == "dict for each":
+                each = [None] * 3 if finals is None else finals
+                info = [{"final_observation": final} for final in each]
+            elif finals is not None and form == "objects":
+                info["final_observation"] = finals
+            elif finals is not None:
+                batch = {"t": seen["t"].copy(), "pair": seen["pair"]}
+                for env in np.flatnonzero(outcomes[1] | outcomes[2]):
+                    batch["t"][env] = finals[env]["t"]
+                info["final_observation"] = nested(batch)
+            return nested(seen), *map(as_tensor, outcomes), info
+
+    makers = [lambda length=length: Counting(length) for length in (1, 4, 7)]
+    envs = RecordVectorEpisodes(OlderKey(SyncVectorEnv(makers, autoreset_mode="SameStep")), out)
+    envs.reset()
+    for _ in range(10):
+        envs.step(envs.action_space.sample())
+    envs.close()
+    assert sorted(lengths(open_store(out))) == [1] * 10 + [2, 3, 4, 4, 7]
+    assert_aligned(open_store(out))
+
+
+@needs_autoreset_modes
+def test_a_reset_by_index_interrupts_only_those_episodes(out):
+    class ByIndex(gymnasium.vector.VectorWrapper):
+        def reset(self, *, seed=None, options=None):
+            mask = options and {"reset_mask": np.isin([0, 1], options["env_idx"])}
+            return self.env.reset(options=mask)
+
+    envs = RecordVectorEpisodes(ByIndex(SyncVectorEnv([lambda: Counting(7)] * 2)), out)
+    for options in (None, {"env_idx": [1]}):
+        envs.reset(options=options)
+        envs.step(envs.action_space.sample())
+    envs.close()
+    assert sorted(lengths(open_store(out))) == [1, 1, 2]
+    assert_aligned(open_store(out))

@@ -7,7 +7,7 @@ needs the `gymnasium` extra.
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,7 +15,7 @@ import numpy as np
 from replaytool import versions
 from replaytool.compat.recorder import Recorder
 from replaytool.errors import ArgumentError, MissingExtraError, require
-from replaytool.fields import Sample
+from replaytool.fields import Array, Sample
 from replaytool.layout.descriptions import bounds
 from replaytool.store.user_metadata import checked_description
 
@@ -32,6 +32,8 @@ else:
     VectorWrapper = versions.gymnasium_vector_wrapper()
 
 _ARRAY_SPACES = spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary, spaces.Text
+# Gymnasium used the second key before 1.0, and ManiSkill still does.
+_FINAL_KEYS = "final_obs", "final_observation"
 
 
 class _Layout:
@@ -68,7 +70,7 @@ class _Layout:
             leaf = value
             for key in keys:
                 leaf = leaf[key]
-            given = np.asarray(leaf)
+            given = _as_array(leaf)
             stored = given.astype(str if dtype.kind == "U" else dtype)
             if given.size != count * math.prod(shape):
                 expected = shape if count == 1 else (count, *shape)
@@ -84,6 +86,11 @@ class _Layout:
                 )
             block[name] = stored.reshape(count, *shape)
         return block
+
+
+def _as_array(value: Any) -> Array:
+    """Return a value as an array. Simulators that run on a GPU give PyTorch tensors."""
+    return np.asarray(value.detach().cpu().numpy() if hasattr(value, "detach") else value)
 
 
 def _as_json(space: Any) -> dict[str, Any]:
@@ -259,8 +266,8 @@ class RecordVectorEpisodes(VectorWrapper):
 
         Args:
             seed: The seed or seeds to pass to the environment.
-            options: The environment's reset options. With a "reset_mask", only the sub-environments
-                that it selects start a new episode.
+            options: The environment's reset options. With a "reset_mask", or ManiSkill's
+                "env_idx", only the sub-environments that it selects start a new episode.
 
         Returns:
             The environment's `(observations, info)`, unchanged.
@@ -268,10 +275,14 @@ class RecordVectorEpisodes(VectorWrapper):
         Raises:
             ValueError: If the observations do not match their space's shape or dtype.
         """
-        mask = np.array((options or {}).get("reset_mask", [True] * self.num_envs))
+        chosen = np.arange(self.num_envs, dtype=np.int64)
+        if options and "reset_mask" in options:
+            chosen = np.flatnonzero(_as_array(options["reset_mask"]))
+        elif options and "env_idx" in options:
+            chosen = chosen[_as_array(options["env_idx"])].ravel()
         observations, info = self.env.reset(seed=seed, options=options)
         observation_rows = self._observations.rows(observations, self.num_envs)
-        for env in np.flatnonzero(mask).tolist():
+        for env in chosen.tolist():
             self._recorder.reset(env, _row(observation_rows, env))
         return observations, info
 
@@ -286,18 +297,20 @@ class RecordVectorEpisodes(VectorWrapper):
 
         Raises:
             ValueError: If the actions or observations do not match their space's shape or dtype, or
-                if an episode ends in same-step mode and `info` has no "final_obs".
+                if an episode ends in same-step mode and `info` has neither "final_obs" nor
+                "final_observation".
         """
         action_rows = self._actions.rows(actions, self.num_envs)
         result = self.env.step(actions)
-        observations, rewards, terminations, truncations, info = result
+        observations, *outcomes, info = result
+        rewards, terminations, truncations = map(_as_array, outcomes)
         observation_rows = self._observations.rows(observations, self.num_envs)
         recorder = self._recorder
         for env in range(self.num_envs):
             observation = _row(observation_rows, env)
             terminated, truncated = terminations[env], truncations[env]
             has_ended = terminated or truncated
-            final = _final_observation(info, env) if has_ended else None
+            final = self._final_observation(info, env) if has_ended else None
             if self._resets_next_step and not recorder.is_running(env):
                 # This step was only a reset, and its action was ignored.
                 recorder.reset(env, observation)
@@ -305,18 +318,27 @@ class RecordVectorEpisodes(VectorWrapper):
             action = _row(action_rows, env)
             if final is not None:
                 # The environment has reset in this same step, whatever mode it states.
-                final_row = self._observations.rows(final)
-                recorder.step(env, action, rewards[env], final_row, terminated, truncated)
+                recorder.step(env, action, rewards[env], final, terminated, truncated)
                 recorder.reset(env, observation)
             elif self._resets_same_step and has_ended:
                 raise ArgumentError(
                     f"Sub-environment {env} reset in the step that ended its episode, but the info "
-                    "has no 'final_obs', so the episode's final observation is unknown. If a "
-                    "wrapper removes that key, put RecordVectorEpisodes inside that wrapper."
+                    "has no 'final_obs' or 'final_observation', so the episode's final "
+                    "observation is unknown. If a wrapper removes that key, put "
+                    "RecordVectorEpisodes inside that wrapper."
                 )
             else:
                 recorder.step(env, action, rewards[env], observation, terminated, truncated)
         return result
+
+    def _final_observation(self, info: Any, env: int) -> Sample | None:
+        """Return a sub-environment's final observation from a step's info, if it has one."""
+        is_split = isinstance(info, list)  # the DictInfoToList wrapper gives one dict for each
+        entries = info[env] if is_split else info
+        final = next((entries[key] for key in _FINAL_KEYS if key in entries), None)
+        if final is not None and not is_split:
+            final = _member(final, env)
+        return None if final is None else self._observations.rows(final)
 
     def commit(self) -> None:
         """Save the finished episodes to the store now, so that they survive a crash.
@@ -338,11 +360,13 @@ class RecordVectorEpisodes(VectorWrapper):
             self.env.close(**keywords)
 
 
-def _final_observation(info: Any, env: int) -> Any:
-    """Return a sub-environment's final observation from a step's info, or None if it has none."""
-    if isinstance(info, list):  # the DictInfoToList wrapper gives one dict for each
-        return info[env].get("final_obs")
-    return info["final_obs"][env] if "final_obs" in info else None
+def _member(batch: Any, env: int) -> Any:
+    """Return one sub-environment's value, from an array of values or from nested arrays."""
+    if isinstance(batch, Mapping):
+        return {key: _member(part, env) for key, part in batch.items()}
+    if isinstance(batch, tuple):
+        return tuple(_member(part, env) for part in batch)
+    return batch[env]
 
 
 def _row(block: Sample, env: int) -> Sample:
