@@ -6,6 +6,8 @@ import os
 import subprocess
 import sys
 
+import gymnasium
+import msgpack
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
@@ -13,6 +15,7 @@ from helpers import cli, codes, contents, files_of, lengths, message, pictures, 
 from numpy.testing import assert_allclose, assert_array_equal
 
 from replaytool import ReplayError, add_field, convert, create_store, export, open_store
+from replaytool.compat.gymnasium import RecordEpisodes
 from replaytool.errors import ArgumentError, ExistsError
 
 ENDINGS = [(True, True), (False, True), (True, False), (False, False)]  # terminated, has_final
@@ -119,7 +122,7 @@ def test_rllib_can_load_the_exported_episodes(store, tmp_path):
     """
     command = [sys.executable, "-c", code, tmp_path / "out"]
     lines = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": folder}).splitlines()
-    assert list(map(json.loads, lines))[1::2] == [
+    assert [[id_[:-9], *rest] for id_, *rest in map(json.loads, lines)][1::2] == [
         ["run/1", True, 4, 14, 6.5],
         ["run/3", True, 3, 33, 16],
     ]
@@ -159,3 +162,108 @@ def test_the_advice_for_several_rewards_in_a_step_works(tmp_path, out, format, s
     export(tmp_path / "mapped.zarr", tmp_path / f"exported.{suffix}", format)
     convert(tmp_path / f"exported.{suffix}", tmp_path / "back.zarr")
     assert open_store(tmp_path / "back.zarr").array("reward").tolist() == [2, 2, 2]
+
+
+def one_episode(path, observation, metadata=None, **others):
+    with create_store(path, metadata=metadata) as writer:
+        steps = {"observation": observation, "action": [0] * 3, "reward": [1.0] * 3}
+        writer.add_episode(steps | others, terminated=True)
+    return path
+
+
+def states_in(result):
+    return [msgpack.unpackb(item) for item in pq.read_table(result.output)["item"].to_pylist()]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        # Mono 6.12 gave this order, with StringComparison.InvariantCulture.
+        [
+            "camera",
+            "écran",
+            "Front",
+            "Ray (1)",
+            "Ray.x",
+            "Ray_left",
+            "Ray+",
+            "Ray10",
+            "ray2",
+            "Ray2",
+            "RayA",
+            "Ray-b",
+            "Rayc",
+            "VectorSensor",
+        ],
+        list(map(str, range(12))),  # the positions of sensors that had no names
+    ],
+)
+def test_sensors_are_in_unitys_order(tmp_path, out, names):
+    seen = {name: np.full((4, 2), number, np.float32) for number, name in enumerate(names)}
+    data = export(one_episode(out, seen), tmp_path / "a.demo", "mlagents").output.read_bytes()
+    places = [data.index(np.float32([number, number]).tobytes()) for number in range(1, len(names))]
+    assert places == sorted(places)
+    assert data.index(bytes([len(names[0])]) + names[0].encode()) < places[0]
+
+
+def test_rllib_gets_the_tuples_of_the_recorded_space(tmp_path, out, converted):
+    with RecordEpisodes(gymnasium.make("Blackjack-v1"), out) as env:
+        first, _ = env.reset(seed=0)
+        env.step(0)
+    result = export(out, tmp_path / "a.parquet", "rllib")
+    assert "rllib-export-guessed-tuple" not in codes(result)
+    assert isinstance(states_in(result)[0]["observations"]["data"], list)
+    back = converted(result.output)
+    assert tuple(values(back, f"observation/{member}")[0] for member in range(3)) == first
+    if not (folder := os.environ.get("REPLAYTOOL_RLLIB")):
+        pytest.skip("REPLAYTOOL_RLLIB does not name a folder that has RLlib")
+    code = """if True:
+        import json, sys, gymnasium, msgpack, msgpack_numpy, pyarrow.parquet
+        from ray.rllib.env.single_agent_episode import SingleAgentEpisode
+        [item] = pyarrow.parquet.read_table(sys.argv[1])["item"].to_pylist()
+        state = msgpack.unpackb(item, object_hook=msgpack_numpy.decode)
+        episode = SingleAgentEpisode.from_state(state)
+        episode.validate()
+        seen = episode.get_observations(0)
+        assert seen in gymnasium.make("Blackjack-v1").observation_space
+        print(json.dumps(list(map(int, seen))))
+    """
+    command = [sys.executable, "-c", code, result.output]
+    printed = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": folder})
+    assert tuple(json.loads(printed)) == first
+
+
+@pytest.mark.parametrize("members", [4, 12])  # there are four rows too
+def test_numbered_members_are_a_tuple_unless_the_space_is_a_dict(tmp_path, converted, members):
+    seen = {"arms": {str(n): np.arange(4) + 10 * n for n in range(members)}, "t": np.arange(4)}
+    result = export(one_episode(tmp_path / "a.zarr", seen), tmp_path / "a.parquet", "rllib")
+    assert "'observation/arms'" in message(result, "rllib-export-guessed-tuple")
+    assert isinstance(states_in(result)[0]["observations"]["data"]["arms"], list)
+    back = converted(result.output)
+    for name, rows in seen["arms"].items():
+        assert_array_equal(values(back, f"observation/arms/{name}"), rows[:3])
+    arms = {"type": "Dict", "subspaces": {key: {"type": "Discrete"} for key in seen["arms"]}}
+    stated = {"observation_space": {"type": "Dict", "subspaces": {"arms": arms}}}
+    result = export(one_episode(tmp_path / "b.zarr", seen, stated), tmp_path / "b", "rllib")
+    assert states_in(result)[0]["observations"]["data"]["arms"].keys() == seen["arms"].keys()
+
+
+def test_fields_with_the_same_name_in_and_outside_info_are_all_exported(tmp_path, out, converted):
+    names = ["value", "info/value", "info/info_value", "arm", "info/arm/x", "info/action_logp"]
+    extras = {name: [float(number)] * 3 for number, name in enumerate(names)}
+    result = export(one_episode(out, np.zeros(4), **extras), tmp_path / "a.parquet", "rllib")
+    back = converted(result.output)
+    keys = ["value", "info__value", "info_value", "arm", "info__arm/x", "action_logp"]
+    assert [values(back, f"info/{key}")[0] for key in keys] == list(range(6))
+    assert "'info__value'" in message(result, "rllib-export-name-taken")
+
+
+def test_the_exports_of_two_stores_share_no_id(tmp_path):
+    def ids(name, output):
+        return [state["id_"] for state in states_in(export(tmp_path / name, output, "rllib"))]
+
+    for name in "ab":
+        one_episode(tmp_path / name, np.zeros(4))
+    [first], [second] = ids("a", tmp_path / "1"), ids("b", tmp_path / "2")
+    assert first != second and first.startswith("episode_0-") and second.startswith("episode_0-")
+    assert ids("a", tmp_path / "3") == [first]

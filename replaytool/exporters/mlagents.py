@@ -10,6 +10,7 @@ with `actions_in_step`, which Unity ignores, so that replaytool can read the fil
 """
 
 import io
+import unicodedata
 from collections.abc import Iterator
 from typing import IO, Any
 
@@ -32,6 +33,35 @@ _GROUP_REWARD = "info/group_reward"
 _ACTION_MASK = "info/action_mask"
 _MAX_CHOICES = 1 << 20
 _MAX_LISTED_FIELDS = 12
+# These come before the digits in the invariant culture of Mono, which is Unity's runtime.
+_PUNCTUATION = ' !"#$%&()*,./:;?@[\\]^_`{|}~+<=>'
+_IGNORED_PUNCTUATION = "'-"
+
+
+def _sensor_order(names: list[str]) -> list[str]:
+    """Return observation fields in the order of an agent's sensors, which Unity sorts by name."""
+    if all(name.removeprefix("observation/").isdigit() for name in names):
+        # Sensors that had no names were numbered by their positions when they were converted.
+        return sorted(names, key=natural_key)
+    return sorted(names, key=_invariant_key)
+
+
+def _invariant_key(name: str) -> tuple[Any, ...]:
+    """Return a key that sorts as C#'s `StringComparison.InvariantCulture` does.
+
+    Characters are compared one by one without regard to case, so "Ray10" precedes "ray2", and ties
+    go to lower case. Hyphens, apostrophes and accents are ignored, so Unity may give another order
+    to two names that have the same letters and differ in those.
+    """
+    kept = [
+        character
+        for character in unicodedata.normalize("NFD", name)
+        if character not in _IGNORED_PUNCTUATION and not unicodedata.combining(character)
+    ]
+    ranks = [
+        _PUNCTUATION.index(each) if each in _PUNCTUATION else ord(each.lower()[0]) for each in kept
+    ]
+    return ranks, [each.isupper() for each in kept], len(name), name
 
 
 class _RecordEncoder:
@@ -40,7 +70,7 @@ class _RecordEncoder:
     def __init__(self, store: Store) -> None:
         fields = store.fields
         self.fields = fields
-        self.sensors = sorted(filter(is_observation, fields), key=natural_key)
+        self.sensors = _sensor_order(list(filter(is_observation, fields)))
         actions = [name for name in fields if is_under(name, "action")]
         self.continuous = [name for name in actions if fields[name].dtype.kind == "f"]
         self.discrete = [name for name in actions if name not in self.continuous]
@@ -158,7 +188,8 @@ def _layout_notes(encoder: _RecordEncoder) -> Iterator[Note]:
         text = f"These fields were rounded to float32: {_list_fields(rounded)}"
         yield Note(text, code="mlagents-export-float32")
     text = (
-        f"The sensors are in the order of their names: {_list_fields(encoder.sensors)}. "
+        f"The sensors are in the order of their names: {_list_fields(encoder.sensors)}. Unity's "
+        "loader matches them to the agent's by position. "
         "Episode ids and metadata were not written"
     )
     yield Note(text, code="mlagents-export-sensor-order")

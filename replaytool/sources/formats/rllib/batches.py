@@ -179,6 +179,13 @@ def _numpy_value(encoded: dict[Any, Any]) -> Any:
     return values.reshape(encoded[b"shape"]) if encoded[b"nd"] else values[0]
 
 
+def _with_tuples(data: Any) -> Any:
+    """Return stacked arrays with their Tuple spaces as tuples, which msgpack made into lists."""
+    if isinstance(data, dict):
+        return {key: _with_tuples(member) for key, member in data.items()}
+    return tuple(map(_with_tuples, data)) if isinstance(data, list) else data
+
+
 def from_chunk(packed: bytes, reader: Columns) -> Iterator[Batch]:
     """Yield the batch in a chunk of an episode, or nothing if the chunk has no steps."""
     msgpack = require("msgpack", "rllib")
@@ -191,7 +198,7 @@ def from_chunk(packed: bytes, reader: Columns) -> Iterator[Batch]:
         """Return a buffer's arrays, without the `lookback` rows that repeat the previous chunk."""
         data, lookback = buffer["data"], buffer["lookback"]
         if buffer["finalized"]:  # RLlib has already stacked the steps into arrays
-            arrays = reader.arrays(data, name, lookback + length)
+            arrays = reader.arrays(_with_tuples(data), name, lookback + length)
         elif len(data) == lookback + length:
             arrays = reader.stacked(data, name)
         else:
