@@ -18,6 +18,7 @@ from replaytool.sources.decoders.rows import Rows, squeezed
 from replaytool.wording import list_some, short_repr
 
 MAX_METADATA_VALUES = 256
+_MAX_METADATA_BYTES = 4 << 20  # only texts of a fixed width can reach this
 _MAX_LISTED_KEYS = 12
 _MAX_RENAMING_NOTES = 4
 
@@ -107,21 +108,43 @@ def left_out(keys: Iterable[str], why: str, warning: bool = False) -> Iterator[N
         yield Note(text, warning=warning, code="left-out")
 
 
+def attributes_left_out(keys: Iterable[str]) -> Iterator[Note]:
+    """Yield a note that names the attributes that a format does not read, if there are any."""
+    return left_out(keys, "these attributes are not read. Keep the source if you need them")
+
+
+def small_arrays(arrays: Mapping[str, Rows], taken: Container[str] = ()) -> dict[str, Array]:
+    """Return the arrays of a few numbers or texts, except for those whose keys are `taken`."""
+    small = {
+        key: np.asarray(rows)
+        for key, rows in arrays.items()
+        if math.prod(rows.shape) <= MAX_METADATA_VALUES
+        and math.prod(rows.shape) * rows.dtype.itemsize <= _MAX_METADATA_BYTES
+        and key not in taken
+    }
+    return {
+        key: values
+        for key, values in small.items()
+        if values.dtype.kind in "biuf" or all(map(_is_text, values.flat))
+    }
+
+
+def _is_text(value: object) -> bool:
+    """Return whether a value is a string, or bytes that metadata can hold unchanged as one."""
+    if isinstance(value, bytes):
+        return value.decode(errors="replace").encode() == value
+    return isinstance(value, str)
+
+
 def as_metadata(
     arrays: Mapping[str, Rows], taken: Container[str] = ()
 ) -> tuple[dict[str, Array], list[Note]]:
     """Return the arrays that can be kept as episode metadata, and notes on what was kept and lost.
 
-    `arrays` are those that do not have one row for each step. An array is kept if it is numeric,
-    has at most `MAX_METADATA_VALUES` values, and its key is not already in `taken`.
+    `arrays` are those that do not have one row for each step. An array is kept if it has at most
+    `MAX_METADATA_VALUES` numbers or texts, and its key is not already in `taken`.
     """
-    small = {
-        key: np.asarray(rows)
-        for key, rows in arrays.items()
-        if rows.dtype.kind in "biuf"
-        and math.prod(rows.shape) <= MAX_METADATA_VALUES
-        and key not in taken
-    }
+    small = small_arrays(arrays, taken)
     notes = []
     if small:
         names = list_some([short_repr(key) for key in sorted(small)], _MAX_LISTED_KEYS)

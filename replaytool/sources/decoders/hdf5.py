@@ -6,7 +6,7 @@ cannot copy unrelated data into a store.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache, partial
 from typing import Any
@@ -20,6 +20,8 @@ from replaytool.sources.decoders.rows import Arrays, Rows, check_present
 from replaytool.sources.decoders.views import View
 from replaytool.sources.errors import MalformedError, RefusedError, blaming
 from replaytool.sources.files import File
+from replaytool.sources.naming import attributes_left_out, left_out, small_arrays
+from replaytool.version_errors import tolerating
 from replaytool.wording import list_some, short_repr
 
 _SMALL_BYTES = 1 << 20  # a smaller dataset is read whole
@@ -86,11 +88,34 @@ def child(group: Any, name: str) -> Any:
     return group[name]
 
 
-def leaves(group: Any, skip: tuple[str, ...] = (), is_lazy: bool = False) -> Arrays[Rows]:
+def attribute_metadata(
+    node: Any, skip: Container[str] = (), taken: Container[str] = ()
+) -> tuple[dict[str, Array], list[Note]]:
+    """Return a group's attributes as episode metadata, and a note on any that cannot be kept.
+
+    The names in `skip` are the caller's to read or report. Those in `taken` are reported here.
+    """
+    names = [name for name in names_in(node.attrs) if name not in skip]
+    values = {}
+    for name in names:
+        with tolerating(OSError, TypeError):  # HDF5 has types that NumPy does not
+            values[name] = np.asarray(node.attrs[name])
+    kept = small_arrays(values, taken)
+    why = (
+        "an attribute becomes episode metadata only if it is text or a small array, and no other "
+        "value has its name"
+    )
+    return kept, list(left_out(set(names) - kept.keys(), why))
+
+
+def leaves(
+    group: Any, skip: tuple[str, ...] = (), is_lazy: bool = False, notes_attributes: bool = False
+) -> Arrays[Rows]:
     """Return every dataset under a group by its relative path, except for the paths in `skip`.
 
     Small datasets are returned as NumPy arrays, unless `is_lazy`. Others are read when sliced. This
     uses h5py's low-level API, because the high-level one takes longer than reading a short episode.
+    With `notes_attributes`, a note says that the attributes of the group's members are left out.
     """
     import h5py
 
@@ -98,6 +123,7 @@ def leaves(group: Any, skip: tuple[str, ...] = (), is_lazy: bool = False) -> Arr
         raise MalformedError(f"{short_repr(group.name)} should be an HDF5 group, but is not")
     found: Arrays[Rows] = Arrays()
     unwritten: list[str] = []
+    attributes: list[str] = []
 
     def reread(path: str, wanted: slice) -> Array:
         return _rows(h5py.h5o.open(group.id, path.encode()), path, h5py)[wanted]
@@ -113,6 +139,8 @@ def leaves(group: Any, skip: tuple[str, ...] = (), is_lazy: bool = False) -> Arr
                 continue
             _check_link(parent, name, h5py)
             node = h5py.h5o.open(parent, name)
+            if notes_attributes and h5py.h5a.get_num_attrs(node):
+                attributes.extend(f"{path}/{key}" for key in h5py.Group(parent)[name].attrs)
             if isinstance(node, h5py.h5g.GroupID):
                 visit(node, f"{path}/")
             elif isinstance(node, h5py.h5d.DatasetID):
@@ -124,12 +152,14 @@ def leaves(group: Any, skip: tuple[str, ...] = (), is_lazy: bool = False) -> Arr
                     unwritten.append(short_repr(path))
 
     visit(group.id, "")
+    notes = list(attributes_left_out(attributes))
     if unwritten:
         text = (
             f"Parts of {list_some(unwritten)} were never written, so they were read as the "
             "dataset's fill value, which is usually 0. Check that the recording was complete"
         )
-        found.notes = [Note(text, warning=True, code="hdf5-unwritten-data")]
+        notes.append(Note(text, warning=True, code="hdf5-unwritten-data"))
+    found.notes = notes
     return found
 
 

@@ -8,18 +8,24 @@ ALOHA's recorder saves JPEG files with red and blue swapped, so they are swapped
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from replaytool.sources.base import Event, Format, Found, Note, Options, Task, or_broken
 from replaytool.sources.decoders import images
-from replaytool.sources.decoders.hdf5 import child, leaves, names_in, open_hdf5, with_root_keys
+from replaytool.sources.decoders.hdf5 import (
+    attribute_metadata,
+    child,
+    leaves,
+    names_in,
+    open_hdf5,
+    with_root_keys,
+)
 from replaytool.sources.decoders.rows import AnyRows, Rows, length_of, unequal_rows
 from replaytool.sources.errors import MalformedError
 from replaytool.sources.files import File
 from replaytool.sources.formats import layouts
-from replaytool.sources.naming import as_metadata, left_out
+from replaytool.sources.naming import as_metadata
 from replaytool.sources.recipe.schema import Recipe
 from replaytool.wording import short_repr
 
@@ -48,7 +54,7 @@ def _task(file: File, options: Options) -> Found:
 def read(file: File, options: Options) -> Iterator[Event]:
     """Yield the events of the file's one episode."""
     with open_hdf5(file) as root:
-        arrays = leaves(root, skip=(_JPEG_LENGTHS,))
+        arrays = leaves(root, skip=(_JPEG_LENGTHS,), notes_attributes=True)
         length = length_of(arrays["observations/qpos"])
         fields = layouts.fields_of(arrays, RECIPE, rewards="reward")
         per_step = {key for key, rows in arrays.items() if length_of(rows) == length}
@@ -61,8 +67,9 @@ def read(file: File, options: Options) -> Iterator[Event]:
             for name, rows in episode.columns.items()
         }
         yield from _colour_notes(columns, options.switch("channels"))
-        metadata, metadata_notes = _metadata(root.attrs, episode.per_episode)
-        yield from (*arrays.notes, *episode.notes, *metadata_notes)
+        metadata, attribute_notes = attribute_metadata(root, skip=("compress",))
+        array_metadata, array_notes = as_metadata(episode.per_episode, metadata)
+        yield from (*arrays.notes, *episode.notes, *array_notes, *attribute_notes)
         if file.location.name.startswith("mirror_episode_"):
             advice = "To leave out such copies, pass --exclude '*mirror_*'"
             yield Note.counted(
@@ -71,7 +78,9 @@ def read(file: File, options: Options) -> Iterator[Event]:
                 f"episode is a mirrored copy of a recording. {advice}",
                 f"episodes are mirrored copies of recordings. {advice}",
             )
-        yield from layouts.one_episode(file.stem, columns, length, RECIPE, metadata)
+        yield from layouts.one_episode(
+            file.stem, columns, length, RECIPE, array_metadata | metadata
+        )
 
 
 def _colour_notes(columns: Mapping[str, AnyRows], channels: str | None) -> Iterator[Note]:
@@ -101,20 +110,6 @@ def _colour_notes(columns: Mapping[str, AnyRows], channels: str | None) -> Itera
             warning=True,
             code="aloha-channels-unused",
         )
-
-
-def _metadata(attributes: Any, arrays: Mapping[str, Rows]) -> tuple[dict[str, Any], list[Note]]:
-    """Return metadata from the file's attributes and its per-episode arrays, with notes."""
-    values = {name: attributes[name] for name in names_in(attributes) if name != "compress"}
-    texts = {key: value for key, value in values.items() if isinstance(value, str | bytes)}
-    others = {key: np.asarray(value) for key, value in values.items() if key not in texts}
-    small_arrays, notes = as_metadata(arrays)
-    numbers, _ = as_metadata(others)
-    notes += left_out(
-        others.keys() - numbers.keys(),
-        "only attributes that are text or small numeric arrays become episode metadata",
-    )
-    return small_arrays | numbers | texts, notes
 
 
 def _decode_if_images(name: str, rows: Rows, options: Options) -> AnyRows:

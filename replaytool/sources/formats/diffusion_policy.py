@@ -10,14 +10,15 @@ from functools import partial
 
 import numpy as np
 
+from replaytool.fields import is_under
 from replaytool.sources.base import Event, Format, Found, Note, Options, Task, or_bad, or_broken
 from replaytool.sources.decoders.rows import Rows, lengths_text, pieces, squeezed
 from replaytool.sources.decoders.views import View
 from replaytool.sources.decoders.zarr_rows import MISSING_CHUNKS, ZarrRows, array_paths
-from replaytool.sources.errors import MalformedError, bad
+from replaytool.sources.errors import MalformedError, bad, blaming, expecting
 from replaytool.sources.files import File, files_under
 from replaytool.sources.formats import layouts
-from replaytool.sources.naming import distinct, left_out
+from replaytool.sources.naming import attributes_left_out, distinct, left_out
 from replaytool.sources.recipe.schema import Recipe
 from replaytool.wording import counted, short_repr
 
@@ -91,14 +92,26 @@ def read(
     )
     yield from rename_notes
     yield from left_out(
-        set(array_paths(by_path, "meta/")) - {_ENDS},
-        "only arrays with a row for each step are kept",
+        (path for path in array_paths(by_path) if path != _ENDS and not is_under(path, "data")),
+        "only the arrays under data/, which have a row for each step, are kept",
     )
+    yield from attributes_left_out(_attribute_names(by_path))
     for episode, start, stop in zip(episodes, [0, *ends], ends, strict=False):
         if options.wants(episode):
             part = {name: _between(rows, start, stop) for name, rows in columns.items()}
             events = layouts.one_episode(episode, part, stop - start, RECIPE)
             yield from or_bad(events, ends_file, "", episode)
+
+
+def _attribute_names(by_path: Mapping[str, File]) -> Iterator[str]:
+    """Yield the path of every attribute of the group and of its members."""
+    for path, file in by_path.items():
+        name = file.location.name
+        if name in (".zattrs", "zarr.json") and file.size:
+            with blaming(file), expecting("the attributes of a Zarr group or array"):
+                content = file.read_json()
+                keys = list(content if name == ".zattrs" else content.get("attributes") or {})
+            yield from (f"{path.removesuffix(name)}{key}" for key in keys)
 
 
 def _between(rows: Rows, start: int, stop: int) -> View:

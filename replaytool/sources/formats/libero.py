@@ -29,8 +29,9 @@ _TYPICAL_ARRAYS = {"robot_states", "obs/agentview_rgb", "obs/eye_in_hand_rgb"}
 _RECORDED_AFTER_ACTION = ("observation", "info/robot_states")
 _SHIFTED = (
     "Each observation was paired with the next row's action, because LIBERO records observations "
-    "after their actions. Each demo's first action was dropped, and its last observation became "
-    "the final observation. To keep the rows as they are stored, pass --option rows=as_stored"
+    "after their actions. Each demo's first action was dropped, with its reward and state, and so "
+    "was the last row of 'robot_states'. The last observation became the final observation. To "
+    "keep the rows as they are stored, pass --option rows=as_stored"
 )
 _AS_STORED = (
     "LIBERO's rows were kept as they are stored, which is right if each observation was recorded "
@@ -65,7 +66,9 @@ def _tasks(file: File, options: Options) -> Found:
     elif observations_follow is not None:
         is_shifted = observations_follow
     else:
-        is_shifted = is_guess = is_original
+        # The raw files of LIBERO's collect_demonstration.py have only states, which are aligned.
+        is_raw = demo.keys() == {"actions", "states"}
+        is_shifted = is_guess = is_original and not is_raw
     if is_shifted:
         yield Note(_SHIFTED, warning=is_guess, code="libero-rows-shifted")
     else:
@@ -118,4 +121,6 @@ def _observations_follow_actions(demo: Mapping[str, Rows]) -> bool | None:
     return None
 
 
-FORMAT = Format("libero", find, options={"rows": ("shifted", "as_stored")}, optional=("info",))
+FORMAT = Format(
+    "libero", find, revision=2, options={"rows": ("shifted", "as_stored")}, optional=("info",)
+)

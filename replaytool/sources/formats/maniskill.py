@@ -31,12 +31,20 @@ from replaytool.sources.base import (
     or_bad,
     or_broken,
 )
-from replaytool.sources.decoders.hdf5 import child, leaves, open_hdf5, root_keys, with_root_keys
-from replaytool.sources.decoders.rows import flags, length_of, lengths_text
+from replaytool.sources.decoders.hdf5 import (
+    attribute_metadata,
+    child,
+    leaves,
+    names_in,
+    open_hdf5,
+    root_keys,
+    with_root_keys,
+)
+from replaytool.sources.decoders.rows import Rows, flags, length_of, lengths_text
 from replaytool.sources.errors import MalformedError, bad, blaming, expecting
 from replaytool.sources.files import File, natural_key
 from replaytool.sources.formats import layouts
-from replaytool.sources.naming import as_metadata, left_out
+from replaytool.sources.naming import as_metadata, attributes_left_out, left_out
 from replaytool.sources.recipe.schema import Recipe
 from replaytool.wording import counted, list_some, short_repr
 
@@ -89,8 +97,13 @@ def _tasks(file: File, json_file: File | None, control_modes: set[str], options:
         cause = "the file has no group named traj_<n>, so it is not from ManiSkill"
         raise bad(file, cause, "Leave out --format, or choose another format")
     files = [file, json_file] if json_file else [file]
-    entries = _json_entries(json_file) if json_file else {}
+    entries, unread_keys = _json_entries(json_file) if json_file else ({}, [])
     yield from files
+    yield from left_out(
+        unread_keys, "only 'env_id' and each episode's own entry are kept from the JSON file"
+    )
+    with open_hdf5(file) as root:
+        yield from attributes_left_out(names_in(root.attrs))
     yield from left_out(
         root_keys(file) - set(groups),
         "only groups named traj_<n> are read. Rename any other that is an episode",
@@ -120,12 +133,14 @@ def _tasks(file: File, json_file: File | None, control_modes: set[str], options:
         yield Task(ids[0], files, read_episodes, ids, num_steps, description=description)
 
 
-def _json_entries(json_file: File) -> dict[str, dict[str, Any]]:
-    """Return the JSON file's entry for each episode, with `env_id` added, by its group's name."""
+def _json_entries(json_file: File) -> tuple[dict[str, dict[str, Any]], list[str]]:
+    """Return each episode's entry by its group's name, with `env_id` added, and the other keys."""
     with blaming(json_file), expecting("the description of ManiSkill trajectories"):
         content = json_file.read_json()
-        shared = {"env_id": (content.get("env_info") or {}).get("env_id")}
-        return {f"traj_{entry['episode_id']}": shared | entry for entry in content["episodes"]}
+        settings = dict(content.pop("env_info", None) or {})
+        shared = {"env_id": settings.pop("env_id", None)}
+        entries = {f"traj_{each['episode_id']}": shared | each for each in content.pop("episodes")}
+        return entries, [key for key, value in (content | settings).items() if value is not None]
 
 
 def _shared_description(entries: Sequence[Mapping[str, Any]]) -> Description:
@@ -158,7 +173,8 @@ def read(
 def _read_episode(
     episode: str, root: Any, group: str, entry: Mapping[str, Any], options: Options
 ) -> Iterator[Event]:
-    arrays = leaves(child(root, group))
+    node = child(root, group)
+    arrays = leaves(node, notes_attributes=True)
     # With several robots, `actions` is a group that has an array for each.
     actions = [rows for key, rows in arrays.items() if is_under(key, "actions")]
     length = length_of(actions[0] if actions else arrays["actions"])
@@ -197,13 +213,44 @@ def _read_episode(
         raise MalformedError(
             f"the observations have different numbers of rows: {lengths_text(observations)}"
         )
-    array_metadata, metadata_notes = as_metadata(found.per_episode, entry)
-    yield from (*arrays.notes, *found.notes, *metadata_notes)
+    attributes, attribute_notes = attribute_metadata(node, taken=entry)
+    array_metadata, array_notes = as_metadata(found.per_episode, {*entry, *attributes})
+    yield from (*arrays.notes, *found.notes, *array_notes, *attribute_notes)
+    yield from _loss_notes(found.columns, length, options)
     terminated = "terminated" in per_step and any(flags(arrays["terminated"])[-1:])
     truncated = "truncated" in per_step and any(flags(arrays["truncated"])[-1:])
-    metadata = array_metadata | dict(entry)
+    metadata = array_metadata | attributes | dict(entry)
     ending = terminated, truncated and not terminated
     yield from layouts.one_episode(episode, found.columns, length, recipe, metadata, ending=ending)
+
+
+def _loss_notes(columns: Mapping[str, Rows], length: int, options: Options) -> Iterator[Note]:
+    """Yield notes on the values that a store has no place for, or that the recorder has lost."""
+    wanted = {name: rows for name, rows in columns.items() if options.needs(name)}
+    longer = {
+        name.split("/")[1]
+        for name, rows in wanted.items()
+        if is_under(name, "info") and length_of(rows) > length
+    }
+    if longer:
+        yield Note(
+            f"The row of {list_some(sorted(map(short_repr, longer)))} after each episode's last "
+            "action was left out, because a store keeps that row only for observations",
+            code="maniskill-final-states",
+        )
+    robots = (rows for name, rows in wanted.items() if name.startswith("action/"))
+    if any(rows.dtype.kind == "f" and not rows.shape[1:] for rows in robots):
+        problem = (
+            "one number for each step in a robot's action. When there are several robots, "
+            "ManiSkill 3.0.1 records only one element of each action, so check before you train"
+        )
+        yield Note.counted(
+            "maniskill-partial-actions",
+            1,
+            f"episode has {problem}",
+            f"episodes have {problem}",
+            warning=True,
+        )
 
 
 def _no_observations_note(has_states: bool) -> Note:
