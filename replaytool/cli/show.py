@@ -73,9 +73,11 @@ def show(
 
         write(content, content.steps(steps), output)
         say(f"Wrote {output}. {content.title}")
+        if task := content.task:
+            say(task)
     if hidden := content.hidden_curves:
         say(
-            f"Not shown: {counted(hidden, 'curve')} (constant, or too many to fit). "
+            f"Not shown: {counted(hidden, 'curve')} (constant, or moving less than the others). "
             "Use --fields to choose what is shown.",
             "dim",
         )
@@ -85,6 +87,8 @@ def _print_episode(content: Content, steps: range) -> None:
     """Print a strip of frames for each camera, and a one-line plot for each curve."""
     width = console().width
     say(content.title, "bold")
+    if task := content.task:
+        say(task)
     for camera in content.cameras:
         frame_width = content.size(camera, _STRIP_PIXELS)[1] + 1
         shown = spread(steps, max(1, width // frame_width))

@@ -1,4 +1,4 @@
-"""The `replaytool stats` command, which describes a store without reading its steps.
+"""The `replaytool stats` command, which describes a store's episodes and fields.
 
 It prints `Store.summary` as tables, or as JSON. The optional STORE argument, which `show` and
 `verify` share, is defined here too.
@@ -14,11 +14,13 @@ import click
 from replaytool.cli.output import number, print_notes, print_skipped, say, shape_text, table
 from replaytool.errors import NotFoundError, ReplayError
 from replaytool.reader.store import open_store
+from replaytool.show.content import shortened
 from replaytool.show.terminal import bars
 from replaytool.wording import counted, list_some, size_text
 
 _MAX_METADATA_CHARACTERS = 200
 _MAX_ELEMENT_NAMES = 16
+_MAX_TASK_CHARACTERS = 80
 
 STORE = click.argument("store", required=False, type=click.Path(path_type=Path))
 
@@ -71,17 +73,21 @@ def print_summary(path: Path, summary: dict[str, Any]) -> None:
         _print_log_entry(entry)
     if "episodes" in summary:
         say()
-        rows = [
-            (
-                str(index),
-                row["id"],
-                f"{row['num_steps']:,}",
-                number(row["total_reward"]),
-                row["ending"],
-            )
-            for index, row in enumerate(summary["episodes"])
-        ]
-        table(("#", "Episode", "Steps", "Return", "Ending"), rows, right=[0, 2, 3])
+        _print_episodes(summary["episodes"])
+
+
+def _print_episodes(episodes: list[dict[str, Any]]) -> None:
+    """Print a table of the episodes, with a column of their tasks if they have any."""
+    header = ["#", "Episode", "Steps", "Return", "Ending"]
+    rows = [
+        [str(index), row["id"], f"{row['num_steps']:,}", number(row["total_reward"]), row["ending"]]
+        for index, row in enumerate(episodes)
+    ]
+    if "task" in episodes[0]:
+        header.append("Task")
+        for cells, row in zip(rows, episodes, strict=True):
+            cells.append(shortened(row["task"], _MAX_TASK_CHARACTERS))
+    table(header, rows, right=[0, 2, 3])
 
 
 def _print_totals(path: Path, summary: dict[str, Any]) -> None:

@@ -3,7 +3,7 @@
 Both are light handles on an open store. No steps are read until a field is asked for.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, overload
 
 import numpy as np
@@ -24,6 +24,9 @@ class Episode:
     `episode["reward"]` returns a field as a read-only array with a row for each step. Row t holds
     the observation, the action taken there, and the reward that the action earned. `len(episode)`
     is the number of steps, and `name in episode` says whether a field can be read.
+
+    `episode[camera]` decodes every frame of a compressed field. To decode only some, name the steps
+    in the same brackets, as in `episode[camera, 5]` or `episode[camera, ::10]`.
 
     Attributes:
         index: The episode's number in the store or subset that it came from.
@@ -88,36 +91,44 @@ class Episode:
     def __contains__(self, name: object) -> bool:
         return name in available_fields(self._selection)
 
-    def __getitem__(self, name: str) -> Array:
-        """Return one field of all the episode's steps.
+    def __getitem__(self, name: str | tuple[str, int | slice | Iterable[int]]) -> Array:
+        """Return one field of all the episode's steps, or of some of them.
 
         Args:
             name: The full name of a stored field, such as "observation/image", or of one of the
-                computed fields that `Store` lists. "return_to_go" is not discounted here.
+                computed fields that `Store` lists. "return_to_go" is not discounted here. It may
+                be followed by a step's number, a slice or a list of numbers. Then
+                `episode[name, steps]` equals `episode[name][steps]`, but reads only those steps.
 
         Returns:
-            A read-only array with a row for each step. A next observation has one row fewer if
-            the episode has no final observation and did not terminate.
+            A read-only array with a row for each step, or one step's value for a single number.
+            A next observation has one row fewer if the episode has no final observation and did
+            not terminate.
 
         Raises:
-            ReplayError: If there is no such field (it is also a `KeyError`), or if `name` is not
-                a string (it is also a `TypeError`).
+            ReplayError: If there is no such field (it is also a `KeyError`), if there is no such
+                step (it is also an `IndexError`), or if the field's name is not a string (it is
+                also a `TypeError`).
         """
         index = self._selection
-        if not isinstance(name, str):
+        if isinstance(name, str) and name in self._snapshot.steps:
+            return index.rows(self.index, name, 0, len(self))
+        field, steps = name if isinstance(name, tuple) and len(name) == 2 else (name, slice(None))
+        if not isinstance(field, str):
             raise ArgumentTypeError(
                 f"An episode is indexed by a field's name, not by {short_repr(name)}",
-                remedy=f'Name the field first, as in episode["action"][{short_repr(name)}]',
+                remedy='Name the field first, as in episode["action"][3] or episode["action", 3]',
             )
-        if name in self._snapshot.steps:
-            return index.rows(self.index, name, 0, len(self))
-        check_single_field(index, name)
-        length = usable_lengths(index, [name])[self.index]
-        rows = index.starts[self.index] + np.arange(len(self), dtype=np.int64)
+        check_single_field(index, field)
+        numbers = _step_numbers(steps, int(usable_lengths(index, [field])[self.index]))
+        # With no steps, the first is read to find the shape and dtype.
+        rows = index.starts[self.index] + (
+            numbers.ravel() if numbers.size else np.zeros(1, np.int64)
+        )
         selection = RowSelection(rows, np.array([self.index], np.int64))
-        values = Gather(index, [name])(selection)[name][:length]
+        values = Gather(index, [field])(selection)[field][: numbers.size]
         values.flags.writeable = False
-        return values
+        return values.reshape(numbers.shape + values.shape[1:])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Episode, (self._selection, self.index)
@@ -125,6 +136,18 @@ class Episode:
     def __repr__(self) -> str:
         ending = f", {self.ending}" if self.terminated or self.truncated else ""
         return f"<Episode {self.id!r}: {counted(len(self), 'step')}{ending}>"
+
+
+def _step_numbers(steps: Any, length: int) -> Array:
+    """Return the steps that a number, a slice or a list selects. A number gives no axis."""
+    if isinstance(steps, slice):
+        chosen = span("step", steps, length)
+        return np.arange(chosen.start, chosen.stop, chosen.step, dtype=np.int64)
+    if hasattr(steps, "tolist"):
+        steps = steps.tolist()  # an array or a tensor
+    if isinstance(steps, Iterable) and not isinstance(steps, str):
+        return np.array([position("step", step, length) for step in steps], np.int64)
+    return np.array(position("step", steps, length), np.int64)
 
 
 class Episodes(Sequence[Episode]):

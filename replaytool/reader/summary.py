@@ -1,7 +1,8 @@
 """The overview of a store that `Store.summary` returns and `replaytool stats` prints.
 
-It is built from the store's manifest and its tables of episodes. No step is read, so it is fast
-however large the store is. For the means and quantiles of fields, see `statistics`.
+It is built from the store's manifest and its tables of episodes. No step is read, except for each
+listed episode's task, so it is fast however large the store is. For the means and quantiles of
+fields, see `statistics`.
 """
 
 import json
@@ -11,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from replaytool.fields import Array
+from replaytool.fields import Array, Field
 from replaytool.layout.manifest import CONVERSION_LOG, ENDING_NAMES
 from replaytool.lazy import late_import
 from replaytool.reader.index import EpisodeIndex
@@ -72,9 +73,9 @@ def _strict_json(metadata: Mapping[str, Any]) -> Any:
 
 
 def _episode_summaries(index: EpisodeIndex) -> list[dict[str, Any]]:
-    """Return each episode's id, number of steps, total reward and ending."""
+    """Return each episode's id, number of steps, total reward and ending, and any task."""
     has_reward = "reward" in index.snapshot.steps
-    return [
+    rows: list[dict[str, Any]] = [
         {
             "id": episode_id,
             "num_steps": length,
@@ -89,6 +90,22 @@ def _episode_summaries(index: EpisodeIndex) -> list[dict[str, Any]]:
             strict=True,
         )
     ]
+    if field := task_field(index.snapshot.fields):
+        codes = index.snapshot.steps[field.name].take(index.starts).ravel()
+        for row, task in zip(rows, field.decode(codes), strict=True):
+            row["task"] = task
+    return rows
+
+
+def task_field(fields: Mapping[str, Field]) -> Field | None:
+    """Return the text field that tells the agent what to do, or None if there is none.
+
+    Most formats call it "info/task". RLDS keeps a dataset's own name, such as
+    "language_instruction".
+    """
+    names = ["info/task", *(name for name in fields if name.endswith("instruction"))]
+    found = (fields[name] for name in names if name in fields)
+    return next((field for field in found if field.categories and field.shape in ((), (1,))), None)
 
 
 def _distribution(values: Array) -> dict[str, Any] | None:

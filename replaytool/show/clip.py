@@ -13,7 +13,7 @@ import numpy as np
 from replaytool import interrupts
 from replaytool.fields import Array
 from replaytool.show.content import Content
-from replaytool.show.sheet import contact_sheet, position
+from replaytool.show.sheet import contact_sheet, header_height, position
 
 _MIN_HEIGHT = 256
 _DEFAULT_FPS = 20
@@ -35,10 +35,11 @@ def clip_frames(content: Content, steps: range) -> Iterator[Array]:
             )
         return
     sheet = np.asarray(contact_sheet(content, steps))
+    top = header_height(content) - 4
     for step in steps:
         frame = sheet.copy()
         x = round(position(step, steps))
-        frame[36:-26, x - 1 : x + 1] = _CURSOR_COLOUR
+        frame[top:-26, x - 1 : x + 1] = _CURSOR_COLOUR
         yield frame
 
 

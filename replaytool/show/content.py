@@ -4,6 +4,7 @@ A "camera" is any field that holds images. A "curve" is one number of any other 
 the episode. The terminal view, the contact sheet and the clip all draw from one `Content`.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -15,15 +16,19 @@ from replaytool.images import image_axes, resize
 from replaytool.reader.episodes import Episode
 from replaytool.reader.index import index_of
 from replaytool.reader.store import Store
-from replaytool.wording import short_repr
+from replaytool.reader.summary import task_field
+from replaytool.wording import list_some, short_repr
 
 _MAX_CURVES = 16
+_IDLE_SHARE = 0.01  # of the widest range in a group, below which a curve is taken for noise
+_MAX_TASK_CHARACTERS = 150
 
 
 class Curve(NamedTuple):
     """One value for each step. For a text field, the values are indices into `categories`."""
 
     label: str
+    group: str  # the first part of the field's name, such as "action"
     values: Array
     categories: list[str] | None
 
@@ -36,8 +41,8 @@ class Content:
 
     Attributes:
         cameras: The names of the image fields.
-        curves: At most 16 curves. Constant ones other than the reward are left out, unless that
-            would leave none.
+        curves: At most 16 curves, which are those that move the most. Constant ones other than the
+            reward are left out, unless that would leave none.
         hidden_curves: How many curves were left out.
     """
 
@@ -66,7 +71,7 @@ class Content:
             for curve in curves
             if curve.label == "reward" or (curve.values != curve.values[0]).any()
         ]
-        self.curves = (varying or curves)[:_MAX_CURVES]
+        self.curves = _liveliest(varying or curves)
         total = sum(int(np.prod(store.fields[name].shape)) for name in plotted)
         self.hidden_curves = total - len(self.curves)
 
@@ -78,25 +83,43 @@ class Content:
         where = f" in {self._environment}" if self._environment else ""
         return f"{episode.id}{where}: {len(episode):,} steps{earned}, {episode.ending}"
 
+    @property
+    def task(self) -> str:
+        """One line with the episode's instructions, in their order, or "" if it has none."""
+        field = task_field(self._fields)
+        if field is None:
+            return ""
+        codes = dict.fromkeys(self.episode[field.name].ravel().tolist())
+        tasks = [task for task in field.decode(list(codes)) if task.strip()]
+        if not tasks:
+            return ""
+        if len(tasks) > 1:
+            return shortened(f"Tasks: {list_some(list(map(repr, tasks)))}", _MAX_TASK_CHARACTERS)
+        return shortened(f"Task: {tasks[0]}", _MAX_TASK_CHARACTERS)
+
     def _curves(self, name: str) -> list[Curve]:
-        """Return a curve for each of a field's first elements, reading it in blocks."""
+        """Return curves for the elements of a field that have the widest ranges, in their order."""
         field = self._fields[name]
-        length = len(self.episode)
-        step = max(1, (1 << 20) // int(np.prod(field.shape)))
-        pieces = (
-            self._index.rows(self.episode.index, name, i, min(i + step, length))
-            for i in range(0, length, step)
-        )
-        table = np.concatenate(
-            [rows.reshape(len(rows), -1)[:, :_MAX_CURVES].real.astype(float) for rows in pieces]
-        )
-        labels = [f"{name}[{i}]" for i in range(table.shape[1])] if field.shape else [name]
-        if field.names and field.shape:
-            labels = [f"{name}[{label}]" for label in field.names[:_MAX_CURVES]]
+        low, high = np.array(np.inf), np.array(-np.inf)
+        for table in self._tables(name):
+            is_finite = np.isfinite(table)
+            low = np.minimum(low, table.min(0, where=is_finite, initial=np.inf))
+            high = np.maximum(high, table.max(0, where=is_finite, initial=-np.inf))
+        chosen = np.sort(np.argsort(low / 2 - high / 2, kind="stable")[:_MAX_CURVES])
+        columns = np.concatenate([table[:, chosen] for table in self._tables(name)]).T
+        labels = [f"{name}[{field.names[i] if field.names else i}]" for i in chosen]
         return [
-            Curve(label, values, field.categories)
-            for label, values in zip(labels, table.T, strict=True)
+            Curve(label if field.shape else name, name.partition("/")[0], values, field.categories)
+            for label, values in zip(labels, columns, strict=True)
         ]
+
+    def _tables(self, name: str) -> Iterator[Array]:
+        """Yield a field in blocks of steps, with a column of floats for each element."""
+        length = len(self.episode)
+        step = max(1, (1 << 20) // int(np.prod(self._fields[name].shape)))
+        for start in range(0, length, step):
+            rows = self._index.rows(self.episode.index, name, start, min(start + step, length))
+            yield rows.reshape(len(rows), -1).real.astype(float)
 
     def steps(self, text: str | None) -> range:
         """Return the steps that a "START:STOP" argument selects, or all of them for None."""
@@ -145,6 +168,30 @@ class Content:
         if zoom > 1:  # repeating pixels keeps a small image sharp
             image = image.repeat(zoom, 0).repeat(zoom, 1)
         return np.ascontiguousarray(resize(image[None], (0, 1), self.size(camera, height))[0])
+
+
+def _liveliest(curves: list[Curve]) -> list[Curve]:
+    """Return as many curves as fit, in their order, without those that move the least.
+
+    Earlier groups come first, as actions do before observations, and then wider ranges. A curve
+    that is tiny beside the others of its group, as those of an idle arm are, comes last.
+    """
+    ranges = [high - low for low, high in (extent(curve.values) for curve in curves)]
+    widest: dict[str, float] = {}
+    for curve, size in zip(curves, ranges, strict=True):
+        widest[curve.group] = max(size, widest.get(curve.group, 0))
+    ranks = [
+        (size < _IDLE_SHARE * widest[curve.group], list(widest).index(curve.group), -size)
+        for curve, size in zip(curves, ranges, strict=True)
+    ]
+    best = sorted(range(len(curves)), key=ranks.__getitem__)[:_MAX_CURVES]
+    return [curves[number] for number in sorted(best)]
+
+
+def shortened(text: str, limit: int) -> str:
+    """Return text as one line of at most `limit` characters, keeping its start."""
+    text = " ".join(text.split())
+    return text if len(text) <= limit else f"{text[: limit - 3]}..."
 
 
 def spread(steps: range, count: int) -> list[int]:

@@ -35,6 +35,11 @@ def position(step: int, steps: range) -> float:
     return _LEFT_MARGIN + (step - steps.start + 0.5) / len(steps) * _PLOT_WIDTH
 
 
+def header_height(content: Content) -> int:
+    """Return the height of the title, and of the task below it, in pixels."""
+    return 62 if content.task else 40
+
+
 def contact_sheet(content: Content, steps: range) -> Any:
     """Return the contact sheet of these steps as a Pillow image.
 
@@ -47,7 +52,8 @@ def contact_sheet(content: Content, steps: range) -> Any:
         (content.size(camera, _FRAME_HEIGHT)[1] for camera in content.cameras), default=100
     )
     shown = spread(steps, max(1, _PLOT_WIDTH // (widest + _GAP)))
-    plots_top = 40 + len(content.cameras) * (_FRAME_HEIGHT + _GAP)
+    header = header_height(content)
+    plots_top = header + len(content.cameras) * (_FRAME_HEIGHT + _GAP)
     if content.cameras:
         plots_top += 20  # for the lines that join the frames to the time axis
     bottom = plots_top + len(content.curves) * (_ROW_HEIGHT + _GAP)
@@ -56,12 +62,13 @@ def contact_sheet(content: Content, steps: range) -> Any:
     )
     draw, font = ImageDraw.Draw(sheet), ImageFont.load_default(13)
     draw.text((12, 10), _one_line(content.title), _TEXT, ImageFont.load_default(16))
+    draw.text((12, 34), _one_line(content.task), _TEXT, ImageFont.load_default(15))
     marks = [position(step, steps) for step in shown]
     centres = [
         _LEFT_MARGIN + (number + 0.5) / len(shown) * _PLOT_WIDTH for number in range(len(shown))
     ]
     for row, camera in enumerate(content.cameras):
-        top = 40 + row * (_FRAME_HEIGHT + _GAP)
+        top = header + row * (_FRAME_HEIGHT + _GAP)
         draw.text((12, top + _FRAME_HEIGHT / 2), _one_line(camera, 30), _TEXT, font, "lm")
         for step, centre in zip(shown, centres, strict=True):
             frame = images.fromarray(content.frame(camera, step, _FRAME_HEIGHT))
