@@ -21,8 +21,8 @@ To make a store:
 
 To use a store:
     open_store     Open a `Store`, which gives episodes, transitions and sequences of steps.
-    mix            Draw batches from several stores.
-    normalize      Scale a batch with the statistics of a store.
+    mix            Draw batches from several stores, even those of different robots.
+    normalize      Scale a batch with the statistics of a store. `unnormalize` undoes that.
     export         Write a store in another library's format.
 
 For online training, `ReplayBuffer` is a replay buffer that lives on disk. `replaytool.compat` has
@@ -43,8 +43,9 @@ from replaytool.reader.episodes import Episode
 from replaytool.reader.goals import Goal
 from replaytool.reader.lanes import Lanes
 from replaytool.reader.mixtures import Mixture, mix
+from replaytool.reader.normalization import normalize, unnormalize
 from replaytool.reader.sequences import Sequences
-from replaytool.reader.statistics import load_statistics, normalize, save_statistics
+from replaytool.reader.statistics import load_statistics, save_statistics
 from replaytool.reader.store import Store, open_store
 from replaytool.reader.transitions import Transitions
 from replaytool.version import VERSION
@@ -92,6 +93,7 @@ __all__ = [
     "normalize",
     "open_store",
     "save_statistics",
+    "unnormalize",
     "verify",
 ]
 

@@ -1,5 +1,6 @@
 """Tests that compare `Store.statistics` with NumPy, and check its memory use."""
 
+import pickle
 import tracemalloc
 
 import numpy as np
@@ -7,7 +8,15 @@ import pytest
 from helpers import values
 from numpy.testing import assert_allclose, assert_equal
 
-from replaytool import create_store, load_statistics, normalize, open_store, save_statistics
+from replaytool import (
+    ReplayWarning,
+    create_store,
+    load_statistics,
+    normalize,
+    open_store,
+    save_statistics,
+    unnormalize,
+)
 from replaytool.errors import ArgumentError
 from replaytool.reader import statistics
 
@@ -74,13 +83,79 @@ def test_the_sample_stays_within_its_size_however_wide_the_rows(out, monkeypatch
     assert abs(found["q50"] - 499.5).max() < (20 if sample_bytes else 500)
 
 
-def test_infinity_gives_the_mean_that_numpy_gives(out, monkeypatch):
-    monkeypatch.setattr(statistics, "_BLOCK_VALUES", 8)
-    rows = np.ones((9, 4))
-    rows[0, :3], rows[5, 1:3] = [np.inf, -np.inf, np.inf], [-np.inf, -np.inf]
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+@pytest.mark.parametrize("seed", range(3))
+def test_statistics_describe_the_finite_values(out, monkeypatch, dtype, seed):
+    monkeypatch.setattr(statistics, "_BLOCK_VALUES", 20)
+    random = np.random.default_rng(seed)
+    rows = random.normal(50, 3, (60, 5)).astype(dtype)
+    is_bad = random.random(rows.shape) < [0, 0.02, 0.3, 0.8, 1]
+    rows[is_bad] = random.choice([np.nan, np.inf, -np.inf], is_bad.sum())
     with create_store(out) as writer:
         writer.add_episode({"action": rows})
-    assert_equal(open_store(out).statistics()["action"]["mean"], [np.inf, -np.inf, np.nan, 1])
+    with pytest.warns(ReplayWarning, match=f"^{is_bad.sum()} values of 'action'") as caught:
+        found = open_store(out).statistics()["action"]
+    assert [(w.message.code, w.filename) for w in caught] == [
+        ("statistics-skipped-values", __file__)
+    ]
+    for element in range(4):
+        data = rows[~is_bad[:, element], element].astype(float)
+        expected = {key: getattr(data, key)() for key in ("mean", "std", "min", "max")}
+        expected |= {key: np.quantile(data, q) for key, q in statistics.QUANTILES.items()}
+        for key, figure in expected.items():
+            assert_allclose(found[key][element], figure, rtol=1e-9, err_msg=key)
+            assert np.isnan(found[key][4])
+    with pytest.warns(ReplayWarning, match="^1 element of 'action'") as caught:
+        scaled = normalize({"action": rows}, {"action": found})["action"]
+    assert [(w.message.code, w.filename) for w in caught] == [("statistics-not-finite", __file__)]
+    assert_equal(np.isfinite(scaled), ~is_bad)
+
+
+@pytest.mark.parametrize("method", ["standard", "minmax", "quantile"])
+def test_each_method_equals_its_formula_and_can_be_undone(store, method):
+    figures, batch = store.statistics(), store.sequences(3).take([0, 50, 700])
+    scaled = normalize(batch, figures, method)
+    restored = unnormalize(scaled, figures, method)
+    assert all(scaled[key] is batch[key] is restored[key] for key in ("small", "flag"))
+    for name in batch.keys() - {"small", "flag"}:
+        data, axes = values(store, name).astype(float), AXES.get(name, 0)
+        if method == "standard":
+            expected = (batch[name] - data.mean(axes, keepdims=True)) / data.std(
+                axes, keepdims=True
+            )
+        else:
+            shares = [0, 1] if method == "minmax" else [0.01, 0.99]
+            low, high = np.quantile(data, shares, axes, keepdims=True)
+            expected = 2 * (batch[name] - low) / (high - low) - 1
+        assert scaled[name].dtype == restored[name].dtype == np.float32
+        assert_allclose(scaled[name], expected, atol=1e-4, err_msg=name)
+        assert_allclose(restored[name], batch[name], rtol=1e-6, atol=1e-4, err_msg=name)
+
+
+@pytest.mark.parametrize("method", ["standard", "minmax", "quantile"])
+def test_elements_with_no_spread_stay_finite(out, method):
+    actions = np.full((500, 2), 3, np.float32)
+    actions[7, 1] = 4  # a gripper that closes once, so that both its quantiles are 3
+    with create_store(out) as writer:
+        writer.add_episode({"action": actions})
+    figures = open_store(out).statistics()
+    scaled = normalize({"action": actions}, figures, method)
+    assert not scaled["action"][:, 0].any() and np.isfinite(scaled["action"]).all()
+    assert_allclose(unnormalize(scaled, figures, method)["action"], actions, rtol=1e-6)
+
+
+def test_a_method_needs_only_its_own_statistics():
+    limits = {"image": {"min": [0, 0, 0], "max": [255, 255, 255]}}
+    batch = {"image": np.full((2, 8, 8, 3), 255, np.uint8)}
+    assert (normalize(batch, limits, "minmax")["image"] == 1).all()
+    with pytest.raises(ArgumentError, match="'image'.*'q01' and 'q99'"):
+        normalize(batch, limits, "quantile")
+    with pytest.raises(ArgumentError, match="'min-max'.*minmax"):
+        unnormalize(batch, limits, "min-max")
+
+
+def test_a_pickled_transform_of_release_0_2_0_finds_normalize():
+    assert pickle.loads(b"creplaytool.reader.statistics\nnormalize\n.") is normalize
 
 
 def test_saved_statistics_load_with_no_loss(store, tmp_path):

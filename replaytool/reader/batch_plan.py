@@ -5,13 +5,13 @@ index arithmetic for many batches at once, and keep the result in a `BatchPlan`.
 for each batch is then one copy for each field. No batch is a view of a larger array, so keeping
 one batch does not keep the others in memory.
 
-A plan has one "part" for each field: either an array of finished values, or a `Read` or
-`MixedRead` that says which rows to copy.
+A plan has one "part" for each field: either an array of finished values, or a `Read` that says
+which rows to copy.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -21,9 +21,9 @@ from replaytool.reader.columns import Column
 from replaytool.reader.decoding import Decoding
 
 # Up to this size in one batch, copying a field twice is cheaper than gathering it for each batch.
-_SMALL_BYTES = 32 << 10
+SMALL_BYTES = 32 << 10
 # The most that one plan holds of such fields.
-_PRELOAD_BYTES = 4 << 20
+PRELOAD_BYTES = 4 << 20
 
 
 class FinalObservations(NamedTuple):
@@ -98,43 +98,12 @@ class Read:
         self.column.warm(self.rows)
 
 
-@dataclass
-class MixedRead:
-    """A pending copy of one field from all the sources of a mixture.
+class Pending(Protocol):
+    """What a plan needs of a part that is not read yet: a `Read`, or the `MixedRead` of a mix."""
 
-    Each batch has `counts[0]` samples of `parts[0]`, then `counts[1]` of `parts[1]`, and so on.
-    The methods are those of `Read`, except that `samples` must be exactly one batch.
-    """
-
-    parts: list[Read]
-    counts: list[int]
-
-    def load(self, samples: slice, decoding: Decoding) -> Array:
-        first = self.parts[0]
-        # Only the shape of these rows matters.
-        rows = np.broadcast_to(0, (sum(self.counts), *first.rows.shape[1:]))
-        out = first.buffers.lend(rows)
-        if out is None:
-            out = first.column.allocate(rows)
-        start = 0
-        for part, share in zip(self.parts, self._shares(samples), strict=True):
-            stop = start + share.stop - share.start
-            part.load(share, decoding, out[start:stop])
-            start = stop
-        return out
-
-    def prefetch(self, samples: slice) -> None:
-        for part, share in zip(self.parts, self._shares(samples), strict=True):
-            part.prefetch(share)
-
-    def warm(self) -> None:
-        for part in self.parts:
-            part.warm()
-
-    def _shares(self, samples: slice) -> list[slice]:
-        """Return the samples that each source contributes to this batch."""
-        batch = samples.start // sum(self.counts)
-        return [slice(batch * count, (batch + 1) * count) for count in self.counts]
+    def load(self, samples: slice, decoding: Decoding) -> Array: ...
+    def prefetch(self, samples: slice) -> None: ...
+    def warm(self) -> None: ...
 
 
 Parts: TypeAlias = dict[str, Array | Read]
@@ -143,11 +112,11 @@ Parts: TypeAlias = dict[str, Array | Read]
 def preload_small_fields(parts: Parts, batch_size: int) -> Parts:
     """Return `parts` with its small, memory-resident fields read now, for all batches at once."""
     result = dict(parts)
-    bytes_left = _PRELOAD_BYTES
+    bytes_left = PRELOAD_BYTES
     for name, part in parts.items():
         if isinstance(part, Read) and len(part.rows) > batch_size:
             size = part.sample_bytes * len(part.rows)
-            is_small = part.sample_bytes * batch_size <= _SMALL_BYTES and size <= bytes_left
+            is_small = part.sample_bytes * batch_size <= SMALL_BYTES and size <= bytes_left
             if is_small and part.column.resident is not None:
                 result[name] = part.load_all()
                 bytes_left -= size
@@ -157,7 +126,7 @@ def preload_small_fields(parts: Parts, batch_size: int) -> Parts:
 class BatchPlan:
     """The values of each field, or the rows to read them from, for one or more batches."""
 
-    def __init__(self, parts: Mapping[str, Array | Read | MixedRead], threads: int) -> None:
+    def __init__(self, parts: Mapping[str, Array | Pending], threads: int) -> None:
         self._parts = [(name, part, isinstance(part, np.ndarray)) for name, part in parts.items()]
         self._reads = [part for part in parts.values() if not isinstance(part, np.ndarray)]
         self._threads = threads

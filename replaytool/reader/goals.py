@@ -115,6 +115,11 @@ class Goals:
         """Return the settings as JSON values, for a `state_dict`."""
         return {name: list(astuple(goal)) for name, goal in self._goals.items()}
 
+    def observation_of(self, key: str) -> str | None:
+        """Return the observation that a goal's key holds, or None if the key is not a goal."""
+        names = (name for name in self._goals if is_under(key, name))
+        return next(("observation" + key.removeprefix(name) for name in names), None)
+
     def parts(self, episodes: Array, rows: Array, positions: Array, *key: object) -> Parts:
         """Return the goal fields for the transitions at these rows.
 

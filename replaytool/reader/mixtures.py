@@ -1,11 +1,9 @@
 """`mix`, which makes batches with a fixed share of samples from each of several sources.
 
 A source is the sequences or transitions of one store or subset, such as expert demonstrations in
-one source and random play in another. `Mixture` checks that the sources have the same fields, and
-`MixedBatches` is the endless stream of their batches.
-
-Text fields need care. Each store holds text as integer codes into its own list of categories, so
-a mixture merges those lists and translates the codes.
+one source and random play in another. `Mixture` has the sources and their shares, and
+`MixedBatches` is the endless stream of their batches. `alignment` works out how the sources' fields
+fit together, and `mixed_plan` copies them.
 """
 
 import warnings
@@ -17,22 +15,29 @@ from typing import Any, NoReturn
 import numpy as np
 import numpy.typing as npt
 
+from replaytool.arguments import Names, flag
 from replaytool.errors import ArgumentError, ArgumentTypeError, ReplayWarning
-from replaytool.fields import Array, Field, Fields
-from replaytool.reader.batch_plan import BatchPlan, MixedRead, Parts, Read, preload_small_fields
+from replaytool.fields import Array, Field, Fields, is_observation, select_fields
+from replaytool.reader.alignment import SOURCE_INDEX, Alignment, checked_maps
+from replaytool.reader.batch_plan import Parts, Read
 from replaytool.reader.batches import block_sizes
-from replaytool.reader.computed import origin
+from replaytool.reader.goals import Goal, Goals
+from replaytool.reader.mixed_plan import MixedArrays, MixedPlan, MixedRead
 from replaytool.reader.order import Permutation
 from replaytool.reader.passes import BatchIterable, PlannedBatch, Position, Schedule
 from replaytool.reader.samples import Samples
+from replaytool.reader.statistics import Statistics, field_statistics, padded_statistics
+from replaytool.reader.transitions import Transitions
 from replaytool.reader.weights import checked_weights
-from replaytool.schema import TEXT, Kind, difference
 from replaytool.wording import counted, list_some, short_repr
 
-SOURCE_INDEX = "source_index"
 
-
-def mix(sources: Iterable[Samples], weights: npt.ArrayLike | None = None) -> "Mixture":
+def mix(
+    sources: Iterable[Samples],
+    weights: npt.ArrayLike | None = None,
+    maps: Iterable[Mapping[str, str]] | None = None,
+    pad: bool = False,
+) -> "Mixture":
     """Combine several stores, so that every batch has a fixed share of samples from each.
 
     For example:
@@ -42,29 +47,44 @@ def mix(sources: Iterable[Samples], weights: npt.ArrayLike | None = None) -> "Mi
             ...
 
     Args:
-        sources: A list of `store.transitions(...)`, or a list of `store.sequences(...)`. Their
-            samples must have the same keys, shapes and dtypes.
+        sources: A list of `store.transitions(...)`, or a list of `store.sequences(...)`. Without
+            `pad`, their samples must have the same keys, shapes and dtypes, after any renaming.
         weights: Each source's share of a batch. They need not add up to 1, and a source with the
             weight 0 is not used. By default the shares are equal, whatever the sources' sizes.
+        maps: A dict for each source, from new names to old ones, such as
+            `[{}, {"observation/top": "observation/cam"}]`. An old name is a stored field or a
+            group. Next observations, goals and masks are renamed with their fields.
+        pad: Whether the sources may have different fields, as different robots do. A field that a
+            source lacks is zeros, and a shorter vector is padded with zeros. Each such field adds
+            the key "present/<name>", which is false on those zeros. Its shape is `(batch_size,)`,
+            or `(batch_size, length)` for a padded vector. Differing dtypes are widened to one that
+            changes no value. Images must still have one size and dtype.
 
     Returns:
         A `Mixture`. Call its `batches` method to get the batches.
 
     Raises:
-        ReplayError: If the sources' samples differ in keys, shapes or dtypes, or if there is not
-            one non-negative weight for each source, with at least one above 0.
+        ReplayError: If the sources' samples do not fit together, if a map names a field that its
+            source does not read, or if there is not one non-negative weight for each source, with
+            at least one above 0.
 
     Warns:
         ReplayWarning: If the sources label the elements of a field differently, such as a robot's
             joints. The code is "mix-different-element-names".
     """
-    return Mixture(sources, weights)
+    return Mixture(sources, weights, maps, pad)
 
 
 class Mixture:
     """Several sources of samples, each with its share of a batch. Get one from `mix`."""
 
-    def __init__(self, sources: Iterable[Samples], weights: npt.ArrayLike | None) -> None:
+    def __init__(
+        self,
+        sources: Iterable[Samples],
+        weights: npt.ArrayLike | None,
+        maps: Iterable[Mapping[str, str]] | None = None,
+        pad: bool = False,
+    ) -> None:
         is_list = isinstance(sources, Iterable) and not isinstance(sources, Samples | Mapping)
         sources = list(sources) if is_list else []
         if not sources or not all(isinstance(source, Samples) for source in sources):
@@ -86,19 +106,56 @@ class Mixture:
                 remedy="Give at least one source a weight above 0",
             )
         self._weights /= self._weights.max()
-        self._fields = _merged_fields(sources)
+        self._maps = checked_maps(maps, len(sources))
+        self._pad = flag(
+            "pad", pad, "Pass pad=True. To pad in time, use store.sequences(pad=(before, after))"
+        )
+        self._alignment = Alignment(sources, self._maps, self._pad)
+        self._fields = _merged_fields(self._alignment)
 
     @property
     def fields(self) -> Mapping[str, Field]:
-        """The stored fields that the batches hold, by name.
+        """The stored fields that the batches hold, with their names, shapes and dtypes in the mix.
 
         A text field has the categories of all the sources. Decode a batch's text with these
         fields, and not with those of one store: `mixture.fields[name].decode(batch[name])`.
         """
         return self._fields
 
+    def statistics(self, fields: Names | None = None) -> list[Statistics]:
+        """Compute each source's own statistics, under the names and shapes of the mix.
+
+        Pass the result to `normalize`, `unnormalize` or `save_statistics`.
+
+        Args:
+            fields: A name or a list of names from `Mixture.fields`. None means all of them. Text is
+                left out, because its codes differ between the stores and the mix.
+
+        Returns:
+            For each source, what `Store.statistics` returns for its episodes. Padding has zeros
+            for statistics, and so has a field that the source lacks, whose "count" is 0.
+
+        Raises:
+            ReplayError: If a name is not that of a field of the mix, or if a field is complex.
+        """
+        names = self._fields if fields is None else select_fields(fields, self._fields)
+        numeric = [self._fields[name] for name in names if self._fields[name].categories is None]
+        by_source: list[Statistics] = []
+        for source, own in zip(self._sources, self._alignment.fields, strict=True):
+            by_source.append({})
+            for field in numeric:
+                stored = own.get(field.name)
+                figures = field_statistics(source._index, stored.name) if stored else None
+                by_source[-1][field.name] = padded_statistics(figures, field)
+        return by_source
+
     def batches(
-        self, batch_size: int, seed: int = 0, rank: int = 0, world_size: int = 1
+        self,
+        batch_size: int,
+        seed: int = 0,
+        rank: int = 0,
+        world_size: int = 1,
+        goals: Mapping[str, Goal] | None = None,
     ) -> "MixedBatches":
         """Return an endless stream of shuffled batches.
 
@@ -110,6 +167,8 @@ class Mixture:
             seed: The seed of the shuffle. Use the same seed on every rank.
             rank: This process's number in distributed training, from 0 to `world_size - 1`.
             world_size: The number of processes, which divide each source's samples among them.
+            goals: For transitions, a dict from names to `Goal` objects, as in
+                `Transitions.batches`. A sample's goals come from its own source.
 
         Returns:
             An iterable of dicts from field names to writable arrays of shape `(batch_size, ...)`.
@@ -117,13 +176,13 @@ class Mixture:
             It has no `len()`, but can be resumed with `state_dict` and `load_state_dict`.
 
         Raises:
-            ReplayError: If an argument is out of range, or if a source with a weight above 0
-                would get no sample in a batch.
+            ReplayError: If an argument is out of range, if a source with a weight above 0 would
+                get no sample in a batch, or if goals come with sequences or with no observation.
         """
-        return MixedBatches(self, Schedule(batch_size, True, seed, None, rank, world_size))
+        return MixedBatches(self, Schedule(batch_size, True, seed, None, rank, world_size), goals)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Mixture, (self._sources, self._weights.tolist())
+        return Mixture, (self._sources, self._weights.tolist(), self._maps, self._pad)
 
     def __repr__(self) -> str:
         shares = self._weights / self._weights.sum()
@@ -131,70 +190,39 @@ class Mixture:
         return f"<Mixture: {', '.join(f'{share:.0%} of {source!r}' for share, source in pairs)}>"
 
 
-def _stored_fields(source: Samples) -> dict[str, Field]:
-    """Return the stored field that each key of a sample is read from. Other keys are omitted."""
-    fields = source._index.snapshot.fields
-    episodes, rows = source._starts.locate(np.zeros(1, np.int64))
-    stored = {}
-    for key in source._parts(episodes, rows):
-        found = origin(source._index, key)
-        if found is not None and found.field in fields:
-            stored[key] = fields[found.field]
-    return stored
-
-
-def _sample_schema(source: Samples) -> dict[str, Kind]:
-    """Return the dtype and shape of each key of a sample."""
-    texts = [key for key, field in _stored_fields(source).items() if field.categories is not None]
-    return {
-        key: Kind(TEXT if key in texts else values.dtype.name, values.shape[1:])
-        for key, values in source.take([0]).items()
-    }
-
-
-def _merged_fields(sources: list[Samples]) -> dict[str, Field]:
-    """Return the fields of a mixture, after checking that its sources have the same schema."""
-    first = _sample_schema(sources[0])
-    if SOURCE_INDEX in first:
-        raise ArgumentError(
-            f"Source 0 of the mix has a stored field {SOURCE_INDEX!r}, but mix adds a key of that "
-            "name to every batch",
-            remedy="Give each source a fields= argument that leaves it out",
+def _merged_fields(alignment: Alignment) -> dict[str, Field]:
+    """Return the fields of a mixture, with the longest shape and all the text of its sources."""
+    merged = Fields()
+    for name in dict.fromkeys(name for fields in alignment.fields for name in fields):
+        fields = [own[name] for own in alignment.fields if name in own]
+        widest = max(fields, key=lambda field: field.shape)
+        merged[name] = replace(
+            widest,
+            name=name,
+            dtype=np.result_type(*(field.dtype for field in fields)),
+            categories=alignment.categories.get(name),
+            names=_element_names(name, fields, widest.shape),
         )
-    for number, source in enumerate(sources[1:], 1):
-        if mismatch := difference(_sample_schema(source), first):
-            raise ArgumentError(
-                f"Source {number} of the mix ({source._index.snapshot.path}) {mismatch}, unlike "
-                f"source 0 ({sources[0]._index.snapshot.path})",
-                remedy="Make both sources with the same arguments, such as fields and seq_len. If "
-                "the stores themselves differ, convert one again with --map, --resize or --dtype",
-            )
-    by_name: dict[str, list[Field]] = {}
-    for source in sources:
-        for field in _stored_fields(source).values():
-            by_name.setdefault(field.name, []).append(field)
-    # A comprehension is a stack frame only before Python 3.12, which would move the warning's line.
-    return Fields(zip(by_name, map(_merge_field, by_name.values()), strict=True))
+    return merged
 
 
-def _merge_field(fields: list[Field]) -> Field:
-    """Return one field with all the sources' categories, and their element names if they agree."""
-    categories = dict.fromkeys(word for field in fields for word in field.categories or ())
+def _element_names(name: str, fields: list[Field], shape: tuple[int, ...]) -> list[str] | None:
+    """Return the labels of a field's elements, or None unless the sources agree on them all."""
     all_names = [field.names for field in fields if field.names]
-    names = all_names[0] if all_names else None
-    if conflicting := [other for other in all_names if other != names]:
+    longest = max(all_names, key=len, default=[])
+    if conflicting := [other for other in all_names if other != longest[: len(other)]]:
         first, second = (
-            list_some([short_repr(name, 60) for name in labels], 8)
-            for labels in (all_names[0], conflicting[0])
+            list_some([short_repr(label, 60) for label in labels], 8)
+            for labels in (longest, conflicting[0])
         )
         text = (
-            f"The sources of the mix give the elements of {fields[0].name!r} different names: "
+            f"The sources of the mix give the elements of {name!r} different names: "
             f"[{first}] in one, and [{second}] in another. Elements are mixed by position, not by "
             "name, so check that each position means the same in every store."
         )
         warnings.warn(ReplayWarning(text, code="mix-different-element-names"), stacklevel=5)
-        names = None
-    return replace(fields[0], categories=list(categories) or None, names=names)
+        return None
+    return longest if any(field.names and field.shape == shape for field in fields) else None
 
 
 def _samples_per_source(weights: Array, batch_size: int) -> list[int]:
@@ -222,22 +250,28 @@ class MixedBatches(BatchIterable):
     Use `state_dict` and `load_state_dict` to resume from a checkpoint.
     """
 
-    def __init__(self, mixture: Mixture, schedule: Schedule) -> None:
+    def __init__(
+        self, mixture: Mixture, schedule: Schedule, goals: Mapping[str, Goal] | None = None
+    ) -> None:
         super().__init__(schedule)
         self._mixture = mixture
         counts = _samples_per_source(mixture._weights, schedule.batch_size)
         self._counts = {number: count for number, count in enumerate(counts) if count}
-        self._code_tables = [
-            {
-                key: _code_table(field.categories, mixture.fields[field.name].categories or [])
-                for key, field in _stored_fields(source).items()
-                if field.categories
-            }
-            for source in mixture._sources
-        ]
+        self._goals = [] if goals is None else _goal_samplers(mixture._sources, goals)
+        self._alignment = alignment = (
+            Alignment(mixture._sources, mixture._maps, mixture._pad, self._goals)
+            if self._goals
+            else mixture._alignment
+        )
+        shares = list(self._counts.values())
+        self._arrays = {key: MixedArrays(kind, shares) for key, kind in alignment.kinds.items()}
+        sources = np.arange(len(counts), dtype=np.int64).repeat(counts)
+        self._constants = {key: rows[sources] for key, rows in alignment.present.items()}
+        self._constants[SOURCE_INDEX] = sources
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return MixedBatches, (self._mixture, self._schedule), self._progress()
+        goals = self._goals[0]._goals if self._goals else None
+        return MixedBatches, (self._mixture, self._schedule, goals), self._progress()
 
     def __repr__(self) -> str:
         return f"<MixedBatches: of size {self._schedule.batch_size}, from {self._mixture!r}>"
@@ -254,14 +288,14 @@ class MixedBatches(BatchIterable):
         for per_block, per_plan in block_sizes(max(counts), rows_per_sample):
             num_batches = min(per_block, per_plan)
             by_source = [
-                self._parts(number, batches_done, num_batches, order)
+                self._parts(number, epoch, batches_done, num_batches, order)
                 for number, order in orders.items()
             ]
-            combined = {
-                key: _interleave([parts[key] for parts in by_source], counts)
-                for key in by_source[0]
+            reads = {
+                key: MixedRead(arrays, [parts.get(key) for parts in by_source])
+                for key, arrays in self._arrays.items()
             }
-            plan = BatchPlan(combined, threads)
+            plan = MixedPlan(reads, num_batches, self._constants, threads)
             for start in range(0, num_batches * size, size):
                 batches_done += 1
                 yield plan, slice(start, start + size), (epoch, batches_done, epoch, ())
@@ -275,9 +309,14 @@ class MixedBatches(BatchIterable):
         return lru_cache(1)(partial(Permutation, count, self._schedule.seed, epoch, number))
 
     def _parts(
-        self, number: int, first_batch: int, num_batches: int, order: Callable[[int], Permutation]
+        self,
+        number: int,
+        epoch: int,
+        first_batch: int,
+        num_batches: int,
+        order: Callable[[int], Permutation],
     ) -> Parts:
-        """Return the fields of the samples that one source contributes to these batches."""
+        """Return the samples that one source contributes to these batches, by the mix's keys."""
         source = self._mixture._sources[number]
         total = len(source)
         count = self._counts[number]
@@ -291,15 +330,18 @@ class MixedBatches(BatchIterable):
         for cycle, piece in zip(cycles, pieces, strict=True):
             piece[:] = order(cycle)(piece - cycle * total)
         episodes, rows = source._starts.locate(numbers)
-        parts = source._parts(episodes, rows)
-        for key, table in self._code_tables[number].items():
+        own = source._parts(episodes, rows)
+        if self._goals:
+            positions = np.arange(start, stop, ranks, dtype=np.int64)
+            seed = self._schedule.seed
+            own |= self._goals[number].parts(episodes, rows, positions, seed, epoch, number)
+        parts = {key: own[entry.key] for key, entry in self._alignment.entries[number].items()}
+        for key, table in self._alignment.code_tables[number].items():
             part = parts[key]
-            recoded = table[_values(part)]
+            recoded = table[part.load_all() if isinstance(part, Read) else part]
             if isinstance(part, Read) and part.zeroed is not None:
                 recoded[part.zeroed] = 0  # padding is not a code, so it must not be translated
             parts[key] = recoded
-        parts = preload_small_fields(parts, count)
-        parts[SOURCE_INDEX] = np.full(len(numbers), number, np.int64)
         return parts
 
     def __len__(self) -> NoReturn:
@@ -316,28 +358,35 @@ class MixedBatches(BatchIterable):
         sources = [source._options() for source in self._mixture._sources]
         stores = [options.pop("store") for options in sources]
         shares = [list(pair) for pair in self._counts.items()]
-        return {"sampler": "mix", "store": stores, "sources": sources, "shares": shares}
+        options: dict[str, Any] = {
+            "sampler": "mix",
+            "store": stores,
+            "sources": sources,
+            "shares": shares,
+        }
+        # The defaults are left out, because the saved states of release 0.2.0 lack these keys.
+        if any(self._mixture._maps):
+            options["maps"] = [dict(names) for names in self._mixture._maps]
+        if self._mixture._pad:
+            options["pad"] = True
+        if self._goals:
+            options["goals"] = self._goals[0].to_json()
+        return options
 
 
-def _code_table(categories: list[str], merged: list[str]) -> Array:
-    """Return an array that maps a source's text codes to those of the mixture."""
-    codes = {word: code for code, word in enumerate(merged)}
-    return np.array([codes[word] for word in categories], np.int64)
-
-
-def _values(part: Array | Read) -> Array:
-    """Return the values of a part, and read them now if they are still pending."""
-    return part.load_all() if isinstance(part, Read) else part
-
-
-def _interleave(parts: list[Array | Read], counts: list[int]) -> Array | MixedRead:
-    """Combine one field of all the sources, so that each batch has `counts` samples of them."""
-    reads = [part for part in parts if isinstance(part, Read)]
-    if len(reads) == len(parts):
-        return MixedRead(reads, counts)
-    by_batch = [
-        values.reshape(-1, count, *values.shape[1:])
-        for values, count in zip(map(_values, parts), counts, strict=True)
-    ]
-    joined = np.concatenate(by_batch, 1)
-    return joined.reshape(-1, *joined.shape[2:])
+def _goal_samplers(sources: list[Samples], goals: Mapping[str, Goal]) -> list[Goals]:
+    """Return a sampler of these goals for each source."""
+    transitions = [source for source in sources if isinstance(source, Transitions)]
+    if len(transitions) < len(sources):
+        raise ArgumentError(
+            "goals were given to a mix of sequences, but only transitions take goals",
+            remedy="Mix store.transitions(...), or leave goals out",
+        )
+    for number, source in enumerate(transitions):
+        # Otherwise the goals would hold fields that the mix has no maps, text or statistics for.
+        if not any(map(is_observation, source._names)):
+            raise ArgumentError(
+                f"goals were given, but source {number} of the mix reads no observation",
+                remedy='Add "observation" to its fields',
+            )
+    return [Goals(source, goals) for source in transitions]

@@ -1,34 +1,35 @@
-"""Statistics of a store's fields, and the normalisation of batches with them.
+"""Statistics of a store's fields, and the files that they are saved in.
 
 `field_statistics` computes the mean, standard deviation, extremes and quantiles that
-`Store.statistics` returns. It reads a field in blocks, so that its memory use is bounded. The
-public functions `save_statistics`, `load_statistics` and `normalize` work with that result.
+`Store.statistics` returns. It reads a field in blocks, so that its memory use is bounded.
+`normalization` scales batches with the result.
 """
 
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from replaytool.arguments import as_path
-from replaytool.errors import ArgumentError, ArgumentTypeError, reporting_path_errors
-from replaytool.fields import Array, Sample, is_under
+from replaytool.errors import ArgumentError, ReplayWarning, reporting_path_errors
+from replaytool.fields import Array, Field
 from replaytool.images import image_axes
 from replaytool.lazy import late_import
 from replaytool.reader.columns import Column
-from replaytool.reader.goals import STEPS_TO
 from replaytool.reader.index import EpisodeIndex
+from replaytool.reader.normalization import StoreStatistics
+from replaytool.reader.normalization import normalize as normalize  # pickles of 0.2.0 look here
 from replaytool.versions import sum_rows
-from replaytool.wording import list_some, short_repr
+from replaytool.wording import counted
 
 QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
 _ARRAY_KEYS = ("mean", "std", "min", "max", *QUANTILES)
 SAMPLE_BYTES = 64 << 20  # about the most of a field that is kept for computing its quantiles
 _BLOCK_VALUES = 1 << 19
-_MIN_STD = 1e-8
 _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 
 
@@ -37,13 +38,13 @@ Statistics: TypeAlias = dict[str, dict[str, Any]]
 
 @reporting_path_errors()
 def save_statistics(
-    statistics: Mapping[str, Mapping[str, Any]], path: str | os.PathLike[str]
+    statistics: StoreStatistics | Sequence[StoreStatistics], path: str | os.PathLike[str]
 ) -> None:
     """Write statistics to a JSON file without losing precision, such as beside a checkpoint.
 
     Args:
-        statistics: What `Store.statistics` returned. NaN and infinity are written as Python's
-            `json` module writes them.
+        statistics: What `Store.statistics` or `Mixture.statistics` returned. NaN and infinity are
+            written as Python's `json` module writes them.
         path: The file to write. An existing file is replaced.
 
     Raises:
@@ -53,24 +54,25 @@ def save_statistics(
 
 
 @reporting_path_errors()
-def load_statistics(path: str | os.PathLike[str]) -> Statistics:
+def load_statistics(path: str | os.PathLike[str]) -> Any:
     """Read statistics from a file that `save_statistics` wrote.
 
     Args:
         path: The JSON file.
 
     Returns:
-        The statistics as `Store.statistics` returned them, with NumPy arrays.
+        The statistics as they were saved, with NumPy arrays: a dict for a store, or a list of dicts
+        for a mix.
 
     Raises:
         ReplayError: If the file cannot be read, or does not hold statistics.
     """
     text = as_path(path).read_bytes()
     try:
-        return {
-            name: figures | {key: np.array(figures[key], np.float64) for key in _ARRAY_KEYS}
-            for name, figures in json.loads(text).items()
-        }
+        saved = json.loads(text)
+        if saved and isinstance(saved, list):
+            return list(map(_with_arrays, saved))
+        return _with_arrays(saved)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise ArgumentError(
             f"{path}: the file does not hold statistics",
@@ -78,109 +80,28 @@ def load_statistics(path: str | os.PathLike[str]) -> Statistics:
         ) from error
 
 
-def normalize(batch: Mapping[str, Array], statistics: Mapping[str, Mapping[str, Any]]) -> Sample:
-    """Return a batch with its floating-point fields and images scaled to `(values - mean) / std`.
-
-    Next observations and goals use the statistics of the observation. Where the standard deviation
-    is 1e-8 or less, only the mean is subtracted, so a value that never varies becomes 0.
-
-    These are left unchanged: fields without statistics, "discount", flags, and integers other than
-    uint8 images, such as discrete actions and the codes of text.
-
-    Args:
-        batch: A dict of NumPy arrays, such as a batch of sequences or transitions. It is not
-            modified. It may also be a single sample, such as one observation at inference.
-        statistics: What `Store.statistics` or `load_statistics` returned. To recognise a single
-            grey image, they must also include a field that is not an image.
-
-    Returns:
-        A new dict with the same keys, in which the normalised fields are float32.
-
-    Raises:
-        ReplayError: If no field of the batch has statistics, or if one that has is not a NumPy
-            array or does not match their shape.
-    """
-    if not isinstance(batch, Mapping) or not isinstance(statistics, Mapping):
-        raise ArgumentTypeError(
-            f"normalize needs two dicts, but was given {type(batch).__name__} and "
-            f"{type(statistics).__name__}",
-            remedy="Call it like normalize(batch, store.statistics())",
-        )
-    names = _statistics_names(batch, statistics)
-    if not names:
-        known = list_some([short_repr(name) for name in statistics]) or "nothing"
-        keys = list_some([short_repr(key) for key in batch]) or "nothing"
-        raise ArgumentError(
-            f"No field of the batch has statistics: the batch has {keys}, but the statistics are "
-            f"for {known}",
-            remedy="Pass the whole dict that store.statistics() returns, and make sure that it "
-            "includes the batch's fields",
-        )
-    result = dict(batch)
-    for key, name in names.items():
-        values = batch[key]
-        if not isinstance(values, np.ndarray):
-            raise ArgumentTypeError(
-                f"The batch's {key!r} is of type {type(values).__name__}, not a NumPy array",
-                remedy="Call normalize before you convert the batch to tensors",
-            )
-        mean = np.asarray(statistics[name]["mean"])
-        std = np.asarray(statistics[name]["std"])
-        if values.dtype.kind != "f" and not _is_uint8_image(values, name, statistics):
-            continue
-        if values.shape[values.ndim - mean.ndim :] != mean.shape:
-            if values.shape[-3:-2] != mean.shape:
-                raise ArgumentError(
-                    f"The batch's {key!r} has the shape {values.shape}, which does not match the "
-                    f"shape {mean.shape} of its statistics",
-                    remedy="Use statistics from a store whose field has the same shape, and call "
-                    "normalize before you reshape the batch",
-                )
-            mean, std = mean[:, None, None], std[:, None, None]  # the image's channels come first
-        dtype = np.result_type(values.dtype, np.float32)
-        centred = np.subtract(values, mean.astype(dtype), dtype=dtype)
-        scaled = centred / np.where(std > _MIN_STD, std, 1).astype(dtype)
-        result[key] = scaled.astype(np.float32, copy=False)
-    return result
+def _with_arrays(saved: Mapping[str, Any]) -> Statistics:
+    return {
+        name: figures | {key: np.array(figures[key], np.float64) for key in _ARRAY_KEYS}
+        for name, figures in saved.items()
+    }
 
 
-def _is_uint8_image(values: Array, name: str, statistics: Mapping[str, Mapping[str, Any]]) -> bool:
-    """Return whether an array holds one or more uint8 images of the field `name`."""
-    shape = np.shape(statistics[name]["mean"])
-    extra_axes = values.ndim - len(shape)
-    if values.dtype != np.uint8 or extra_axes < 2:
-        return False
-    if extra_axes > 2:
-        return True
-    # The two extra axes are either height and width, or batch and time. The statistics of an image
-    # count its pixels, where those of other fields count steps.
-    axes = image_axes(values.shape, values.dtype)
-    count = statistics[name].get("count")
-    if axes is None or not count:
-        return False
-    num_steps, remainder = divmod(count, values.shape[axes[0]] * values.shape[axes[1]])
-    counts = {other.get("count") for other in statistics.values()}
-    has_only_images = bool(shape) and all(
-        is_under(key, "observation") and np.shape(other["mean"]) == shape
-        for key, other in statistics.items()
-    )
-    return not remainder and (num_steps in counts or has_only_images)
+def padded_statistics(figures: Mapping[str, Any] | None, field: Field) -> dict[str, Any]:
+    """Return statistics with zeros added to suit a mix's `field`. None gives only zeros."""
+    shape = _statistics_shape(field.shape, field.dtype)
+    padded = {key: np.zeros(shape) for key in _ARRAY_KEYS}
+    if figures is None:
+        return {**padded, "count": 0, "quantiles_estimated": False}
+    for key, values in padded.items():
+        values[tuple(map(slice, figures[key].shape))] = figures[key]
+    return {**figures, **padded}
 
 
-def _statistics_names(batch: Mapping[str, Array], statistics: Mapping[str, Any]) -> dict[str, str]:
-    """Return the field whose statistics apply to each key of a batch. Other keys are omitted."""
-    goals = [key.removeprefix(f"{STEPS_TO}/") for key in batch if is_under(key, STEPS_TO)]
-    observation_groups = ("next_observation", *goals)
-    names = {}
-    for key in batch.keys() - {"discount"}:
-        name = key
-        for group in observation_groups:
-            if is_under(key, group):
-                name = "observation" + key.removeprefix(group)
-                break
-        if name in statistics:
-            names[key] = name
-    return names
+def _statistics_shape(row_shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[int, ...]:
+    """Return the shape of one step, or just the channels if it is an image."""
+    pixel_axes = image_axes(row_shape, dtype) or ()
+    return tuple(size for axis, size in enumerate(row_shape) if axis not in pixel_axes)
 
 
 def field_statistics(index: EpisodeIndex, name: str) -> dict[str, Any]:
@@ -194,7 +115,7 @@ def field_statistics(index: EpisodeIndex, name: str) -> dict[str, Any]:
     row_shape = column.array.row_shape
     # An image has one value for each channel, so its pixels are treated like more steps.
     pixel_axes = image_axes(row_shape, column.dtype) or ()
-    shape = tuple(size for axis, size in enumerate(row_shape) if axis not in pixel_axes)
+    shape = _statistics_shape(row_shape, column.dtype)
     width = math.prod(shape)
     count = int(index.lengths.sum()) * math.prod(row_shape) // width
     old_axes = [axis + 1 for axis in pixel_axes]
@@ -209,8 +130,15 @@ def field_statistics(index: EpisodeIndex, name: str) -> dict[str, Any]:
             is_estimated = False
         else:
             max_rows = max(1, SAMPLE_BYTES // (width * column.dtype.itemsize))
-            figures = _from_moments(tables, count, max_rows)
+            figures, num_finite = _from_moments(tables, count, max_rows)
             is_estimated = count > max_rows
+            if skipped := count * width - num_finite:
+                text = (
+                    f"{counted(skipped, 'value')} of {name!r} in {index.snapshot.path} "
+                    f"{'is' if skipped == 1 else 'are'} NaN or infinite, so the statistics "
+                    "describe only the others."
+                )
+                warnings.warn(ReplayWarning(text, code="statistics-skipped-values"), stacklevel=3)
     shaped = {key: np.asarray(values, np.float64).reshape(shape) for key, values in figures.items()}
     return {**shaped, "count": count, "quantiles_estimated": is_estimated}
 
@@ -253,31 +181,40 @@ def _from_histograms(tables: Iterator[Array], dtype: np.dtype[Any], width: int) 
     return {"mean": mean, "std": std, **{key: quantile(share) for key, share in shares.items()}}
 
 
-def _from_moments(tables: Iterator[Array], count: int, max_rows: int) -> dict[str, Array]:
+def _from_moments(
+    tables: Iterator[Array], count: int, max_rows: int
+) -> tuple[dict[str, Array], int]:
     """Return each column's exact mean, std and extremes, and quantiles of up to `max_rows` rows.
 
     `tables` have `count` rows in all. If that is more than `max_rows`, the rows are divided into
     equal runs, and one is kept from each. Its offset varies, so that periodic data causes no bias.
+    Only finite values are used, and the second result is their number.
     """
     stride = -(-count // max_rows)
     done = 0
     kept = []
-    mean = squares = total = np.zeros(1)
+    mean = squares = used = np.zeros(1)
     minimum = np.array([np.inf])
     maximum = np.array([-np.inf])
     for table in tables:
         values = table.astype(np.float64)
         size = len(table)
-        # This is Chan's update, which stays accurate even if the mean is far larger than the std.
-        block_total = sum_rows(values)
-        total = total + block_total
-        block_mean = block_total / size
-        shift = block_mean - mean
-        squares = squares + sum_rows((values - block_mean) ** 2)
-        squares += shift**2 * (done * size / (done + size))
-        mean = mean + shift * (size / (done + size))
+        skipped = np.divmod(np.flatnonzero(~np.isfinite(table)), table.shape[1])  # rows, columns
+        sizes = size - np.bincount(skipped[1], minlength=table.shape[1])
+        values[skipped] = np.inf
         minimum = np.minimum(minimum, values.min(axis=0))
+        values[skipped] = -np.inf
         maximum = np.maximum(maximum, values.max(axis=0))
+        values[skipped] = 0
+        # This is Chan's update, which stays accurate even if the mean is far larger than the std.
+        block_mean = sum_rows(values) / np.maximum(sizes, 1)
+        values[skipped] = block_mean[skipped[1]]  # so that they add nothing to the squares
+        shift = block_mean - mean
+        total = np.maximum(used + sizes, 1)
+        squares = squares + sum_rows((values - block_mean) ** 2)
+        squares += shift**2 * (used * sizes / total)
+        mean = mean + shift * (sizes / total)
+        used = used + sizes
         if stride > 1:
             runs = np.arange(done // stride, (done + size - 1) // stride + 1, dtype=np.int64)
             offsets = ((runs + 1) * _GOLDEN_RATIO % 1 * stride).astype(np.int64)
@@ -286,16 +223,31 @@ def _from_moments(tables: Iterator[Array], count: int, max_rows: int) -> dict[st
         if len(table):
             kept.append(table)
         done += size
-    shares = list(QUANTILES.values())
-    late_import("numpy.ma")  # otherwise np.quantile imports it, which is not safe during a fork
     width = len(mean)
     # Only a few columns at a time are converted to float64, to bound the memory.
     block_columns = max(1, _BLOCK_VALUES * stride // count)
-    quantiles = np.empty((len(shares), width))
+    quantiles = np.empty((len(QUANTILES), width))
     for first in range(0, width, block_columns):
         columns = slice(first, first + block_columns)
         sample = np.concatenate([table[:, columns] for table in kept], dtype=np.float64)
-        quantiles[:, columns] = np.quantile(sample, shares, 0, overwrite_input=True)
-    mean = np.where(np.isfinite(mean), mean, total / count)  # the update turns infinity into NaN
-    figures = {"mean": mean, "std": np.sqrt(squares / count), "min": minimum, "max": maximum}
-    return figures | dict(zip(QUANTILES, quantiles, strict=True))
+        quantiles[:, columns] = _quantiles(sample)
+    figures = {"mean": mean, "std": np.sqrt(squares / used), "min": minimum, "max": maximum}
+    figures |= dict(zip(QUANTILES, quantiles, strict=True))
+    return {key: np.where(used, each, np.nan) for key, each in figures.items()}, int(used.sum())
+
+
+def _quantiles(sample: Array) -> Array:
+    """Return the `QUANTILES` of each column's finite values. This overwrites `sample`."""
+    shares = list(QUANTILES.values())
+    is_finite = np.isfinite(sample)
+    if is_finite.all():
+        late_import("numpy.ma")  # otherwise np.quantile imports it, which is not safe during a fork
+        return np.asarray(np.quantile(sample, shares, 0, overwrite_input=True))
+    # np.nanquantile would loop over the columns in Python, and a depth image has very many.
+    sample[~is_finite] = np.nan
+    sample.sort(axis=0)  # which puts NaN last
+    ranks = np.outer(shares, np.maximum(is_finite.sum(axis=0) - 1, 0))
+    low, high = (
+        np.take_along_axis(sample, rows.astype(np.int64), 0) for rows in (ranks, np.ceil(ranks))
+    )
+    return np.asarray(low + (high - low) * (ranks % 1))

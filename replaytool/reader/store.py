@@ -8,6 +8,7 @@ itself is done by the other modules of this package.
 import copy
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from numbers import Real
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -200,11 +201,12 @@ class Store(Indexed):
         return Store(first), Store(second)
 
     def summary(self, episodes: bool = False) -> dict[str, Any]:
-        """Return the overview that `replaytool stats` shows, without reading any steps.
+        """Return the overview that `replaytool stats` shows, which is fast for any store.
 
         Args:
             episodes: Whether to add the key "episodes", which lists each episode's id, number of
-                steps, total reward and ending.
+                steps, total reward and ending. If the store has instructions, each episode also
+                has "task", which is that of its first step. No other step data is read.
 
         Returns:
             A dict of JSON values, with the keys "path", "format_version", "num_episodes",
@@ -226,16 +228,21 @@ class Store(Indexed):
         Returns:
             A dict for each field, by name. Its "mean", "std", "min", "max", "q01", "q10", "q50",
             "q90" and "q99" are float64 arrays with the shape of one step, or with one value for
-            each channel of an image. "count" is the number of values behind each of them. All are
-            exact, unless "quantiles_estimated" is true: the quantiles then come from an even
-            sample of about 64 MiB. A NaN in the data gives NaN.
+            each channel of an image. "count" is the number of steps, or of pixels. All are exact,
+            unless "quantiles_estimated" is true: the quantiles then come from an even sample of
+            about 64 MiB. Only finite values are used, and an element that has none gives NaN.
 
         Raises:
             ReplayError: If a name is not that of a stored field, or if a field is complex.
+
+        Warns:
+            ReplayWarning: If a field has NaN or infinite values. The code is
+                "statistics-skipped-values".
         """
         stored = self._index.snapshot.steps
         names = list(stored) if fields is None else select_fields(fields, stored)
-        return {name: field_statistics(self._index, name) for name in names}
+        # A comprehension is a stack frame only before Python 3.12, which would move a warning.
+        return dict(zip(names, map(partial(field_statistics, self._index), names), strict=True))
 
     def array(self, name: str, gamma: float = 1.0) -> Array:
         """Return one field of all the steps, with the episodes end to end.
