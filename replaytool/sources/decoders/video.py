@@ -1,4 +1,4 @@
-"""Decoding MP4 video to RGB frames with PyAV, for the MineRL, VPT and LeRobot formats.
+"""Decoding MP4 video with PyAV, for the MineRL, VPT and LeRobot formats.
 
 For 8-bit video, the frames are identical to those that OpenCV gives. PyAV is an optional
 dependency, so import this module only when a video is about to be read.
@@ -103,8 +103,34 @@ class Video:
         """Return the frames at these times, which must be increasing values from `Video.times`."""
         return self._to_rgb(map(self._frame_at, times.tolist()), len(times))
 
+    def read_levels_at(self, times: Array, bits: int) -> Array:
+        """Return the grey levels of the frames at these times, exactly as they were encoded.
+
+        The result is uint16, of shape (count, height, width). The video must have `bits` bits in
+        each level, which is from 9 to 16.
+        """
+        height, width, _ = self.shape
+        levels = np.empty((len(times), height, width), np.uint16)
+        for index, frame in enumerate(map(self._frame_at, times.tolist())):
+            grey = frame.format.components[0]
+            if grey.bits != bits or not grey.is_luma:
+                raise bad(
+                    self._file,
+                    f"the video's pixel format is {frame.format.name}, but it should hold "
+                    f"{bits}-bit grey levels",
+                    "Use the video as it was recorded, or leave it out with --fields",
+                )
+            self._rotation = frame.rotation
+            levels[index] = _lines(frame.planes[0]).view(np.uint16)[:height, :width]
+        return levels
+
     def notes(self) -> Iterator[Note]:
-        """Yield warnings about how the frames read so far differ from what a player would show."""
+        """Yield notes on how the frames read so far differ from what a player would play."""
+        if self._container.streams.audio:
+            rest = "a sound track, which was left out"
+            yield Note.counted(
+                "video-sound-left-out", 1, f"video has {rest}", f"videos have {rest}"
+            )
         if self._rotation:
             rest = (
                 f"tagged to be rotated by {self._rotation} degrees, but the frames were stored "
@@ -137,9 +163,7 @@ class Video:
             if not index:
                 self._rotation, self._bits = frame.rotation, frame.format.components[0].bits
             plane = self._reformatter.reformat(frame, format="rgb24", **_ONE_THREAD).planes[0]
-            # FFmpeg may pad each line of pixels, so the lines are cropped to the frame's width.
-            lines = np.frombuffer(plane, np.uint8).reshape(-1, plane.line_size)  # type: ignore[call-overload, unused-ignore]
-            frames[index] = lines[:height, : 3 * width]
+            frames[index] = _lines(plane)[:height, : 3 * width]
         return frames.reshape(count, *self.shape)
 
     def _frame_at(self, time: float) -> av.VideoFrame:
@@ -197,6 +221,12 @@ class Video:
             )
         self.position += 1
         return frame
+
+
+def _lines(plane: av.video.plane.VideoPlane) -> Array:
+    """Return a plane's bytes, with a row for each line of pixels. FFmpeg may pad the lines."""
+    data: Array = np.frombuffer(plane, np.uint8)  # type: ignore[call-overload, unused-ignore]
+    return data.reshape(-1, plane.line_size)
 
 
 @contextmanager
