@@ -6,12 +6,14 @@ import re
 import shutil
 import struct
 from datetime import date
+from fractions import Fraction
 
 import av
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import simplejpeg
 from helpers import assert_identical, codes, lengths, message, messages, mostly_slow, values
 from PIL import Image
 
@@ -240,6 +242,18 @@ def encode(root, frames, codec, pix_fmt, options=None):
     return root
 
 
+def mux_jpegs(root, pictures, pix_fmt):
+    """Write a video whose packets are ordinary JPEG files."""
+    with av.open(root / "a.mp4", "w") as container:
+        size = {"width": pictures.shape[2], "height": pictures.shape[1]}
+        stream = container.add_stream("mjpeg", 10, pix_fmt=pix_fmt, **size)
+        for number, picture in enumerate(pictures):
+            packet = av.Packet(simplejpeg.encode_jpeg(picture, 95, colorsubsampling=pix_fmt[4:7]))
+            packet.stream, packet.time_base, packet.is_keyframe = stream, Fraction(1, 10), True
+            packet.pts = packet.dts = number
+            container.mux(packet)
+
+
 @pytest.mark.parametrize(
     ("codec", "pix_fmt", "size"),
     [
@@ -253,9 +267,13 @@ def encode(root, frames, codec, pix_fmt, options=None):
 def test_full_range_and_odd_sized_videos_keep_their_colours(build, converted, codec, pix_fmt, size):
     colours = np.uint8([[0, 0, 0], [255, 255, 255], [20, 20, 20], [200, 40, 90], [30, 220, 140]])
     pictures = np.tile(colours[:, None, None], (1, *size, 1))
-    frames = [av.VideoFrame.from_ndarray(picture, "rgb24") for picture in pictures]
     root = build([times(2), times(3)], [(0, 0.2), (0.2, 0.5)])
-    store = converted(encode(root, frames, codec, pix_fmt, {"qmax": "2"}))
+    if codec == "mjpeg":
+        mux_jpegs(root, pictures, pix_fmt)
+    else:
+        frames = [av.VideoFrame.from_ndarray(picture, "rgb24") for picture in pictures]
+        encode(root, frames, codec, pix_fmt, {"qmax": "2"})
+    store = converted(root)
     np.testing.assert_allclose(values(store, "observation/image"), pictures.astype(float), atol=4)
 
 
@@ -526,7 +544,7 @@ def depth_video(build, info):
     levels = np.tile(np.uint16([0, 1365, 2730, 4095]), (64, 17))
     frames = [av.VideoFrame.from_ndarray(each, "gray12le") for each in (levels, 4095 - levels)]
     root = build([times(2)], [(0, 0.2)], features={CAMERA: {"info": {"is_depth_map": True} | info}})
-    settings = {"x265-params": "lossless=1:log-level=none:pools=none"}
+    settings = {"x265-params": "lossless=1:bframes=0:log-level=none:pools=none"}
     return encode(root, frames, "libx265", "gray12le", settings)
 
 
