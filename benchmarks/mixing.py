@@ -10,10 +10,6 @@ from replaytool import Store, create_store, mix, open_store
 EPISODE_STEPS = 500
 
 
-def run(folder: Path) -> None:
-    padded_mixes(folder)
-
-
 def write_robot(path: Path, joints: int, cameras: list[str], episodes: int = 16) -> Store:
     random = np.random.default_rng(0)
     frames = random.integers(256, size=(EPISODE_STEPS + 1, 64, 64, 3), dtype=np.uint8)

@@ -32,8 +32,8 @@ def robot_steps(marks):
 
 def write_robot(path, lengths=LENGTHS, extra=lambda marks: {}, fps=10, **options):
     names = {"observation/state": JOINTS, "action": JOINTS}
-    metadata = {"robot_type": "arm"}
-    with create_store(path, fps=fps, names=names, metadata=metadata, **options) as writer:
+    options.setdefault("metadata", {"robot_type": "arm"})
+    with create_store(path, fps=fps, names=names, **options) as writer:
         for number, length in enumerate(lengths):
             marks = sum(lengths[:number]) + np.arange(length, dtype=np.int64)
             ending = {"terminated": number % 3 == 0, "truncated": number % 3 == 1}

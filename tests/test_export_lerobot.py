@@ -37,7 +37,7 @@ def largest_frame_error(found, expected):
 @pytest.mark.parametrize("version", ["3.0", "2.1"])
 @pytest.mark.parametrize(
     ("codec", "frames", "tolerance"),
-    [("raw", "encode", 4), ("jpeg", "encode", 4), ("jpeg", "copy", 1), ("zstd", "copy", 0)],
+    [("raw", "encode", 4), ("jpeg", "encode", 4), ("jpeg", "copy", 0), ("zstd", "copy", 0)],
 )
 def test_converting_an_export_back_gives_the_same_steps(
     tmp_path, converted, version, codec, frames, tolerance
@@ -154,6 +154,29 @@ def test_the_parts_of_an_action_are_joined_and_a_missing_state_is_named(tmp_path
     row = pq.read_table(next(tmp_path.glob("out/data/*/*.parquet"))).to_pylist()[0]
     assert (row["observation.state"], row["action"]) == ([1, 2, 3], [1, 4, 5])
     assert pq.read_table(tmp_path / "out/meta/tasks.parquet")["task"].to_pylist() == ["lift"]
+
+
+def test_gr00ts_annotations_and_modalities_come_back(tmp_path, converted):
+    def extra(marks):
+        return {"info/annotation/human/validity": np.where(marks % 2, "valid", "pick it up")}
+
+    modality = {"state": {"arm": {"start": 0, "end": 3}}}
+    store = write_robot(tmp_path / "robot.zarr", extra=extra, metadata={"modality": modality})
+    export(store, tmp_path / "out", "lerobot", options={"version": "2.1"})
+    assert info_of(tmp_path / "out")["features"]["annotation.human.validity"]["dtype"] == "int64"
+    back = converted(tmp_path / "out")
+    for name in ("info/annotation/human/validity", "info/task"):
+        assert values(back, name).tolist() == values(store, name).tolist()
+    assert back.metadata["modality"] == modality
+
+
+def test_a_nan_is_reported_once_and_left_out_of_the_statistics(tmp_path):
+    def extra(marks):
+        return {"reward": np.where(marks == 3, np.nan, 1.0)}
+
+    result = export(write_robot(tmp_path / "a.zarr", extra=extra), tmp_path / "out", "lerobot")
+    assert "'reward'" in message(result, "lerobot-export-not-finite")
+    assert json.loads((tmp_path / "out/meta/stats.json").read_bytes())["next.reward"]["max"] == [1]
 
 
 def test_a_camera_name_cannot_leave_the_folder(tmp_path):

@@ -82,7 +82,11 @@ def test_shared_code_does_not_import_a_format():
     """Planning is the exception, since it reads a subset of a store without detecting it."""
     formats = "replaytool.sources.formats"
     users = {m for m in TREES if any(used.startswith(formats) for used in GRAPH[m])}
-    outside = {m for m in users if not m.startswith((formats, "replaytool.exporters"))}
+    outside = {
+        m
+        for m in users
+        if not m.startswith((formats, "replaytool.exporters", "replaytool.compat.lerobot"))
+    }
     assert outside == {"replaytool.sources.registry", "replaytool.conversion.plan"}
 
 

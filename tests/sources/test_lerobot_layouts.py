@@ -345,13 +345,6 @@ def test_what_lerobot_can_load_without_is_not_needed(build, converted):
     assert shown(store) == [[0, 1], [2, 3, 4]] and not any(m.warning for m in messages(store))
 
 
-def test_a_link_names_the_store_to_convert(build, out):
-    root = build([times(2)], storage_format="replaytool", replaytool={"store": "../arm.zarr"})
-    shutil.rmtree(root / "data")
-    with pytest.raises(ReplayError, match="info.json: .*link.*'../arm.zarr'"):
-        convert(root, out)
-
-
 def test_a_writers_own_columns_and_settings_become_metadata(build, converted):
     rows = {"remarks": ["slow", None], "day": [date(2025, 1, 2)] * 2, "stats/action/min": [0, 0]}
     splits = {"train": "0:1", "test": "1:2"}

@@ -98,6 +98,11 @@ def plan_features(
     return features, [*notes, *_training_warnings(features)]
 
 
+def is_annotation(field: Field) -> bool:
+    """Return whether a field is text that Isaac-GR00T expects as the numbers of tasks."""
+    return field.name.startswith("info/annotation/") and bool(field.categories) and not field.shape
+
+
 def _joined_features(fields: Mapping[str, Field], options: Mapping[str, str]) -> Iterator[Feature]:
     """Yield the vectors that the options ask for, and one for an action that has several parts."""
     for option, key in JOINED_KEYS.items():
@@ -144,6 +149,8 @@ def _feature_of(field: Field) -> Feature:
             key, [field.name], "video", [*picture[:2], 3], ["height", "width", "channels"]
         )
     key = field.name.replace("/", ".")
+    if is_annotation(field):
+        return Feature(_plain_key(key), [field.name], "int64", [1])
     if field.categories is not None:
         # Policies read a window of every observation and action, which LeRobot cannot do for text.
         return Feature(_plain_key(key.removeprefix("observation.")), [field.name], "string", [1])

@@ -15,8 +15,8 @@ from replaytool.exporters.lerobot.meta import write_json
 from replaytool.exporters.lerobot.steps import Steps, Tasks
 from replaytool.reader.index import index_of
 from replaytool.reader.store import open_store
+from replaytool.sources.formats.lerobot import LINK
 
-LINK = "meta/replaytool.json"
 _LINK_AGAIN = "replaytool export STORE OUT --format lerobot --option data=link --overwrite"
 
 

@@ -12,9 +12,10 @@ from replaytool.exporters.lerobot.files import DATA_PATHS, FILES_PER_CHUNK, VIDE
 from replaytool.exporters.lerobot.statistics import statistics
 from replaytool.exporters.lerobot.steps import Steps
 from replaytool.exporters.lerobot.videos import Encoding
+from replaytool.sources.formats.lerobot import LINK_FORMAT
+from replaytool.sources.formats.lerobot.listing import ENDING_COLUMN
 
 INFO = "meta/info.json"
-LINK_FORMAT = "replaytool"
 
 # LeRobot reads the tasks with pandas, and takes their text from the index that this declares.
 _TASK_INDEX = {
@@ -44,6 +45,8 @@ def write_meta(
     (folder / "meta").mkdir(parents=True)
     write_json(folder / INFO, _info(steps, version, runs is None, encodings))
     write_json(folder / "meta/stats.json", statistics(steps))
+    if modality := steps.store.metadata.get("modality"):  # Isaac-GR00T's names for the parts
+        write_json(folder / "meta/modality.json", modality)
     tasks = [{"task_index": number, "task": text} for number, text in enumerate(steps.tasks.texts)]
     if version == "2.1":
         episodes = range(steps.store.num_episodes)
@@ -116,7 +119,7 @@ def _episode(steps: Steps, number: int) -> dict[str, Any]:
         "tasks": steps.task_texts(number),
         "length": len(episode),
         "replaytool_id": episode.id,
-        "replaytool_ending": episode.ending,
+        ENDING_COLUMN: episode.ending,
     }
 
 

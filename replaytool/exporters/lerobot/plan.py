@@ -3,14 +3,16 @@
 import math
 from collections.abc import Iterator, Mapping
 from fractions import Fraction
+from itertools import chain
 
 import numpy as np
 
 from replaytool.errors import ArgumentError
-from replaytool.exporters.lerobot.features import plan_features
+from replaytool.exporters.lerobot.features import is_annotation, plan_features
 from replaytool.exporters.lerobot.steps import Steps, Tasks
 from replaytool.reader.index import index_of
 from replaytool.reader.store import Store
+from replaytool.reader.summary import task_field
 from replaytool.sources.base import Note
 from replaytool.wording import list_some, short_repr
 
@@ -18,7 +20,6 @@ _TIMESTAMP = "info/timestamp"
 _TOLERANCE_SECONDS = 1e-4  # how far from its frame LeRobot lets a timestamp be
 _MAX_EXACT_SECONDS = 1024  # float32 timestamps keep within that tolerance for this long
 _MAX_FPS = 10_000
-_INSTRUCTION_NAMES = ("task", "language_instruction", "natural_language_instruction", "instruction")
 
 
 def frame_rate(fps: float) -> Fraction:
@@ -30,6 +31,8 @@ def plan_steps(store: Store, options: Mapping[str, str]) -> tuple[Steps, list[No
     """Return the store in LeRobot's terms, and notes on what differs or cannot be held."""
     fps = _fps(store, options)
     tasks, task_notes = _tasks(store, options)
+    annotations = [f.categories or [] for f in store.fields.values() if is_annotation(f)]
+    tasks = tasks._replace(texts=list(dict.fromkeys(chain(tasks.texts, *annotations))))
     skipped = [tasks.field] if tasks.field else []
     if _has_regular_timestamps(store, fps):
         skipped.append(_TIMESTAMP)
@@ -76,7 +79,8 @@ def _tasks(store: Store, options: Mapping[str, str]) -> tuple[Tasks, list[Note]]
             f"{store.path}: {short_repr(name)} is not a field with one text in each step",
             remedy=f"Name one of {choices}" if texts else "Pass --option task=TEXT instead",
         )
-    name = name or next((n for n in texts if n.rpartition("/")[2] in _INSTRUCTION_NAMES), None)
+    if name is None and (field := task_field(store.fields)):
+        name = field.name
     if name is not None:
         note = Note(f"The task is the text of {short_repr(name)}", code="lerobot-export-task-field")
         tasks = Tasks(store.fields[name].categories or [], name)
@@ -123,6 +127,13 @@ def _loss_notes(steps: Steps) -> Iterator[Note]:
             "frames by it. The recorded times differ, and are in 'info.timestamp'"
         )
         yield Note(text, code="lerobot-export-new-timestamps")
+    stored = index.snapshot.manifest.fields
+    if names := [short_repr(n) for f in steps.features for n in f.fields if stored[n].non_finite]:
+        text = (
+            f"The store has NaN or infinite values in {list_some(names)}. They are left out of the "
+            "statistics, but a policy that reads one gets a loss of NaN"
+        )
+        yield Note(text, warning=True, code="lerobot-export-not-finite")
     advice = (
         f"longer than {_MAX_EXACT_SECONDS:,} seconds, where LeRobot's float32 timestamps become "
         "inexact. If it reports a timestamp error, train with --tolerance_s=0.005"

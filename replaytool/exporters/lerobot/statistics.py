@@ -1,10 +1,12 @@
 """The statistics of a LeRobot dataset's features, with which its policies normalise them."""
 
 import math
+import warnings
 from typing import Any
 
 import numpy as np
 
+from replaytool.errors import ReplayWarning
 from replaytool.exporters.lerobot.features import Feature
 from replaytool.exporters.lerobot.steps import Steps
 from replaytool.exporters.lerobot.videos import as_rgb
@@ -28,12 +30,14 @@ def statistics(steps: Steps, episode: int | None = None) -> dict[str, dict[str, 
         if feature.is_camera:
             result[feature.key] = _camera_statistics(steps, feature, episode)
             continue
-        if feature.dtype == "string" or math.prod(feature.shape) > _MAX_VALUES:
+        if members[0].categories is not None or math.prod(feature.shape) > _MAX_VALUES:
             continue
         # LeRobot rejects statistics for such a key unless they have a camera's shape.
         if "image" in feature.key or image_axes(members[0].shape, members[0].dtype):
             continue
-        parts = [field_statistics(index, member.name) for member in members]
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", ReplayWarning)  # the export's summary says it once
+            parts = [field_statistics(index, member.name) for member in members]
         figures = {
             key: np.concatenate([part[key].ravel() for part in parts]).reshape(feature.shape)
             for key in _KEYS

@@ -44,6 +44,7 @@ class Steps:
         self.index = index_of(store)
         self.starts: Array = np.cumsum(np.r_[0, self.index.lengths], dtype=np.int64)
         self._episode_tasks = np.array(tasks.by_episode, np.int64)
+        self._task_numbers = {text: number for number, text in enumerate(tasks.texts)}
 
     @property
     def cameras(self) -> list[Feature]:
@@ -72,7 +73,7 @@ class Steps:
             "frame_index": frames,
             "episode_index": episodes,
             "index": indices,
-            "task_index": tasks.astype(np.int64),
+            "task_index": tasks.astype(np.int64).reshape(indices.shape),
         }
 
     def values(self, feature: Feature, rows: Array) -> Array:
@@ -81,8 +82,15 @@ class Steps:
         Text is an array of strings. A feature of shape (1,) has no axis of its own, as in LeRobot.
         """
         parts = [self.index.snapshot.steps[name].take(rows) for name in feature.fields]
+        field = self.index.snapshot.fields[feature.fields[0]]
         if feature.dtype == "string":
-            return np.asarray(self.index.snapshot.fields[feature.fields[0]].decode(parts[0]))
+            return np.asarray(field.decode(parts[0]))
+        if field.categories is not None:  # an annotation, which is numbered like the tasks
+            parts = [
+                np.array([self._task_numbers[text] for text in field.categories], np.int64)[
+                    parts[0]
+                ]
+            ]
         flat = [part.reshape(*rows.shape, -1).astype(feature.dtype, copy=False) for part in parts]
         joined = flat[0] if len(flat) == 1 else np.concatenate(flat, -1)
         shape = () if tuple(feature.shape) == (1,) else feature.shape
@@ -93,4 +101,4 @@ class Steps:
         if self.tasks.field is None:
             return [self.tasks.texts[self.tasks.by_episode[episode]]]
         codes = self.index.rows(episode, self.tasks.field, 0, int(self.index.lengths[episode]))
-        return [self.tasks.texts[code] for code in dict.fromkeys(codes.tolist())]
+        return [self.tasks.texts[code] for code in dict.fromkeys(codes.ravel().tolist())]

@@ -33,6 +33,7 @@ class Video:
 
     Attributes:
         shape: The shape of one frame: (height, width, 3).
+        is_jpeg: Whether each frame is a JPEG image.
         fps: The average number of frames in a second, or 0 if it is unknown.
         stated_frames: The number of frames according to the header. See `count_frames`.
         position: The number of frames that have been decoded so far.
@@ -55,6 +56,7 @@ class Video:
         self._reformatter = VideoReformatter()
         self._frames = container.decode(stream)
         self.shape = stream.codec_context.height, stream.codec_context.width, 3
+        self.is_jpeg = stream.codec_context.name == "mjpeg"
         self.fps = float(stream.average_rate or 0)
         self._reorder_seconds = _REORDERED_FRAMES / self.fps if self.fps else math.inf
         self.stated_frames = stream.frames
@@ -102,6 +104,19 @@ class Video:
     def read_at(self, times: Array) -> Array:
         """Return the frames at these times, which must be increasing values from `Video.times`."""
         return self._to_rgb(map(self._frame_at, times.tolist()), len(times))
+
+    def packets_at(self, times: Array) -> list[bytes]:
+        """Return the encoded frames at these times, in a video that has only key frames."""
+        wanted = set(times.tolist())
+        found = []
+        with blaming(self._file):
+            self._seek(times[0])
+            for packet in self._container.demux(self._stream):
+                if packet.pts is not None and packet.pts * self._tick in wanted:
+                    found.append(bytes(packet))
+                    if len(found) == len(times):
+                        return found
+        raise bad(self._file, "the video lacks frames that its index lists")
 
     def read_levels_at(self, times: Array, bits: int) -> Array:
         """Return the grey levels of the frames at these times, exactly as they were encoded.

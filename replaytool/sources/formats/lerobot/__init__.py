@@ -30,6 +30,9 @@ from replaytool.sources.formats.lerobot.tables import matching
 from replaytool.sources.naming import left_out
 from replaytool.wording import counted, list_some, short_repr
 
+# A dataset with this storage format is a link to a store, which the file `LINK` describes.
+LINK_FORMAT = "replaytool"
+LINK = "meta/replaytool.json"
 _STEPS_PER_TASK = 5000
 _VALUES_PER_TASK = 256 << 20
 _TASKS_PER_TABLE = 8
@@ -59,7 +62,7 @@ def _tasks(info_file: File, by_path: Mapping[str, File], options: Options) -> Fo
     """Yield one dataset's notes and tasks. `by_path` has its files by their paths within it."""
     with expecting("a LeRobot dataset's meta folder"):
         info = info_file.read_json()
-        _check_settings(info_file, info)
+        _check_settings(info_file, info, by_path)
         listed = Listing(info_file, info, by_path)
         total_episodes = int(info.get("total_episodes", 0))
         lengths = {int(row["episode_index"]): row["length"] for row in listed.rows}
@@ -102,15 +105,15 @@ def _tasks(info_file: File, by_path: Mapping[str, File], options: Options) -> Fo
         yield Task(ids[0], files, read_group, ids, steps, dataset.fps, description=description)
 
 
-def _check_settings(info_file: File, info: Mapping[str, Any]) -> None:
+def _check_settings(info_file: File, info: Mapping[str, Any], by_path: Mapping[str, File]) -> None:
     """Refuse a dataset whose version, storage format or frame rate cannot be used."""
     version = info["codebase_version"]
     storage = info.get("storage_format") or "lerobot"
     if not version.startswith(("v2.", "v3.")):
         cause = f"the dataset is LeRobot {short_repr(version)}, but only v2 and v3 can be read"
         raise bad(info_file, cause, "Use LeRobot to convert it to v2 or v3")
-    if storage == "replaytool":
-        store = short_repr(info["replaytool"]["store"], 400)
+    if storage == LINK_FORMAT:
+        store = short_repr(by_path[LINK].read_json()["store_paths"][-1], 400)
         cause = f"the dataset has no steps of its own, because it is a link to the store {store}"
         raise bad(info_file, cause, "Convert that store instead, or open it as it is")
     if storage not in ("lerobot", "parquet"):

@@ -21,7 +21,7 @@ from replaytool.sources.files import File
 from replaytool.sources.formats.lerobot import depth
 from replaytool.sources.formats.lerobot.features import Dataset
 from replaytool.sources.formats.lerobot.frames import frame_times
-from replaytool.sources.formats.lerobot.listing import EpisodeEntry
+from replaytool.sources.formats.lerobot.listing import ENDING_COLUMN, EpisodeEntry
 from replaytool.sources.formats.lerobot.tables import INDEX_COLUMNS, TableCursor, read_number_column
 from replaytool.sources.formats.lerobot.texts import Transcript, active_subtasks
 from replaytool.sources.naming import left_out
@@ -95,6 +95,8 @@ def _read_episode(
     video_of: Callable[[File], "Video"],
 ) -> Iterator[Event]:
     """Yield the events of one episode, whose rows are in `batches`."""
+    metadata = dict(entry.metadata)
+    ending = metadata.pop(ENDING_COLUMN, None)
     cameras = {}
     notes = [_note_gaps(timestamps, dataset.fps)]
     for key, span in entry.videos.items():
@@ -126,6 +128,10 @@ def _read_episode(
             for key, (video, times) in cameras.items():
                 if key in dataset.depths:
                     block[key] = video.read_levels_at(times[in_batch][rows], depth.BITS)
+                elif video.is_jpeg and ending is not None:
+                    # These are a store's own files, which FFmpeg would decode a little differently.
+                    files = video.packets_at(times[in_batch][rows])
+                    block[key] = _decoded(key, files, video.shape, np.dtype(np.uint8))
                 else:
                     block[key] = video.read_at(times[in_batch][rows])
             for key, reading in dataset.depths.items():
@@ -135,9 +141,10 @@ def _read_episode(
     # LeRobot's recorders set next.done at a time limit too, so it is not enough by itself.
     done = _last_flag(batch, "next.done")
     success = _last_flag(batch, "next.success")
-    metadata = {**entry.metadata, **transcript.as_metadata()}
-    yield End(entry.id, terminated=done and success, metadata=metadata)
-    if done and not success:
+    terminated = done and success if ending is None else ending == "terminated"
+    metadata |= transcript.as_metadata()
+    yield End(entry.id, terminated, ending == "truncated", metadata=metadata)
+    if done and not success and ending is None:
         reason = "'next.done' is set without 'next.success', as it also is at a time limit"
         yield Note.counted(
             "lerobot-done-without-success",
@@ -178,6 +185,12 @@ def _listed_column(batch: Any, key: str) -> Any:
     return batch.column(key)
 
 
+def _decoded(key: str, files: list[bytes], shape: tuple[int, ...], dtype: np.dtype[Any]) -> Values:
+    """Return the pixels of some image files."""
+    decode = partial(images.decode, extra="lerobot")
+    return images.Images(key, (len(files), *shape), dtype, files.__getitem__, decode)[:]
+
+
 def _column(dataset: Dataset, batch: Any, key: str) -> Values:
     """Return one feature's values from a record batch, with images and texts decoded."""
     column = _listed_column(batch, key)
@@ -185,9 +198,7 @@ def _column(dataset: Dataset, batch: Any, key: str) -> Values:
     if feature["dtype"] == "image":
         with expecting("a column of embedded images"):
             files = [bytes(data) for data in column.field("bytes").to_pylist()]
-        shape, dtype = images.layout_of(files[0], "lerobot")
-        decode = partial(images.decode, extra="lerobot")
-        return images.Images(key, (len(files), *shape), dtype, files.__getitem__, decode)[:]
+        return _decoded(key, files, *images.layout_of(files[0], "lerobot"))
     values = arrow.arrays(column, batch.schema.field(key), key).get(key)
     if values is None:
         raise MalformedError(f"the column {short_repr(key)} holds structs, not arrays", _LEAVE_OUT)

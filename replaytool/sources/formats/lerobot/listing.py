@@ -22,6 +22,7 @@ from replaytool.wording import short_repr
 
 PATTERN = r"meta/episodes\.jsonl|meta/episodes/.*\.parquet"
 DATA_PATTERN = r"data/.*\.(?i:parquet)"
+ENDING_COLUMN = "replaytool_ending"  # only a dataset that `replaytool export` wrote has it
 # LeRobot's own templates, by the major version. They apply if meta/info.json gives none.
 _TEMPLATES = {
     "v2": {
