@@ -20,8 +20,7 @@ def image_axes(shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[int, int] 
         return (0, 1) if dtype == np.uint8 and min(shape) >= 8 else None
     if len(shape) != 3 or not (dtype == np.uint8 or dtype.kind == "f"):
         return None
-    channels_last = shape[2] <= 4 or shape[2] <= shape[0]
-    height, width = (0, 1) if channels_last else (1, 2)
+    height, width = plane_axes(shape) or (0, 1)
     if min(shape[height], shape[width]) < 4:
         return None
     if dtype.kind == "f" and shape[3 - height - width] > 4:
@@ -29,14 +28,28 @@ def image_axes(shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[int, int] 
     return height, width
 
 
+def plane_axes(shape: tuple[int, ...]) -> tuple[int, int] | None:
+    """Return the height and width axes of a step that is known to be an image, if it can be one."""
+    if len(shape) not in (2, 3):
+        return None
+    channels_last = len(shape) == 2 or shape[2] <= 4 or shape[2] <= shape[0]
+    return (0, 1) if channels_last else (1, 2)
+
+
 def resize(frames: Array, axes: tuple[int, int], size: tuple[int, int]) -> Array:
     """Resize a block of frames to `size`, a height and a width, by bilinear interpolation.
 
     `axes` is the result of `image_axes`. For uint8, the result equals OpenCV's INTER_LINEAR bit for
-    bit. Pretrained models need exactly that filter, and neither FFmpeg nor Pillow has it.
+    bit. Pretrained models need exactly that filter, and neither FFmpeg nor Pillow has it. Bools and
+    other integers are depths or labels, which must not be mixed, so they take the nearest pixel.
     """
     height_axis, width_axis = axes[0] + 1, axes[1] + 1
     if (frames.shape[height_axis], frames.shape[width_axis]) == size:
+        return frames
+    if frames.dtype.kind in "biu" and frames.dtype != np.uint8:
+        for axis, length in zip((height_axis, width_axis), size, strict=True):
+            centres = 2 * np.arange(length, dtype=np.int64) + 1
+            frames = frames.take(centres * frames.shape[axis] // (2 * length), axis)
         return frames
     top, bottom, down = _source_pixels(frames.shape[height_axis], size[0], clamp_weight=False)
     left, right, across = _source_pixels(frames.shape[width_axis], size[1], clamp_weight=True)

@@ -41,16 +41,19 @@ JOBS = click.option(
 )
 
 
-def _parse_size(
-    context: click.Context, option: click.Parameter, text: str | None
-) -> tuple[int, int] | None:
-    """Parse the value of `--resize` into a height and a width."""
-    from replaytool.conversion.request import parse_size
+def _check_image_edits(
+    context: click.Context, option: click.Parameter, texts: tuple[str, ...]
+) -> tuple[str, ...] | None:
+    """Check the values of `--crop` or `--resize`, and return None if there are none."""
+    from replaytool.conversion.edits.arguments import parse_crops, parse_sizes
 
+    parse = parse_crops if option.name == "crop" else parse_sizes
     try:
-        return None if text is None else parse_size(text)
+        for text in texts:
+            parse(text)
     except ArgumentError as error:
         raise click.BadParameter(str(error)) from error
+    return texts or None
 
 
 def _parse_format(context: click.Context, option: click.Parameter, name: str | None) -> str | None:
@@ -176,9 +179,31 @@ OBSERVATION_AFTER_ACTION = click.option(
 )
 @click.option(
     "--resize",
-    metavar="HxW",
-    callback=_parse_size,
-    help="Resize every image field to this height and width, with bilinear interpolation.",
+    multiple=True,
+    metavar="[FIELD=]HxW",
+    callback=_check_image_edits,
+    help="Resize one field, or every image, to this height and width, with bilinear "
+    "interpolation. Repeatable.",
+)
+@click.option(
+    "--crop",
+    multiple=True,
+    metavar="[FIELD=]ROWS,COLUMNS",
+    callback=_check_image_edits,
+    help="Keep this part of one field, or of every image, as in 0:480,80:560. It comes before "
+    "any resizing. Repeatable.",
+)
+@click.option(
+    "--every",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Keep one step in N, and divide the frame rate. Rewards are summed, but actions are not.",
+)
+@click.option(
+    "--trim-idle/--no-trim-idle",
+    default=None,
+    help="Drop the still steps at each episode's start and end. [default: no, unless the store "
+    "that is appended to was trimmed]",
 )
 @click.option(
     "--codec",

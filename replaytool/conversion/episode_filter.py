@@ -5,10 +5,11 @@ in order, through an `EpisodeFilter`. It rejects episodes whose schema (their fi
 dtypes) differs from the store's, leaves out duplicates, and makes ids unique.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from replaytool.conversion.edits.stream import Edited
 from replaytool.conversion.jobs import BadEpisodeError, Outcome
 from replaytool.conversion.plan import Plan, PlannedTask
 from replaytool.conversion.request import Request
@@ -16,6 +17,7 @@ from replaytool.conversion.resume import ResumeState
 from replaytool.conversion.schema_merge import SchemaShape
 from replaytool.errors import BadReplayError, ReplayError
 from replaytool.layout.codecs import Raw
+from replaytool.layout.edits import NO_STEPS, Span
 from replaytool.layout.manifest import UNFINISHED
 from replaytool.schema import Schema, difference, ways_to_match
 from replaytool.sources.base import Note
@@ -35,11 +37,18 @@ _PREFIXED_ID = Note.counted(
 
 
 class EpisodeFilter:
-    """Chooses the episodes to store, and counts them and the rejected ones in the run's tally."""
+    """Chooses the episodes to store, and counts them and the rejected ones in the run's tally.
+
+    Attributes:
+        catalog: The episodes that the store has so far.
+        spans: For each source, the steps that the `steps` function kept of each episode, by id.
+            The value is None if episodes that share an id were cut differently.
+    """
 
     def __init__(self, plan: Plan, request: Request, start: ResumeState) -> None:
         published = start.base.num_episodes if start.base else 0
         self.catalog = Catalog(start.tables, published)
+        self.spans: list[dict[str, Span | None]] = [{} for _ in plan.sources]
         self._plan = plan
         self._request = request
         self._tally = start.tally
@@ -85,15 +94,31 @@ class EpisodeFilter:
                 tally.notes.add(note)
             for task, reason in outcome.skipped:
                 self._record_skipped(task, reason)
+            edited = self._edits_by_episode(group, outcome)
             for table in outcome.spooled.tables:
                 if table.schema != self.catalog.schema:
                     self._reject_table(group, table, has_valid_episodes)
-                elif ids := dict(self._admit_table(group, table)):
+                elif ids := dict(self._admit_table(group, table, edited)):
                     admitted.append(Admitted(outcome.spooled, table, list(ids), list(ids.values())))
                     tally.count_frames(admitted[-1])
             tally.matched = sorted({*tally.matched, *outcome.matched})
             tally.tasks_done += len(group)
         return admitted
+
+    def _edits_by_episode(
+        self, group: Sequence[PlannedTask], outcome: Outcome
+    ) -> dict[tuple[int, str], list[Edited]]:
+        """Record a job's spans and dropped episodes, and return its other edits by task and id."""
+        by_episode = defaultdict(list)
+        for task, event in outcome.edited:
+            spans = self.spans[group[task].source]
+            if event.span and spans.setdefault(event.episode, event.span) != event.span:
+                spans[event.episode] = None
+            if event.span == NO_STEPS:
+                self._tally.count_edits(event.counts)
+            else:
+                by_episode[task, event.episode].append(event)
+        return by_episode
 
     def _choose_schema(self, batch: Sequence[FinishedJob]) -> None:
         """Give the store the schema that most episodes of the first round have.
@@ -136,7 +161,10 @@ class EpisodeFilter:
                 )
 
     def _admit_table(
-        self, group: Sequence[PlannedTask], table: EpisodeTable
+        self,
+        group: Sequence[PlannedTask],
+        table: EpisodeTable,
+        edited: dict[tuple[int, str], list[Edited]],
     ) -> Iterator[tuple[int, str]]:
         """Yield each new episode's number in the table, and the id that it gets in the store."""
         tally = self._tally
@@ -150,7 +178,11 @@ class EpisodeFilter:
             if stored_id is not None:
                 tally.per_source[planned.source] += 1
                 tally.num_steps += length
-                if ending == UNFINISHED:
+                events = edited.pop((task, table.ids[number]), ())
+                for event in events:
+                    tally.count_edits(event.counts)
+                is_cut_short = any(event.span and event.span[1] for event in events)
+                if ending == UNFINISHED and not is_cut_short:
                     tally.unfinished += 1
                 yield number, stored_id
 

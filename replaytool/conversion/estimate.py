@@ -10,6 +10,7 @@ import math
 import os
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -56,7 +57,9 @@ class SizeProbe:
         tasks = [entry.task for entry in planned if not entry.task.problem]
         stride = max(1, math.ceil(len(tasks) / _SAMPLED_TASKS))
         self._tasks = tasks[::stride]
-        self._options = options
+        # These edits change no step's size, and would read a whole episode to give its first step.
+        edits = replace(options.edits, trim_idle=False, function=None)
+        self._options = replace(options, edits=edits)
         self._merger = merger
 
     def first_schema(self) -> Schema:

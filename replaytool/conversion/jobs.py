@@ -14,14 +14,16 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from replaytool.conversion.edits.stream import Edited, Stream
 from replaytool.conversion.report import Notes, note_from_json
 from replaytool.conversion.schema_merge import SchemaChanged, SchemaMerger
 from replaytool.conversion.transforms import events
 from replaytool.errors import ArgumentError, BadReplayError, ReplayError
 from replaytool.layout.checksums import crc32c
+from replaytool.layout.edits import NO_STEPS
 from replaytool.layout.manifest import ending_of
 from replaytool.schema import schema_of
-from replaytool.sources.base import Bad, End, Event, Note, Options, Steps, Task
+from replaytool.sources.base import Bad, End, Note, Options, Steps, Task
 from replaytool.sources.errors import bad
 from replaytool.store import disk
 from replaytool.store.codec_selection import Codecs
@@ -48,6 +50,7 @@ class Outcome:
         notes: The notes that reading produced.
         skipped: For each bad item that was skipped, its task's position in the job, and the reason.
         matched: The `--include` and `--exclude` globs that matched an episode id.
+        edited: What the edits did to each episode, with its task's position in the job.
         reused: Whether an earlier run had saved this outcome.
     """
 
@@ -55,6 +58,7 @@ class Outcome:
     notes: list[Note]
     skipped: list[tuple[int, str]]
     matched: list[str]
+    edited: list[tuple[int, Edited]]
     reused: bool = False
 
 
@@ -86,33 +90,40 @@ class SpoolJob:
                 folder.mkdir(exist_ok=True)
         notes = Notes()
         skipped = []
+        edited = []
         with closing(Spool(folder, self.codecs)) as spool:
             for number, event in self._spool(spool, tick):
                 if isinstance(event, Bad):
                     skipped.append((number, event.reason))
+                elif isinstance(event, Edited):
+                    edited.append((number, event))
                 elif event.warning and event.code:
                     notes.add(event._replace(source=self.tasks[number].name))
                 else:
                     notes.add(event)
             # The set is copied first, because jobs in other threads may be adding to it.
             matched = sorted(self.options.matched.copy())
-            outcome = Outcome(spool.seal(), list(notes), skipped, matched)
+            outcome = Outcome(spool.seal(), list(notes), skipped, matched, edited)
         if folder is not None:
             # Nothing is synced: after a power cut the checksum fails, and the work is done again.
-            header = json.dumps([spool.checksum, outcome.notes, skipped, outcome.matched])
+            header = json.dumps([spool.checksum, outcome.notes, skipped, matched, *edited])
             text = f"{header}\n{outcome.spooled.to_json()}"
             disk.put(folder / OUTCOME, text.encode(), folder, sync=False)
         return outcome
 
-    def _spool(self, spool: Spool, tick: Callable[[int], None]) -> Iterator[tuple[int, Note | Bad]]:
-        """Write every task's episodes, and yield its notes and skipped items with its position."""
+    def _spool(
+        self, spool: Spool, tick: Callable[[int], None]
+    ) -> Iterator[tuple[int, Note | Bad | Edited]]:
+        """Write every task's episodes, and yield its other events with its position."""
         steps = 0
         next_tick = time.monotonic() + _TICK_SECONDS
         for number, task in enumerate(self.tasks):
             open_episodes: dict[str, OpenEpisode | None] = {}  # None marks a rejected episode
+            # Episodes keep the order in which they began, even if an edit holds their steps back.
+            orders: dict[str, int] = {}
             has_finished_episode = False
             # Without `closing`, an error's traceback would keep the format's files open.
-            with closing(events(task, self.options, self.merger)) as stream:
+            with closing(events(task, self.options, self.merger, self.folder)) as stream:
                 for event in stream:
                     # Tick before writing, in case the job was cancelled during a slow read.
                     if time.monotonic() > next_tick:
@@ -120,11 +131,19 @@ class SpoolJob:
                         next_tick = time.monotonic() + _TICK_SECONDS
                     if isinstance(event, Steps | End):
                         try:
-                            steps += _add_to_spool(spool, open_episodes, event, number)
+                            steps += _add_to_spool(spool, open_episodes, orders, event, number)
                         except ArgumentError as error:
                             event = _unstorable(task, event.episode, error)
                     if isinstance(event, End):
                         has_finished_episode = True
+                        orders.pop(event.episode, None)
+                    elif isinstance(event, Edited):
+                        if event.span == NO_STEPS:
+                            orders.pop(event.episode, None)
+                        elif event.episode not in orders:
+                            orders[event.episode] = spool.next_order()
+                        if event.span or any(event.counts.values()):
+                            yield number, event
                     elif isinstance(event, Bad):
                         if not self.skip_bad:
                             if has_finished_episode or _has_other_episode(stream, event):
@@ -146,7 +165,7 @@ def _unstorable(task: Task, episode: str, error: ArgumentError) -> Bad:
     return Bad(str(bad(where, error.cause, remedy)), [episode])
 
 
-def _has_other_episode(stream: Iterator[Event], failure: Bad) -> bool:
+def _has_other_episode(stream: Stream, failure: Bad) -> bool:
     """Return whether a task goes on, soon after a failure, with another episode's valid steps."""
     # The failure is what the user must hear about, so a later error may not replace it.
     with suppress(ReplayError, SchemaChanged):
@@ -158,7 +177,11 @@ def _has_other_episode(stream: Iterator[Event], failure: Bad) -> bool:
 
 
 def _add_to_spool(
-    spool: Spool, open_episodes: dict[str, OpenEpisode | None], event: Steps | End, task: int
+    spool: Spool,
+    open_episodes: dict[str, OpenEpisode | None],
+    orders: dict[str, int],
+    event: Steps | End,
+    task: int,
 ) -> int:
     """Add steps to an episode in the spool, or end it. Return the number of steps added."""
     episode = open_episodes.get(event.episode)
@@ -166,7 +189,7 @@ def _add_to_spool(
         return 0
     if isinstance(event, Steps):
         before = episode.length if episode else 0
-        episode = spool.add(episode, event.fields)
+        episode = spool.add(episode, event.fields, orders.get(event.episode))
         open_episodes[event.episode] = episode
         return episode.length - before
     if episode is not None:
@@ -182,7 +205,7 @@ def _load_outcome(folder: Path) -> Outcome | None:
     """Return the outcome that an earlier run saved, or None if it or its spool is not intact."""
     try:
         header, _, body = (folder / OUTCOME).read_text("utf-8").partition("\n")
-        expected, notes, skipped, matched = json.loads(header)
+        expected, notes, skipped, matched, *edited = json.loads(header)
         spooled = Spooled.from_json(body)
         if any(Path(path).parent != folder for path in spooled.files):
             return None  # the work folder was moved
@@ -196,5 +219,10 @@ def _load_outcome(folder: Path) -> Outcome | None:
     if checksum != expected:
         return None
     return Outcome(
-        spooled, list(map(note_from_json, notes)), list(map(tuple, skipped)), matched, reused=True
+        spooled,
+        list(map(note_from_json, notes)),
+        list(map(tuple, skipped)),
+        matched,
+        [(task, Edited(*event)) for task, event in edited],
+        reused=True,
     )

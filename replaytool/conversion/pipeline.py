@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from replaytool import interrupts
+from replaytool.conversion.edits.summary import edit_notes, unmatched_text_notes
 from replaytool.conversion.episode_filter import EpisodeFilter, FinishedJob
 from replaytool.conversion.estimate import (
     SizeProbe,
@@ -29,6 +30,7 @@ from replaytool.conversion.plan import Plan, PlannedTask, group_tasks, joint_has
 from replaytool.conversion.progress import ProgressTracker
 from replaytool.conversion.report import (
     Estimate,
+    Notes,
     Progress,
     Report,
     already_present_note,
@@ -215,10 +217,16 @@ class Conversion:
         options = self._request.options
         tally.complete = True
         warn_of_unmatched_globs(options, tally)
+        if tally.num_episodes or tally.edited:
+            # These come first, because the printed summary has room for only a few notes.
+            tally.notes = Notes([*edit_notes(options.edits, tally.edited), *tally.notes])
         if not tally.num_episodes:
             if self._start.base is None:
                 raise nothing_to_store(self._request.sources, options, tally)
             return
+        if self._start.base is None:  # an append may well bring only some of the texts
+            for note in unmatched_text_notes(options.edits, {*options.matched, *tally.matched}):
+                tally.notes.add(note)
         earlier = self._base_description if self._start.base else None
         common, dropped = self._plan.description(options, earlier)
         self._description = common.fitting(self._filter.catalog.schema)
@@ -248,11 +256,12 @@ class Conversion:
     def _history(self) -> dict[str, list[object]]:
         """Return the lines that the last round adds to the store's history tables."""
         # A task in which something was skipped gets no fingerprint, so an append reads it again.
+        # The same goes for one that a steps function has cut, since the next function may differ.
         failed = set(self._tally.failed_tasks)
         fingerprints: list[object] = [
             planned.fingerprint
             for number, planned in enumerate(self._start.tasks)
-            if number not in failed
+            if number not in failed and not self._request.options.edits.steps
         ]
         descriptions: list[object] = []
         if self._description != self._base_description:
@@ -285,6 +294,7 @@ class Conversion:
             notes.lines(warnings=True),
             tally.skipped,
             [asdict(message) for message in notes.messages()],
+            self._filter.spans,
         )
 
     def _check_declared_size(self, workers: Workers) -> bool:

@@ -7,6 +7,7 @@ checkpoints record fingerprints, which is how an append or a resumed run recogni
 """
 
 import hashlib
+import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -18,6 +19,7 @@ from replaytool import system
 from replaytool.conversion.rename import renamed
 from replaytool.errors import ArgumentError, ReplayError, did_you_mean
 from replaytool.layout.descriptions import Description, common_description
+from replaytool.layout.edits import Edits
 from replaytool.reader.index import EpisodeIndex
 from replaytool.sources.base import FLAGS, Format, Note, Options, Task
 from replaytool.sources.detection import Detected, detect
@@ -184,6 +186,7 @@ def make_plan(
         plan.notes += detected.notes
         for task in detected.tasks:
             task.jpeg_fields = frozenset(renamed(name, options.map) for name in task.jpeg_fields)
+            _expect_edits(task, options.edits)
             episodes = None  # unknown until the task is read
             if task.episodes is not None:
                 episodes = list(filter(options.wants, task.episodes))
@@ -191,6 +194,15 @@ def make_plan(
                 fingerprint = _fingerprint(task, episodes, detected.format, options)
                 plan.tasks.append(PlannedTask(task, number, fingerprint))
     return plan
+
+
+def _expect_edits(task: Task, edits: Edits) -> None:
+    """Change a task's frame rate and its expected number of steps to those after the edits."""
+    if task.fps:
+        task.fps /= edits.every
+    if task.steps:
+        # A function may drop nearly everything, and then a small disk must not be refused.
+        task.steps = None if edits.steps else -(-task.steps // edits.every)
 
 
 def _detect(
@@ -226,6 +238,11 @@ def _fingerprint(
     ]
     read += [(key, value) for key, value in options.to_json().items() if key in INHERITED_OPTIONS]
     read += [pair for pair in options.switches if pair[0] in format.options]
+    if options.edits:
+        read.append(("edits", options.edits.to_json()))
+    if options.edits.steps:
+        # Nothing shows whether a function would answer as before, so its work is never reused.
+        read.append(("function", os.urandom(16)))
     files = [(str(file), file.stamp) for file in task.files]
     return joint_hash(
         [repr((format.name, format.revision, task.name, chosen, shaping, read, files))]

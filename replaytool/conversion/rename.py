@@ -78,7 +78,7 @@ def _check_names(
                 code="already-renamed",
             )
         else:
-            raise _no_such_field(where, "--map", source, names)
+            raise no_such_field(where, "--map", source, names)
     for old, new in zip(names, new_names, strict=True):
         if new_names.count(new) > 1:
             raise ArgumentError(
@@ -95,12 +95,13 @@ def _check_names(
             )
     for name, dtype in options.dtypes:
         if not any(is_under(field, name) for field in new_names):
-            raise _no_such_field(where, "--dtype", name, new_names)
+            raise no_such_field(where, "--dtype", name, new_names)
         text = f"{short_repr(name)} is stored as {dtype}, as --dtype asked"
         yield Note(text, code="cast-field", detail=True)
 
 
-def _no_such_field(where: object, flag: str, name: str, fields: list[str]) -> ArgumentError:
+def no_such_field(where: object, flag: str, name: str, fields: list[str]) -> ArgumentError:
+    """Return the error for an option that names a field which the replay does not have."""
     listed = list_some([short_repr(field) for field in fields], 20)
     remedy = f"{did_you_mean(name, fields)} The fields are: {listed}"
     return ArgumentError(

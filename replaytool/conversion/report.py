@@ -4,7 +4,7 @@ Users receive `Estimate`, `Progress`, `Report` and `Message`. Inside a conversio
 the notes that formats produce, and `Tally` holds the running totals that a checkpoint saves.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -177,7 +177,7 @@ class Tally:
         per_source: The number of episodes added from each source.
         tasks_done: The number of tasks whose episodes have been filtered and counted.
         num_steps: The number of steps added.
-        unfinished: The number of added episodes that are neither terminated nor truncated.
+        unfinished: The number of added episodes whose source gives them no ending.
         already_present: The number of duplicate episodes that were not added.
         skipped: The reason for each bad item that was skipped.
         failed_tasks: The positions of the tasks in which something was skipped.
@@ -185,6 +185,7 @@ class Tally:
         matched: The `--include` and `--exclude` globs that have matched an episode id.
         frames: The counts and encoding error of each field that is encoded frame by frame.
         complete: Whether every task has been read.
+        edited: The total of each note about edits, by its code.
     """
 
     per_source: list[int]
@@ -198,6 +199,7 @@ class Tally:
     matched: list[str] = field(default_factory=list)
     frames: dict[str, FrameStats] = field(default_factory=dict)
     complete: bool = False
+    edited: dict[str, int] = field(default_factory=dict)
 
     @property
     def num_episodes(self) -> int:
@@ -207,6 +209,11 @@ class Tally:
         """Add the frame statistics of episodes that enter the store."""
         for name in admitted.table.frames:
             self.frames[name] = self.frames.get(name, FrameStats()).join(admitted.frames(name))
+
+    def count_edits(self, counts: Mapping[str, int]) -> None:
+        """Add what an edit did to one episode."""
+        for key, count in counts.items():
+            self.edited[key] = self.edited.get(key, 0) + count
 
     def to_json(self) -> dict[str, Any]:
         return {**vars(self), "notes": list(self.notes)}
@@ -308,6 +315,7 @@ def nothing_to_store(sources: Sequence[Path], options: Options, tally: Tally) ->
         "--include": options.include,
         "--exclude": options.exclude,
         "--policy": options.policy,
+        "the steps function": options.edits.steps,
     }
     given = [flag for flag, value in filters.items() if value]
     if given:

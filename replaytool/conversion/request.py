@@ -7,7 +7,6 @@ command line share some of them.
 
 import json
 import os
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import suppress
@@ -18,7 +17,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
-from replaytool.arguments import Names, as_names, as_path, integer
+from replaytool.arguments import Names, as_names, as_path
+from replaytool.conversion.edits.arguments import with_recorded_edits
 from replaytool.conversion.plan import INHERITED_OPTIONS, SourceInput, path_of
 from replaytool.conversion.report import Estimate, Progress
 from replaytool.errors import ArgumentError, ArgumentTypeError
@@ -28,7 +28,7 @@ from replaytool.layout.tables import Tables
 from replaytool.reader.index import index_of
 from replaytool.reader.store import Store
 from replaytool.schema import DTYPES
-from replaytool.sources.base import SPLIT_RULES, Format, Options
+from replaytool.sources.base import SPLIT_RULES, Format, Note, Options
 from replaytool.sources.infer.sampling import Recipes, recipes_from_json
 from replaytool.sources.recipe.options import recipe_of
 from replaytool.sources.recipe.schema import Recipe
@@ -102,19 +102,6 @@ def sources_of(sources: Sources) -> list[SourceInput]:
         for item in items
     )
     return list(dict.fromkeys(inputs))
-
-
-def parse_size(size: Sequence[int] | str) -> tuple[int, int]:
-    """Return the height and width for `resize`, given as a pair or as text such as "64x96"."""
-    match = re.fullmatch(r"\s*(\d+)\s*[xX]\s*(\d+)\s*", size) if isinstance(size, str) else None
-    if match:
-        size = int(match[1]), int(match[2])
-    if not isinstance(size, tuple | list) or len(size) != 2:
-        raise ArgumentError(
-            f"{short_repr(size)} is not a size to resize to. Give a height and a width, "
-            "such as 128x128."
-        )
-    return integer("height", size[0], 1, 16384), integer("width", size[1], 1, 16384)
 
 
 def split_rule(rule: str) -> str:
@@ -196,17 +183,22 @@ def _dtype_name(field_name: str, dtype: Any) -> str:
     )
 
 
-def with_recorded_options(options: Options, store: Path, sources: Sequence[Path]) -> Options:
-    """Return an append's options, with the `INHERITED_OPTIONS` filled in from the store.
+def with_recorded_options(
+    options: Options, edits: Mapping[str, Any], store: Path, sources: Sequence[Path]
+) -> tuple[Options, list[Note]]:
+    """Return an append's options, with the `INHERITED_OPTIONS` and edits filled in from the store.
 
     They come from the store's last conversion of any of these sources or, if there was none, from
-    its last conversion. Values that the user gave take precedence.
+    its last conversion. Values that the user gave take precedence, and `edits` has those of the
+    edits. The notes say what was reused.
     """
     history = list(contributions(Tables(store, read_manifest(store))))
     if not history:
-        return options
+        return options, []
     same_sources = [entry for entry in history if entry.path in sources]
     earlier = Options.from_json((same_sources or history)[-1].options)
+    options, notes = with_recorded_edits(options, edits, earlier, bool(same_sources), store)
+    given = options
     if options.recipe:
         # A new recipe replaces all that was said before about how to read the arrays.
         earlier = Options(dtypes=earlier.dtypes)
@@ -218,7 +210,11 @@ def with_recorded_options(options: Options, store: Path, sources: Sequence[Path]
             dtypes=_merged(earlier.dtypes, options.dtypes),
         )
     unset = [key for key in INHERITED_OPTIONS if getattr(options, key) == getattr(Options, key)]
-    return replace(options, **{key: getattr(earlier, key) for key in unset})
+    options = replace(options, **{key: getattr(earlier, key) for key in unset})
+    if options != given:
+        text = "The recipe or reading options of an earlier conversion into this store were reused"
+        notes.append(Note(text, code="reused-options"))
+    return options, notes
 
 
 def recorded_recipes(options: Options, store: Path) -> dict[Path, Recipes]:

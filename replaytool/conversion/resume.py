@@ -126,6 +126,11 @@ def begin(plan: Plan, request: Request, transaction: Transaction | None) -> Resu
             "An interrupted conversion could not be resumed, because its sources, options or "
             "work files have changed, so this one started from the beginning"
         )
+        if request.options.edits.steps:
+            text = (
+                "An interrupted conversion was not resumed, because its steps may have been chosen "
+                "by another function, so this one started from the beginning"
+            )
         start.tally.notes.add(Note(text, code="not-resumed"))
     transaction.forget()
     return start

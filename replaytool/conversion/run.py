@@ -16,6 +16,13 @@ from numpy.typing import DTypeLike
 
 from replaytool import interrupts
 from replaytool.arguments import Names, as_names, as_path, integer
+from replaytool.conversion.edits.arguments import (
+    CropArgument,
+    RelabelArgument,
+    SizeArgument,
+    edits_of,
+)
+from replaytool.conversion.edits.held import SourceEpisode
 from replaytool.conversion.jobs import BadEpisodeError
 from replaytool.conversion.pipeline import Conversion
 from replaytool.conversion.plan import Plan, check_environments, check_options, make_plan
@@ -27,7 +34,6 @@ from replaytool.conversion.request import (
     dtype_pairs,
     map_pairs,
     pairs,
-    parse_size,
     recipe_text,
     recorded_recipes,
     selection,
@@ -40,6 +46,7 @@ from replaytool.conversion.schema_merge import SchemaChanged
 from replaytool.conversion.schema_scan import scan_schemas
 from replaytool.conversion.workers import WorkerDiedError
 from replaytool.errors import BadReplayError, DiskError, ReplayError, reporting_path_errors
+from replaytool.layout.edits import Edits
 from replaytool.layout.manifest import FINGERPRINTS, METADATA, read_manifest
 from replaytool.layout.tables import Tables
 from replaytool.sources.base import Format, Note, Options
@@ -65,7 +72,12 @@ def convert(
     include: Names | None = None,
     exclude: Names | None = None,
     fields: Names | None = None,
-    resize: Sequence[int] | str | None = None,
+    resize: SizeArgument = None,
+    crop: CropArgument = None,
+    every: int | None = None,
+    trim_idle: bool | None = None,
+    steps: Callable[[SourceEpisode], slice | None] | None = None,
+    relabel: RelabelArgument = None,
     codec: CodecArgument = None,
     compress: Compress = False,
     format: str | Format | None = None,
@@ -107,7 +119,20 @@ def convert(
         exclude: A glob, or several. Episodes whose id matches one are left out.
         fields: The fields to keep. A group, such as "observation", keeps every field under it. By
             default all are kept.
-        resize: The size to give every image field, as `(height, width)` or as "HxW".
+        resize: The size to give every image field, as `(height, width)` or as "HxW". To name
+            the fields, pass `{field: size}`, in which the key None stands for the other images.
+        crop: The rows and columns to keep of every image field, before any resizing, as
+            "0:480,80:560" or as two slices. To name the fields, pass a dict, as for `resize`.
+        every: Keep steps 0, `every`, 2 * `every` and so on, and divide the frame rate. Rewards are
+            summed, but actions are not, so this suits actions that are absolute targets.
+        trim_idle: Whether to drop the steps at each episode's start and end in which nothing moves
+            and there is no reward.
+        steps: A function that is given each episode, and returns a slice of the steps to keep, or
+            None to drop the episode. The episode is like a store's, but its text comes as strings.
+            It may be called more than once for an episode, and in a worker process. The store
+            records its results but never its code, so an append needs it again, and an
+            interrupted conversion starts from the beginning.
+        relabel: The texts to replace, as `{field: {old text: new text}}`.
         codec: How to store fields: "raw" (the default), "zstd", "jpeg" or "jpeg:QUALITY". On its
             own, "zstd" applies to fields of at least 1 KiB a step, and "jpeg" to colour camera
             images. To name the fields, pass `{field: codec}` or a list of "FIELD=CODEC".
@@ -132,7 +157,7 @@ def convert(
         overwrite: Whether to replace a store that exists at `output`.
         append: Whether to add to the store at `output` the episodes that it lacks. The store is
             created if there is none. Its recorded `map`, `dtype`, `time_axis`, `recipe` and
-            `observation_after_action` are reused.
+            `observation_after_action` are reused, and so are the edits that you leave as None.
         dry_run: Whether to read and check everything, and estimate the size, without writing.
         executor: A `concurrent.futures.Executor` to run the work on. Its workers must see the
             sources and the output at the same paths.
@@ -159,12 +184,13 @@ def convert(
     if max_episode_steps is not None:
         max_episode_steps = integer("max_episode_steps", max_episode_steps, 1)
     codecs = Codecs.parse(codec, compress)
+    size, edits = edits_of(every, trim_idle, crop, resize, relabel, steps)
     read_options = Options(
         format=format.name if isinstance(format, Format) else format,
         include=selection("include", include),
         exclude=tuple(as_names("exclude", exclude or ())),
         fields=selection("fields", fields),
-        resize=None if resize is None else parse_size(resize),
+        resize=size,
         policy=policy,
         split_on=split_rule(split_on),
         max_episode_steps=max_episode_steps,
@@ -175,7 +201,8 @@ def convert(
         time_axis=None if time_axis is None else integer("time_axis", time_axis, 0, 1),
         recipe=recipe_text(recipe),
         observation_after_action=bool(observation_after_action),
-        keeps_jpeg=codecs.keeps_jpeg and resize is None,
+        keeps_jpeg=codecs.keeps_jpeg and size is None,
+        edits=Edits(**edits),
     )
     request = Request(
         given=sources_of(source),
@@ -198,15 +225,13 @@ def convert(
     if dry_run or not target.name or not work_folder(target).exists():
         check_output(target, overwrite, append)
     recorded = {}
+    notes: list[Note] = []
     if _appends_to_a_store(request):
-        request = replace(
-            request, options=with_recorded_options(read_options, target, request.sources)
-        )
+        read_options, notes = with_recorded_options(read_options, edits, target, request.sources)
+        request = replace(request, options=read_options)
         recorded = recorded_recipes(request.options, target)
     plan = make_plan(request.given, request.options, target, request.format)
-    if request.options != read_options:
-        text = "The recipe or reading options of an earlier conversion into this store were reused"
-        plan.notes.append(Note(text, code="reused-options"))
+    plan.notes += notes
     try:
         _check_plan(plan, request)
         plan.choose_recipes(request.options, recorded)

@@ -6,29 +6,34 @@ and `Bad`. `events` passes that stream through these stages, in order:
 - Check the types of the events, and convert their values to arrays.
 - Rename and cast fields (`--map`, `--dtype`).
 - Drop unwanted episodes (`--include`, `--exclude`), and turn read errors into `Bad` events.
-- Select fields and resize images (`--fields`, `--resize`).
+- Replace texts (`relabel`), and select fields (`--fields`).
+- Drop steps (`steps`, `--trim-idle`, `--every`), and crop and resize images. See `edits`.
 - Convert each block of steps to the schema that all episodes share.
 
 Conversions, `inspect` and `verify` all read through `events`, so they see the same values.
 """
 
-import math
 from collections.abc import Generator, Iterator, Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from replaytool import interrupts
+from replaytool.conversion.edits.cutting import cut
+from replaytool.conversion.edits.framing import framed
+from replaytool.conversion.edits.held import HoldingFile
+from replaytool.conversion.edits.stream import Edited, Stream
+from replaytool.conversion.edits.text import relabelled
+from replaytool.conversion.edits.thinning import thinned
 from replaytool.conversion.rename import mapped
 from replaytool.conversion.schema_merge import SchemaMerger, change_notes
 from replaytool.errors import ArgumentError, UnknownNameError
 from replaytool.fields import Array, Coded, is_observation, is_under
-from replaytool.images import image_axes, resize
 from replaytool.jpeg import Jpegs
 from replaytool.schema import Schema, Values, kinds_of
 from replaytool.sources.base import Bad, End, Event, Note, Options, Steps, Task
-from replaytool.sources.decoders.rows import rows_per_block
 from replaytool.sources.errors import bad, explained
 from replaytool.versions import to_array
 from replaytool.wording import short_repr
@@ -42,16 +47,24 @@ _EMPTY_EPISODE = Note.counted(
 )
 
 
-def events(task: Task, options: Options, merger: SchemaMerger) -> Generator[Event, None, None]:
-    """Return the events of a task's wanted episodes, with the options applied.
+def events(
+    task: Task, options: Options, merger: SchemaMerger, scratch: Path | None = None
+) -> Generator[Event | Edited, None, None]:
+    """Yield the events of a task's wanted episodes, with the options applied.
 
-    Every episode that begins either gets an `End` or is named by a `Bad`.
+    Every episode that yields steps either gets an `End` or is named by a `Bad`. An edit that must
+    hold a long episode does so in the folder `scratch`, or in the system's temporary folder.
     """
     if task.problem:
-        return (event for event in [Bad(task.problem)])
-    stream = _filter_episodes(task, options, merger)
-    stream = _select_and_resize(stream, task, options)
-    return _conform_schemas(stream, task, merger)
+        yield Bad(task.problem)
+        return
+    with closing(HoldingFile(scratch)) as file:
+        stream = relabelled(_filter_episodes(task, options, merger), task, options)
+        stream = _select_fields(stream, task, options)
+        stream = cut(stream, task, options.edits, file)
+        stream = thinned(stream, task, options.edits.every)
+        stream = framed(stream, task, options)
+        yield from _conform_schemas(stream, task, merger)
 
 
 def _filter_episodes(task: Task, options: Options, merger: SchemaMerger) -> Iterator[Event]:
@@ -172,69 +185,23 @@ def _as_rows(values: Any) -> Array:
     return np.atleast_1d(values if isinstance(values, np.ndarray) else to_array(values))
 
 
-def _select_and_resize(stream: Iterator[Event], task: Task, options: Options) -> Iterator[Event]:
-    """Yield the events with only the wanted fields, and with their images resized."""
+def _select_fields(stream: Stream, task: Task, options: Options) -> Stream:
+    """Yield the events with only the wanted fields."""
     for event in stream:
         if isinstance(event, Steps):
             try:
                 fields = {name: event.fields[name] for name in options.choose(event.fields)}
             except UnknownNameError as error:
                 raise UnknownNameError(f"{task.files[0]}: {error}") from None
-            if options.resize is None:
-                yield Steps(event.episode, fields)
-                continue
-            if not _image_fields(fields):
-                raise ArgumentError(
-                    f"{task.files[0]}: there is no image field to resize among the fields being "
-                    "converted. Remove --resize."
-                )
-            yield from (Steps(event.episode, part) for part in _resized(fields, options.resize))
+            yield Steps(event.episode, fields)
         elif isinstance(event, End) and event.final:
             final = {name: values for name, values in event.final.items() if options.needs(name)}
-            if final and options.resize:
-                final = next(_resized(final, options.resize, whole=True))
             yield event._replace(final=final or None)
         else:
             yield event
 
 
-def _image_fields(block: Mapping[str, Values]) -> dict[str, tuple[int, int]]:
-    """Return the height and width axes of each field that holds images."""
-    images = {}
-    for name, values in block.items():
-        if isinstance(values, Coded):
-            continue
-        if axes := image_axes(values.shape[1:], values.dtype):
-            images[name] = axes
-    return images
-
-
-def _resized(
-    block: Mapping[str, Values], size: tuple[int, int], whole: bool = False
-) -> Iterator[dict[str, Values]]:
-    """Yield the block with its images resized.
-
-    Unless `whole` is true, it comes in pieces of limited size, because enlarging images could
-    otherwise take a lot of memory.
-    """
-    images = {name: (np.asarray(block[name]), axes) for name, axes in _image_fields(block).items()}
-    count = max(map(len, block.values()))
-    pixel_bytes = sum(
-        frames[:1].nbytes // math.prod(frames.shape[axis + 1] for axis in axes)
-        for frames, axes in images.values()
-    )
-    step = max(count, 1) if whole else rows_per_block(pixel_bytes * math.prod(size))
-    for start in range(0, max(count, 1), step):
-        rows = slice(start, start + step)
-        resized = {
-            name: resize(frames[rows], axes, size) for name, (frames, axes) in images.items()
-        }
-        yield {name: values[rows] for name, values in block.items()} | resized
-
-
-def _conform_schemas(
-    stream: Iterator[Event], task: Task, merger: SchemaMerger
-) -> Generator[Event, None, None]:
+def _conform_schemas(stream: Stream, task: Task, merger: SchemaMerger) -> Stream:
     """Yield the events converted to their merged schema, with notes on what that changed.
 
     Raises `SchemaChanged` if the blocks of one episode differ in a way that can be merged.

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from replaytool.layout.edits import Span
 from replaytool.layout.manifest import CONVERSION_LOG
 from replaytool.layout.tables import Tables
 from replaytool.version import VERSION
@@ -25,6 +26,8 @@ class Contribution(NamedTuple):
         skipped_any: Whether the conversion skipped bad input, in this source or another.
         is_subset: Whether the source was a selection of another store's episodes.
         recipes: The recipes that were inferred for its files, as JSON values.
+        spans: The steps that a `steps` function kept of each episode, by the id in the source. The
+            value is None if episodes that share an id were cut differently.
     """
 
     path: Path
@@ -34,6 +37,7 @@ class Contribution(NamedTuple):
     skipped_any: bool
     is_subset: bool
     recipes: Mapping[str, Any]
+    spans: Mapping[str, Sequence[Any] | None]
 
 
 def contributions(tables: Tables) -> Iterator[Contribution]:
@@ -50,6 +54,7 @@ def contributions(tables: Tables) -> Iterator[Contribution]:
                 skipped_any=bool(entry["skipped"]),
                 is_subset=source.get("subset", False),
                 recipes=entry["recipes"][source["recipes"]] if "recipes" in source else {},
+                spans=source.get("steps", {}),
             )
             start = stop
 
@@ -63,19 +68,23 @@ def log_entry(
     warnings: list[str],
     skipped: list[str],
     messages: list[dict[str, Any]],
+    spans: Sequence[Mapping[str, Span | None]],
 ) -> dict[str, Any]:
     """Return the log entry for one conversion, as JSON values.
 
     Each item of `sources` is a path, a format name, a number of episodes, whether the source was a
     subset of a store, and its inferred recipes. Many sources may have the same recipes, so the
-    entry lists those once, and each source has a position in that list.
+    entry lists those once, and each source has a position in that list. `spans` has an item for
+    each source, as in `Contribution`.
     """
     source_entries = []
     distinct_recipes: list[Mapping[str, Any]] = []
-    for path, format, count, is_subset, recipes in sources:
+    for (path, format, count, is_subset, recipes), kept in zip(sources, spans, strict=True):
         source = {"path": str(path), "format": format, "episodes": count}
         if is_subset:
             source["subset"] = True
+        if kept:
+            source["steps"] = kept
         if recipes:
             if recipes not in distinct_recipes:
                 distinct_recipes.append(recipes)

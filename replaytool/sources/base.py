@@ -35,6 +35,7 @@ from typing import Any, NamedTuple, TypeAlias
 from replaytool.arguments import matches
 from replaytool.fields import BLOCK_BYTES, is_under, select_fields
 from replaytool.layout.descriptions import Description
+from replaytool.layout.edits import Edits
 from replaytool.schema import Values
 from replaytool.sources.errors import REFETCH, RefusedError, bad, blaming, explained
 from replaytool.sources.files import File
@@ -66,8 +67,9 @@ _PAIR_OPTIONS = ("switches", "map", "dtypes")
 class Options:
     """The settings of a conversion that decide which values are read.
 
-    replaytool applies `include`, `exclude`, `fields`, `resize`, `map` and `dtypes` to whatever a
-    format yields. A format may look at them to avoid reading data that would be discarded.
+    replaytool applies `include`, `exclude`, `fields`, `resize`, `map`, `dtypes` and `edits` to
+    whatever a format yields. A format may look at them to avoid reading data that would be
+    discarded.
 
     Attributes:
         format: The name of the format, if the user gave one. `Format.find` should then skip its
@@ -88,9 +90,10 @@ class Options:
         keeps_jpeg: Whether the source's JPEG files will be stored as they are, so that a format
             need not decode them. It is only a hint, and changes no value.
         matched: The globs that have matched an id so far. `wants` collects them, so that a glob
-            that never matches can be reported.
+            that never matches can be reported. The texts that `relabel` has found are here too.
         recipe: The JSON text of the user's recipe, for the formats that read users' own files.
         observation_after_action: Whether each row's observation is the result of its action.
+        edits: The steps to drop, the images to crop and the texts to replace, after reading.
     """
 
     format: str | None = None
@@ -110,6 +113,7 @@ class Options:
     matched: set[str] = field(default_factory=set, compare=False, repr=False)
     recipe: str | None = None
     observation_after_action: bool = False
+    edits: Edits = Edits()  # noqa: RUF009, because it is frozen, and older pickles need a default
 
     def wants(self, episode_id: str) -> bool:
         """Return whether an episode passes `include` and `exclude`.
@@ -173,7 +177,8 @@ class Options:
         # Earlier releases lack these keys. Omitting them when unset keeps task fingerprints equal.
         saved["recipe"] = json.loads(self.recipe) if self.recipe else None
         saved["observation_after_action"] = self.observation_after_action or None
-        for key in (*_PAIR_OPTIONS, "time_axis", "recipe", "observation_after_action"):
+        saved["edits"] = self.edits.to_json() or None
+        for key in (*_PAIR_OPTIONS, "time_axis", "recipe", "observation_after_action", "edits"):
             if saved[key] is None:
                 del saved[key]
         return saved
@@ -187,6 +192,7 @@ class Options:
         """
         known = {item.name: saved[item.name] for item in fields(cls) if item.name in saved}
         known |= {key: sorted(known.get(key, {}).items()) for key in _PAIR_OPTIONS}
+        known["edits"] = Edits.from_json(known.get("edits", {}))
         if "recipe" in known:
             known["recipe"] = json.dumps(known["recipe"], sort_keys=True)
         return cls(**{key: _hashable(value) for key, value in known.items()})

@@ -136,8 +136,18 @@ class Spool:
     def has_open_episodes(self) -> bool:
         return bool(self._open)
 
-    def add(self, episode: OpenEpisode | None, block: Mapping[str, Values]) -> OpenEpisode:
-        """Add a block of steps to an episode, or to a new one if that is None, and return it."""
+    def next_order(self) -> int:
+        """Return the next place in the order of episodes, for one that begins now."""
+        self._num_started += 1
+        return self._num_started - 1
+
+    def add(
+        self, episode: OpenEpisode | None, block: Mapping[str, Values], order: int | None = None
+    ) -> OpenEpisode:
+        """Add a block of steps to an episode, or to a new one if that is None, and return it.
+
+        A new episode comes after all others, unless it has an `order` from `next_order`.
+        """
         kinds = kinds_of(block)
         if episode is not None:
             episode.check_intact()
@@ -164,9 +174,9 @@ class Spool:
             for other in self._open.values():
                 self._spill(other)
         if episode is None:
-            episode = OpenEpisode(self._last_schema, self._last_encodings, self._num_started)
-            self._open[self._num_started] = episode
-            self._num_started += 1
+            order = self.next_order() if order is None else order
+            episode = OpenEpisode(self._last_schema, self._last_encodings, order)
+            self._open[order] = episode
         episode.is_broken = True
         for number, name in enumerate(episode.schema):
             if name in episode.encodings:

@@ -32,6 +32,7 @@ from replaytool.sources.registry import all_formats
 from replaytool.store.transaction import has_waiting_episodes, work_folder
 from replaytool.verification.files import FileCheck, Finding
 from replaytool.verification.lossy import Loss
+from replaytool.verification.readings import Reading, readings_of, without_recorded_steps
 from replaytool.verification.replays import CompareJob, ReplayGroup
 from replaytool.versions import has_zarr_3
 from replaytool.wording import counted, short_repr
@@ -104,8 +105,8 @@ def verify(
     Args:
         store: The path of the store.
         against: The source that the store was converted from, or a list of sources, as given to
-            `convert`. They are read again with the options that the store recorded, and every
-            value is compared. This is skipped if the store's files are damaged.
+            `convert`. They are read again with the options and edits that the store recorded, and
+            every value is compared. This is skipped if the store's files are damaged.
         jobs: How many processes compare replays.
         format: Your own `Format`, if the replays were converted with one that is not installed.
             A format's name is used only for a source of which the store has no record.
@@ -176,6 +177,7 @@ def _compare(
     groups = plan.groups
     matched: set[int] = set()
     equal: set[str] = set()
+    unjudged: set[str] = set()
     metadata_differences: list[Finding] = []
     losses: dict[str, Loss] = defaultdict(Loss)
     size = -(-len(groups) // _MAX_JOBS) or 1
@@ -194,6 +196,9 @@ def _compare(
             has_skips = group.source in plan.with_skips
             absent = result.absent if has_skips else result.absent + result.incompatible
             if absent and group.source not in plan.subsets:
+                unjudged |= without_recorded_steps(absent, group.options)
+                absent = [episode for episode in absent if episode not in unjudged]
+            if absent and group.source not in plan.subsets:
                 if absent == result.absent:
                     remedy = "If the source has grown, convert it with --append"
                 else:
@@ -209,6 +214,14 @@ def _compare(
             findings = verdict.remarks if has_skips else verdict.damage
             findings += [Finding(reason, code="unreadable-replay") for reason in result.unreadable]
             on_progress("Replays", number / len(groups))
+    if unjudged:
+        message = (
+            f"{store.path}: the store lacks {counted(len(unjudged), 'episode')} for which it has "
+            "no record of what the steps function chose. If a source has grown, append it with "
+            "that function."
+        )
+        ids = sorted(unjudged)
+        verdict.remarks.append(Finding(message, episodes=ids, code="unrecorded-steps"))
     # If several replays hold the same episode, the store has the metadata of only the first.
     verdict.damage += [
         finding for finding in metadata_differences if finding.episodes[0] not in equal
@@ -263,15 +276,14 @@ def _plan_comparison(
             if entry.skipped_any:
                 plan.with_skips.add(path)
         if entries:
-            # A source keeps its recipes for as long as it is read with the same options.
-            readings = {Options.from_json(entry.options): entry.recipes for entry in entries}
+            readings = readings_of(entries)
             # If only selections of a store were converted, its other episodes are not missing.
             if source is path and all(entry.is_subset for entry in entries):
                 plan.subsets.add(path)
         else:
-            readings = {Options(format=format_name): {}}
+            readings = [Reading(Options(format=format_name), {})]
             plan.expected.update(range(store.num_episodes))
-        for options, recipes in readings.items():
+        for options, recipes in readings:
             plan.groups += _replay_groups(store, source, options, recipes, custom_format)
     return plan
 
