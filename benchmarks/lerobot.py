@@ -19,7 +19,7 @@ from lerobot.datasets.lerobot_dataset import LeRobotDataset
 import replaytool.compat.lerobot  # noqa: F401
 from benchmarks import mixing
 from benchmarks.footage import CAMERA, VIDEO, repeat_video, write_lerobot
-from benchmarks.harness import CORPUS, MB, fresh, memory, report
+from benchmarks.harness import CORPUS, MB, report
 from replaytool import add_field, convert, export, open_store
 from replaytool.reader.index import index_of
 
@@ -123,7 +123,9 @@ def encoded_export(folder: Path, path: Path) -> None:
         with ThreadPoolExecutor(2) as pool:
             list(pool.map(encode, range(2 * EPISODES)))
 
-    times = median_seconds({"bare": bare, "ours": exporting(folder, path, {})}, 3, time.perf_counter)
+    times = median_seconds(
+        {"bare": bare, "ours": exporting(folder, path, {})}, 3, time.perf_counter
+    )
     detail = f"{2 * store.num_steps / times['ours']:,.0f} frames/s"
     what = "export with encoding, two jobs, share of bare decoding and encoding"
     report(what, times["bare"] / times["ours"], 0.8, detail=detail)

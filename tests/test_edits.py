@@ -377,6 +377,7 @@ def test_the_function_sees_an_episode_as_a_store_shows_it(tmp_path, out):
         for name, row in stored.final_observation.items():
             assert_identical(episode.final_observation[name], row)
             assert_identical(episode[name], stored[name])
+            assert_identical(episode[name, -1], stored[name, -1])
             episode[name][:] = 0
         seen.append(episode)
         return slice(None)
@@ -390,18 +391,20 @@ def test_the_function_sees_an_episode_as_a_store_shows_it(tmp_path, out):
 def test_the_metadata_follows_the_text(tmp_path, converted):
     with create_store(tmp_path / "a.zarr") as writer:
         texts = {"info/task": ["a", "b", "b"], "info/task2": ["z", "y", "z"]}
-        writer.add_episode(texts, metadata={"tasks": ["a", "b"], "task2": "z", "split": "a"})
+        given = {"tasks": ["a", "b"], "task2": "z", "split": "a", "ep_meta": {"lang": "a", "n": 1}}
+        writer.add_episode(texts, metadata=given)
 
     def metadata(**options):
         return converted(tmp_path / "a.zarr", **options).episodes[0].metadata
 
     swap = {"info/task": "info/task2", "info/old": "info/task"}
-    assert metadata(map=swap)["tasks"] == ["z", "y"]
+    assert metadata(map=swap) == given | {"tasks": ["z", "y"], "ep_meta": {"lang": "z", "n": 1}}
     assert metadata(map=swap, relabel={"info/task": {"y": "x"}})["tasks"] == ["z", "x"]
     assert metadata(map=swap, relabel={"info/old": {"a": "x"}})["tasks"] == ["z", "y"]
     assert metadata(map={"info/t": "info/task"}, relabel={"info/t": {"a": "x"}})["tasks"][0] == "x"
     relabel = {"info/task": {"a": "b"}, "info/task2": {"z": "w", "typo": "v"}}
-    assert metadata(relabel=relabel) == {"tasks": ["b"], "task2": "w", "split": "a"}
+    changed = {"tasks": ["b"], "task2": "w", "ep_meta": {"lang": "b", "n": 1}}
+    assert metadata(relabel=relabel) == given | changed
     store = converted(tmp_path / "a.zarr", relabel=relabel)
     assert store.fields["info/task"].categories == ["b"]
     assert codes(store)["unmatched-text"] == 1 and "typo" in message(store, "unmatched-text")

@@ -208,7 +208,10 @@ class _EpisodeWithFinalStep(Episode):
     def __len__(self) -> int:
         return super().__len__() + 1
 
-    def __getitem__(self, name: str) -> Array:
+    def __getitem__(self, name: Any) -> Array:
+        if isinstance(name, tuple):
+            field, steps = name
+            return np.asarray(self[field][steps])
         episode = self._episode
         if name == "step_index":
             return np.arange(len(self), dtype=np.int64)

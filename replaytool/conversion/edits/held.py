@@ -161,8 +161,11 @@ class SourceEpisode:
     def __contains__(self, name: object) -> bool:
         return name in self._steps.shapes
 
-    def __getitem__(self, name: str) -> Array:
-        """Return one field, by its full name, as an array with a row for each step."""
+    def __getitem__(self, name: str | tuple[str, Any]) -> Array:
+        """Return a field with a row for each step, or with `[name, steps]` only those rows."""
+        if isinstance(name, tuple):
+            field, steps = name
+            return np.asarray(self[field][steps])
         if name not in self:
             members = select_fields([name], self._steps.shapes)
             raise ArgumentTypeError(

@@ -1,7 +1,8 @@
 """Replacing texts for `relabel`, and keeping the metadata that repeats a text field true.
 
-LeRobot's episodes list their instructions in the metadata "tasks", as well as in `info/task`. That
-list has to follow when `relabel` changes the field, or when `--map` puts another in its place.
+LeRobot's episodes list their instructions in the metadata "tasks", as well as in `info/task`, and
+RoboCasa's have theirs as "lang" in "ep_meta". Those have to follow when `relabel` changes the
+field, or when `--map` puts another in its place.
 """
 
 from collections.abc import Mapping
@@ -129,7 +130,7 @@ class _Relabeller:
         return result
 
     def _metadata_changes(self, metadata: Mapping[str, Any]) -> dict[str, Any]:
-        """Return new values for "tasks", and for any key that is named like a relabelled field."""
+        """Return new values for the keys that repeat `info/task` or a relabelled field."""
         if not isinstance(metadata, Mapping):
             return {}
         old = {key: value for key, value in metadata.items() if _is_texts(value, or_one=True)}
@@ -139,7 +140,13 @@ class _Relabeller:
             new |= {key: table.replace_in_metadata(old[key]) for key in keys & old.keys()}
         if self._tasks and _is_texts(old.get(_TASKS_KEY)):
             new[_TASKS_KEY] = list(self._tasks)
-        return {key: value for key, value in new.items() if value != old[key]}
+        details = metadata.get("ep_meta")
+        if isinstance(details, dict) and isinstance(text := details.get("lang"), str):
+            if self._task_field and self._task_field in self._tables:
+                text = self._tables[self._task_field].replace(text)
+            if (text := next(iter(self._tasks), text)) != details["lang"]:
+                new["ep_meta"] = details | {"lang": text}
+        return {key: value for key, value in new.items() if value != old.get(key)}
 
 
 def _is_texts(value: Any, or_one: bool = False) -> bool:
