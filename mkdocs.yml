@@ -14,7 +14,18 @@ validation:
 nav:
   - Home: index.md
   - Getting started: [installing.md, tutorial.md, glossary.md]
-  - How-to: [files.md, recipes.md, training.md, buffer.md, recording.md, curating.md, minerl.md, cluster.md]
+  - How-to:
+      - files.md
+      - recipes.md
+      - robots.md
+      - training.md
+      - mixing.md
+      - buffer.md
+      - recording.md
+      - curating.md
+      - editing.md
+      - minerl.md
+      - cluster.md
   - Reference:
       - commands.md
       - api.md

@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 from av.video.reformatter import VideoReformatter
 
 from benchmarks.harness import CORPUS
+from replaytool.versions import single_thread_options
 
 SAMPLE = CORPUS / "datasets/samples/lerobot/v21_g1_partial"
 VIDEO = SAMPLE / "videos/chunk-000/observation.images.cam_high/episode_000029.mp4"
@@ -26,7 +27,9 @@ def frames_of(video: Path) -> Iterator[np.ndarray]:
         container.streams.video[0].codec_context.thread_count = 1
         reformatter = VideoReformatter()
         for frame in container.decode(video=0):
-            yield reformatter.reformat(frame, format="rgb24", threads=1).to_ndarray()
+            yield reformatter.reformat(
+                frame, format="rgb24", **single_thread_options()
+            ).to_ndarray()
 
 
 def write_lerobot(folder: Path, episodes: int, laps: int = 1) -> list[Path]:

@@ -40,7 +40,7 @@ from replaytool.sources import FORMATS
 from replaytool.versions import gymnasium_states_autoreset_mode
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-TRAINERS = "torch", "stable_baselines3", "mushroom_rl"
+TRAINERS = "torch", "stable_baselines3", "mushroom_rl", "lerobot"
 LOOKS_LIKE_CODE = re.compile(
     r"^\s*(\$ |>>> |(replaytool|pip|python3?|import) |from \S+ import |scripts/\w+( |$)"
     r"|[\w.]+\(|[\w., ]+ = \S)",
@@ -123,6 +123,9 @@ def run_command(line):
             known = tomli.loads(read(ROOT / "pyproject.toml"))["project"]["optional-dependencies"]
             for extras in re.findall(r"\[(.*?)\]", line):
                 assert set(extras.split(",")) <= set(known), line
+        case ["lerobot-train", *arguments]:  # `test_lerobot.py` trains, with a small network
+            roots = [each.split("=")[1] for each in arguments if each.startswith("--dataset.root=")]
+            assert roots and all(os.path.isfile(f"{root}/meta/info.json") for root in roots), line
         case ["scripts/benchmark", *sections]:
             assert all((ROOT / f"benchmarks/{name}.py").is_file() for name in sections), line
         case [script, *_] if script.startswith(("scripts/", ".ci/")):

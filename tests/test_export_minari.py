@@ -14,7 +14,7 @@ from replaytool.errors import ArgumentError
 
 @pytest.fixture
 def minari():
-    return pytest.importorskip("minari", reason="Minari is installed in CI's `robots` job")
+    return pytest.importorskip("minari", reason="Minari is installed in CI's `trainers` job")
 
 
 def write_store(path, codec):

@@ -14,7 +14,7 @@ from sources.test_rlds import write_rlds
 from replaytool import ReplayError, create_store, export, open_store
 
 os.environ["HF_HUB_OFFLINE"] = "1"
-pytest.importorskip("lerobot", reason="LeRobot is installed in CI's `robots` job")
+pytest.importorskip("lerobot", reason="LeRobot is installed in CI's `trainers` job")
 torch = pytest.importorskip("torch")
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 

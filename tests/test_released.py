@@ -214,7 +214,9 @@ def assert_still_binds(signatures, modules):
 def test_commands_keep_their_options_and_formats(facts):
     now = interface.command_options()
     for command, options in facts["commands"].items():
-        assert set(options) <= set(now[command]), command
+        # An option may become repeatable, since every earlier use of it still works.
+        once = {option.replace("many=True", "many=False") for option in now[command]}
+        assert set(options) <= {*now[command], *once}, command
     assert set(facts["formats"]) <= set(FORMATS)
 
 

@@ -70,7 +70,7 @@ def _parse_format(context: click.Context, option: click.Parameter, name: str | N
     return click.Choice(list(formats), case_sensitive=False).convert(name, option, context)
 
 
-def _parse_pairs(
+def parse_pairs(
     context: click.Context, option: click.Parameter, texts: tuple[str, ...]
 ) -> dict[str, str]:
     """Parse the NAME=VALUE values of a repeatable flag into a dict."""
@@ -103,7 +103,7 @@ OPTION = click.option(
     "options",
     multiple=True,
     metavar="NAME=VALUE",
-    callback=_parse_pairs,
+    callback=parse_pairs,
     help="Set an option that belongs to the source's format. A warning names the option "
     "when you may need one. Repeatable.",
 )
@@ -111,7 +111,7 @@ MAP = click.option(
     "--map",
     multiple=True,
     metavar="TARGET=SOURCE",
-    callback=_parse_pairs,
+    callback=parse_pairs,
     help="Say what an array is, as in observation=x,y. For a library's format or a store, "
     "rename a field, as in NEW=OLD. Repeatable.",
 )
@@ -230,7 +230,7 @@ OBSERVATION_AFTER_ACTION = click.option(
     "--dtype",
     multiple=True,
     metavar="FIELD=DTYPE",
-    callback=_parse_pairs,
+    callback=parse_pairs,
     help="Store a field as this dtype. Floats may be rounded, but any other change of a "
     "value is an error. Repeatable.",
 )

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from replaytool.cli.convert import _parse_pairs
+from replaytool.cli.convert import parse_pairs
 from replaytool.cli.output import print_notes, progress, say, warn
 from replaytool.wording import counted
 
@@ -33,7 +33,7 @@ from replaytool.wording import counted
     "options",
     multiple=True,
     metavar="NAME=VALUE",
-    callback=_parse_pairs,
+    callback=parse_pairs,
     help="Set an option of the format. For lerobot: version=2.1, data=link, frames=copy, crf, fps, "
     "task, task_field, state, environment_state and action. For minari: id. Repeatable.",
 )

@@ -254,8 +254,8 @@ class Note(NamedTuple):
         singular: For a note made by `counted`, the text to use when the total is 1.
         detail: Whether `convert` leaves it out of its printed summary. `inspect` and `stats` still
             show it. A note about something that was dropped, shifted or guessed is never a detail.
-        source: For a warning with a code, the name of the first task that gave it.
-            replaytool fills this in.
+        source: Where the note was first seen, such as an episode's id. For a warning with a code,
+            replaytool sets it to the name of the first task that gave it.
     """
 
     text: str
