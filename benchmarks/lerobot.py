@@ -23,7 +23,7 @@ from benchmarks.harness import CORPUS, MB, report
 from replaytool import add_field, convert, export, open_store
 from replaytool.reader.index import index_of
 
-BATCH, EPISODES, FPS = 32, 12, 30
+BATCH, EPISODES, FPS = 32, 8, 30
 WRIST = "observation/images/wrist"
 OBSERVATIONS = ["observation.images.cam_high", "observation.images.wrist", "observation.state"]
 WINDOWS = {
@@ -57,7 +57,12 @@ def write_datasets(folder: Path) -> Path:
     return path
 
 
-def race(folder: Path, policy: str, least: float) -> None:
+def cpu_seconds() -> float:
+    """The processor time of this process, and of the workers that have ended."""
+    return sum(os.times()[:4])
+
+
+def race(folder: Path, policy: str, least: float | None, workers: int = 0) -> None:
     deltas = {key: [offset / FPS for offset in offsets] for key, offsets in WINDOWS[policy].items()}
     options = {"delta_timestamps": deltas, "return_uint8": True, "video_backend": "torchcodec"}
     datasets = {n: LeRobotDataset("local/robot", folder / n, **options) for n in ("own", "link")}
@@ -66,16 +71,19 @@ def race(folder: Path, policy: str, least: float) -> None:
     def epoch(name: str) -> Callable[[int], None]:
         def read(seed: int) -> None:
             indices = np.random.default_rng(seed).integers(len(datasets[name]), size=(4, BATCH))
-            loader = torch.utils.data.DataLoader(datasets[name], batch_sampler=indices.tolist())
+            loader = torch.utils.data.DataLoader(
+                datasets[name], batch_sampler=indices.tolist(), num_workers=workers
+            )
             for batch in loader:
                 held[name] = batch
 
         return read
 
-    times = median_seconds({name: epoch(name) for name in datasets}, 9, time.process_time)
+    times = median_seconds({name: epoch(name) for name in datasets}, 5, cpu_seconds)
     speeds = {name: 4 * BATCH / seconds for name, seconds in times.items()}
     detail = f"{speeds['link']:.0f} against {speeds['own']:.0f}"
-    what = f"{policy} samples a CPU second, collated, times LeRobot's own"
+    place = " in a worker" if workers else ""
+    what = f"{policy} samples a CPU second, collated{place}, times LeRobot's own"
     report(what, speeds["link"] / speeds["own"], least, detail=detail)
 
 
@@ -135,6 +143,7 @@ def run(folder: Path) -> None:
     if VIDEO.exists():
         torch.set_num_threads(1)  # as in a DataLoader's worker
         path = write_datasets(folder)
+        race(folder, "ACT", None, workers=1)  # first, since torchcodec does not survive a fork
         race(folder, "ACT", 3.5)
         race(folder, "Diffusion", 2.8)
         copied_export(folder, path)

@@ -126,10 +126,10 @@ class Column:
             offset = end
         return out
 
-    def take(self, rows: Array) -> Array:
-        """Return a copy of the rows with these numbers, already decoded."""
+    def take(self, rows: Array, out: Array | None = None) -> Array:
+        """Return a copy of the rows with these numbers, already decoded, in `out` if given."""
         decoding = Decoding(self._threads)
-        values = self.gather(rows, None, decoding)
+        values = self.gather(rows, out, decoding)
         decoding.finish()
         return values
 
