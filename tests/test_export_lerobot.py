@@ -85,9 +85,11 @@ def test_a_subset_spread_over_many_folders_keeps_its_order(
     for module in ("files", "meta"):
         monkeypatch.setattr(f"replaytool.exporters.lerobot.{module}.FILES_PER_CHUNK", 2)
     subset = robot.select([3, 0, 2])
+    repeating = robot.select([3, 0, 2, 2])
     options = {"version": version, "frames": "copy"}
     threads = threading.active_count()
-    export(subset, tmp_path / "out", "lerobot", options=options, jobs=3)
+    result = export(repeating, tmp_path / "out", "lerobot", options=options, jobs=3)
+    assert codes(result)["export-repeats-left-out"] == 1
     assert threading.active_count() == threads
     assert len(list(tmp_path.glob("out/data/chunk-*"))) == 2
     back = converted(tmp_path / "out")
@@ -98,6 +100,7 @@ def test_a_subset_spread_over_many_folders_keeps_its_order(
 def test_statistics_equal_numpys(robot, tmp_path):
     export(robot, tmp_path / "out", "lerobot", options={"version": 2.1, "state": "reward,action"})
     stats = json.loads((tmp_path / "out/meta/stats.json").read_bytes())
+    assert stats["action"]["min"] == robot.array("action").min(0).tolist()
     state = np.column_stack([robot.array("reward"), robot.array("action")]).astype(np.float64)
     assert_allclose(stats["observation.state"]["std"], state.std(0))
     assert_allclose(stats["observation.state"]["q99"], np.quantile(state, 0.99, 0))
@@ -110,11 +113,16 @@ def test_statistics_equal_numpys(robot, tmp_path):
 
 def test_every_kind_of_field_is_kept_or_named_in_the_summary(tmp_path, converted):
     def extra(marks):
-        return awkward_fields(marks) | {"info/spectrum": marks * 1j}
+        return awkward_fields(marks) | {
+            "info/spectrum": marks * 1j,
+            "info/hash": (-marks).astype(np.uint64),
+        }
 
     store = write_robot(tmp_path / "robot.zarr", extra=extra)
     result = export(store, tmp_path / "out", "lerobot", options={"frames": "copy"})
     assert "'info/spectrum'" in message(result, "lerobot-export-unsupported-fields")
+    assert "'info/hash'" in message(result, "lerobot-export-unsupported-fields")
+    assert "'observation/one'" in message(result, "lerobot-export-single-number")
     assert "'observation/depth'" in message(result, "lerobot-export-image-as-array")
     assert "'observation/planar'" in message(result, "lerobot-export-rgb")
     assert "'observation/phase'" in message(result, "lerobot-export-renamed-field")
@@ -172,9 +180,11 @@ def test_gr00ts_annotations_and_modalities_come_back(tmp_path, converted):
 
 def test_a_nan_is_reported_once_and_left_out_of_the_statistics(tmp_path):
     def extra(marks):
-        return {"reward": np.where(marks == 3, np.nan, 1.0)}
+        return {"reward": np.where(marks == 7, np.nan, 1.0)}  # the only step of its episode
 
-    result = export(write_robot(tmp_path / "a.zarr", extra=extra), tmp_path / "out", "lerobot")
+    store = write_robot(tmp_path / "a.zarr", extra=extra)
+    result = export(store, tmp_path / "out", "lerobot", options={"version": "2.1"})
+    assert b"NaN" not in (tmp_path / "out/meta/episodes_stats.jsonl").read_bytes()
     assert "'reward'" in message(result, "lerobot-export-not-finite")
     assert json.loads((tmp_path / "out/meta/stats.json").read_bytes())["next.reward"]["max"] == [1]
 
@@ -197,6 +207,7 @@ def test_a_camera_name_cannot_leave_the_folder(tmp_path):
         ({"frames": "copy", "crf": 20}, "crf"),
         ({"crf": "high"}, "'high'"),
         ({"fps": "nan"}, "'nan'"),
+        ({"task": "a\udce9"}, "not valid Unicode"),
         ({"state": "observation"}, "'observation/images/top'"),
         ({"state": "observation/stat"}, "Did you mean 'observation/state'"),
         ({"task_field": "action"}, "'info/task'"),
@@ -208,20 +219,21 @@ def test_a_bad_option_is_refused_and_nothing_is_written(robot, tmp_path, options
     assert os.listdir(tmp_path) == ["robot.zarr"]
 
 
-def test_only_a_dataset_of_the_same_format_is_overwritten(robot, tmp_path):
+def test_only_the_files_of_an_earlier_export_are_overwritten(robot, tmp_path):
     out = tmp_path / "out"
     out.mkdir()
     export(robot, out, "lerobot")
     with pytest.raises(ExistsError, match="--overwrite"):
         export(robot, out, "lerobot")
-    with pytest.raises(ExistsError, match="not a minari dataset"):
-        export(robot, out, "minari", overwrite=True)
+    shutil.copytree(out, tmp_path / "theirs", ignore=shutil.ignore_patterns(".*"))
+    with pytest.raises(ExistsError, match="not written by"):
+        export(robot, tmp_path / "theirs", "lerobot", overwrite=True)
     export(robot.select([0]), out, "lerobot", overwrite=True)
     assert info_of(out)["total_episodes"] == 1
-    (out / "notes.txt").write_text("mine")
+    (out / "data/notes.txt").write_text("mine")
     with pytest.raises(ExistsError, match="notes.txt"):
         export(robot, out, "lerobot", overwrite=True)
-    assert sorted(os.listdir(tmp_path)) == ["out", "robot.zarr"]
+    assert sorted(os.listdir(tmp_path)) == ["out", "robot.zarr", "theirs"]
 
 
 @pytest.mark.parametrize("format", ["lerobot", "minari"])
@@ -250,7 +262,7 @@ def test_an_interrupted_or_failed_export_leaves_the_old_one(tmp_path, format):
 def test_a_link_finds_its_store_until_the_store_changes(tmp_path):
     path = write_robot(tmp_path / "lab/robot.zarr").path
     export(path, tmp_path / "lab/link", "lerobot", options={"data": "link"}, include="*[23]")
-    assert os.listdir(tmp_path / "lab/link") == ["meta"]
+    assert sorted(os.listdir(tmp_path / "lab/link")) == [".replaytool-export", "meta"]
     shutil.copytree(tmp_path / "lab/link", tmp_path / "elsewhere")
     assert lengths(open_link(tmp_path / "elsewhere").store) == LENGTHS[2:]
     (tmp_path / "lab").rename(tmp_path / "moved")

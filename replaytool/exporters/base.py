@@ -48,15 +48,17 @@ class FolderExporter(NamedTuple):
     """A format that `export` writes as a folder.
 
     Attributes:
-        members: The path of a file that every such folder has, and then the names of whatever
-            else it may hold. `--overwrite` replaces no other folder.
         options: Each `--option` that it takes, with its allowed values. An empty list allows any.
         write: A function that writes the folder, and yields what `Exporter.write` does.
     """
 
-    members: Sequence[str]
     options: Mapping[str, Sequence[str]]
     write: Callable[[FolderRequest], Generator[int | Note, None, None]]
+
+
+def valid_id(episode: Episode) -> str:
+    """Return an episode's id as valid Unicode, which one from a file's name need not be."""
+    return episode.id.encode(errors="backslashreplace").decode()
 
 
 def check_single_reward(store: Store, trainer: str) -> None:

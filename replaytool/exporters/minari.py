@@ -14,7 +14,7 @@ import numpy as np
 
 from replaytool import interrupts
 from replaytool.errors import ArgumentError, require
-from replaytool.exporters.base import ExportEpisode, FolderExporter, FolderRequest
+from replaytool.exporters.base import ExportEpisode, FolderExporter, FolderRequest, valid_id
 from replaytool.exporters.minari_spaces import describe_space
 from replaytool.fields import Array, Field, is_observation, is_under
 from replaytool.layout.codecs import Jpeg
@@ -112,7 +112,7 @@ def _write_flags_and_attributes(group: Any, episode: ExportEpisode, number: int)
     is_last = np.arange(episode.length, dtype=np.int64) == episode.length - 1
     group["terminations"] = is_last & stored.terminated
     group["truncations"] = is_last & (not stored.terminated)
-    group.attrs.update(id=number, total_steps=episode.length, replaytool_id=stored.id)
+    group.attrs.update(id=number, total_steps=episode.length, replaytool_id=valid_id(stored))
     seed = stored.metadata.get("seed")
     if type(seed) is int and 0 <= seed < 2**64:
         group.attrs["seed"] = np.uint64(seed)
@@ -146,4 +146,4 @@ def _write_jpeg_files(h5py: Any, group: Any, path: str, episode: ExportEpisode, 
         dataset[row] = np.frombuffer(file, np.uint8)
 
 
-EXPORTER = FolderExporter([_METADATA], {"id": []}, write)
+EXPORTER = FolderExporter({"id": []}, write)

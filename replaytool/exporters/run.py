@@ -36,6 +36,7 @@ EXPORTERS: dict[str, Exporter | FolderExporter] = {
     "rllib": rllib.EXPORTER,
     "mlagents": mlagents.EXPORTER,
 }
+_RECEIPT = ".replaytool-export"  # lists an exported folder's files, so that only they are replaced
 
 
 @dataclass
@@ -81,17 +82,17 @@ def export(
     otherwise loses its last step.
 
     Args:
-        store: An open `Store`, or the path of one.
+        store: An open `Store`, or the path of one. An episode that it repeats is written once.
         output: For LeRobot and Minari, the dataset's folder. For the others, the file to write, if
             it ends in the format's extension, or else a folder in which `episodes.parquet` or
             `episodes.demo` is written.
         format: "lerobot", "minari", "rllib" (a `.parquet` file) or "mlagents" (a `.demo` file).
         include: A glob, or several. Only the episodes whose ids match one are written.
-        overwrite: Whether to replace an existing file, or a folder of the same format.
+        overwrite: Whether to replace an existing file, or a folder with only an earlier export.
         on_progress: A function that is called after each episode with the fraction done, from 0 to
             1.
         options: The format's own options, such as `{"version": "2.1"}` or `{"data": "link"}` for
-            LeRobot. docs/exporting.md lists them.
+            LeRobot. docs/robots.md lists them.
         jobs: The number of threads that decode and encode. None means one for each core. They end
             before this function returns.
 
@@ -119,9 +120,17 @@ def export(
         # LeRobot's exporter has threads of its own, each of which decodes for itself.
         store = open_store(store, mmap=False, threads=1 if format == "lerobot" else jobs)
     _check_required_fields(store)
-    store = _select_episodes(store, include)
+    store, num_repeats = _select_episodes(store, include)
     target = _checked_target(store, format, exporter, as_path(output).resolve(), overwrite)
     notes = Notes()
+    notes.add(
+        Note.counted(
+            "export-repeats-left-out",
+            num_repeats,
+            "repeat of an episode was left out, because an export has each episode once",
+            "repeats of episodes were left out, because an export has each episode once",
+        )
+    )
     num_episodes = 0
     num_steps = 0
     if "reward" not in store.fields and format != "lerobot":
@@ -154,6 +163,12 @@ def export(
                 remedy="Export episodes that have more than one step, or a final observation",
             )
         _publish(partial, target)
+    except UnicodeEncodeError as error:
+        raise ReplayError(
+            f"{target}: the text {short_repr(error.object)} is not valid Unicode, which the format "
+            "needs",
+            remedy="Correct the option that has it, or replace it in the store with `relabel`",
+        ) from error
     finally:
         disk.remove(partial)
     return Exported(
@@ -168,8 +183,11 @@ def _write_file(exporter: Exporter, store: Store, path: Path) -> Generator[int |
 
 def _publish(partial: Path, target: Path) -> None:
     """Sync a finished export, and give it its name. An old one is left at `partial`, or removed."""
-    paths = [partial, *partial.rglob("*")] if partial.is_dir() else [partial]
     with disk.writing(target):
+        paths = [partial]
+        if partial.is_dir():
+            (partial / _RECEIPT).write_text("\n".join(_files_in(partial)), "utf-8")
+            paths += partial.rglob("*")
         for path in paths:
             if path.is_dir():
                 system.sync_folder(path)
@@ -196,7 +214,7 @@ def _checked_options(
     """Return the options as text, as the command line gives them, if the format allows them all."""
     allowed = exporter.options if isinstance(exporter, FolderExporter) else {}
     texts = {
-        name: ",".join(value) if isinstance(value, list | tuple) else str(value)
+        name: ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
         for name, value in options.items()
     }
     for name, text in texts.items():
@@ -233,8 +251,8 @@ def _checked_target(
     is_folder = isinstance(exporter, FolderExporter)
     if not target.exists() or (is_folder and target.is_dir() and not any(target.iterdir())):
         return target
-    if isinstance(exporter, FolderExporter):
-        _check_replaceable(exporter, format, target)
+    if is_folder:
+        _check_replaceable(target)
     elif target.is_dir():
         raise ExistsError(f"{target}: the output is a folder", remedy="Choose another output")
     if not overwrite:
@@ -245,19 +263,23 @@ def _checked_target(
     return target
 
 
-def _check_replaceable(exporter: FolderExporter, format: str, target: Path) -> None:
-    """Raise an error unless a folder holds a dataset of this format, and nothing else."""
-    if not (target / exporter.members[0]).is_file():
-        cause = f"is not a {format} dataset"
-    elif others := sorted(
-        {path.name for path in target.iterdir()} - {m.split("/")[0] for m in exporter.members}
-    ):
-        cause = f"also holds {short_repr(others[0])}, which an export would delete"
+def _files_in(folder: Path) -> list[str]:
+    paths = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
+    return sorted(path.relative_to(folder).as_posix() for path in paths)
+
+
+def _check_replaceable(target: Path) -> None:
+    """Raise an error unless every file in a folder was written by an export."""
+    if not (target / _RECEIPT).is_file():
+        cause = "was not written by `replaytool export`"
     else:
-        return
+        written = {_RECEIPT, *(target / _RECEIPT).read_text("utf-8", "replace").splitlines()}
+        others = [name for name in _files_in(target) if name not in written]
+        if not others:
+            return
+        cause = f"also holds {short_repr(others[0])}, which a new export would delete"
     raise ExistsError(
-        f"{target}: the output already exists, and {cause}",
-        remedy="Choose a new or empty folder",
+        f"{target}: the output already exists, and {cause}", remedy="Choose a new or empty folder"
     )
 
 
@@ -271,18 +293,19 @@ def _check_required_fields(store: Store) -> None:
             )
 
 
-def _select_episodes(store: Store, include: Names | None) -> Store:
-    """Return a view of the episodes whose ids match `include`, with each id only once."""
+def _select_episodes(store: Store, include: Names | None) -> tuple[Store, int]:
+    """Return the episodes whose ids match `include`, each once, and the number of repeats."""
     globs = selection("include", include)
     index = index_of(store)
-    wanted = {
-        episode_id: position
+    matching = [
+        (episode_id, position)
         for position, episode_id in enumerate(index.ids)
         if not globs or any(matches(episode_id, glob) for glob in globs)
-    }
+    ]
+    wanted = dict(matching)
     if not wanted:
         raise ArgumentError(
             f"{store.path}: no episode id matches --include",
             remedy="To list the ids, run `replaytool stats --episodes` on the store",
         )
-    return store.select(list(wanted.values()))
+    return store.select(list(wanted.values())), len(matching) - len(wanted)

@@ -12,7 +12,7 @@ from replaytool.exporters.base import FolderExporter, FolderRequest
 from replaytool.exporters.lerobot.features import JOINED_KEYS
 from replaytool.exporters.lerobot.files import plan_runs, write_runs
 from replaytool.exporters.lerobot.link import write_link
-from replaytool.exporters.lerobot.meta import INFO, write_meta
+from replaytool.exporters.lerobot.meta import write_meta
 from replaytool.exporters.lerobot.plan import plan_steps
 from replaytool.exporters.lerobot.videos import DEFAULT_CRF, Encoding, choose_encoding
 from replaytool.sources.base import Note
@@ -102,4 +102,4 @@ def _video_notes(encodings: Mapping[str, Encoding], is_copy: bool) -> Iterator[N
         yield Note(text, warning=True, code="lerobot-export-odd-size")
 
 
-EXPORTER = FolderExporter([INFO, "data", "videos"], _OPTIONS, write)
+EXPORTER = FolderExporter(_OPTIONS, write)

@@ -69,11 +69,15 @@ def plan_features(
 ) -> tuple[list[Feature], list[Note]]:
     """Return the features of the export, and notes on how they differ from the fields.
 
-    The `skipped` fields get no feature, because LeRobot's own columns already hold their values.
+    The `skipped` fields get no feature, as the caller has dealt with them.
     """
     features = list(_joined_features(fields, options))
-    joined_fields = {name for feature in features for name in feature.fields}
     joined_keys = {feature.key for feature in features}
+    joined_fields = {name for feature in features for name in feature.fields}
+    # Policies still need these under their own names, even if another vector includes them.
+    joined_fields -= {
+        key.replace(".", "/") for key in JOINED_KEYS.values() if key not in joined_keys
+    }
     notes = [_joined_note(feature) for feature in features]
     unsupported = []
     for name, field in fields.items():
@@ -185,6 +189,9 @@ def _change_notes(field: Field, feature: Feature) -> Iterator[Note]:
     ):
         text = f"{name} is called {short_repr(feature.key)} in the dataset"
         yield Note(text, code="lerobot-export-renamed-field")
+    if field.shape == (1,):
+        text = f"{name} has the shape (1,), which LeRobot reads as a single number"
+        yield Note(text, code="lerobot-export-single-number")
     if feature.is_camera and tuple(feature.shape) != field.shape:
         text = f"{name} became an RGB camera with its channels last, as all of LeRobot's are"
         yield Note(text, code="lerobot-export-rgb")

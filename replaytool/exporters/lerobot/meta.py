@@ -7,6 +7,7 @@ from typing import Any
 
 from replaytool import interrupts
 from replaytool.errors import require
+from replaytool.exporters.base import valid_id
 from replaytool.exporters.lerobot.features import INDEX_DTYPES, Feature
 from replaytool.exporters.lerobot.files import DATA_PATHS, FILES_PER_CHUNK, VIDEO_PATHS
 from replaytool.exporters.lerobot.statistics import statistics
@@ -14,8 +15,6 @@ from replaytool.exporters.lerobot.steps import Steps
 from replaytool.exporters.lerobot.videos import Encoding
 from replaytool.sources.formats.lerobot import LINK_FORMAT
 from replaytool.sources.formats.lerobot.listing import ENDING_COLUMN
-
-INFO = "meta/info.json"
 
 # LeRobot reads the tasks with pandas, and takes their text from the index that this declares.
 _TASK_INDEX = {
@@ -43,7 +42,7 @@ def write_meta(
 ) -> None:
     """Write the `meta` folder. `runs` is None for a link, which has no files of its own."""
     (folder / "meta").mkdir(parents=True)
-    write_json(folder / INFO, _info(steps, version, runs is None, encodings))
+    write_json(folder / "meta/info.json", _info(steps, version, runs is None, encodings))
     write_json(folder / "meta/stats.json", statistics(steps))
     if modality := steps.store.metadata.get("modality"):  # Isaac-GR00T's names for the parts
         write_json(folder / "meta/modality.json", modality)
@@ -118,7 +117,7 @@ def _episode(steps: Steps, number: int) -> dict[str, Any]:
         "episode_index": number,
         "tasks": steps.task_texts(number),
         "length": len(episode),
-        "replaytool_id": episode.id,
+        "replaytool_id": valid_id(episode),
         ENDING_COLUMN: episode.ending,
     }
 

@@ -36,7 +36,15 @@ def plan_steps(store: Store, options: Mapping[str, str]) -> tuple[Steps, list[No
     skipped = [tasks.field] if tasks.field else []
     if _has_regular_timestamps(store, fps):
         skipped.append(_TIMESTAMP)
-    features, feature_notes = plan_features(store.fields, options, skipped)
+    stored = index_of(store).snapshot.manifest.fields
+    unsigned = [name for name, field in store.fields.items() if field.dtype == np.uint64]
+    if huge := [name for name in unsigned if (stored[name].max or 0) >= 2**63]:
+        text = (
+            f"Left out {list_some(list(map(short_repr, huge)))}, because LeRobot reads integers as "
+            "int64, which cannot hold such large values"
+        )
+        task_notes.append(Note(text, warning=True, code="lerobot-export-unsupported-fields"))
+    features, feature_notes = plan_features(store.fields, options, skipped + huge)
     steps = Steps(store, features, tasks, fps)
     return steps, [*task_notes, *feature_notes, *_loss_notes(steps)]
 

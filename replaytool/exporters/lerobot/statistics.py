@@ -42,7 +42,11 @@ def statistics(steps: Steps, episode: int | None = None) -> dict[str, dict[str, 
             key: np.concatenate([part[key].ravel() for part in parts]).reshape(feature.shape)
             for key in _KEYS
         }
-        result[feature.key] = {key: values.tolist() for key, values in figures.items()}
+        if episode is not None and np.isnan(figures["mean"]).any():
+            continue  # an element is never finite here, so LeRobot is to use the other episodes
+        result[feature.key] = {
+            key: np.nan_to_num(values).tolist() for key, values in figures.items()
+        }
         result[feature.key]["count"] = [int(index.lengths.sum())]
     return result
 

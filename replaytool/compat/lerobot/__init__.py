@@ -8,7 +8,9 @@ Importing this module registers its reader with LeRobot 0.7.1 or later. After th
 `LeRobotDataset("local/robot", root="linked")` works in Python too.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+# LeRobot can discover only a package, and not a single module.
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +22,6 @@ from replaytool.exporters.lerobot.features import INDEX_DTYPES, Feature
 from replaytool.exporters.lerobot.link import open_link
 from replaytool.fields import Array
 from replaytool.jpeg import is_channel_first
-from replaytool.reader.buffer_pool import BufferPool
 from replaytool.sources.formats.lerobot import LINK_FORMAT
 from replaytool.wording import list_some, short_repr
 
@@ -30,7 +31,8 @@ try:
     from lerobot.datasets.feature_utils import check_delta_timestamps, get_delta_indices
     from lerobot.datasets.storage import register_dataset_reader
     from lerobot.datasets.utils import resolve_episode_indices
-    from torch.utils.data._utils.collate import default_collate_fn_map
+
+    from replaytool.compat.lerobot.items import Item, Memory
 except ImportError as error:
     raise MissingExtraError(
         f"A link needs LeRobot 0.7.1 or later, which cannot be imported ({error})",
@@ -62,7 +64,7 @@ class StoreReader(BaseDatasetReader):  # type: ignore[misc, unused-ignore]
     ) -> None:
         self._steps = steps = open_link(Path(meta.root))
         self._return_uint8 = return_uint8
-        self._memory = _Memory()
+        self._memory = Memory()
         self.set_image_transforms(image_transforms)
         self.episodes = resolve_episode_indices(episodes, steps.store.num_episodes)
         self._selection = _Selection(steps.starts, self.episodes)
@@ -124,7 +126,7 @@ class StoreReader(BaseDatasetReader):  # type: ignore[misc, unused-ignore]
             else:
                 batch[feature.key] = _tensor(steps.values(feature, rows))
         items = zip(*batch.values(), strict=True)
-        return [_Item(zip(batch, item, strict=True), self._memory) for item in items]
+        return [Item(zip(batch, item, strict=True), self._memory) for item in items]
 
     def _frames(self, camera: Feature, rows: Array) -> list[Any]:
         """Return each item's frames, with their channels first, after the image transforms."""
@@ -142,53 +144,6 @@ class StoreReader(BaseDatasetReader):  # type: ignore[misc, unused-ignore]
         if not self._return_uint8:
             frames = frames / 255
         return list(map(self._image_transforms, frames) if self._image_transforms else frames)
-
-
-class _Memory:
-    """Memory for frames, which is used again once nothing refers to it. It pickles as empty.
-
-    Fresh memory for a batch of large frames costs about half as much time as decoding them.
-    """
-
-    def __init__(self) -> None:
-        self._pools: dict[str, BufferPool] = {}
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Memory, ()
-
-    def array(self, purpose: str, shape: tuple[int, ...]) -> Array:
-        """Return an uninitialised uint8 array."""
-        pool = self._pools.setdefault(purpose, BufferPool((), np.dtype(np.uint8)))
-        lent = pool.lend(np.broadcast_to(0, shape))
-        return np.empty(shape, np.uint8) if lent is None else lent
-
-
-class _Item(dict[str, Any]):
-    """An item. It has a type of its own so that PyTorch collates it with `_collate`."""
-
-    def __init__(
-        self, values: Iterable[tuple[str, Any]] = (), memory: _Memory | None = None
-    ) -> None:
-        super().__init__(values)
-        self.memory = memory or _Memory()
-
-
-def _collate(items: Sequence[_Item], *, collate_fn_map: Any = None) -> dict[str, Any]:
-    """Return what PyTorch's `default_collate` would, but stack frames in reused memory.
-
-    A worker leaves them to PyTorch, which stacks them straight into shared memory.
-    """
-    is_worker = torch.utils.data.get_worker_info() is not None
-    batch = {}
-    for key, first in items[0].items():
-        values = [item[key] for item in items]
-        is_frame = type(first) is torch.Tensor and first.dtype == torch.uint8 and first.is_cpu
-        if is_frame and not is_worker:
-            stacked = items[0].memory.array(f"stacked {key}", (len(values), *first.shape))
-            batch[key] = torch.stack(values, out=torch.from_numpy(stacked))
-        else:
-            batch[key] = torch.utils.data.default_collate(values)
-    return batch
 
 
 class _Selection(Mapping[int, int]):
@@ -233,5 +188,4 @@ def localize_root(repo_id: str | None, root: object, *args: Any, **options: Any)
 
 
 DATASET_READER = StoreReader
-default_collate_fn_map[_Item] = _collate
 register_dataset_reader(LINK_FORMAT, __name__)
