@@ -191,3 +191,9 @@ def test_sequences_of_discrete_actions_are_not_taken_for_an_image(out, shape):
         writer.add_episode({"observation": np.ones((64, 8, 8, *shape), "u1"), "action": actions})
     batch = {"action": actions.reshape(8, 8, *shape)}
     assert normalize(batch, open_store(out).statistics())["action"] is batch["action"]
+
+
+def test_one_sample_of_a_batch_is_normalised_like_the_batch():
+    figures = {"reward": {"mean": 1.0, "std": 2.0}}
+    assert normalize({"reward": np.array([5.0])[0]}, figures)["reward"] == 2
+    assert unnormalize({"reward": 2.0}, figures)["reward"] == 5

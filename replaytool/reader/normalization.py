@@ -111,7 +111,8 @@ def _rescale(
     sources = _source_index(batch, len(by_source)) if is_list else np.zeros((), np.int64)
     result = dict(batch)
     for key, name in names.items():
-        values = batch[key]
+        # Indexing a batch for one sample turns a field such as the reward into a scalar.
+        values = np.asarray(batch[key]) if np.isscalar(batch[key]) else batch[key]
         if not isinstance(values, np.ndarray):
             raise ArgumentTypeError(
                 f"The batch's {key!r} is of type {type(values).__name__}, not a NumPy array",
