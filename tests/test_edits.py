@@ -248,6 +248,21 @@ def test_trimming_changes_of_position_tells_a_constant_speed_from_rest(tmp_path)
     assert "trimmed-without-state" in trimmed(tmp_path, action=action)[1]
 
 
+@pytest.mark.parametrize("gap", [np.nan, np.inf])
+@pytest.mark.parametrize("rows", [[0], [50], [99], [10, 30, 31, 90]])
+def test_trimming_takes_no_missing_value_for_a_movement(tmp_path, gap, rows):
+    action = np.hstack([RAMP + 100, RAMP * np.nan])
+    action[rows] = gap
+    assert trimmed(tmp_path, action=action, observation=action)[0] == (20, 80)
+
+
+def test_trimming_keeps_a_movement_at_a_high_frame_rate(tmp_path):
+    action = np.clip(np.arange(10_000.0) - 2000, 0, 6000)[:, None] / 6000
+    action += np.random.default_rng(0).normal(0, 1e-4, action.shape)
+    (first, last), _ = trimmed(tmp_path, action=action, observation=action)
+    assert 1950 <= first <= 2005 and 7995 <= last <= 8050
+
+
 def test_trimming_keeps_rewards_and_episodes_that_never_move(tmp_path):
     reward = np.zeros(100)
     reward[[5, 90]] = -1, np.nan
@@ -433,6 +448,15 @@ def test_an_append_reuses_the_edits_and_counts_only_new_episodes(tmp_path, out, 
     convert(slow, out, append=True, every=1)
     assert (lengths(open_store(out)), open_store(out).fps) == ([3, 4, 4, 5], 5)
     assert verify(out, [source, slow]).damage == []
+
+
+def test_an_append_names_a_reused_edit_that_fails_and_can_turn_it_off(tmp_path, out, converted):
+    convert(write_store(tmp_path / "a.zarr", [6]).path, out, crop="-10:,:", resize="8x8")
+    second = write_store(tmp_path / "b.zarr", [5], first=1).path
+    edited = converted(second, crop="-10:,:", resize="8x8")
+    with pytest.raises(ReplayError, match=r"reused: crop="):
+        convert(edited, out, append=True)
+    assert convert(edited, out, append=True, crop=":,:").num_episodes == 1
 
 
 def test_a_function_is_never_stored_or_assumed_but_its_results_are(tmp_path, out):

@@ -45,7 +45,13 @@ from replaytool.conversion.resume import begin, fresh_state
 from replaytool.conversion.schema_merge import SchemaChanged
 from replaytool.conversion.schema_scan import scan_schemas
 from replaytool.conversion.workers import WorkerDiedError
-from replaytool.errors import BadReplayError, DiskError, ReplayError, reporting_path_errors
+from replaytool.errors import (
+    ArgumentError,
+    BadReplayError,
+    DiskError,
+    ReplayError,
+    reporting_path_errors,
+)
 from replaytool.layout.edits import Edits
 from replaytool.layout.manifest import FINGERPRINTS, METADATA, read_manifest
 from replaytool.layout.tables import Tables
@@ -242,6 +248,12 @@ def convert(
         if not skip_bad and _could_convert_the_rest(plan, request, error):
             text += " To skip what is bad and convert the rest, pass --skip-bad."
         raise BadReplayError(text) from error.__cause__
+    except ArgumentError as error:
+        # The error may be about an edit that the user did not pass.
+        for note in notes:
+            if note.code == "reused-edits":
+                raise ArgumentError(f"{error} {note.text}.") from error.__cause__
+        raise
 
 
 def check_by_dry_run(plan: Plan, options: Options) -> None:

@@ -17,6 +17,7 @@ from replaytool.fields import Array
 _TOLERANCE = 0.1
 _NOISE_TOLERANCE = 5  # in median second differences, which for white noise is 8 standard deviations
 _CREEP = 0.005  # the share of the tolerance that a step must cover to be part of a movement
+_STRIDES = 500  # a movement is followed back by one of this many parts of an episode at a time
 
 
 def moving_steps(actions: Iterable[Array], observations: Iterable[Array]) -> range | None:
@@ -39,7 +40,7 @@ def _distances(values: Array, allows_noise: bool) -> Array:
     values = values.reshape(len(values), -1)
     if is_text(values):
         values = np.concatenate([values != values[0], values != values[-1]], axis=1)
-    values = np.nan_to_num(values.real.astype(np.float64), posinf=0, neginf=0)
+    values = _without_gaps(values)
     ranges = np.ptp(values, axis=0)
     # An idle joint's own range is only its jitter, so the other joints set its scale. The widest
     # must not, because that is often a gripper, in other units.
@@ -52,10 +53,26 @@ def _distances(values: Array, allows_noise: bool) -> Array:
     return np.array([(np.abs(values - values[end]) / tolerance).max(axis=1) for end in (0, -1)])
 
 
+def _without_gaps(values: Array) -> Array:
+    """Return a table as floats, with NaN and infinity interpolated from the steps around them.
+
+    A fixed stand-in, such as 0, could widen an element's range until real movement looked still.
+    """
+    values = values.real.astype(np.float64)
+    is_known = np.isfinite(values)
+    for element in np.flatnonzero(~is_known.all(axis=0)):
+        known = np.flatnonzero(is_known[:, element])
+        column = values[:, element]
+        column[:] = np.interp(np.arange(len(values)), known, column[known]) if len(known) else 0
+    return values
+
+
 def _still_steps(distances: Array) -> int:
     """Return how many steps come before the one from which the first movement sets out."""
     step = int((distances > 1).argmax())
-    # A movement starts slowly, so it is followed back to where it began.
-    while step and distances[step] - distances[step - 1] > _CREEP:
-        step -= 1
+    # A movement starts slowly, so it is followed back to where it began. At a high frame rate,
+    # no single step covers enough ground to show that.
+    stride = max(1, len(distances) // _STRIDES)
+    while distances[step] - distances[earlier := max(step - stride, 0)] > _CREEP:
+        step = earlier
     return step
