@@ -249,7 +249,8 @@ def test_the_readme_and_the_index_list_every_page():
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:(?!page|replaytool)")
 @pytest.mark.parametrize("name", FIRST_PAGES)
 @pytest.mark.slow
-def test_the_first_pages_run_in_an_empty_folder(name, tmp_path, monkeypatch):
+def test_the_first_pages_run_with_only_a_robot_dataset(name, tmp_path, monkeypatch):
+    write_lerobot(tmp_path / "lerobot_or_rlds")
     monkeypatch.chdir(tmp_path)
     if missed := run_page(name, read(ROOT / name)):
         pytest.skip(f"ran all but the blocks that need {', '.join(sorted(missed))}")

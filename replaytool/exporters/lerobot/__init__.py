@@ -6,6 +6,7 @@ store in those terms. `files` writes the `tables` and the `videos`, `meta` descr
 """
 
 from collections.abc import Generator, Iterator, Mapping
+from functools import partial
 
 from replaytool.errors import ArgumentError, require
 from replaytool.exporters.base import FolderExporter, FolderRequest
@@ -54,8 +55,8 @@ def write(request: FolderRequest) -> Generator[int | Note, None, None]:
     }
     yield from _video_notes(encodings, is_copy)
     runs = plan_runs(steps, version, request.jobs)
-    yield from write_runs(steps, request.folder, version, runs, encodings, request.jobs)
-    write_meta(steps, request.folder, version, runs, encodings)
+    describe = partial(write_meta, steps, request.folder, version, runs, encodings)
+    yield from write_runs(steps, request.folder, version, runs, encodings, request.jobs, describe)
 
 
 def _check_options(options: Mapping[str, str]) -> None:

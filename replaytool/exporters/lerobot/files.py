@@ -7,7 +7,7 @@ version 2.1 every run is a single episode.
 import math
 import queue
 import threading
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -17,6 +17,7 @@ from replaytool.exporters.lerobot.plan import frame_rate
 from replaytool.exporters.lerobot.steps import Steps
 from replaytool.exporters.lerobot.tables import table_step_bytes, write_table
 from replaytool.exporters.lerobot.videos import Encoding, open_video
+from replaytool.store import disk
 
 FILES_PER_CHUNK = 1000  # LeRobot calls each numbered folder a "chunk"
 DATA_PATHS = {
@@ -59,10 +60,12 @@ def write_runs(
     runs: Sequence[range],
     encodings: Mapping[str, Encoding],
     jobs: int,
+    meanwhile: Callable[[], None],
 ) -> Iterator[int]:
     """Write all the tables and videos, and yield each episode's length once it has been written.
 
-    Threads are enough to use every core, because the codecs and pyarrow release the GIL.
+    Threads are enough to use every core, because the codecs and pyarrow release the GIL. This
+    thread calls `meanwhile` once they have started.
     """
     unclaimed = iter(range(len(runs)))
     results: queue.SimpleQueue[int | BaseException | None] = queue.SimpleQueue()
@@ -86,6 +89,7 @@ def write_runs(
         try:
             for _ in range(jobs):
                 threads.submit(work)
+            meanwhile()
             working = jobs
             while working:
                 interrupts.check()
@@ -113,6 +117,7 @@ def _write_run(
 ) -> Generator[int | None, None, None]:
     """Write one run's files. Yield None after each block, and a length after each episode."""
     chunk, file = divmod(number, FILES_PER_CHUNK)
+    paths: list[Path] = []
 
     def new_path(template: str, camera: str = "") -> Path:
         path = folder / template.format(
@@ -123,6 +128,7 @@ def _write_run(
             video_key=camera,
         )
         path.parent.mkdir(parents=True, exist_ok=True)
+        paths.append(path)
         return path
 
     yield from write_table(steps, episodes, new_path(DATA_PATHS[version]))
@@ -139,3 +145,5 @@ def _write_run(
             for writer in videos:
                 yield from writer.add(start, start + length)
             yield length
+    for path in paths:
+        disk.sync_file(path)  # now, while the other threads have work to do

@@ -15,7 +15,7 @@ from replaytool.reader.statistics import QUANTILES, field_statistics
 
 _KEYS = ("min", "max", "mean", "std", *QUANTILES)
 _MAX_VALUES = 4096  # a larger feature would swell the JSON, and no policy normalises one
-_DATASET_FRAMES = 48
+_DATASET_FRAMES = 32
 _EPISODE_FRAMES = 3
 _SAMPLED_SIDE = 32  # about how many rows and columns of each frame are used
 
