@@ -32,8 +32,8 @@ def frames_of(video: Path) -> Iterator[np.ndarray]:
             ).to_ndarray()
 
 
-def write_lerobot(folder: Path, episodes: int, laps: int = 1) -> list[Path]:
-    """Episodes that each show the video `laps` times. Returns their videos."""
+def write_lerobot(folder: Path, episodes: int, laps: int = 1, clip: Path = VIDEO) -> list[Path]:
+    """Episodes that each show a clip of 221 frames `laps` times. Returns their videos."""
     info = json.loads((SAMPLE / "meta/info.json").read_text()) | {"total_episodes": episodes}
     table = pq.read_table(SAMPLE / "data/chunk-000/episode_000029.parquet")
     table = pa.concat_tables([table] * laps)
@@ -47,7 +47,7 @@ def write_lerobot(folder: Path, episodes: int, laps: int = 1) -> list[Path]:
         for name, values in (own | {"timestamp": rows / info["fps"]}).items():
             table = table.set_column(table.column_names.index(name), name, [values])
         pq.write_table(table, data)
-        repeat_video(video, laps)
+        repeat_video(video, laps, clip)
         videos.append(video)
     (folder / "meta").mkdir()
     shutil.copyfile(SAMPLE / "meta/tasks.jsonl", folder / "meta/tasks.jsonl")
@@ -57,11 +57,11 @@ def write_lerobot(folder: Path, episodes: int, laps: int = 1) -> list[Path]:
     return videos
 
 
-def repeat_video(path: Path, laps: int) -> None:
+def repeat_video(path: Path, laps: int, clip: Path = VIDEO) -> None:
     """The video's own packets, several times over."""
     with av.open(str(path), "w") as output:
         for lap in range(laps):
-            with av.open(str(VIDEO)) as container:
+            with av.open(str(clip)) as container:
                 source = container.streams.video[0]
                 if not lap:
                     stream = output.add_stream_from_template(source, opaque=True)

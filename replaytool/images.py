@@ -1,6 +1,6 @@
-"""Functions that recognise image fields by their shape and dtype, and resize their frames.
+"""Functions that recognise image fields by their shape and dtype, and compare and resize frames.
 
-They are used by `convert --resize`, `replaytool show`, field statistics and the exporters.
+They are used by `convert --resize`, `replaytool show`, field statistics, codecs and exporters.
 """
 
 from functools import lru_cache
@@ -34,6 +34,39 @@ def plane_axes(shape: tuple[int, ...]) -> tuple[int, int] | None:
         return None
     channels_last = len(shape) == 2 or shape[2] <= 4 or shape[2] <= shape[0]
     return (0, 1) if channels_last else (1, 2)
+
+
+def picture_shape(shape: tuple[int, ...]) -> tuple[int, int, int] | None:
+    """Return the height, width and channels of a frame, or None unless it is grey or RGB."""
+    if len(shape) == 2:
+        shape = (*shape, 1)
+    elif is_channel_first(shape):
+        shape = (*shape[1:], shape[0])
+    if len(shape) != 3 or shape[2] not in (1, 3):
+        return None
+    return shape[0], shape[1], shape[2]
+
+
+def is_channel_first(shape: tuple[int, ...]) -> bool:
+    return len(shape) == 3 and shape[0] in (1, 3) and shape[2] not in (1, 3)
+
+
+def channels_last(frame: Array) -> Array:
+    """Return a view of a frame with the axes height, width and channels."""
+    if frame.ndim == 2:
+        return frame[..., None]
+    return frame.transpose(1, 2, 0) if is_channel_first(frame.shape) else frame
+
+
+def squared_error(first: Array, second: Array) -> float:
+    """Return the mean squared difference between two uint8 arrays."""
+    errors = np.subtract(first, second, dtype=np.int16).reshape(-1)
+    return int(np.einsum("i,i", errors, errors, dtype=np.int64)) / errors.size
+
+
+def psnr(mean_squared_error: float) -> float:
+    """Return the peak signal-to-noise ratio of 8-bit images, in decibels."""
+    return float(10 * np.log10(255**2 / mean_squared_error)) if mean_squared_error else np.inf
 
 
 def resize(frames: Array, axes: tuple[int, int], size: tuple[int, int]) -> Array:

@@ -13,7 +13,7 @@ import numpy as np
 
 from replaytool.errors import ArgumentError
 from replaytool.fields import Array, Coded, in_order
-from replaytool.jpeg import Jpegs
+from replaytool.frames import EncodedFrames
 from replaytool.wording import list_some, short_repr
 
 DTYPES = frozenset(
@@ -30,7 +30,7 @@ TEXT = "text"  # the `Kind.dtype` of a text field
 CODE_DTYPE = "int64"  # text is stored as integer codes of this dtype
 MAX_FIELDS = 4096
 
-Values: TypeAlias = Array | Coded | Jpegs
+Values: TypeAlias = Array | Coded | EncodedFrames
 
 
 class Kind(NamedTuple):

@@ -82,8 +82,9 @@ def test_a_conversion_survives_losing_a_worker(cluster, tmp_path, out):
     assert verify(out).ok
 
 
-def test_jpeg_is_encoded_on_a_cluster(cluster, tmp_path, out):
-    data, codec = write_npz(tmp_path / "data", [300] * 4), "observation/frame=jpeg"
+@pytest.mark.parametrize("lossy", ["jpeg", "video"])
+def test_frames_are_encoded_on_a_cluster(cluster, tmp_path, out, lossy):
+    data, codec = write_npz(tmp_path / "data", [300] * 4), f"observation/frame={lossy}"
     command = [sys.executable, "-m", "replaytool", "convert", data, out, "--codec", codec]
     subprocess.run([*command, "--scheduler", cluster[0]], check=True, capture_output=True)
     assert contents(out) == contents(convert(data, tmp_path / "local.zarr", codec=codec).output)

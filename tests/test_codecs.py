@@ -1,4 +1,4 @@
-"""JPEG and Zstd fields: choosing them, writing them, reading them, and finding their damage."""
+"""Compressed fields: choosing them, writing them, reading them, and finding their damage."""
 
 import io
 import pickle
@@ -24,10 +24,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from replaytool import ReplayError, convert, create_store, jpeg, open_store, verify
+from replaytool import ReplayError, convert, create_store, open_store, verify
 from replaytool.compat.gymnasium import RecordEpisodes
 from replaytool.conversion import estimate, pipeline, plan
 from replaytool.errors import ReplayWarning
+from replaytool.layout.codecs import jpeg
 from replaytool.layout.shards import Shard
 from replaytool.reader import decoding
 from replaytool.reader.index import index_of
@@ -154,20 +155,20 @@ def test_frames_are_what_pillow_decodes_and_near_the_original(out, small_shards,
     assert decibels(episode.final_observation[CAMERA], frames[-1]) > 35
 
 
-@pytest.fixture(scope="module")
-def twins(tmp_path_factory):
-    """Stores with equal values: JPEG, raw, and Zstd. The frames are large, and get a chunk each."""
+@pytest.fixture(scope="module", params=["jpeg", "video"])
+def twins(request, tmp_path_factory):
+    """Stores with equal values: lossy, raw and Zstd. The frames are large, and get a chunk each."""
     folder = tmp_path_factory.mktemp("twins")
     data = write_replays(folder / "data", [12, 5, 1, 7], height=96, width=128)
-    convert(data, folder / "jpeg.zarr", codec={CAMERA: "jpeg", "observation/mark": "zstd"})
+    convert(data, folder / "lossy.zarr", codec={CAMERA: request.param, "observation/mark": "zstd"})
     for codec in ("raw", "zstd"):
-        convert(folder / "jpeg.zarr", folder / f"{codec}.zarr", codec=codec)
+        convert(folder / "lossy.zarr", folder / f"{codec}.zarr", codec=codec)
         assert codecs(folder / f"{codec}.zarr").get(CAMERA, "raw") == codec
     return folder
 
 
 @settings(max_examples=tries(40))
-@given(st.data(), st.sampled_from(["jpeg", "zstd"]), st.integers(1, 4), st.integers(1, 5))
+@given(st.data(), st.sampled_from(["lossy", "zstd"]), st.integers(1, 4), st.integers(1, 5))
 @pytest.mark.slow
 def test_every_sampler_gives_a_raw_stores_batches(twins, data, codec, threads, length):
     fields = ["observation", *data.draw(st.sampled_from([[], ["next_observation"]]))]
@@ -189,9 +190,9 @@ def test_every_sampler_gives_a_raw_stores_batches(twins, data, codec, threads, l
 
 
 def test_statistics_stats_and_show(twins, tmp_path):
-    lossy, raw = (open_store(twins / f"{codec}.zarr") for codec in ("jpeg", "raw"))
+    lossy, raw = (open_store(twins / f"{codec}.zarr") for codec in ("lossy", "raw"))
     np.testing.assert_equal(lossy.statistics(), raw.statistics())
-    assert "jpeg:90" in cli("stats", lossy.path).output
+    assert lossy.fields[CAMERA].codec in cli("stats", lossy.path).output
     assert cli("show", lossy.path, "-o", tmp_path / "sheet.png").exit_code == 0
 
 
@@ -208,7 +209,8 @@ def decoded(monkeypatch):
     return calls
 
 
-@pytest.mark.parametrize("codec", ["jpeg", "zstd"])
+@pytest.mark.parametrize("twins", ["jpeg"], indirect=True)
+@pytest.mark.parametrize("codec", ["lossy", "zstd"])
 def test_a_batch_decodes_each_chunk_once(twins, decoded, codec):
     sequences = open_store(twins / f"{codec}.zarr").sequences(
         4, fields=["observation", "next_observation"], offsets={CAMERA: [-1, 0, 5]}
@@ -217,10 +219,13 @@ def test_a_batch_decodes_each_chunk_once(twins, decoded, codec):
     assert len(decoded) == len(set(decoded)) > 20
 
 
+@pytest.mark.parametrize("twins", ["jpeg"], indirect=True)
 def test_threads_share_the_work_and_end_with_the_call(twins, decoded, monkeypatch):
     both, work = threading.Barrier(2, timeout=30), decoding._work
     monkeypatch.setattr(decoding, "_work", lambda jobs: (both.wait(), work(jobs)))
-    batches = iter(open_store(twins / "jpeg.zarr", threads=2).sequences(1).batches(25, epochs=None))
+    batches = iter(
+        open_store(twins / "lossy.zarr", threads=2).sequences(1).batches(25, epochs=None)
+    )
     before = threading.enumerate()
     for _ in range(200):
         next(batches)
@@ -234,9 +239,10 @@ def test_threads_share_the_work_and_end_with_the_call(twins, decoded, monkeypatc
 
 @pytest.mark.parametrize("threads", [1, 2])
 @pytest.mark.parametrize("share", [0, 0.3, 0.9])
-def test_a_damaged_frame_names_its_file(data, out, threads, share):
-    convert(write_replays(data, [30], height=96, width=128), out, codec="jpeg", include="ep0")
-    file, path = stored_files(out)[17], out / "steps" / CAMERA / "c.0.0.0.0"
+@pytest.mark.parametrize("codec", ["jpeg", "video"])
+def test_a_damaged_frame_names_its_file(data, out, codec, threads, share):
+    convert(write_replays(data, [30], height=96, width=128), out, codec=codec, include="ep0")
+    file, [path] = stored_files(out)[17], (out / "steps" / CAMERA).glob("c.*")
     content = bytearray(path.read_bytes())
     content[content.index(file) + int(share * len(file))] ^= 1
     path.write_bytes(content)
@@ -248,15 +254,16 @@ def test_a_damaged_frame_names_its_file(data, out, threads, share):
         convert(out, out.with_name("copy.zarr"))
 
 
-def test_the_psnr_is_measured(data, out, converted):
-    report = convert(data, out, codec="jpeg:70")
+@pytest.mark.parametrize("codec", ["jpeg:70", "video"])
+def test_the_psnr_is_measured(data, out, converted, codec):
+    report = convert(data, out, codec=codec)
     true = decibels(values(open_store(out), CAMERA), values(converted(data), CAMERA))
     assert report.psnr == {CAMERA: pytest.approx(true, abs=0.5)}
     assert verify(out, data).psnr == {CAMERA: pytest.approx(true, abs=0.05)}
     assert f"{report.psnr[CAMERA]:.1f} dB" in message(open_store(out), "lossy-jpeg")
 
 
-@pytest.mark.parametrize("quality", [30, 90])
+@pytest.mark.parametrize("codec", ["jpeg:30", "jpeg:90", "video:30", "video:90"])
 @pytest.mark.parametrize(
     ("row", "change"),
     [
@@ -265,8 +272,8 @@ def test_the_psnr_is_measured(data, out, converted):
         (40, lambda frames: frames[39]),
     ],
 )
-def test_verify_catches_a_frame_that_is_off_by_one(data, out, quality, row, change):
-    convert(data, out, codec=f"jpeg:{quality}")
+def test_verify_catches_a_frame_that_is_off_by_one(data, out, codec, row, change):
+    convert(data, out, codec=codec)
     arrays = steps(0, 40)
     arrays[CAMERA][row] = change(arrays[CAMERA])
     np.savez(data / "ep0.npz", **arrays)
@@ -296,18 +303,22 @@ def test_a_merge_with_a_raw_store_loses_nothing_more(data, tmp_path, out):
     assert contents(out) == contents(lossy) + contents(raw)
 
 
-def test_an_append_follows_the_store(data, tmp_path, out, small_shards):
-    convert(data, out, codec="jpeg:60")
+@pytest.mark.parametrize("codec", ["jpeg:60", "video:60"])
+def test_an_append_follows_the_store(data, tmp_path, out, small_shards, codec):
+    convert(data, out, codec=codec)
     write_replays(data, [90], first=4)
     (data / "ep0.npz").touch()
-    with pytest.raises(ReplayError, match="jpeg:60.*append.*zstd"):
+    with pytest.raises(ReplayError, match=f"{codec}.*append.*zstd"):
         convert(data, out, append=True, codec="zstd")
     assert convert(data, out, append=True).num_episodes == 1
-    convert(data, whole := tmp_path / "whole.zarr", codec="jpeg:60", jobs=2)
+    convert(data, whole := tmp_path / "whole.zarr", codec=codec, jobs=2)
     assert stored_files(out) == stored_files(whole) and contents(out) == contents(whole)
 
 
-def test_only_encoded_frames_reach_the_disk_and_a_run_resumes(data, tmp_path, out, monkeypatch):
+@pytest.mark.parametrize("codec", ["jpeg:60", "video:60"])
+def test_only_encoded_frames_reach_the_disk_and_a_run_resumes(
+    data, tmp_path, out, monkeypatch, codec
+):
     write_replays(data, [20] * 6, height=96, width=128)
     monkeypatch.setattr(plan, "_GROUP_BYTES", 1)
     monkeypatch.setattr(pipeline, "ROUND_BYTES", 100_000)
@@ -317,12 +328,12 @@ def test_only_encoded_frames_reach_the_disk_and_a_run_resumes(data, tmp_path, ou
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        convert(data, out, codec="jpeg", on_progress=stop)
+        convert(data, out, codec=codec, on_progress=stop)
     work = files_of(tmp_path / ".out.zarr.partial")
     spools = sum(len(content) for name, content in work.items() if name.startswith("scratch"))
     assert 0 < spools < pictures(20, 96, 128).nbytes / 2
-    resumed = convert(data, out, codec="jpeg")
-    unbroken = convert(data, tmp_path / "unbroken.zarr", codec="jpeg")
+    resumed = convert(data, out, codec=codec)
+    unbroken = convert(data, tmp_path / "unbroken.zarr", codec=codec)
     assert resumed.resumed_episodes == 5 and resumed.psnr == pytest.approx(unbroken.psnr)
     assert contents(out) == contents(unbroken.output)
 
@@ -331,7 +342,13 @@ def test_only_encoded_frames_reach_the_disk_and_a_run_resumes(data, tmp_path, ou
 def test_a_dry_run_estimates_each_codec(data, out):
     write_replays(data, [60] * 4, height=96, width=128)
     sizes = convert(data, out, dry_run=True, codec="jpeg:40").codec_bytes
-    for name, codec in {"chosen": "jpeg:40", "raw": "raw", "zstd": "zstd", "jpeg": "jpeg"}.items():
+    for name, codec in {
+        "chosen": "jpeg:40",
+        "raw": "raw",
+        "zstd": "zstd",
+        "jpeg": "jpeg",
+        "video": "video",
+    }.items():
         convert(data, out, overwrite=True, codec=codec)
         on_disk = sum(map(len, files_of(out / "steps").values()))
         assert sizes[name] == pytest.approx(on_disk, rel=0.3), name
@@ -381,7 +398,10 @@ def test_a_recorder_takes_a_codec(out):
 
 def test_a_files_quality_is_read_from_its_tables():
     frame = pictures(1)[0]
-    assert [jpeg.quality_of(jpeg.encode(frame, q)) for q in range(1, 101)] == list(range(1, 101))
+    for quality in range(1, 101):
+        codec = jpeg.Jpeg(frame.shape)
+        file = jpeg.encode(frame, quality)
+        assert codec.is_encoding_of(frame, file, codec.decoded([file])[0])
 
 
 @pytest.mark.parametrize("quality", [None, 50, 90])

@@ -37,7 +37,13 @@ def largest_frame_error(found, expected):
 @pytest.mark.parametrize("version", ["3.0", "2.1"])
 @pytest.mark.parametrize(
     ("codec", "frames", "tolerance"),
-    [("raw", "encode", 4), ("jpeg", "encode", 4), ("jpeg", "copy", 0), ("zstd", "copy", 0)],
+    [
+        ("raw", "encode", 4),
+        ("jpeg", "encode", 4),
+        ("jpeg", "copy", 0),
+        ("zstd", "copy", 0),
+        ("video", "copy", 0),
+    ],
 )
 def test_converting_an_export_back_gives_the_same_steps(
     tmp_path, converted, version, codec, frames, tolerance

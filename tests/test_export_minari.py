@@ -41,7 +41,7 @@ def record(path, name):
     return env, open_store(path)
 
 
-@pytest.mark.parametrize("codec", ["raw", "jpeg"])
+@pytest.mark.parametrize("codec", ["raw", "jpeg", "video"])
 def test_converting_an_export_back_gives_the_same_steps(tmp_path, converted, codec):
     store = write_store(tmp_path / "a.zarr", codec)
     assert not export(store, tmp_path / "out", "minari").warnings

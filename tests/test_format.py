@@ -73,7 +73,7 @@ def test_zarr_tensorstore_and_xarray_read_the_same_values(out, small_shards, com
 
 def test_the_reader_in_the_docs_reads_a_store(out, small_shards):
     store = write_store(out, [150, 9])
-    [code] = re.findall(
+    *_, code = re.findall(
         r"```python\n(.*?)```", (ROOT / "docs/format.md").read_text("utf-8"), re.DOTALL
     )
     namespace = {}
@@ -94,9 +94,15 @@ def test_a_store_of_every_released_format_opens_intact_and_can_be_appended_to(tm
     assert store.summary()["format_version"] == version
     codecs = {name: field.codec for name, field in store.fields.items()}
     del store  # Windows cannot replace its files otherwise
-    assert contents(write_store(path, [2], first=2, append=True)) == contents(
-        write_store(tmp_path / "new.zarr", [5, 3, 2], codec=codecs)
-    )
+    appended = write_store(path, [2], first=2, append=True)
+    new = write_store(tmp_path / "new.zarr", [5, 3, 2], codec=codecs)
+    if version < 3:
+        assert contents(appended) == contents(new)
+        return
+    # Another build of FFmpeg may encode the same frames a little differently.
+    for name in new.fields:
+        errors = np.abs(appended.array(name).astype(float) - new.array(name))
+        assert errors.mean() <= (name == "observation/frame")
 
 
 @pytest.mark.skipif(sys.version_info < (3, 12), reason="zarr's JPEG plug-in needs Python 3.12")

@@ -58,7 +58,7 @@ def assert_same_items(found, expected):
 @pytest.mark.parametrize("backend", ["torchcodec", "pyav"])
 @pytest.mark.parametrize(
     ("codec", "frames", "tolerance"),
-    [("raw", "encode", 4), ("jpeg", "copy", 2), ("raw", "copy", 0)],
+    [("raw", "encode", 4), ("jpeg", "copy", 2), ("raw", "copy", 0), ("video", "copy", 2)],
 )
 def test_lerobot_reads_every_step_of_an_export(tmp_path, backend, codec, frames, tolerance):
     store = write_robot(tmp_path / "a.zarr", extra=awkward_fields, codec=codec, fps=30000 / 1001)

@@ -209,8 +209,8 @@ OBSERVATION_AFTER_ACTION = click.option(
     "--codec",
     multiple=True,
     metavar="[FIELD=]CODEC",
-    help="How to store fields: raw, zstd (lossless), or for camera images jpeg or "
-    "jpeg:QUALITY (lossy). Repeatable. [default: raw]",
+    help="How to store fields: raw, zstd (lossless), or for camera images jpeg or video "
+    "(lossy), which take a quality as in jpeg:85. Repeatable. [default: raw]",
 )
 @click.option("--compress", is_flag=True, help="The same as --codec zstd.")
 @click.option(

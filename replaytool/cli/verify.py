@@ -59,6 +59,6 @@ def verify(store: Path | None, against: tuple[Path, ...], jobs: int | None) -> N
         say(f"Compared {compared} with the replays, and found no differences.", "green")
     for name, decibels in verdict.psnr.items():
         say(
-            f"{name!r} is stored as lossy JPEG. Its frames match the replays to within JPEG's "
+            f"{name!r} has a lossy codec. Its frames match the replays to within the codec's "
             f"error, with a PSNR of {decibels:.1f} dB."
         )

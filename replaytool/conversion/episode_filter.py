@@ -16,7 +16,7 @@ from replaytool.conversion.request import Request
 from replaytool.conversion.resume import ResumeState
 from replaytool.conversion.schema_merge import SchemaShape
 from replaytool.errors import BadReplayError, ReplayError
-from replaytool.layout.codecs import Raw
+from replaytool.layout.codecs import LOSSY, LossyCodec, Raw
 from replaytool.layout.edits import NO_STEPS, Span
 from replaytool.layout.manifest import UNFINISHED
 from replaytool.schema import Schema, difference, ways_to_match
@@ -142,20 +142,20 @@ class EpisodeFilter:
         encodings = codecs.encodings(schema)
         for reason in codecs.idle(schema).values():
             yield Note(reason, warning=True, code="unused-codec")
-        for name in codecs.images_left_exact(schema):
+        for name, lossy in codecs.images_left_exact(schema).items():
             yield Note(
-                f"{short_repr(name)} looks like depth or a mask, so it was not stored as JPEG. "
-                f"If it is a camera image, pass --codec {name}=jpeg",
+                f"{short_repr(name)} looks like depth or a mask, so it was not stored as "
+                f"{LOSSY[lossy].label}. If it is a camera image, pass --codec {name}={lossy}",
                 code="jpeg-not-applied",
             )
         if any(choice.codec == Raw.name for choice in codecs.choices):
             return
-        for name in self._plan.any_jpeg_fields & schema.keys():
-            codec = encodings[name].codec
-            if not codec.is_lossy:
+        for name, lossy in self._plan.any_lossy_codecs.items():
+            if name in schema and not isinstance(encodings[name].codec, LossyCodec):
                 yield Note(
-                    f"{short_repr(name)} is JPEG in a source but is stored as {codec}, which is "
-                    "far larger. To keep it as JPEG, convert into a new store with --codec jpeg",
+                    f"{short_repr(name)} is {LOSSY[lossy].label} in a source but is stored as "
+                    f"{encodings[name].codec}, which is far larger. To keep it compressed, convert "
+                    f"into a new store with --codec {lossy}",
                     warning=True,
                     code="jpeg-expanded",
                 )

@@ -21,13 +21,14 @@ from replaytool.conversion.schema_merge import SchemaMerger
 from replaytool.conversion.transforms import events
 from replaytool.errors import ArgumentError, DiskError
 from replaytool.fields import Array
-from replaytool.jpeg import Jpegs
+from replaytool.frames import EncodedFrames
+from replaytool.layout.codecs import LOSSY
 from replaytool.layout.shards import as_bytes
 from replaytool.lazy import cached
 from replaytool.schema import TEXT, Kind, Schema, Values, kind_of, schema_of
 from replaytool.sources.base import Note, Options, Steps, Task
 from replaytool.store.codec_selection import Codecs, Encoding
-from replaytool.store.frames import encode_frames
+from replaytool.store.frames import FrameEncoder
 from replaytool.store.new_manifest import step_array
 from replaytool.wording import size_text
 
@@ -77,7 +78,7 @@ class SizeProbe:
 
     def by_codec(self, schema: Schema, steps: int) -> dict[str, int]:
         """Return the expected store size under each codec that applies to at least one field."""
-        named = {name: Codecs.parse(name) for name in ("raw", "zstd", "jpeg")}
+        named = {name: Codecs.parse(name) for name in ("raw", "zstd", *LOSSY)}
         useful = {name: codecs for name, codecs in named.items() if not codecs.idle(schema)}
         return {name: self.size(schema, steps, codecs).stored for name, codecs in useful.items()}
 
@@ -89,7 +90,7 @@ class SizeProbe:
         blocks = [
             values
             for values in sampled
-            if isinstance(values, np.ndarray | Jpegs) and kind_of(name, values) == kind
+            if isinstance(values, np.ndarray | EncodedFrames) and kind_of(name, values) == kind
         ]
         if not blocks:
             return kind.nbytes
@@ -120,12 +121,14 @@ class SizeProbe:
 
 
 def _chunk_sizes(
-    name: str, kind: Kind, blocks: Sequence[Array | Jpegs], encoding: Encoding
+    name: str, kind: Kind, blocks: Sequence[Array | EncodedFrames], encoding: Encoding
 ) -> Iterator[int]:
     """Encode the blocks as the store would, and yield the size of each chunk."""
     if encoding.by_frame:
+        encoder = FrameEncoder(encoding)
         for values in blocks:
-            yield from map(len, encode_frames(values, encoding, 0).chunks)
+            yield from map(len, encoder.add(values).chunks)
+        yield from map(len, encoder.flush().chunks)
         return
     data = as_bytes(np.ascontiguousarray(np.concatenate(blocks)))
     size = step_array(name, kind, encoding.codec).chunk_bytes

@@ -108,10 +108,15 @@ class Plan:
         return tuple(sorted(set.intersection(*groups)))
 
     @property
-    def jpeg_fields(self) -> frozenset[str]:
-        """The fields that every source already stores as JPEG by choice, and that stay JPEG."""
-        per_task = [planned.task.jpeg_fields for planned in self.tasks if not planned.task.problem]
-        return frozenset.intersection(*per_task) if per_task else frozenset()
+    def lossy_codecs(self) -> dict[str, str]:
+        """The lossy codec of each field that has the same one in every source, and so keeps it."""
+        tasks = [planned.task for planned in self.tasks if not planned.task.problem]
+        pairs = self.any_lossy_codecs.items()
+        return {
+            name: codec
+            for name, codec in pairs
+            if all(t.lossy_codecs.get(name) == codec for t in tasks)
+        }
 
     def description(
         self, options: Options, earlier: Description | None
@@ -135,9 +140,9 @@ class Plan:
         return common_description(descriptions)
 
     @property
-    def any_jpeg_fields(self) -> set[str]:
-        """The fields that at least one source stores as JPEG by choice."""
-        return {name for planned in self.tasks for name in planned.task.jpeg_fields}
+    def any_lossy_codecs(self) -> dict[str, str]:
+        """A lossy codec for each field that has one in at least one source."""
+        return dict(pair for planned in self.tasks for pair in planned.task.lossy_codecs.items())
 
 
 def recipes_text(plan: Plan) -> list[str]:
@@ -185,7 +190,8 @@ def make_plan(
         plan.sources.append(Source(path, detected.format, source is not path))
         plan.notes += detected.notes
         for task in detected.tasks:
-            task.jpeg_fields = frozenset(renamed(name, options.map) for name in task.jpeg_fields)
+            codecs = {**dict.fromkeys(task.jpeg_fields, "jpeg"), **task.lossy_codecs}
+            task.lossy_codecs = {renamed(name, options.map): codecs[name] for name in codecs}
             _expect_edits(task, options.edits)
             episodes = None  # unknown until the task is read
             if task.episodes is not None:

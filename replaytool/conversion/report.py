@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from replaytool.errors import ReplayError
-from replaytool.jpeg import psnr
+from replaytool.images import psnr
 from replaytool.schema import Schema
 from replaytool.sources.base import Note, Options
 from replaytool.store.frames import FrameStats
@@ -145,7 +145,7 @@ class Report(HasOutput):
             Unchanged files that do not list their episodes are counted in a note instead.
         resumed_episodes: The number of episodes that an interrupted run had already read.
         estimate: For a dry run, the expected size. Otherwise it is None.
-        psnr: The peak signal-to-noise ratio, in decibels, of each field that was encoded as JPEG.
+        psnr: The peak signal-to-noise ratio, in decibels, of each field with a lossy codec.
         codec_bytes: For a dry run, the expected size under each codec, and under the key "chosen"
             the size with the codecs that were asked for.
         messages: The notes and warnings again, each with its code.
@@ -260,11 +260,11 @@ class Tally:
         }
 
     def _frame_notes(self) -> Iterator[Note]:
-        """Yield notes on the quality of JPEG fields, and on frames that were not encoded again."""
+        """Yield notes on the quality of lossy fields, and on frames that were not encoded again."""
         for name, decibels in self._psnr().items():
             frames = self.frames[name]
             yield Note(
-                f"{short_repr(name)} is stored as lossy JPEG, with a PSNR of {decibels:.1f} dB, "
+                f"{short_repr(name)} is stored with a lossy codec, at a PSNR of {decibels:.1f} dB, "
                 f"measured on {frames.measured:,} of the {counted(frames.encoded, 'frame')} "
                 "encoded",
                 code="lossy-jpeg",
@@ -273,11 +273,19 @@ class Tally:
             yield Note.counted(
                 "kept-jpeg-frames",
                 frames.kept,
-                f"frame of {short_repr(name)} was already JPEG, "
+                f"frame of {short_repr(name)} was already in its codec, "
                 "and was copied with no further loss",
-                f"frames of {short_repr(name)} were already JPEG, "
+                f"frames of {short_repr(name)} were already in their codec, "
                 "and were copied with no further loss",
                 detail=True,
+            )
+            yield Note.counted(
+                "frames-encoded-again",
+                frames.orphaned,
+                f"frame of {short_repr(name)} was encoded again, because an edit dropped the key "
+                "frame before it",
+                f"frames of {short_repr(name)} were encoded again, because an edit dropped the "
+                "key frames before them",
             )
 
 

@@ -144,7 +144,8 @@ def fresh_state(plan: Plan, request: Request, published: Tables | None) -> Resum
     options = request.options
     tally = Tally([0] * len(plan.sources), notes=Notes(plan.notes))
     if published is None:
-        codecs = request.codecs.inheriting(filter(options.needs, plan.jpeg_fields))
+        lossy = {name: codec for name, codec in plan.lossy_codecs.items() if options.needs(name)}
+        codecs = request.codecs.inheriting(lossy)
         return ResumeState(plan.tasks, tally, SchemaMerger(plan.optional, options.fields), codecs)
     # A task whose fingerprint the store has is unchanged, and does not need to be read.
     converted = set(published.lines(FINGERPRINTS))

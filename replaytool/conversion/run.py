@@ -139,9 +139,10 @@ def convert(
             records its results but never its code, so an append needs it again, and an
             interrupted conversion starts from the beginning.
         relabel: The texts to replace, as `{field: {old text: new text}}`.
-        codec: How to store fields: "raw" (the default), "zstd", "jpeg" or "jpeg:QUALITY". On its
-            own, "zstd" applies to fields of at least 1 KiB a step, and "jpeg" to colour camera
-            images. To name the fields, pass `{field: codec}` or a list of "FIELD=CODEC".
+        codec: How to store fields: "raw" (the default), "zstd", "jpeg" or "video". On its own,
+            "zstd" applies to fields of at least 1 KiB a step. The last two are lossy, apply to
+            colour camera images, and take a quality, as in "jpeg:85". To name the fields, pass
+            `{field: codec}` or a list of "FIELD=CODEC".
         compress: True is the same as `codec="zstd"`. Field names give Zstd to only those fields.
         format: The name of the format to read, or a `Format` of your own. By default it is
             detected.

@@ -31,7 +31,7 @@ from replaytool.conversion.rename import mapped
 from replaytool.conversion.schema_merge import SchemaMerger, change_notes
 from replaytool.errors import ArgumentError, UnknownNameError
 from replaytool.fields import Array, Coded, is_observation, is_under
-from replaytool.jpeg import Jpegs
+from replaytool.frames import EncodedFrames
 from replaytool.schema import Schema, Values, kinds_of
 from replaytool.sources.base import Bad, End, Event, Note, Options, Steps, Task
 from replaytool.sources.errors import bad, explained
@@ -176,7 +176,7 @@ def _flag(value: Any) -> bool:
 def _arrays(block: Mapping[str, Values]) -> dict[str, Values]:
     """Return a block with its values as arrays. A single value becomes one row."""
     return {
-        name: values if isinstance(values, Coded | Jpegs) else _as_rows(values)
+        name: values if isinstance(values, Coded | EncodedFrames) else _as_rows(values)
         for name, values in block.items()
     }
 

@@ -86,13 +86,13 @@ class ArraySpec:
 
     def shard_name(self, number: int) -> str:
         """Return a shard's file name, which is Zarr's chunk key, such as "c.3.0.0"."""
-        return f"c.{number}" + ".0" * len(self.row_shape)
+        return f"c.{number}" + ".0" * len(self._zarr_row_shape)
 
     def zarr_metadata(self) -> dict[str, Any]:
         """Return the content of the array's `zarr.json`."""
-        dtype = np.dtype(self.dtype)
+        dtype = np.dtype("S" if self.codec.rows_are_byte_strings else self.dtype)
         sharding = {
-            "chunk_shape": [self.chunk_rows, *self.row_shape],
+            "chunk_shape": [self.chunk_rows, *self._zarr_row_shape],
             "codecs": self.codec.zarr_metadata(dtype.itemsize),
             "index_codecs": [LITTLE_ENDIAN, {"name": "crc32c"}],
             "index_location": "end",
@@ -100,18 +100,23 @@ class ArraySpec:
         return {
             "zarr_format": 3,
             "node_type": "array",
-            "shape": [self.rows, *self.row_shape],
-            "data_type": self.dtype,
+            "shape": [self.rows, *self._zarr_row_shape],
+            "data_type": "bytes" if dtype.kind == "S" else self.dtype,
             "chunk_grid": {
                 "name": "regular",
-                "configuration": {"chunk_shape": [self.shard_rows, *self.row_shape]},
+                "configuration": {"chunk_shape": [self.shard_rows, *self._zarr_row_shape]},
             },
             "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
-            "fill_value": {"b": False, "f": 0.0, "c": [0.0, 0.0]}.get(dtype.kind, 0),
+            "fill_value": {"b": False, "f": 0.0, "c": [0.0, 0.0], "S": ""}.get(dtype.kind, 0),
             "codecs": [{"name": "sharding_indexed", "configuration": sharding}],
             "dimension_names": self._dimension_names(),
             "attributes": {},
         }
+
+    @property
+    def _zarr_row_shape(self) -> tuple[int, ...]:
+        """The shape of a row as other Zarr libraries see it."""
+        return () if self.codec.rows_are_byte_strings else self.row_shape
 
     def _dimension_names(self) -> list[str]:
         # xarray needs every axis named, and one length for each name.
@@ -120,7 +125,7 @@ class ArraySpec:
         if self.path.endswith(".jsonl"):
             return [f"{stem}_byte"]
         first = "step" if group == "steps" else "episode"
-        return [first, *(f"{stem}_{axis}" for axis in range(len(self.row_shape)))]
+        return [first, *(f"{stem}_{axis}" for axis in range(len(self._zarr_row_shape)))]
 
 
 def _power_of_two(limit: int) -> int:

@@ -35,7 +35,7 @@ def extend_episode_checksum(running: int, data: Any, hashes: Array | None = None
 
     Args:
         running: The checksum of the rows so far, which is 0 at the start.
-        data: The contiguous bytes of the rows. For a JPEG field, these are the JPEG files.
+        data: The contiguous bytes of the rows. For a lossy field, these are its chunks.
         hashes: For a text field, the `word_hashes` of its categories. A code that is out of range
             takes the nearest hash, and is left for a comparison of checksums to find.
     """

@@ -24,12 +24,12 @@ from replaytool.errors import (
     unreadable_file,
 )
 from replaytool.layout.arrays import ArraySpec
-from replaytool.layout.codecs import Jpeg, Raw, Zstd, parse_codec
+from replaytool.layout.codecs import LossyCodec, Raw, Zstd, parse_codec
 from replaytool.layout.names import is_inside
 from replaytool.schema import DTYPES, TEXT, Kind, Schema
 from replaytool.wording import short_repr
 
-FORMAT_VERSION = 2  # the newest version that this release can read
+FORMAT_VERSION = 3  # the newest version that this release can read
 METADATA = "zarr.json"
 MAX_METADATA_BYTES = 16 << 20
 
@@ -112,7 +112,7 @@ class Manifest:
     @property
     def version(self) -> int:
         """The oldest format version that can describe the store, so most releases can open it."""
-        return 1 if all(array.codec in _VERSION_1_CODECS for array in self.arrays.values()) else 2
+        return max(array.codec.format_version for array in self.arrays.values())
 
     @property
     def schema(self) -> Schema:
@@ -168,8 +168,8 @@ class Manifest:
             sizes = (array.chunk_rows, array.shard_rows, *array.row_shape)
             if min(sizes) < 1 or array.shard_rows % array.chunk_rows:
                 raise ValueError(f"the array {short_repr(path)} has an invalid shape")
-            if array.codec.is_lossy and array.chunk_rows != 1:
-                raise ValueError(f"the JPEG array {short_repr(path)} has several frames in a chunk")
+            if isinstance(array.codec, LossyCodec) and array.chunk_rows != 1:
+                raise ValueError(f"the array {short_repr(path)} has several frames in a chunk")
         per_episode = [ENDS, RETURNS, ENDINGS, HAS_FINAL, CHECKSUMS, METADATA_ENDS]
         per_episode += [field.final for field in self.fields.values() if field.final]
         counts = dict.fromkeys(per_episode, self.num_episodes)
@@ -254,7 +254,7 @@ def read_metadata(path: str | Path) -> Any:
 
 def _array_to_json(array: ArraySpec) -> dict[str, Any]:
     if array.codec not in _VERSION_1_CODECS:
-        asked = array.codec.asked if isinstance(array.codec, Jpeg) else None
+        asked = array.codec.asked if isinstance(array.codec, LossyCodec) else None
         stored = _members(array) | {"codec": str(array.codec)}
         if asked:
             stored["asked_quality"] = asked

@@ -44,11 +44,11 @@ def footer_bytes(array: ArraySpec) -> int:
 
 
 def trailer(array: ArraySpec, chunk: bytes | memoryview) -> bytes:
-    """Return the bytes that follow a chunk: a checksum for a lossy codec, and otherwise none.
+    """Return the bytes that follow a chunk: a checksum if its codec needs one, or else none.
 
-    The index does not count them, so Zarr sees each chunk as an ordinary JPEG file.
+    The index does not count them, so Zarr sees each chunk as its codec wrote it.
     """
-    return _CHECKSUM.pack(crc32c(chunk)) if array.codec.is_lossy else b""
+    return _CHECKSUM.pack(crc32c(chunk)) if array.codec.needs_checksums else b""
 
 
 def footer(
@@ -59,7 +59,7 @@ def footer(
     index = np.full((array.chunks_per_shard, 2), _ABSENT, "<u8")
     lengths = np.array(sizes, np.int64)
     index[: len(sizes), 0] = np.cumsum(lengths) - lengths
-    trailer_bytes = _CHECKSUM.size if array.codec.is_lossy else 0
+    trailer_bytes = _CHECKSUM.size if array.codec.needs_checksums else 0
     index[: len(sizes), 1] = lengths - trailer_bytes
     stamp += _CHECKSUM.pack(crc32c(stamp, payload_crc))
     return stamp + index.tobytes() + _CHECKSUM.pack(crc32c(index))
@@ -131,11 +131,11 @@ class Shard:
             self.read_into(out[done:], offset + done)
 
     def chunk(self, number: int) -> bytes | memoryview:
-        """Return a chunk without decoding it. A JPEG chunk is compared with its checksum."""
+        """Return a chunk without decoding it. It is compared with its checksum, if it has one."""
         offset, size = self._index[number].tolist()
         if offset + size > self.payload_bytes:
             raise damaged_store(self.path, f"chunk {number} is missing")
-        if not self.array.codec.is_lossy:
+        if not self.array.codec.needs_checksums:
             return self._read(offset, size)
         data = memoryview(self._read(offset, size + _CHECKSUM.size))
         if trailer(self.array, data[:size]) != data[size:]:
@@ -148,7 +148,11 @@ class Shard:
         try:
             self.array.codec.decode_into(out, data)
         except ValueError as error:
-            raise damaged_store(self.path, f"chunk {chunk} is damaged ({error})") from error
+            raise self.damaged_chunk(chunk, error) from error
+
+    def damaged_chunk(self, chunk: int, error: ValueError) -> DamagedStoreError:
+        """Return the error for a chunk that its codec could not decode."""
+        return damaged_store(self.path, f"chunk {chunk} is damaged ({error})")
 
     def span(self, first: int, stop: int) -> tuple[int, int]:
         """Return the offset and size of the bytes that hold the shard's rows `first:stop`."""

@@ -17,8 +17,11 @@ from pathlib import Path
 import numpy as np
 
 from replaytool import system
+from replaytool.errors import damaged_store
 from replaytool.fields import Array
+from replaytool.frames import Chunk, EncodedFrames
 from replaytool.layout.arrays import ArraySpec
+from replaytool.layout.codecs import LossyCodec
 from replaytool.layout.shards import Shard, as_bytes
 from replaytool.lazy import cached
 from replaytool.reader.decoding import Decoding
@@ -57,6 +60,7 @@ class Column:
         self.array = array
         self.dtype = np.dtype(array.dtype)
         self.is_encoded = not array.codec.is_plain
+        self.has_followers = isinstance(array.codec, LossyCodec) and array.codec.group_size > 1
         self._threads = threads
         self._root = root
         self._store_id = store_id
@@ -149,8 +153,23 @@ class Column:
 
     def files(self, start: int, stop: int) -> list[bytes]:
         """Return the stored bytes of each row, such as a JPEG file. A chunk must be one row."""
-        pieces = self._by_shard(start, stop)
-        return [bytes(shard.chunk(n)) for shard, first, last in pieces for n in range(first, last)]
+        return [bytes(self._stored(number)) for number in range(start, stop)]
+
+    def encoded(self, start: int, stop: int) -> EncodedFrames:
+        """Return these rows of an array with a lossy codec, without decoding them."""
+        codec = self.array.codec
+        assert isinstance(codec, LossyCodec)
+        files = self.files(start, stop)
+        previous = bytes(self._stored(start - 1)) if codec.is_follower(files[0]) else None
+        pairs = zip([previous, *files], files, strict=False)
+        keys = [key if codec.is_follower(file) else None for key, file in pairs]
+        return EncodedFrames(files, codec, keys, is_stored=True)
+
+    def is_follower(self, number: int) -> bool:
+        """Return whether a chunk is predicted from the one before it, which is its key frame."""
+        return self._grouped_codec is not None and self._grouped_codec.is_follower(
+            self._stored(number)
+        )
 
     def chunk(self, number: int) -> memoryview:
         """Return the decoded bytes of one chunk."""
@@ -162,10 +181,22 @@ class Column:
             self._last_chunk = last
         return last[1]
 
-    def decode_into(self, out: memoryview, number: int) -> None:
-        """Decode one whole chunk into `out`."""
-        shard, within = divmod(number, self.array.chunks_per_shard)
-        self._shard(shard).decode_into(out, within)
+    def decode_into(self, out: memoryview, number: int, key_out: memoryview | None = None) -> None:
+        """Decode one whole chunk into `out`. A follower's key frame can go into `key_out`."""
+        shard_number, within = divmod(number, self.array.chunks_per_shard)
+        shard = self._shard(shard_number)
+        codec = self._grouped_codec
+        if codec is None:
+            shard.decode_into(out, within)
+            return
+        chunks, outs = [shard.chunk(within)], [key_out, out]
+        if codec.is_follower(chunks[0]):
+            chunks.insert(0, self._stored(number - 1))
+        frames = [None if o is None else np.ndarray(codec.frame_shape, np.uint8, o) for o in outs]
+        try:
+            codec.decode_group(chunks, frames[-len(chunks) :])
+        except ValueError as error:
+            raise shard.damaged_chunk(within, error) from error
 
     def prefetch(self, rows: Array) -> None:
         """Ask the operating system to read these rows from disk in the background."""
@@ -228,6 +259,19 @@ class Column:
         for number in range(start // size, (stop - 1) // size + 1):
             base = number * size
             yield self._shard(number), max(start - base, 0), min(stop - base, size)
+
+    @cached
+    def _grouped_codec(self) -> LossyCodec | None:
+        """The array's codec, if some of its frames are predicted from others."""
+        codec = self.array.codec
+        return codec if isinstance(codec, LossyCodec) and self.has_followers else None
+
+    def _stored(self, number: int) -> Chunk:
+        """Return a chunk as it is stored."""
+        if number < 0:
+            raise damaged_store(self._shard(0).path, "the first frame is not a key frame")
+        shard, within = divmod(number, self.array.chunks_per_shard)
+        return self._shard(shard).chunk(within)
 
     def _open(self, number: int) -> Shard:
         return Shard(self._root, self.array, self._store_id, number)

@@ -6,6 +6,7 @@ samples use it. It may use threads, which end before it returns.
 """
 
 from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
 from typing import Protocol, TypeAlias
 
 from replaytool.layout.arrays import ArraySpec
@@ -21,9 +22,15 @@ class Chunks(Protocol):
     """The part of `Column` that decoding needs."""
 
     array: ArraySpec
+    has_followers: bool
 
-    def decode_into(self, out: memoryview, number: int) -> None: ...
+    def is_follower(self, number: int) -> bool: ...
+    def decode_into(self, out: memoryview, number: int, key_out: memoryview | None) -> None: ...
     def chunk(self, number: int) -> memoryview: ...
+
+
+# A chunk's column and number, where it is wanted, and where its key frame is wanted, if it has one.
+_Job: TypeAlias = tuple[Chunks, int, Sequence[Piece], Sequence[Piece]]
 
 
 class Decoding:
@@ -48,7 +55,7 @@ class Decoding:
         """Decode the requested chunks, and copy their rows to where they were requested."""
         if not self._requests:
             return
-        jobs = deque(self._requests.items())
+        jobs = deque(self._jobs())
         extra_threads = min(self._threads, len(jobs)) - 1
         if extra_threads:
             size = sum(column.array.chunk_bytes for column, _ in self._requests)
@@ -62,22 +69,43 @@ class Decoding:
         for future in futures:
             future.result()
 
+    def _jobs(self) -> Iterator[_Job]:
+        """Yield a job for each chunk, but not for a key frame that is decoded with its follower."""
+        requests = self._requests
+        keys = {
+            (column, number - 1)
+            for column, number in requests
+            if column.has_followers
+            and (column, number - 1) in requests
+            and column.is_follower(number)
+        }
+        for (column, number), pieces in requests.items():
+            if (column, number) not in keys:
+                key = column, number - 1
+                yield column, number, pieces, requests[key] if key in keys else ()
 
-def _work(jobs: deque[tuple[tuple[Chunks, int], list[Piece]]]) -> None:
+
+def _work(jobs: deque[_Job]) -> None:
     """Decode chunks from `jobs`, which other threads may share, until none is left."""
     try:
         while True:
             try:
-                (column, number), pieces = jobs.popleft()
+                column, number, pieces, key_pieces = jobs.popleft()
             except IndexError:
                 return
-            if len(pieces[0][1]) == column.array.chunk_bytes:
-                # The first request is for the whole chunk, so decoding into it saves a copy.
-                chunk = pieces.pop(0)[1]
-                column.decode_into(chunk, number)
-            else:
-                chunk = column.chunk(number)
-            for offset, out in pieces:
-                out[:] = chunk[offset : offset + len(out)]
+            if len(pieces[0][1]) != column.array.chunk_bytes:
+                _copy(column.chunk(number), pieces)
+                continue
+            # The first request is for the whole chunk, so decoding into it saves a copy.
+            key = key_pieces[0][1] if key_pieces else None
+            column.decode_into(pieces[0][1], number, key)
+            _copy(pieces[0][1], pieces[1:])
+            if key is not None:
+                _copy(key, key_pieces[1:])
     finally:
         jobs.clear()  # so that after an error or Ctrl-C, the other threads stop too
+
+
+def _copy(chunk: memoryview, pieces: Sequence[Piece]) -> None:
+    for offset, out in pieces:
+        out[:] = chunk[offset : offset + len(out)]

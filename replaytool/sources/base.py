@@ -348,6 +348,7 @@ class Task:
         jpeg_fields: The image fields to store as JPEG, even if the user asks for no codec.
         is_mapped: Whether `read` applies `Options.map` itself, so that replaytool must not.
         description: The metadata, and the labels of array elements, that hold for all its episodes.
+        lossy_codecs: Like `jpeg_fields`, but with the name of any lossy codec for each field.
     """
 
     name: str
@@ -363,6 +364,7 @@ class Task:
     jpeg_fields: frozenset[str] = frozenset()
     is_mapped: bool = False
     description: Description = field(default_factory=Description)
+    lossy_codecs: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.steps = None if self.steps is None else int(self.steps)

@@ -60,7 +60,8 @@ def add_field(
         name: The new field's name, such as "reward" or "info/score".
         function: Takes an `Episode`, and returns an array with one row for each step. The dtype and
             the shape of a row must be the same for every episode.
-        codec: "raw" (the default), "zstd", "jpeg", or "jpeg:Q" with a quality from 1 to 100.
+        codec: "raw" (the default), "zstd", "jpeg" or "video". The last two take a quality from 1
+            to 100, as in "jpeg:85".
         names: A label for each element of a row.
 
     Raises:

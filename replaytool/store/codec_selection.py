@@ -1,4 +1,4 @@
-"""Choosing the codec (raw, Zstd or JPEG) for each field of a store.
+"""Choosing the codec for each field of a store.
 
 `Codecs.parse` turns the user's `codec` and `compress` arguments into rules. Writers and conversions
 then ask it how to encode each field. A field that no rule applies to is stored raw, and an append
@@ -14,8 +14,8 @@ from typing import Literal, NamedTuple, TypeAlias
 from replaytool.arguments import Names, as_names
 from replaytool.errors import ArgumentError, ArgumentTypeError
 from replaytool.fields import is_under, select_fields
-from replaytool.jpeg import DEFAULT_QUALITY, picture_shape
-from replaytool.layout.codecs import Codec, Jpeg, Raw, Zstd
+from replaytool.images import picture_shape
+from replaytool.layout.codecs import LOSSY, Codec, Jpeg, LossyCodec, Raw, Zstd
 from replaytool.layout.manifest import Manifest
 from replaytool.schema import TEXT, Kind, Schema
 from replaytool.wording import short_repr
@@ -24,9 +24,9 @@ Compress: TypeAlias = bool | Names | None
 CodecArgument: TypeAlias = str | Mapping[str, str] | Iterable[str] | None
 
 LARGE_STEP_BYTES = 1024  # Zstd compresses a smaller field only if the user names it
-_MIN_PHOTO_SIDE = 8  # smaller frames are grids of symbols, and JPEG would only enlarge them
+_MIN_PHOTO_SIDE = 8  # smaller frames are grids of symbols, and a codec would only enlarge them
 _NOT_A_PHOTO = re.compile(r"depth|mask|(?<![a-z])seg|seg(?![a-z])|segment", re.IGNORECASE)
-_CODEC_PATTERN = re.compile(r"(raw|zstd)|jpe?g(?::0*([1-9][0-9]?|100))?")
+_CODEC_PATTERN = re.compile(rf"(raw|zstd)|({'|'.join(LOSSY)})(?::0*([1-9][0-9]?|100))?")
 
 
 class CodecRule(NamedTuple):
@@ -45,16 +45,16 @@ class CodecRule(NamedTuple):
     def applies_to(self, name: str, kind: Kind) -> bool:
         """Return whether this rule selects a field that has this name, dtype and shape.
 
-        Zstd skips small fields unless they are named. JPEG accepts any uint8 image that is named
-        exactly. Otherwise it skips tiny images, and those whose names suggest depth or a mask, and
-        a rule with no name skips grey images too.
+        Zstd skips small fields unless they are named. A lossy codec accepts any uint8 image that is
+        named exactly. Otherwise it skips tiny images, and those whose names suggest depth or a
+        mask, and a rule with no name skips grey images too.
         """
         if self.field is not None and not is_under(name, self.field):
             return False
-        if self.codec != Jpeg.name:
+        if self.codec not in LOSSY:
             is_small = self.field is None and kind.nbytes < LARGE_STEP_BYTES
             return self.codec == Raw.name or not is_small
-        picture = picture_shape(kind.shape) if kind.dtype == "uint8" else None
+        picture = picture_shape(kind.shape) if LOSSY[self.codec].holds(*kind) else None
         if picture is None or name == self.field:
             return picture is not None
         is_photo = min(picture[:2]) >= _MIN_PHOTO_SIDE and not _NOT_A_PHOTO.search(name)
@@ -67,7 +67,7 @@ class Encoding(NamedTuple):
     Attributes:
         codec: The field's codec.
         by_frame: Whether each row is its own chunk, so that it is encoded as soon as it arrives.
-        keeps: Which of a source's JPEG files are copied instead of being encoded again: "any", only
+        keeps: Which of a source's frames are copied, if they are already in the codec: "any", only
             those from a store ("stored"), or only those from a store that have the codec's quality
             ("equal").
     """
@@ -93,14 +93,20 @@ class Codecs:
         """Return the rules for the user's arguments, or raise `ArgumentError` if they conflict."""
         compressed = [None] if compress is True else as_names("compress", compress or ())
         rules = {*_parse_rules(codec), *(CodecRule(name, Zstd.name) for name in compressed)}
-        # The most specific name comes first. Among rules with no name, JPEG sorts first.
+        # The most specific name comes first. Among rules with no name, a lossy one sorts first.
         ranked = sorted(
-            rules, key=lambda rule: (-len(rule.field or ""), rule.field or "", str(rule))
+            rules,
+            key=lambda rule: (
+                -len(rule.field or ""),
+                rule.field or "",
+                rule.codec not in LOSSY,
+                str(rule),
+            ),
         )
         for first, second in itertools.pairwise(ranked):
-            # JPEG for the cameras can be combined with another codec for the remaining fields.
+            # A lossy codec for the cameras can be combined with an exact one for the other fields.
             are_compatible = (
-                first.field is None and first.codec == Jpeg.name and second.codec != Jpeg.name
+                first.field is None and first.codec in LOSSY and second.codec not in LOSSY
             )
             if first.field == second.field and not are_compatible:
                 target = "all fields" if first.field is None else short_repr(first.field)
@@ -117,11 +123,11 @@ class Codecs:
         """Whether JPEG was requested with no quality, so a source's own files can be copied."""
         return any(rule.codec == Jpeg.name and not rule.quality for rule in self.choices)
 
-    def inheriting(self, jpeg_fields: Iterable[str]) -> "Codecs":
-        """Return rules that also store these fields as JPEG, unless the user chose otherwise."""
-        inherited = (CodecRule(name, Jpeg.name) for name in sorted(jpeg_fields))
-        if any(rule.field is None and rule.codec != Jpeg.name for rule in self.choices):
+    def inheriting(self, lossy: Mapping[str, str]) -> "Codecs":
+        """Return rules that keep these fields' lossy codecs, unless the user chose otherwise."""
+        if any(rule.field is None and rule.codec not in LOSSY for rule in self.choices):
             return self
+        inherited = (CodecRule(name, lossy[name]) for name in sorted(lossy))
         return replace(self, choices=(*self.choices, *inherited))
 
     def following(self, manifest: Manifest) -> "Codecs":
@@ -136,8 +142,8 @@ class Codecs:
             if rule is not None and not _matches(rule, codec):
                 raise _cannot_change_codec(name, codec, rule)
             encoding = Encoding(codec, _is_encoded_by_frame(codec, kind, array.chunk_rows))
-            if isinstance(codec, Jpeg):
-                encoding = _encoding(CodecRule(name, Jpeg.name, codec.asked), kind)
+            if isinstance(codec, LossyCodec):
+                encoding = _encoding(CodecRule(name, codec.name, codec.asked), kind)
                 if codec.asked and not (rule and rule.quality):
                     encoding = encoding._replace(keeps="stored")
             fixed.append((name, kind, encoding))
@@ -163,8 +169,8 @@ class Codecs:
                 else:
                     problem = "contains no field that looks like a camera image"
                 raise ArgumentError(
-                    f"{short_repr(rule.field)} {problem}, so it cannot be stored as JPEG, "
-                    "which needs uint8 images with 1 or 3 channels",
+                    f"{short_repr(rule.field)} {problem}, so it cannot be stored as "
+                    f"{LOSSY[rule.codec].label}, which needs uint8 images with 1 or 3 channels",
                     remedy="Give the full name of a field that has such images, or use zstd",
                 )
 
@@ -178,11 +184,12 @@ class Codecs:
                 "No field has at least 1 KiB per step, so zstd was not applied to any. To compress "
                 "a smaller field, name it in the codec option, as FIELD=zstd"
             ),
-            Jpeg.name: (
-                "No field looks like a colour camera image, so jpeg was not applied to any. To use "
-                "it for another image, such as a grey one, name that field in the codec option, "
-                "as FIELD=jpeg"
-            ),
+            **{
+                name: f"No field looks like a colour camera image, so {name} was not applied to "
+                "any. To use it for another image, such as a grey one, name that field in the "
+                f"codec option, as FIELD={name}"
+                for name in LOSSY
+            },
         }
         return {
             rule.codec: reasons[rule.codec]
@@ -191,17 +198,16 @@ class Codecs:
             and not any(rule.applies_to(name, kind) for name, kind in schema.items())
         }
 
-    def images_left_exact(self, schema: Schema) -> list[str]:
-        """Return the colour images that JPEG skips only because of their names."""
-        return [
-            name
+    def images_left_exact(self, schema: Schema) -> dict[str, str]:
+        """Return the lossy codec of each colour image that it skips only because of its name."""
+        return {
+            name: rule.codec
             for name, kind in schema.items()
-            if self._rule_for(name, kind) is None
-            and any(
-                rule.codec == Jpeg.name and rule.applies_to(_NOT_A_PHOTO.sub("", name), kind)
-                for rule in self.choices
-            )
-        ]
+            for rule in self.choices
+            if rule.codec in LOSSY
+            and self._rule_for(name, kind) is None
+            and rule.applies_to(_NOT_A_PHOTO.sub("", name), kind)
+        }
 
     def _rule_for(self, name: str, kind: Kind) -> CodecRule | None:
         """Return the first rule that applies to a field, if any does."""
@@ -223,14 +229,15 @@ def _parse_rules(codec: CodecArgument) -> Iterator[CodecRule]:
                 'codec must map field names to codec names, such as {"image": "jpeg:90"}, but it '
                 f"maps {short_repr(name)} to {short_repr(text)}."
             )
-        match = _CODEC_PATTERN.fullmatch(text.strip().lower())
+        match = _CODEC_PATTERN.fullmatch(text.strip().lower().replace("jpg", "jpeg"))
         if not match:
             raise ArgumentError(
                 f"There is no codec {short_repr(text)}",
-                remedy="Choose raw, zstd, jpeg, or jpeg:Q, where Q is a quality from 1 to 100",
+                remedy=f"Choose one of: raw, zstd, {', '.join(LOSSY)}. A lossy codec can have a "
+                "quality from 1 to 100, as in jpeg:85",
             )
-        quality = int(match[2]) if match[2] else None
-        yield CodecRule(name, match[1] or Jpeg.name, quality)
+        quality = int(match[3]) if match[3] else None
+        yield CodecRule(name, match[1] or match[2], quality)
 
 
 def _encoding(rule: CodecRule | None, kind: Kind) -> Encoding:
@@ -241,7 +248,8 @@ def _encoding(rule: CodecRule | None, kind: Kind) -> Encoding:
         return Encoding(
             Zstd(), _is_encoded_by_frame(Zstd(), kind, Zstd().chunk_rows(kind.nbytes, 1))
         )
-    codec = Jpeg(kind.shape, rule.quality or DEFAULT_QUALITY, rule.quality)
+    lossy = LOSSY[rule.codec]
+    codec = lossy(kind.shape, rule.quality or lossy.default_quality, rule.quality)
     return Encoding(codec, True, "equal" if rule.quality else "any")
 
 
@@ -255,14 +263,14 @@ def _is_encoded_by_frame(codec: Codec, kind: Kind, chunk_rows: int) -> bool:
 
 def _matches(rule: CodecRule, codec: Codec) -> bool:
     """Return whether a rule asks for the codec that a store already uses."""
-    if isinstance(codec, Jpeg) and rule.codec == Jpeg.name:
+    if isinstance(codec, LossyCodec) and rule.codec == codec.name:
         return rule.quality in (None, codec.asked or codec.quality)
     return rule.codec == codec.name
 
 
 def _cannot_change_codec(name: str, codec: Codec, rule: CodecRule) -> ArgumentError:
     """Return the error for an append that asks for a different codec than the store has."""
-    if isinstance(codec, Jpeg):
+    if isinstance(codec, LossyCodec):
         codec = replace(codec, quality=codec.asked or codec.quality)
     stored_as = "uncompressed" if codec.is_plain else f"as {codec}"
     return ArgumentError(

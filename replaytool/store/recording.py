@@ -24,7 +24,7 @@ from replaytool.errors import (
     ReplayError,
     ReplayWarning,
 )
-from replaytool.layout.codecs import Jpeg
+from replaytool.layout.codecs import LOSSY
 from replaytool.layout.descriptions import Description, common_description
 from replaytool.layout.manifest import DESCRIPTIONS, ending_of
 from replaytool.schema import Schema, Values, difference, kinds_of, schema_of
@@ -170,8 +170,9 @@ class Recording:
                 schema = schema_of(block)
                 self._codecs.check(schema)
                 check_names(self._description, schema)
-                if reason := self._codecs.idle(schema).get(Jpeg.name):
-                    text = f"{self.path}: {reason}."
+                idle = self._codecs.idle(schema)
+                for name in idle.keys() & LOSSY:
+                    text = f"{self.path}: {idle[name]}."
                     warnings.warn(ReplayWarning(text, code="unused-codec"), stacklevel=4)
             elif mismatch := difference(kinds_of(block), self.schema):
                 raise ArgumentError(

@@ -21,14 +21,14 @@ import numpy as np
 
 from replaytool.errors import ArgumentError, ReplayError
 from replaytool.fields import Array, Coded, is_observation
+from replaytool.frames import EncodedFrames
 from replaytool.layout.checksums import crc32c, extend_episode_checksum
 from replaytool.layout.shards import as_bytes
 from replaytool.schema import TEXT, Schema, Values, difference, kinds_of, schema_of
 from replaytool.store import disk
 from replaytool.store.codec_selection import Codecs, Encoding
-from replaytool.store.frames import FrameStats, encode_frames
+from replaytool.store.frames import Encoded, FrameEncoder
 from replaytool.store.spooled import ZEROS, EpisodeTable, Spooled
-from replaytool.store.value_range import ValueRange
 from replaytool.store.vocabulary import Vocabulary
 from replaytool.versions import sum_rows
 from replaytool.wording import list_some, short_repr
@@ -40,15 +40,14 @@ _WRITE_BYTES = 256 << 10
 class OpenEpisode:
     """The state of an episode that has not ended yet.
 
-    `encodings` and `frames` cover only the fields that are encoded frame by frame. `buffers` and
+    `encoders` has only the fields that are encoded frame by frame. `buffers` and
     `checksums` have an entry for every field. `order` counts the episodes that began before this
     one.
     """
 
     def __init__(self, schema: Schema, encodings: Mapping[str, Encoding], order: int) -> None:
         self.schema = schema
-        self.encodings = encodings
-        self.frames = dict.fromkeys(encodings, FrameStats())
+        self.encoders = {name: FrameEncoder(encoding) for name, encoding in encodings.items()}
         self.order = order
         self.length = 0
         self.total_reward = 0.0
@@ -101,6 +100,11 @@ def describe_lengths(block: Mapping[str, Sized]) -> str:
         examples.setdefault(len(values), name)
     names = dict.fromkeys([*examples.values(), *block])
     return list_some([f"{short_repr(name)} has {len(block[name]):,}" for name in names], limit=6)
+
+
+def _as_frames(values: Values) -> Array | EncodedFrames:
+    assert not isinstance(values, Coded)  # text is never encoded frame by frame
+    return values
 
 
 class Spool:
@@ -179,8 +183,10 @@ class Spool:
             self._open[order] = episode
         episode.is_broken = True
         for number, name in enumerate(episode.schema):
-            if name in episode.encodings:
-                self._store_frames(episode, name, 2 * number, block[name])
+            if name in episode.encoders:
+                if len(block[name]):
+                    encoded = episode.encoders[name].add(_as_frames(block[name]))
+                    self._store_frames(episode, 2 * number, encoded)
                 continue
             data = as_bytes(self._encode(episode, name, block[name])).data
             if len(data) >= _WRITE_BYTES and not episode.buffers[number]:
@@ -218,16 +224,18 @@ class Spool:
         episode.has_final = bool(final)
         episode.extents = episode.extents[:]
         episode.checksums = list(episode.checksums)
-        episode.frames = dict(episode.frames)
+        episode.encoders = {name: copy.copy(each) for name, each in episode.encoders.items()}
         for number, (name, kind) in enumerate(episode.schema.items()):
+            encoder = episode.encoders.get(name)
+            if encoder:
+                self._store_frames(episode, 2 * number, encoder.flush())
             if name not in expected:
                 continue
             stream = 2 * number + 1
-            by_frame = name in episode.encodings
             if final is None:
-                episode.extents.extend((stream, ZEROS, 0, 0 if by_frame else kind.nbytes))
-            elif by_frame:
-                self._store_frames(episode, name, stream, final[name])
+                episode.extents.extend((stream, ZEROS, 0, 0 if encoder else kind.nbytes))
+            elif encoder:
+                self._store_frames(episode, stream, encoder.add_final(_as_frames(final[name])))
             else:
                 data = as_bytes(self._encode(episode, name, final[name])).data
                 self._store(episode, name, stream, data)
@@ -248,8 +256,8 @@ class Spool:
         extents = zip(*[iter(episode.extents)] * 4, strict=True)  # in groups of four
         additions: list[tuple[Any, Iterable[Any]]] = [
             *(
-                (table.frames.setdefault(name, []), [stats])
-                for name, stats in episode.frames.items()
+                (table.frames.setdefault(name, []), [encoder.stats])
+                for name, encoder in episode.encoders.items()
             ),
             (table.flat_extents, (n for extent in extents for n in (number, *extent))),
             (table.flat_records, [episode.length, ending, episode.has_final, episode.order, task]),
@@ -336,22 +344,14 @@ class Spool:
         column = stream // 2
         episode.checksums[column] = extend_episode_checksum(episode.checksums[column], data, hashes)
 
-    def _store_frames(self, episode: OpenEpisode, name: str, stream: int, values: Values) -> None:
-        """Encode and write each frame, and update the episode's extents and statistics."""
-        assert not isinstance(values, Coded)
-        if not len(values):
-            return
-        chunks, content, frames = encode_frames(values, episode.encodings[name], episode.length)
-        for chunk in chunks:
+    def _store_frames(self, episode: OpenEpisode, stream: int, encoded: Encoded) -> None:
+        """Write encoded frames, and update the episode's extents and checksum."""
+        for chunk in encoded.chunks:
             offset = self._write(chunk)
             episode.extents.extend((stream, len(self._files) - 1, offset, len(chunk)))
         column = stream // 2
-        for data in content:
+        for data in encoded.content:
             episode.checksums[column] = extend_episode_checksum(episode.checksums[column], data)
-        is_final = stream % 2 == 1
-        if is_final:  # a field's recorded range covers only its steps
-            frames = frames._replace(range=ValueRange())
-        episode.frames[name] = episode.frames[name].join(frames)
 
     def _write(self, data: bytes | memoryview) -> int:
         """Append bytes to the spool file, batching small writes, and return their offset."""

@@ -16,7 +16,7 @@ import numpy as np
 from replaytool.fields import Array
 from replaytool.layout import manifest as layout
 from replaytool.layout.arrays import ArraySpec
-from replaytool.layout.codecs import Jpeg
+from replaytool.layout.codecs import LossyCodec
 from replaytool.layout.manifest import Manifest
 from replaytool.layout.shards import as_bytes
 from replaytool.layout.tables import format_line
@@ -157,7 +157,7 @@ class Growth:
             return replace(array, rows=array.rows + size // array.row_bytes)
         codec = array.codec
         quality = self.frames.quality
-        if isinstance(codec, Jpeg):
+        if isinstance(codec, LossyCodec):
             is_shared = not array.rows or codec.quality == quality
             codec = replace(codec, quality=quality if is_shared else None)
         return replace(array, rows=array.rows + sum(map(len, self.pieces)), codec=codec)

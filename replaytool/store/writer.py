@@ -47,9 +47,9 @@ def create_store(
         compress: True to use Zstd for every field of at least 1 KiB per step, or the names of the
             fields to use it for.
         fps: The number of steps per second, if it is known.
-        codec: "raw", "zstd", "jpeg" or "jpeg:Q" with a quality from 1 to 100, for every field that
-            suits it, or a dict of those by field name. Fields are raw by default. An append keeps
-            the store's codecs.
+        codec: "raw", "zstd", "jpeg" or "video", for every field that suits it, or a dict of those
+            by field name. The last two take a quality from 1 to 100, as in "jpeg:85". Fields are
+            raw by default. An append keeps the store's codecs.
         metadata: JSON values that describe all the episodes, such as the robot's type.
         names: A label for each element of a field, such as `{"action": ["wrist", "elbow"]}`.
 

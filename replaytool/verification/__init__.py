@@ -2,5 +2,5 @@
 
 `run` has the public function. `files` checks the store's files against their checksums. `replays`
 compares the store's values with the replays (source files) that it was converted from, and uses
-`lossy` for the fields that are stored as JPEG.
+`lossy` for the fields that have a lossy codec.
 """

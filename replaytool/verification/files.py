@@ -28,6 +28,7 @@ from replaytool.fields import BLOCK_BYTES, Array
 from replaytool.layout import manifest as layout
 from replaytool.layout.arrays import ArraySpec
 from replaytool.layout.checksums import extend_episode_checksum, word_hashes
+from replaytool.layout.codecs import LossyCodec
 from replaytool.layout.manifest import METADATA, Manifest
 from replaytool.layout.shards import Shard
 from replaytool.layout.tables import Tables
@@ -214,7 +215,7 @@ class FileCheck:
         damaged: list[tuple[range, Finding]] = []
         for path, (starts, stops) in zip(paths, spans, strict=False):
             array = arrays[path]
-            take = checksums.feed_jpeg if array.codec.is_lossy else checksums.feed
+            take = checksums.feed_chunk if isinstance(array.codec, LossyCodec) else checksums.feed
             feed = partial(take, starts * array.row_bytes, stops * array.row_bytes)
             for rows, finding in self._damaged_shards(array, feed, advance):
                 first, last = stops.searchsorted([rows[0], rows[-1]], "right").tolist()
@@ -308,7 +309,7 @@ def _check_shard(shard: Shard, first: int, rows: int, feed: Feed | None) -> None
         shard.check()
     elif array.codec.is_plain:
         shard.check(lambda offset, piece: feed(start + offset, piece[: max(0, size - offset)]))
-    elif array.codec.is_lossy:
+    elif isinstance(array.codec, LossyCodec):
         for row in range(rows):
             with suppress(DamagedStoreError):
                 feed(start + row * array.row_bytes, np.frombuffer(shard.chunk(row), np.uint8))
@@ -342,8 +343,8 @@ class _EpisodeChecksums:
             sums.append(extend_episode_checksum(running, piece[start:stop], self._hashes))
         self.values[first:last] = sums
 
-    def feed_jpeg(self, starts: Array, stops: Array, offset: int, file: Array) -> None:
-        """Add the JPEG file of the frame whose decoded bytes would start at `offset`."""
+    def feed_chunk(self, starts: Array, stops: Array, offset: int, file: Array) -> None:
+        """Add the chunk of the lossy frame whose decoded bytes would start at `offset`."""
         episode = stops.searchsorted(offset, "right")
         if starts[episode] <= offset:
             self.values[episode] = extend_episode_checksum(int(self.values[episode]), file)

@@ -1,21 +1,17 @@
-"""Comparing the frames of a JPEG field with the original frames in the replays, for `verify`.
+"""Comparing the frames of a lossy field with the original frames in the replays, for `verify`.
 
-A tolerance wide enough for JPEG's loss would also accept a neighbouring frame of the episode. So
-the replay's frame is encoded again at the same quality, and the two JPEG results must agree.
+A tolerance wide enough for a codec's loss would also accept a neighbouring frame of the episode. So
+each codec has a stricter test of its own, `LossyCodec.is_encoding_of`.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from replaytool import jpeg
 from replaytool.fields import Array
-from replaytool.jpeg import Jpegs
-
-# How much the pixels from two builds of the JPEG library may differ, on a scale of 0 to 255.
-MAX_ERROR = 2
-MAX_MEAN_SQUARED_ERROR = 0.1
+from replaytool.frames import EncodedFrames
+from replaytool.images import squared_error
+from replaytool.layout.codecs import LossyCodec
 
 
 class Loss(NamedTuple):
@@ -29,37 +25,27 @@ class Loss(NamedTuple):
         return Loss(self.frames + other.frames, self.error + other.error)
 
 
-def compare_frames(files: Sequence[bytes], values: Array | Jpegs) -> tuple[int | None, Loss]:
-    """Compare a store's JPEG `files` with a replay's frames.
+def compare_frames(
+    codec: LossyCodec, stored: EncodedFrames, values: Array | EncodedFrames
+) -> tuple[int | None, Loss]:
+    """Compare a store's frames with a replay's.
 
-    Returns the first row that differs, or None, and the loss in the rows before it. A file that was
-    copied unchanged from the replay is not decoded, and does not count towards the loss.
+    Returns the first row that differs, or None, and the loss in the rows before it. A frame that
+    was copied unchanged from the replay does not count towards the loss.
     """
-    source_files = values.files if isinstance(values, Jpegs) else [None] * len(values)
-    rows = [row for row, file in enumerate(files) if file != source_files[row]]
+    rows = [row for row in range(len(values)) if not _is_copy(stored, values, row)]
     loss = Loss()
     if not rows:
         return None, loss
-    frames = np.asarray(values)
+    frames, decoded = np.asarray(values), np.asarray(stored)
     for row in rows:
-        frame, file = frames[row], files[row]
-        stored = jpeg.round_trip(frame, file)
-        if not _is_encoding_of(frame, file, stored):
+        if not codec.is_encoding_of(frames[row], stored.files[row] or b"", decoded[row]):
             return row, loss
-        loss = loss.join(Loss(1, jpeg.squared_error(frame, stored)))
+        loss = loss.join(Loss(1, squared_error(frames[row], decoded[row])))
     return None, loss
 
 
-def _is_encoding_of(frame: Array, file: bytes, stored: Array) -> bool:
-    """Return whether `file`, which decodes to `stored`, is a JPEG of `frame`."""
-    if quality := jpeg.quality_of(file):
-        again = jpeg.encode(frame, quality)
-        if again == file or _agree(jpeg.round_trip(frame, again), stored):
-            return True
-    return _agree(frame, stored)
-
-
-def _agree(first: Array, second: Array) -> bool:
-    """Return whether two frames differ by no more than two builds of the JPEG library may."""
-    largest = np.abs(np.subtract(first, second, dtype=np.int16)).max()
-    return largest <= MAX_ERROR and jpeg.squared_error(first, second) <= MAX_MEAN_SQUARED_ERROR
+def _is_copy(stored: EncodedFrames, values: Array | EncodedFrames, row: int) -> bool:
+    if not isinstance(values, EncodedFrames):
+        return False
+    return (stored.files[row], stored.key(row)) == (values.files[row], values.key(row))

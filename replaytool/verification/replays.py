@@ -4,7 +4,7 @@ A replay is a source file of a conversion. It is read in tasks (pieces of work f
 of which yields blocks of steps and then the end of each episode.
 
 The store is read with zarr-python, so that a bug in replaytool's reader cannot hide one in its
-writer. replaytool's reader is used for JPEG fields, because zarr-python needs a plug-in for them,
+writer. replaytool's reader is used for lossy fields, which zarr-python cannot decode by itself,
 and for everything if zarr-python is version 2, which cannot open a store.
 """
 
@@ -22,6 +22,7 @@ from replaytool.conversion.schema_merge import SchemaMerger
 from replaytool.conversion.transforms import events
 from replaytool.errors import ArgumentError
 from replaytool.fields import BLOCK_BYTES, Array, Coded
+from replaytool.layout.codecs import LossyCodec
 from replaytool.layout.manifest import ending_of
 from replaytool.layout.shards import as_bytes
 from replaytool.lazy import cached
@@ -62,7 +63,7 @@ class Comparison:
         absent: The ids of the replays' episodes that the store lacks, but could hold.
         incompatible: The ids of those that it lacks, and could not hold.
         unreadable: The error message for each part of the replays that could not be read.
-        losses: The error that JPEG caused, for each field that is stored as JPEG.
+        losses: The error that the codec caused, for each lossy field.
     """
 
     matched: list[int] = field(default_factory=list)
@@ -293,8 +294,9 @@ class _StoreValues:
         `which` chooses the field's array: "steps", or "final" for its final observations.
         """
         column = self._columns[which][name]
-        if column.array.codec.is_lossy and not isinstance(values, Coded):
-            row, loss = compare_frames(column.files(start, start + len(values)), values)
+        codec = column.array.codec
+        if isinstance(codec, LossyCodec) and not isinstance(values, Coded):
+            row, loss = compare_frames(codec, column.encoded(start, start + len(values)), values)
             self.losses[name] = self.losses.get(name, Loss()).join(loss)
             return row
         if self._uses_zarr:

@@ -20,7 +20,7 @@ from replaytool.conversion.request import Sources, sources_of
 from replaytool.conversion.schema_merge import SchemaMerger
 from replaytool.conversion.workers import start_workers
 from replaytool.errors import DamagedStoreError, ReplayError, reporting_path_errors
-from replaytool.jpeg import psnr
+from replaytool.images import psnr
 from replaytool.layout.history import Contribution, contributions
 from replaytool.layout.manifest import METADATA, read_manifest
 from replaytool.reader.index import index_of
@@ -66,7 +66,7 @@ class Verdict:
             replays.
         remarks: The findings that are worth knowing but are not damage, such as NaN values.
         compared_episodes: How many of the store's episodes were compared with replays.
-        psnr: For each field that was encoded as JPEG, its peak signal-to-noise ratio against the
+        psnr: For each field that has a lossy codec, its peak signal-to-noise ratio against the
             replays, in decibels.
         reader: The library that read the store for the comparison: "zarr-python", or "replaytool"
             if zarr 3 is not installed. It is None if there was no comparison.

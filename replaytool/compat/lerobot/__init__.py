@@ -21,7 +21,7 @@ from replaytool.errors import ArgumentError, MissingExtraError
 from replaytool.exporters.lerobot.features import INDEX_DTYPES, Feature
 from replaytool.exporters.lerobot.link import open_link
 from replaytool.fields import Array
-from replaytool.jpeg import is_channel_first
+from replaytool.images import is_channel_first
 from replaytool.sources.formats.lerobot import LINK_FORMAT
 from replaytool.wording import list_some, short_repr
 

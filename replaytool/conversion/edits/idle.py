@@ -63,7 +63,11 @@ def _without_gaps(values: Array) -> Array:
     for element in np.flatnonzero(~is_known.all(axis=0)):
         known = np.flatnonzero(is_known[:, element])
         column = values[:, element]
-        column[:] = np.interp(np.arange(len(values)), known, column[known]) if len(known) else 0
+        column[:] = (
+            np.interp(np.arange(len(values), dtype=np.int64), known, column[known])
+            if len(known)
+            else 0
+        )
     return values
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol, TypeAlias
 import numpy as np
 
 from replaytool.fields import Array, Coded
-from replaytool.jpeg import Jpegs
+from replaytool.frames import EncodedFrames
 from replaytool.layout.edits import Span
 from replaytool.schema import Values
 from replaytool.sources.base import Bad, End, Event, Steps, Task
@@ -99,8 +99,8 @@ def _count_rows(block: Block) -> int:
 def take_rows(block: Block, rows: slice, copy: bool = False) -> dict[str, Values]:
     """Return some of a block's steps. With `copy`, they do not keep the whole block in memory.
 
-    This is the only place where an edit drops rows. Encoded frames stay encoded, which is right
-    because each JPEG file can be decoded without the others.
+    This is the only place where an edit drops rows. Encoded frames stay encoded, and each keeps
+    any key frame that it needs.
     """
     taken = {name: values[rows] for name, values in block.items()}
     return {name: _copied(values) for name, values in taken.items()} if copy else taken
@@ -109,7 +109,7 @@ def take_rows(block: Block, rows: slice, copy: bool = False) -> dict[str, Values
 def _copied(values: Values) -> Values:
     if isinstance(values, Coded):
         return replace(values, codes=values.codes.copy())
-    if isinstance(values, Jpegs):
+    if isinstance(values, EncodedFrames):
         return values if values.pixels is None else replace(values, pixels=values.pixels.copy())
     return values.copy()
 

@@ -14,8 +14,7 @@ import numpy as np
 
 from replaytool.errors import ArgumentError
 from replaytool.fields import Field, is_observation, is_under, select_fields
-from replaytool.images import image_axes
-from replaytool.jpeg import picture_shape
+from replaytool.images import image_axes, picture_shape
 from replaytool.sources.base import Note
 from replaytool.wording import list_some, short_repr
 

@@ -1,4 +1,4 @@
-"""Writing a camera's frames as an MP4 file, by encoding them or by copying their JPEG files."""
+"""Writing a camera's frames as an MP4 file, by encoding them or by copying their packets."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -12,8 +12,8 @@ from av.video.reformatter import VideoReformatter
 
 from replaytool.exporters.lerobot.features import Feature
 from replaytool.fields import Array
-from replaytool.jpeg import channels_last
-from replaytool.layout.codecs import Jpeg
+from replaytool.images import channels_last
+from replaytool.layout.codecs import LossyCodec
 from replaytool.reader.columns import Column
 from replaytool.sources.decoders.rows import rows_per_block
 from replaytool.versions import single_thread_options
@@ -29,26 +29,31 @@ class Encoding(NamedTuple):
     """How a camera is written.
 
     Attributes:
-        encoder: FFmpeg's name for the encoder. "mjpeg" means that JPEG files are copied.
+        encoder: FFmpeg's name for the encoder.
         codec: The name of the codec, as LeRobot records it.
         pixel_format: FFmpeg's name for the layout of the pixels.
         options: The encoder's options.
+        copied: The store's codec, if its packets are copied and the encoder is not used.
     """
 
     encoder: str
     codec: str
     pixel_format: str
     options: Mapping[str, str]
+    copied: LossyCodec | None = None
 
 
-COPIED_JPEG = Encoding("mjpeg", "mjpeg", "yuvj420p", {})
 LOSSLESS = Encoding("libx264rgb", "h264", "rgb24", _SEEKABLE | {"qp": "0", "preset": "ultrafast"})
 
 
 def choose_encoding(camera: Feature, column: Column, copy: bool, crf: int) -> Encoding:
     """Return the encoding of a camera. With `copy`, it is one that loses nothing."""
+    codec = column.array.codec
+    if copy and isinstance(codec, LossyCodec) and codec.stream:
+        # PyAV opens an encoder even so, and MPEG-2's would refuse an unusual frame rate.
+        return Encoding(codec.stream.codec, *codec.stream, {"strict": "experimental"}, codec)
     if copy:
-        return COPIED_JPEG if isinstance(column.array.codec, Jpeg) else LOSSLESS
+        return LOSSLESS
     # yuv420p, which every browser plays, halves the colour's height and width.
     is_even = camera.shape[0] % 2 == camera.shape[1] % 2 == 0
     options = _SEEKABLE | {"crf": str(crf), "preset": "veryfast"}
@@ -83,36 +88,36 @@ class VideoWriter:
 
     def add(self, start: int, stop: int) -> Iterator[None]:
         """Add these rows on disk. This yields after each block, so that it can be stopped."""
-        is_copy = self._encoding == COPIED_JPEG
-        size = _FILES_PER_BLOCK if is_copy else rows_per_block(self._column.array.row_bytes)
+        copied = self._encoding.copied
+        size = _FILES_PER_BLOCK if copied else rows_per_block(self._column.array.row_bytes)
         for first in range(start, stop, size):
             last = min(first + size, stop)
-            if is_copy:
-                self._copy(self._column.files(first, last))
+            if copied:
+                self._copy(copied, self._column.files(first, last))
             else:
                 self._encode(self._column.copy(first, last))
             yield
 
     def finish(self) -> None:
         """Write the frames that the encoder still holds."""
-        if self._encoding != COPIED_JPEG:
+        if not self._encoding.copied:
             self._container.mux(self._stream.encode())
 
-    def _copy(self, files: Iterable[bytes]) -> None:
+    def _copy(self, codec: LossyCodec, files: Iterable[bytes]) -> None:
         for file in files:
-            packet = av.Packet(file)
+            packet = av.Packet(bytes(codec.packet(file)))
             packet.stream = self._stream
             packet.time_base = self._time_base
             packet.pts = packet.dts = self._num_frames
             packet.duration = 1
-            packet.is_keyframe = True
+            packet.is_keyframe = not codec.is_follower(file)
             self._container.mux_one(packet)
             self._num_frames += 1
 
     def _encode(self, frames: Array) -> None:
         for pixels in frames:
             frame = self._reformatter.reformat(
-                av.VideoFrame.from_numpy_buffer(as_rgb(pixels), "rgb24"),
+                av.VideoFrame.from_ndarray(as_rgb(pixels), "rgb24"),
                 format=self._encoding.pixel_format,
                 **single_thread_options(),
             )

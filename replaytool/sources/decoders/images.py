@@ -14,10 +14,11 @@ from typing import Any
 
 import numpy as np
 
-from replaytool import jpeg
 from replaytool.errors import require
 from replaytool.fields import Array
-from replaytool.jpeg import Jpegs
+from replaytool.frames import EncodedFrames
+from replaytool.images import is_channel_first
+from replaytool.layout.codecs import jpeg
 from replaytool.lazy import cached
 from replaytool.sources.errors import MalformedError
 from replaytool.wording import short_repr
@@ -63,8 +64,8 @@ def layout_of(file: bytes, extra: str) -> tuple[tuple[int, ...], np.dtype[Any]]:
 class Images:
     """A column of encoded images, which are decoded when it is sliced.
 
-    A slice is a `Jpegs` if the store could keep any of its JPEG files unchanged, and otherwise an
-    array of pixels.
+    A slice is `EncodedFrames` if the store could keep any of its JPEG files unchanged, and
+    otherwise an array of pixels.
 
     Attributes:
         name: The column's name, for messages.
@@ -85,17 +86,17 @@ class Images:
     is_bgr: bool = False
     is_lazy: bool = False
 
-    def __getitem__(self, rows: slice) -> Array | Jpegs:
+    def __getitem__(self, rows: slice) -> Array | EncodedFrames:
         files = self.files(rows)
         if self.is_lazy and not self.is_bgr and all(map(self._is_valid_jpeg, files)):
-            return Jpegs(files, self.shape[1:])
+            return EncodedFrames(files, jpeg.Jpeg(self.shape[1:]))
         pixels = np.empty((len(files), *self.shape[1:]), self.dtype)
         name = short_repr(self.name)
         kept = [
             self._decode_into(frame, file, f"image {number} of {name}")
             for number, (frame, file) in enumerate(zip(pixels, files, strict=True), rows.start or 0)
         ]
-        return Jpegs(kept, self.shape[1:], pixels) if any(kept) else pixels
+        return EncodedFrames(kept, jpeg.Jpeg(self.shape[1:]), (), pixels) if any(kept) else pixels
 
     def _is_valid_jpeg(self, file: bytes) -> bool:
         if self.dtype != np.uint8 or _jpeg_shape(file) != self._expected_jpeg_shape:
@@ -110,7 +111,7 @@ class Images:
     def _expected_jpeg_shape(self) -> tuple[int, ...]:
         """The height, width and channels that a JPEG file must have, or () if none can match."""
         shape = self.shape[1:]
-        if jpeg.is_channel_first(shape):
+        if is_channel_first(shape):
             return ()
         return (*shape, 1) if len(shape) == 2 else shape
 

@@ -167,9 +167,8 @@ class Video:
         """Raise an error if the video has frames that have not been read."""
         with blaming(self._file):
             if next(self._frames, None) is not None:
-                raise bad(
-                    self._file, f"the video has more than the {self.position} frames expected"
-                )
+                cause = f"the video's index lists {self.position} frames, but decoding gives more"
+                raise bad(self._file, cause, REFETCH)
 
     def _to_rgb(self, decoded: Iterator[av.VideoFrame], count: int) -> Array:
         height, width, _ = self.shape

@@ -1,10 +1,10 @@
 """The source format for replaytool's own stores.
 
 Reading a store as a source is how `convert` merges stores, copies some of their episodes, resizes
-their images or changes their compression. Episodes keep their ids and metadata, and JPEG frames are
-handed on without being decoded. The work is divided into tasks, each of which is a run of episodes
-for one worker process. The format registry uses `FORMAT`, and conversion calls `subset_tasks` when
-its source is an open `Store` rather than a path.
+their images or changes their compression. Episodes keep their ids and metadata, and lossy frames
+are handed on without being decoded. The work is divided into tasks, each of which is a run of
+episodes for one worker process. The format registry uses `FORMAT`, and conversion calls
+`subset_tasks` when its source is an open `Store` rather than a path.
 """
 
 import copy
@@ -15,9 +15,8 @@ import numpy as np
 
 from replaytool.errors import BadReplayError, DamagedStoreError
 from replaytool.fields import Coded
-from replaytool.jpeg import Jpegs
 from replaytool.layout.checksums import extend_episode_checksum, word_hashes
-from replaytool.layout.codecs import Jpeg
+from replaytool.layout.codecs import LossyCodec
 from replaytool.layout.manifest import METADATA, is_store
 from replaytool.reader.columns import Column
 from replaytool.reader.episodes import Episode
@@ -71,15 +70,15 @@ def _tasks(root: File, index: EpisodeIndex, options: Options) -> Iterator[Task]:
             steps=steps,
             fps=index.snapshot.manifest.fps,
             nbytes=steps * step_bytes,
-            jpeg_fields=frozenset(_jpeg_codecs(index)),
+            lossy_codecs=_lossy_codecs(index),
             description=index.snapshot.tables.description,
         )
 
 
-def _jpeg_codecs(index: EpisodeIndex) -> dict[str, Jpeg]:
-    """Return the codec of each field that is stored as JPEG."""
+def _lossy_codecs(index: EpisodeIndex) -> dict[str, str]:
+    """Return the name of each lossy field's codec."""
     codecs = {name: column.array.codec for name, column in index.snapshot.steps.items()}
-    return {name: codec for name, codec in codecs.items() if isinstance(codec, Jpeg)}
+    return {name: codec.name for name, codec in codecs.items() if isinstance(codec, LossyCodec)}
 
 
 def read(index: EpisodeIndex, ids: Sequence[str], options: Options) -> Iterator[Event]:
@@ -111,7 +110,7 @@ class _Copier:
             if field.categories
         }
         self._word_hashes = {name: word_hashes(words) for name, words in self._categories.items()}
-        self._jpeg_codecs = _jpeg_codecs(index)
+        self._lossy = _lossy_codecs(index)
         step_bytes = sum(snapshot.steps[name].array.row_bytes for name in names)
         self._block_rows = rows_per_block(step_bytes)
 
@@ -144,16 +143,16 @@ class _Copier:
     ) -> dict[str, Values]:
         """Return rows `start` to `stop` of the columns, and add them to the running `checksums`.
 
-        A categorical field comes with its words, and a JPEG field as its encoded files.
+        A categorical field comes with its words, and a lossy field is still encoded.
         """
         block: dict[str, Values] = {}
         for name in checksums:
             if name not in columns:
                 continue
-            if codec := self._jpeg_codecs.get(name):
-                files = columns[name].files(start, stop)
-                block[name] = Jpegs(files, codec.frame_shape, None, codec.quality, is_stored=True)
-                checksums[name] = extend_episode_checksum(checksums[name], b"".join(files))
+            if name in self._lossy:
+                block[name] = frames = columns[name].encoded(start, stop)
+                data = b"".join(filter(None, frames.files))
+                checksums[name] = extend_episode_checksum(checksums[name], data)
                 continue
             rows = columns[name].read(start, stop)
             block[name] = rows
@@ -161,9 +160,8 @@ class _Copier:
                 if not 0 <= rows.min() <= rows.max() < len(words):
                     raise self._mismatch(episode, name)
                 block[name] = Coded(rows, words)
-            data = np.ascontiguousarray(rows)
             checksums[name] = extend_episode_checksum(
-                checksums[name], data, self._word_hashes.get(name)
+                checksums[name], np.ascontiguousarray(rows), self._word_hashes.get(name)
             )
         return block
 

@@ -144,8 +144,9 @@ def decode(reading: SensorReading) -> Image:
     counts = np.bincount([target for target in mapping if 0 <= target < len(mapping)])
     if len(counts) != channels or not counts.all() or len(mapping) > decoded.shape[2]:
         raise MalformedError(
-            f"a sensor's channel mapping, {short_repr(tuple(mapping))}, cannot turn its "
-            f"{decoded.shape[2]} PNG channels into its shape, {reading.shape}"
+            f"a sensor's PNG images have {decoded.shape[2]} channels, which do not fit its shape, "
+            f"{reading.shape}, and its channel mapping, {short_repr(tuple(mapping))}",
+            "Record the demonstration again without compression, or leave this file out",
         )
     sources = [
         [source for source, target in enumerate(mapping) if target == channel]
