@@ -6,8 +6,12 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from helpers import ROOT, cli, python, write_store
+from robot_stores import marked_frames, write_robot
+
+from replaytool import create_store
 
 pytestmark = [
     pytest.mark.slow,
@@ -119,12 +123,14 @@ def test_the_examples_of_q_learning_and_a_decision_transformer_learn(out):
     assert last < 0.95 * first
 
 
-def test_the_example_of_action_chunks_learns_from_a_mix(tmp_path, out):
-    cli("demo", tmp_path)
-    cli("convert", tmp_path / "data", out, "--codec", "jpeg")
-    first, last = example(
-        "action_chunks", tmp_path / "demo.zarr", out, "observation/pov", "action/camera"
-    )
+def test_the_example_of_action_chunks_learns_from_a_mix_of_robots(tmp_path, out):
+    """One robot has two cameras and a vector. The other has one, and an action in parts."""
+    write_robot(out, codec="jpeg")
+    marks = np.arange(20)
+    with create_store(tmp_path / "parts.zarr") as writer:
+        action = {"move": np.float64([marks, -marks]).T, "grip": marks % 2 == 0}
+        writer.add_episode({"observation/image": marked_frames(marks), "action": action})
+    first, last = example("action_chunks", out, tmp_path / "parts.zarr")
     assert last < 0.8 * first
 
 

@@ -1,5 +1,6 @@
 """Adapters that connect replaytool to other reinforcement-learning libraries.
 
+- `torch` has a dataset that loads batches in the workers of a PyTorch DataLoader.
 - `gymnasium` has wrappers that record an environment's episodes to a store.
 - `sb3` has a replay buffer for Stable-Baselines3 that keeps its steps on disk.
 - `rllib` has a replay buffer for RLlib's DQN that keeps its steps on disk.

@@ -24,7 +24,13 @@ from replaytool.reader.batches import block_sizes
 from replaytool.reader.goals import Goal, Goals
 from replaytool.reader.mixed_plan import MixedArrays, MixedPlan, MixedRead
 from replaytool.reader.order import Permutation
-from replaytool.reader.passes import BatchIterable, PlannedBatch, Position, Schedule
+from replaytool.reader.passes import (
+    FOR_A_DATA_LOADER,
+    BatchIterable,
+    PlannedBatch,
+    Position,
+    Schedule,
+)
 from replaytool.reader.samples import Samples
 from replaytool.reader.statistics import Statistics, field_statistics, padded_statistics
 from replaytool.reader.transitions import Transitions
@@ -180,6 +186,17 @@ class Mixture:
                 get no sample in a batch, or if goals come with sequences or with no observation.
         """
         return MixedBatches(self, Schedule(batch_size, True, seed, None, rank, world_size), goals)
+
+    def __len__(self) -> NoReturn:
+        """Raise a `TypeError` that explains why this cannot be a DataLoader's dataset."""
+        raise ArgumentTypeError(
+            "A mix has no len(), and cannot be given to a DataLoader, because it only makes whole "
+            "batches",
+            remedy=f"Get them with batches = mixture.batches(batch_size). {FOR_A_DATA_LOADER}",
+        )
+
+    def __bool__(self) -> bool:
+        return True  # otherwise Python would call `__len__`
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Mixture, (self._sources, self._weights.tolist(), self._maps, self._pad)
@@ -348,7 +365,8 @@ class MixedBatches(BatchIterable):
         """Raise a `TypeError`, because the batches never end."""
         raise ArgumentTypeError(
             "The batches of a mix never end, so they have no len()",
-            remedy="To take a fixed number of them, use itertools.islice(batches, count)",
+            remedy="To take a fixed number of them, use itertools.islice(batches, count). "
+            + FOR_A_DATA_LOADER,
         )
 
     def _count_batches(self, epochs: int) -> int:

@@ -3,15 +3,17 @@
 A "pass" is one `for` loop over such an iterable, and covers one or more epochs. The subclasses
 (`Batches`, `Lanes` and `MixedBatches`) decide what each batch holds. This module loads the batches,
 reads ahead while data is coming from disk, and tracks the position that `state_dict` saves.
+`shared_passes` divides the same passes among the workers of a DataLoader.
 """
 
 import itertools
 import math
+import weakref
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
-from typing import Any, NamedTuple, NoReturn, TypeAlias
+from typing import Any, NamedTuple, NoReturn, Protocol, TypeAlias
 
 from replaytool import system
 from replaytool.arguments import integer
@@ -25,10 +27,15 @@ _READ_AHEAD = 2  # how many are prefetched
 _KEEP_PREFETCHING_FOR = 3  # how long prefetching goes on after the disk was last read
 _CHECK_DISK_EVERY = 8  # how many are skipped between checks of the disk, when not prefetching
 
-# A plan, the samples of it that make one batch, and the `Position` after that batch. The position
-# may be a plain tuple, because that is faster to create.
-PlannedBatch: TypeAlias = tuple[BatchPlan, slice, tuple[int, int, int, tuple[int, ...]]]
+# A `Position`, or a plain tuple of its values, which is faster to create.
+RawPosition: TypeAlias = tuple[int, int, int, tuple[int, ...]]
+# A plan, the samples of it that make one batch, and the position after that batch.
+PlannedBatch: TypeAlias = tuple[BatchPlan, slice, RawPosition]
 
+FOR_A_DATA_LOADER = (
+    "For a DataLoader, use DataLoader(replaytool.compat.torch.BatchDataset(batches), "
+    "batch_size=None)"
+)
 _PASS_SAVED_STATE = "Pass the dict that state_dict() returned, unchanged"
 _HOW_TO_START_OVER = "or skip load_state_dict and choose an epoch to start at with set_epoch"
 
@@ -72,22 +79,73 @@ class Position(NamedTuple):
         """Return the position at the start of a pass that begins with this epoch."""
         return cls(epoch, 0, epoch)
 
+    def state(self, options: dict[str, Any]) -> dict[str, Any]:
+        """Return this position as a saved state of an iterable with these options."""
+        return {"options": options, **self._asdict(), "loads": list(self.loads)}
+
+
+@dataclass
+class Cursor:
+    """The position after the last batch that `load_batches` yielded."""
+
+    position: RawPosition
+
+
+def load_batches(upcoming: Iterator[PlannedBatch], cursor: Cursor) -> Iterator[Sample]:
+    """Load and yield the planned batches, and move `cursor` past each."""
+    prefetched: deque[PlannedBatch] = deque()
+    prefetch_for = 0
+    next_check_in = 0
+    blocks_read = system.blocks_read()
+    while planned := (prefetched.popleft() if prefetched else next(upcoming, None)):
+        plan, samples, position = planned
+        batch = plan.load(samples)
+        # Prefetching wastes time when the data is cached, so do it only while the disk is busy.
+        if prefetch_for or not next_check_in:
+            blocks_before = blocks_read
+            blocks_read = system.blocks_read()
+            next_check_in = _CHECK_DISK_EVERY
+            if blocks_read > blocks_before:
+                prefetch_for = _KEEP_PREFETCHING_FOR
+            elif prefetch_for:
+                prefetch_for -= 1
+        else:
+            next_check_in -= 1
+        if prefetch_for:
+            for later in itertools.islice(upcoming, _READ_AHEAD - len(prefetched)):
+                later_plan, later_samples, _ = later
+                later_plan.prefetch(later_samples)
+                prefetched.append(later)
+        cursor.position = position
+        yield batch
+        del batch  # so that its memory is free for the next one, if the caller is done too
+        if prefetch_for:
+            plan.warm()
+
+
+class Follower(Protocol):
+    """Something that runs an iterable's passes elsewhere, and must know where the next starts."""
+
+    def set_epoch(self, epoch: int) -> None: ...
+    def move_to(self, position: Position) -> None: ...
+
 
 class BatchIterable(ABC):
     """An iterable of batches that can be checkpointed, and looped over repeatedly."""
 
     def __init__(self, schedule: Schedule) -> None:
         self._schedule = schedule
-        self._position = Position.start(0)
+        self._cursor = Cursor(Position.start(0))
         self._running = False  # whether a pass has been started and not finished
+        self._followers: weakref.WeakSet[Follower] = weakref.WeakSet()
 
     @property
     def _position(self) -> Position:
-        return Position(*self._raw_position)
+        return Position(*self._cursor.position)
 
     @_position.setter
     def _position(self, position: Position) -> None:
-        self._raw_position: tuple[int, int, int, tuple[int, ...]] = position
+        self._cursor.position = position
 
     @abstractmethod
     def _plan_batches(self, position: Position) -> Iterator[PlannedBatch]:
@@ -110,7 +168,8 @@ class BatchIterable(ABC):
         if self._schedule.epochs is None:
             raise ArgumentTypeError(
                 "With epochs=None the batches never end, so they have no len()",
-                remedy="Pass a number of epochs, or use itertools.islice(batches, count)",
+                remedy="Pass a number of epochs, or use itertools.islice(batches, count). "
+                + FOR_A_DATA_LOADER,
             )
         return self._count_batches(self._schedule.epochs)
 
@@ -122,48 +181,23 @@ class BatchIterable(ABC):
         raise ArgumentTypeError(
             f"A {type(self).__name__} object cannot be indexed or given to a DataLoader, because "
             "it is already an iterable of batches",
-            remedy="Loop over it directly. If you need a DataLoader, give it store.sequences(...) "
+            remedy=f"Loop over it directly. {FOR_A_DATA_LOADER}, or give it store.sequences(...) "
             "or store.transitions(...), and a batch_size",
         )
 
     def __iter__(self) -> Iterator[Sample]:
         """Start a pass: at the position that was loaded or set, or otherwise at the next epoch."""
-        if self._running:
-            self._position = Position.start(self._position.epoch + 1)
+        self._position = self._next_start()
         self._running = True
         return self._run(self._position)
 
+    def _next_start(self) -> Position:
+        """Return the position at which a loop would start now."""
+        return Position.start(self._position.epoch + 1) if self._running else self._position
+
     def _run(self, start: Position) -> Iterator[Sample]:
         """Yield the batches of one pass, and record the position after each."""
-        upcoming = self._plan_batches(start)
-        prefetched: deque[PlannedBatch] = deque()
-        prefetch_for = 0
-        next_check_in = 0
-        blocks_read = system.blocks_read()
-        while planned := (prefetched.popleft() if prefetched else next(upcoming, None)):
-            plan, samples, position = planned
-            batch = plan.load(samples)
-            # Prefetching wastes time when the data is cached, so do it only while the disk is busy.
-            if prefetch_for or not next_check_in:
-                blocks_before = blocks_read
-                blocks_read = system.blocks_read()
-                next_check_in = _CHECK_DISK_EVERY
-                if blocks_read > blocks_before:
-                    prefetch_for = _KEEP_PREFETCHING_FOR
-                elif prefetch_for:
-                    prefetch_for -= 1
-            else:
-                next_check_in -= 1
-            if prefetch_for:
-                for later in itertools.islice(upcoming, _READ_AHEAD - len(prefetched)):
-                    later_plan, later_samples, _ = later
-                    later_plan.prefetch(later_samples)
-                    prefetched.append(later)
-            self._raw_position = position
-            yield batch
-            del batch  # so that its memory is free for the next one, if the caller is done too
-            if prefetch_for:
-                plan.warm()
+        yield from load_batches(self._plan_batches(start), self._cursor)
         self._position = Position.start(start.first_epoch + (self._schedule.epochs or 0))
         self._running = False
 
@@ -183,6 +217,8 @@ class BatchIterable(ABC):
         if self._running or epoch != self._position.first_epoch:
             self._position = Position.start(epoch)
             self._running = False
+        for follower in self._followers:
+            follower.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the last batch that was yielded, to save in a checkpoint.
@@ -191,8 +227,7 @@ class BatchIterable(ABC):
             A small dict of JSON values, for `load_state_dict`. It is the same on every rank, so
             one rank's checkpoint serves them all.
         """
-        position = self._position._asdict() | {"loads": list(self._position.loads)}
-        return {"options": self._all_options(), **position}
+        return self._position.state(self._all_options())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next loop yield exactly the batches that were left when `state` was saved.
@@ -207,6 +242,13 @@ class BatchIterable(ABC):
             ReplayError: If the state comes from another store or subset, from before an append,
                 or from other options, or if it is not a valid state. It is also a `ValueError`.
         """
+        self._position = self._saved_position(state)
+        self._running = False
+        for follower in self._followers:
+            follower.move_to(self._position)
+
+    def _saved_position(self, state: Mapping[str, Any]) -> Position:
+        """Return the position in a saved state, after checking that it is valid here."""
         try:
             saved_options = dict(state["options"])
             first_epoch = integer("first_epoch", state["first_epoch"])
@@ -227,8 +269,7 @@ class BatchIterable(ABC):
                 "after it was saved",
                 remedy=_PASS_SAVED_STATE,
             )
-        self._position = Position(first_epoch, batch, epoch, loads)
-        self._running = False
+        return Position(first_epoch, batch, epoch, loads)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._position = state["_position"]
