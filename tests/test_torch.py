@@ -9,7 +9,7 @@ import sys
 import numpy as np
 import pytest
 from helpers import ROOT, cli, python, write_store
-from robot_stores import marked_frames, write_robot
+from robot_stores import marked_frames
 
 from replaytool import create_store
 
@@ -124,13 +124,17 @@ def test_the_examples_of_q_learning_and_a_decision_transformer_learn(out):
 
 
 def test_the_example_of_action_chunks_learns_from_a_mix_of_robots(tmp_path, out):
-    """One robot has two cameras and a vector. The other has one, and an action in parts."""
-    write_robot(out, codec="jpeg")
+    """The second robot has another camera, fewer joints and no gripper."""
     marks = np.arange(20)
-    with create_store(tmp_path / "parts.zarr") as writer:
-        action = {"move": np.float64([marks, -marks]).T, "grip": marks % 2 == 0}
-        writer.add_episode({"observation/image": marked_frames(marks), "action": action})
-    first, last = example("action_chunks", out, tmp_path / "parts.zarr")
+    frames, move = marked_frames(marks), np.float64([marks, -marks, marks % 3]).T
+    robots = {
+        out: ({"top": frames, "wrist": frames[:, :32]}, {"move": move, "grip": marks % 2 == 0}),
+        tmp_path / "second.zarr": ({"image": frames}, {"move": move[:, :2]}),
+    }
+    for path, (observation, action) in robots.items():
+        with create_store(path, codec="jpeg") as writer:
+            writer.add_episode({"observation": observation, "action": action})
+    first, last = example("action_chunks", *robots)
     assert last < 0.8 * first
 
 
