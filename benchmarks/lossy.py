@@ -1,6 +1,7 @@
 """The `video` codec beside JPEG and beside the source video, as read by PyAV and by torchcodec."""
 
 import itertools
+import math
 import os
 import shutil
 import statistics
@@ -9,6 +10,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +19,12 @@ import numpy as np
 import simplejpeg
 from av.video.reformatter import VideoReformatter
 
+from benchmarks.feeding import waiting
 from benchmarks.footage import CAMERA, VIDEO, frames_of, write_lerobot
-from benchmarks.harness import CORPUS, MB, fresh, report, seconds_per_call, stepper, timed_convert
+from benchmarks.harness import MB, fresh, report, seconds_per_call, stepper, timed_convert
 from replaytool import convert, open_store
 from replaytool.versions import single_thread_options
 
-MOVING = CORPUS / "minerl/samples/minerl-video-original/caves2.mp4"
 BATCH, EPISODES, LENGTH, WINDOW = 64, 4, 221, 16
 RANDOM = np.random.default_rng(0)
 
@@ -31,15 +33,22 @@ def size_of(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
-def write_clip(path: Path, original: Path, height: int, width: int) -> Path:
-    """Footage at this size, encoded as LeRobot does by default."""
+def panned(frame: np.ndarray, number: int) -> np.ndarray:
+    """What a camera sees that sweeps over the scene, by up to eight pixels in each frame."""
+    top = round(40 + 40 * math.sin(number / 7))
+    left = round(53 + 53 * math.cos(number / 9))
+    return np.ascontiguousarray(frame[top : top + 400, left : left + 534])
+
+
+def write_clip(path: Path, is_moving: bool, height: int, width: int) -> Path:
+    """The robot footage at this size, encoded as LeRobot does by default."""
     os.environ["SVT_LOG"] = "1"
-    with av.open(str(original)) as source, av.open(str(path), "w") as output:
+    with av.open(str(path), "w") as output:
         stream = output.add_stream("libsvtav1", 30, {"g": "2", "crf": "30", "preset": "12"})
         stream.height, stream.width = height, width
-        for frame in itertools.islice(source.decode(video=0), LENGTH):
-            pixels = frame.to_ndarray(width=width, height=height, format="yuv420p")
-            output.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "yuv420p")))
+        for number, pixels in enumerate(frames_of(VIDEO)):
+            frame = av.VideoFrame.from_ndarray(panned(pixels, number) if is_moving else pixels)
+            output.mux(stream.encode(frame.reformat(width, height, "yuv420p")))
         output.mux(stream.encode())
     return path
 
@@ -94,7 +103,7 @@ def reading(folder: Path, what: str, clip: Path) -> None:
     contenders |= {f"{codec} windows": ours(path, WINDOW) for codec, path in paths.items()}
     contenders |= {"PyAV": with_pyav(clip, batch), "torchcodec": with_torchcodec(clip, batch)}
     contenders["two threads"] = ours(paths["video"], threads=2)
-    speed = {name: BATCH / each for name, each in seconds_per_call(contenders, 7, 0.1).items()}
+    speed = {name: BATCH / each for name, each in seconds_per_call(contenders, 11, 0.15).items()}
 
     def row(name: str, first: str, others: Sequence[str], least: float) -> None:
         rivals = " and ".join(f"{speed[other]:,.0f}" for other in others)
@@ -133,6 +142,7 @@ def bare_jpeg(video: Path) -> None:
 def bare_mpeg(video: Path) -> None:
     encoder, reformatter = av.CodecContext.create("mpeg2video", "w"), VideoReformatter()
     encoder.height, encoder.width, encoder.pix_fmt, encoder.thread_count = 480, 640, "yuv420p", 1
+    encoder.time_base = Fraction(1, 25)
     encoder.options = {"g": "2", "qmin": "4", "qmax": "4", "flags": "+low_delay"}
     for pixels in frames_of(video):
         frame = av.VideoFrame.from_numpy_buffer(pixels, "rgb24")
@@ -140,7 +150,7 @@ def bare_mpeg(video: Path) -> None:
 
 
 def converting(folder: Path, codec: str, bare: Callable[[Path], None]) -> None:
-    videos = write_lerobot(source := folder / f"to_{codec}", 32)
+    videos = write_lerobot(source := folder / f"to_{codec}", 64)
     share, seconds = share_of_bare(source, codec, bare, videos)
     detail = f"{len(videos) * LENGTH / seconds:,.0f} frames/s"
     report(
@@ -155,14 +165,11 @@ def converting(folder: Path, codec: str, bare: Callable[[Path], None]) -> None:
 
 
 def run(folder: Path) -> None:
-    from benchmarks.feeding import waiting
-
-    for (name, original), (height, width) in itertools.product(
-        [("robot", VIDEO), ("moving camera", MOVING)], [(480, 640), (224, 224)]
-    ):
+    for is_moving, (height, width) in itertools.product([False, True], [(480, 640), (224, 224)]):
+        name = "moving camera" if is_moving else "robot"
         (own := folder / f"{name} {height}").mkdir(parents=True)
-        is_original = (original, height) == (VIDEO, 480)
-        clip = VIDEO if is_original else write_clip(own / "clip.mp4", original, height, width)
+        is_original = not is_moving and height == 480
+        clip = VIDEO if is_original else write_clip(own / "clip.mp4", is_moving, height, width)
         reading(own, f"{name}, {height}x{width}", clip)
     converting(folder, "video", bare_mpeg)
     converting(folder, "jpeg", bare_jpeg)

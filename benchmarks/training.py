@@ -66,7 +66,7 @@ def d4rl(folder: Path) -> None:
         return RANDOM.integers(count, size=256)
 
     ours = transitions.batches(256, epochs=None)
-    race("D4RL transitions, 256", folder, ours, lambda: same_rows(arrays, uniform()), 0.9)
+    race("D4RL transitions, 256", folder, ours, lambda: same_rows(arrays, uniform()), 0.95)
     ours = store.transitions(n_step=3).batches(256, epochs=None)
     race("with `n_step=3`", folder, ours, lambda: same_rows(summed, uniform()), 0.9)
     weights = RANDOM.random(count)
@@ -133,7 +133,7 @@ def atari(folder: Path) -> None:
         return same_rows(arrays, rows) | stacks
 
     ours = store.transitions(stack=4).batches(32, epochs=None)
-    race("Atari, 32 stacks with next observations", folder, ours, choose, 0.9)
+    race("Atari, 32 stacks with next observations", folder, ours, choose, 0.95)
 
 
 def sequences(folder: Path) -> None:

@@ -1,6 +1,6 @@
 # Install the trainers that the drop-ins and the exports are tested with. Source it after
 # environment.sh. Ray's classes are only imported: starting it contacts cloud metadata addresses.
-pip_install torch stable-baselines3
+pip_install torch torchdata stable-baselines3
 # MushroomRL pins NumPy 1, but its drop-ins' pickles from release 0.2.0 need NumPy 2. CI's
 # `trainers` job tests it with its own pins.
 pip_install joblib matplotlib pygame scikit-learn scipy tqdm

@@ -176,6 +176,37 @@ def queued_batches(path):
         assert take(list(loader), 20) == expected
 
 
+def large_batches(path):
+    """Tensors of a megabyte or more come in shared memory that the worker uses again."""
+
+    def enlarge(batch):
+        values = np.resize(batch["observation/frame"], 1 << 20)
+        return {"array": values, "tensor": torch.from_numpy(values).to(torch.bfloat16)}
+
+    make = partial(open_store(path).sequences(2).batches, 2)
+    expected = [enlarge(batch)["array"] for batch in make()]
+    views, blocks = {}, set()
+    for number, batch in enumerate(load(BatchDataset(make(), enlarge), 1)):
+        assert type(batch) is dict and batch["tensor"].dtype == torch.bfloat16
+        assert (batch["tensor"].to(torch.uint8).numpy() == expected[number]).all()
+        address = f"{batch['array'].data_ptr() & ~4095:x}-"
+        maps = Path("/proc/self/maps").read_text().splitlines()
+        blocks |= {line.split()[4] for line in maps if line.startswith(address)}
+        if number % 8 == 0:
+            views[number] = batch["array"][5:].numpy()
+        if number == 3:
+            waiting, finished = os.pipe()
+            if not (child := os.fork()):
+                os.read(waiting, 1)
+                os._exit(int((batch["array"].numpy() != expected[3]).any()))
+    os.write(finished, b".")
+    assert os.waitpid(child, 0)[1] == 0
+    assert all((view == expected[number][5:]).all() for number, view in views.items())
+    assert 0 < len(blocks) <= len(expected) // 2
+    [batch, *_] = load(BatchDataset(make(), enlarge), 1, collate_fn=lambda batch: batch)
+    assert type(batch["array"]) is np.ndarray
+
+
 def refusals(path):
     store, makers = open_store(path), samplers(path)
     mixed = mix([store.sequences(2)])

@@ -1,5 +1,6 @@
 """`compat.torch.BatchDataset` in real loaders. The checks themselves are in `loader_checks.py`."""
 
+import sys
 from importlib.util import find_spec
 
 import pytest
@@ -56,6 +57,11 @@ def test_a_worker_loads_and_transforms_only_its_own_batches(check):
 
 def test_a_batch_is_not_overwritten_while_it_waits_in_the_queue(check):
     check("queued_batches", lengths=[200])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_shared_memory_is_used_again_but_never_while_a_view_or_a_child_needs_it(check):
+    check("large_batches", lengths=[90])
 
 
 def test_wrong_uses_are_refused_with_the_remedy(check):

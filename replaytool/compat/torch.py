@@ -9,6 +9,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 
+from replaytool.compat.shared_tensors import OutgoingBatch
 from replaytool.errors import ArgumentTypeError
 from replaytool.fields import Sample
 from replaytool.reader.passes import BatchIterable
@@ -66,7 +67,11 @@ class BatchDataset(IterableDataset[Any]):
             return self._passes.join(0, 0, 1, self._transform)
         # PyTorch draws one seed when it starts a loader's workers, and adds each one's number.
         launch = worker.seed - worker.id
-        return self._passes.join(launch, worker.id, worker.num_workers, self._transform)
+        return self._passes.join(launch, worker.id, worker.num_workers, self._prepare_to_send)
+
+    def _prepare_to_send(self, batch: Sample) -> Any:
+        result = batch if self._transform is None else self._transform(batch)
+        return OutgoingBatch(result) if type(result) is dict else result
 
     def __len__(self) -> int:
         """Return the number of batches in a whole loop.
