@@ -20,11 +20,12 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from replaytool import Goal, mix, open_store
 from replaytool.compat.torch import BatchDataset
-from replaytool.errors import ArgumentError, ArgumentTypeError
+from replaytool.errors import ArgumentError, ArgumentTypeError, ReplayError
 from replaytool.reader.batch_plan import BatchPlan
 
 warnings.filterwarnings(
-    "ignore", ".*(multi-threaded|worker processes in total|no accelerator|set_vital).*"
+    "ignore",
+    ".*(multi-threaded|worker processes in total|no accelerator|set_vital|nested).*",
 )
 
 ENDLESS = 11  # how many batches to take from a loop that never ends
@@ -219,6 +220,30 @@ def refusals(path):
             BatchDataset(*arguments)
     with pytest.raises(ArgumentError, match="epoch"):
         BatchDataset(makers["batches"]()).set_epoch(-1)
+
+
+def nested_tensors(path):
+    def ragged(batch):
+        return {"ragged": torch.nested.nested_tensor([torch.ones(1 << 19), torch.ones(5)])}
+
+    dataset = BatchDataset(samplers(path)["one batch"](), ragged)
+    [batch] = load(dataset, 1, timeout=20)
+    assert [part.sum() for part in batch["ragged"].unbind()] == [1 << 19, 5]
+
+
+def stopping_transform(path, workers):
+    dataset = BatchDataset(samplers(path)["batches"](), lambda batch: next(iter(())))
+    with pytest.raises(ReplayError, match="raised StopIteration"):
+        list(load(dataset, workers))
+
+
+def deleted_file(path, workers):
+    tempfile.tempdir = str(Path(path).parent)
+    dataset = BatchDataset(samplers(path)["batches"]())
+    for file in Path(tempfile.tempdir).glob("replaytool-epoch-*"):
+        file.unlink()
+    with pytest.raises(ReplayError, match="has been deleted.*TMPDIR"):
+        list(load(dataset, workers))
 
 
 def stateful(make, workers, state=None, **options):

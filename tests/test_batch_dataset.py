@@ -68,6 +68,18 @@ def test_wrong_uses_are_refused_with_the_remedy(check):
     check("refusals")
 
 
+def test_a_large_nested_tensor_reaches_the_main_process(check):
+    check("nested_tensors")
+
+
+def test_a_transform_that_raises_stop_iteration_does_not_end_the_loop_silently(check):
+    check("stopping_transform", (0,), (2,))
+
+
+def test_a_deleted_temporary_file_is_explained(check):
+    check("deleted_file", (0,), (1,))
+
+
 @needs_torchdata
 def test_a_loader_resumes_again_and_again(check):
     persistent = {"persistent_workers": True, "snapshot_every_n_steps": 3}

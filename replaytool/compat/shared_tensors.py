@@ -52,7 +52,8 @@ def _lent(value: Any) -> Any:
     if type(value) is not torch.Tensor or value.layout != torch.strided or not value.is_cpu:
         return value
     size = value.numel() * value.element_size()
-    if size < _MIN_BYTES or value.requires_grad or value.is_quantized or not value.is_contiguous():
+    is_special = value.requires_grad or value.is_quantized or value.is_nested
+    if size < _MIN_BYTES or is_special or not value.is_contiguous():
         return value
     block = _free_block(_HEADER_BYTES + size)
     block[0] = 1

@@ -24,6 +24,7 @@ from typing import Any
 
 from replaytool import system
 from replaytool.arguments import integer
+from replaytool.errors import ReplayError
 from replaytool.fields import Sample
 from replaytool.reader.passes import BatchIterable, Cursor, Position, load_batches
 
@@ -120,6 +121,12 @@ class SharedPasses:
     @contextmanager
     def _record(self) -> Iterator[_Record]:
         """Lock and read the file, and write the record back afterwards."""
+        if not self._path.exists():
+            raise ReplayError(
+                f"{self._path}: this file held a BatchDataset's next epoch, and has been deleted",
+                remedy="Make a new BatchDataset and call set_epoch. If your system clears old "
+                "temporary files, set TMPDIR to a folder that it leaves alone",
+            )
         with open(self._path, "r+b", buffering=0) as file:
             while not system.lock(file.fileno()):
                 time.sleep(_LOCK_RETRY_SECONDS)
@@ -162,7 +169,13 @@ class Share:
     def __next__(self) -> Any:
         batch = next(self._batches)
         self._skip = self._num_workers - 1
-        return batch if self._transform is None else self._transform(batch)
+        try:
+            return batch if self._transform is None else self._transform(batch)
+        except StopIteration as error:  # which would look like the end of this worker's batches
+            raise ReplayError(
+                "The transform of a BatchDataset raised StopIteration",
+                remedy="Check whether it calls next() on an iterator that has run out",
+            ) from error
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after this worker's last batch."""
