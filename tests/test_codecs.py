@@ -340,7 +340,7 @@ def test_only_encoded_frames_reach_the_disk_and_a_run_resumes(
 
 @pytest.mark.slow
 def test_a_dry_run_estimates_each_codec(data, out):
-    write_replays(data, [60] * 4, height=96, width=128)
+    write_replays(data, [150] * 4, height=96, width=128)
     sizes = convert(data, out, dry_run=True, codec="jpeg:40").codec_bytes
     for name, codec in {
         "chosen": "jpeg:40",

@@ -289,3 +289,14 @@ def test_real_robot_data_converts_verifies_and_trains(corpus, converted, name, o
     pytest.importorskip("torch")
     command = [sys.executable, ROOT / "examples/action_chunks.py", store.path]
     subprocess.run(command, check=True, capture_output=True)
+
+
+def test_a_follower_that_loses_its_key_frame_keeps_its_own_quality(tmp_path, out):
+    stores = [
+        write(tmp_path / "fine.zarr", [6], "video:100"),
+        write(tmp_path / "coarse.zarr", [4], "video:20"),
+    ]
+    convert(stores, tmp_path / "both.zarr")
+    convert(tmp_path / "both.zarr", out, every=3)
+    codec = index_of(open_store(out)).snapshot.steps[CAMERA].array.codec
+    assert list(map(codec.quality_of, chunks_of(open_store(out)))) == [100, 100, 20, 20]

@@ -136,7 +136,8 @@ class FrameEncoder:
                 self._count(FrameStats(kept=1, quality=source.codec.quality))
                 continue
             else:  # an edit has dropped this follower's key frame
-                same_quality = replace(codec, quality=source.codec.quality or codec.quality)
+                quality = source.codec.quality_of(file) or codec.quality
+                same_quality = replace(codec, quality=quality)
                 frame = _Waiting(np.asarray(source[row : row + 1])[0], same_quality, is_measured)
                 self.stats = self.stats._replace(orphaned=self.stats.orphaned + 1)
             has_measured |= is_measured

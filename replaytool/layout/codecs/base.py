@@ -131,6 +131,10 @@ class LossyCodec(Codec):
         """Return whether a chunk can only be decoded after the one before it."""
         return False
 
+    def quality_of(self, chunk: Chunk) -> int | None:
+        """Return the quality that a chunk was encoded at, or None if that is not known."""
+        return self.quality
+
     def decoded(self, chunks: Sequence[Chunk]) -> list[Array]:
         """Return the frames of a group, as new arrays."""
         frames = [np.empty(self.frame_shape, np.uint8) for _ in chunks]

@@ -82,6 +82,10 @@ class Video(LossyCodec):
     def is_follower(self, chunk: Chunk) -> bool:
         return self.packet(chunk)[: len(_SEQUENCE_HEADER)] != _SEQUENCE_HEADER
 
+    def quality_of(self, chunk: Chunk) -> int | None:
+        label = _LABEL.search(chunk)
+        return int(label[2]) if label else self.quality
+
     def decode_group(self, chunks: Sequence[Chunk], frames: Sequence[Array | None]) -> None:
         if self.is_follower(chunks[0]):
             raise ValueError("its key frame is missing")
