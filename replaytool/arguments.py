@@ -7,23 +7,26 @@ or NumPy type, or raise an error that names the argument.
 import operator
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from numbers import Real
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar, cast
+from urllib.parse import unquote, urlsplit
 
 import numpy as np
 import numpy.typing as npt
 
+from replaytool import system
 from replaytool.errors import ArgumentError, ArgumentTypeError, OutOfRangeError
+from replaytool.urls import Location, StorageOptions, Url, is_url
 from replaytool.versions import to_array
 from replaytool.wording import short_repr
 
 T = TypeVar("T")
 Names: TypeAlias = str | Iterable[str]
 
-_URL = re.compile(r"\w+://")
+_MANGLED_URL = re.compile(r"[a-z][a-z0-9]+:[/\\]")  # what `Path` makes of a URL
 
 
 def is_flag(value: Any) -> bool:
@@ -42,6 +45,12 @@ def integer(name: str, value: Any, least: int | None = 0, most: int | None = Non
     if most is not None and number > most:
         raise ArgumentError(f"{name}={number} is too large. It must be at most {most}.")
     return number
+
+
+def byte_count(name: str, value: Any, least: int = 0) -> int:
+    """Return a size as an int. A whole float, such as 4e9, is accepted too."""
+    is_whole_float = isinstance(value, float) and value.is_integer()
+    return integer(name, int(value) if is_whole_float else value, least)
 
 
 def fraction(name: str, value: Any) -> float:
@@ -119,14 +128,51 @@ def as_names(argument: str, value: Names) -> list[str]:
     return list(map(plain_text, names))
 
 
+def as_location(given: str | os.PathLike[str]) -> Location:
+    """Return a URL as a `Url`, and anything else as `as_path` does."""
+    if isinstance(given, Url):
+        return given
+    if isinstance(given, str) and given.startswith("file://"):
+        return Path(system.path_in_url(unquote(urlsplit(given).path)))
+    return Url.parse(given) if isinstance(given, str) and is_url(given) else as_path(given)
+
+
+def resolved(location: Location) -> Location:
+    """Return a local path as an absolute one with no links in it, and a URL as it is."""
+    return location.resolve() if isinstance(location, Path) else location
+
+
+def with_storage_options(items: Sequence[T], options: StorageOptions) -> list[T]:
+    """Return the items, with each `Url` among them given the options for its protocol."""
+    if not isinstance(options, Mapping | None):
+        raise ArgumentTypeError('storage_options must be a dict, such as {"anon": True}.')
+    options = options or {}
+    protocols = sorted({item.protocol for item in items if isinstance(item, Url)})
+    is_by_protocol = any(isinstance(options.get(protocol), Mapping) for protocol in protocols)
+    is_by_protocol &= all(isinstance(value, Mapping) for value in options.values())
+    if options and not is_by_protocol and len(protocols) > 1:
+        # Otherwise one service's token could be sent to the other.
+        raise ArgumentError(
+            f"The storage options do not say whether they are for {' or '.join(protocols)}",
+            remedy=f"Name the protocol, as in --storage-option {protocols[0]}.NAME=VALUE, "
+            f"or {{{protocols[0]!r}: {{...}}}} in Python",
+        )
+
+    def bound(url: Url) -> Url:
+        return url.with_options(options.get(url.protocol, {}) if is_by_protocol else options)
+
+    return [cast(T, bound(item)) if isinstance(item, Url) else item for item in items]
+
+
 def as_path(path: str | os.PathLike[str]) -> Path:
     """Return a local path as a `Path`, with `~` expanded. URLs are refused."""
     if not isinstance(path, str | os.PathLike):
         raise ArgumentTypeError(f"Expected a path, not {short_repr(path)}. Pass a str or a Path.")
-    text = os.fspath(path)
-    if _URL.match(text):
+    text = os.fspath(as_location(path) if isinstance(path, str) and is_url(path) else path)
+    if (mangled := _MANGLED_URL.match(text)) and not os.path.exists(mangled[0]):
         raise ArgumentError(
-            f"{short_repr(text)} is a URL, not a local path. Download or mount the data first."
+            f"A path that starts with {mangled[0]!r} looks like a URL that has lost a slash",
+            remedy="Pass a URL as a str, and not as a Path",
         )
     if "\0" in text:
         raise ArgumentError(

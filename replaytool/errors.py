@@ -98,6 +98,14 @@ class InUseError(DiskError):
     """Windows refused to replace or remove a file, because a program has it open."""
 
 
+class RemoteError(DiskError):
+    """A remote file cannot be read or written. It may be valid, so it is never skipped."""
+
+
+class UnreachableError(RemoteError):
+    """A server did not give a proper answer, even after several attempts."""
+
+
 class MissingExtraError(ReplayError, ImportError):
     """An optional dependency is not installed, is too old, or cannot be imported."""
 

@@ -19,16 +19,17 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path, PurePosixPath
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 import numpy as np
 
 T = TypeVar("T")
 
 PAGE_BYTES = mmap.PAGESIZE
+_LOCK_RETRY_SECONDS = 0.001
 _PROC, _CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
 
 
@@ -69,6 +70,27 @@ def around_forks(
     """Call these functions before and after every fork, on a system that can fork."""
     if sys.platform != "win32":
         os.register_at_fork(before=before, after_in_parent=in_parent, after_in_child=in_child)
+
+
+@contextmanager
+def waiting_for_lock(path: Path, flags: int = 0) -> Iterator[IO[bytes]]:
+    """Open a file for reading and writing, once no other process has it locked."""
+    with open(open_file(path, os.O_RDWR | flags), "r+b", buffering=0) as file:
+        while not lock(file.fileno()):
+            time.sleep(_LOCK_RETRY_SECONDS)
+        file.seek(0)  # on Windows, locking moves the position
+        yield file
+
+
+def path_in_url(path: str) -> str:
+    """Return the local path for the path of a file:// URL, which on Windows starts as /C:."""
+    return re.sub("^/(?=[A-Za-z]:)", "", path) if sys.platform == "win32" else path
+
+
+def cache_home() -> Path:
+    """Return the user's folder for files that programs can fetch again."""
+    chosen = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")
+    return Path(chosen) if chosen else Path.home() / ".cache"
 
 
 def usable_cores() -> int:

@@ -2,10 +2,13 @@ import itertools
 import json
 import os
 import pickle
+import shutil
 from pathlib import Path
 
+import loopback
 import numpy as np
 import pytest
+import servers
 from hypothesis import HealthCheck, settings
 
 from replaytool import convert, open_store, verify
@@ -17,7 +20,47 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 
+loopback.enforce()
+
 CORPUS = Path(os.environ.get("REPLAYTOOL_CORPUS", Path(__file__).parents[2] / "shared" / "corpus"))
+
+
+@pytest.fixture(autouse=True)
+def stays_on_loopback():
+    """Fail a test that tried to leave this machine, even if a library hid the refusal."""
+    yield
+    assert loopback.take_attempts() == []
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    if not shutil.which("rclone"):
+        pytest.skip("rclone, which serves S3, is not installed. CONTRIBUTING.md says how to get it")
+    pytest.importorskip("s3fs")
+    with servers.s3_server(tmp_path_factory.mktemp("s3")) as server:
+        yield server
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    """The default cache's folder. Retries are made quick, since the tests cause many failures."""
+    monkeypatch.setenv("REPLAYTOOL_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("replaytool.remote.transfers.PAUSES", (0.001, 0.002, 0.004))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def bucket(s3, cache):
+    """A new bucket. Its `folder` has the objects as files."""
+    return s3.new_bucket()
+
+
+@pytest.fixture
+def site(tmp_path, cache):
+    """A web server for the files in its `folder`."""
+    pytest.importorskip("aiohttp")
+    with servers.web_server(tmp_path / "site") as server:
+        yield server
 
 
 @pytest.fixture(scope="session")

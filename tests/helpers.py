@@ -221,11 +221,17 @@ def bound_by_permissions():
     return prefix
 
 
+def with_python_path(*folders):
+    """The environment for a process that imports from these folders, and stays on loopback."""
+    paths = map(str, [ROOT / "tests/startup", *folders])
+    return os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
+
+
 def python(code, *arguments, prefix=(), **options):
     """Run code in a fresh interpreter, with warnings as errors, and return what it prints."""
     code = textwrap.dedent(code)
     command = [*prefix, sys.executable, "-W", "error", "-c", code, *map(str, arguments)]
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT / "tests"), str(ROOT)])}
+    environment = with_python_path(ROOT / "tests", ROOT)
     done = subprocess.run(command, capture_output=True, text=True, env=environment, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout

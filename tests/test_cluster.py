@@ -9,6 +9,7 @@ import time
 from functools import partial
 
 import pytest
+import servers
 from helpers import WINDOWS, cli, contents, files_of, linux_only, write_npz
 
 from replaytool import Format, convert, verify
@@ -136,3 +137,20 @@ def test_a_stopped_run_waits_for_the_jobs_that_are_writing(cluster, tmp_path, ou
     assert released[0].count("began") == released[0].count("ended") > 0
     time.sleep(2)
     assert (events.read_text(), files_of(tmp_path / ".out.zarr.partial")) == released
+
+
+@pytest.fixture
+def keys_in_the_environment(monkeypatch):
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", servers.KEY)
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", servers.SECRET)
+
+
+def test_workers_fetch_remote_files_for_themselves(
+    keys_in_the_environment, bucket, cluster, tmp_path, out, monkeypatch
+):
+    data = write_npz(bucket.folder / "data", [3000] * 4)
+    convert(data, tmp_path / "local.zarr")
+    fetched_here = []
+    monkeypatch.setattr("replaytool.conversion.jobs.reading_files", fetched_here.append)
+    convert(f"{bucket.url}/data", out, scheduler=cluster[0], storage_options=bucket.options)
+    assert contents(out) == contents(tmp_path / "local.zarr") and not fetched_here

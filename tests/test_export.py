@@ -11,7 +11,17 @@ import msgpack
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
-from helpers import cli, codes, contents, files_of, lengths, message, pictures, values
+from helpers import (
+    cli,
+    codes,
+    contents,
+    files_of,
+    lengths,
+    message,
+    pictures,
+    values,
+    with_python_path,
+)
 from numpy.testing import assert_allclose, assert_array_equal
 
 from replaytool import ReplayError, add_field, convert, create_store, export, open_store
@@ -121,7 +131,7 @@ def test_rllib_can_load_the_exported_episodes(store, tmp_path):
         assert not ray.is_initialized()
     """
     command = [sys.executable, "-c", code, tmp_path / "out"]
-    lines = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": folder}).splitlines()
+    lines = subprocess.check_output(command, env=with_python_path(folder)).splitlines()
     assert [[id_[:-9], *rest] for id_, *rest in map(json.loads, lines)][1::2] == [
         ["run/1", True, 4, 14, 6.5],
         ["run/3", True, 3, 33, 16],
@@ -229,7 +239,7 @@ def test_rllib_gets_the_tuples_of_the_recorded_space(tmp_path, out, converted):
         print(json.dumps(list(map(int, seen))))
     """
     command = [sys.executable, "-c", code, result.output]
-    printed = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": folder})
+    printed = subprocess.check_output(command, env=with_python_path(folder))
     assert tuple(json.loads(printed)) == first
 
 

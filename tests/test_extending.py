@@ -1,6 +1,5 @@
 """Formats that users write themselves, and the rules that a conversion enforces on any format."""
 
-import os
 import re
 import subprocess
 import sys
@@ -9,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from helpers import ROOT, codes, lengths, message, python, write_npz
+from helpers import ROOT, codes, lengths, message, python, with_python_path, write_npz
 
 from replaytool import Format, ReplayError, convert, open_store, verify
 from replaytool.conversion import plan
@@ -48,7 +47,7 @@ def install(folder, code, entries):
     subprocess.run([*command, wheel], check=True, capture_output=True)
 
     def run(*arguments):
-        environment = os.environ | {"PYTHONPATH": str(folder / "site")}
+        environment = with_python_path(str(folder / "site"))
         command = [sys.executable, "-m", "replaytool", *map(str, arguments)]
         done = subprocess.run(command, capture_output=True, text=True, env=environment)
         assert done.returncode == 0, done.stderr

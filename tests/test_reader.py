@@ -237,7 +237,7 @@ def test_reprs_show_shapes(store):
         (lambda s: s.select("walk*"), KeyError, r"'walk\*'.*'run/0'"),
         (lambda s: s.split(1), ValueError, r"fraction.* 1\b"),
         (lambda s: s.statistics("is_first"), KeyError, "'is_first'"),
-        (lambda s: open_store("s3://bucket/a.zarr"), ValueError, "s3://bucket/a.zarr"),
+        (lambda s: open_store(Path("s3://bucket/a.zarr")), ValueError, "lost a slash"),
         (lambda s: open_store(s.path / "nothing"), FileNotFoundError, "nothing"),
     ],
 )

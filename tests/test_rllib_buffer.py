@@ -16,6 +16,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from helpers import with_python_path
 
 from replaytool.errors import MissingExtraError, ReplayWarning
 
@@ -344,7 +345,7 @@ def test_the_buffer_works_with_rllib(tmp_path):
         pytest.skip("REPLAYTOOL_RLLIB does not name a folder that has RLlib")
     paths = os.pathsep.join([str(Path(__file__).parents[1]), rllib])
     command = [sys.executable, __file__, tmp_path]
-    subprocess.run(command, env=os.environ | {"PYTHONPATH": paths}, check=True)
+    subprocess.run(command, env=with_python_path(paths), check=True)
     failures = json.loads((tmp_path / "failures.json").read_text())
     assert list(failures) == CHECKS
     if any(failures.values()):

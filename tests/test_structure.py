@@ -8,7 +8,7 @@ from helpers import ROOT
 
 # A package imports only from those after it, and from the modules at the top.
 ORDER = ["cli", "compat", "demo_data", "show", "verification", "exporters", "conversion"]
-ORDER += ["sources", "buffer", "store", "reader", "layout"]
+ORDER += ["sources", "buffer", "store", "reader", "layout", "remote"]
 ENTRANCES = {"replaytool", "replaytool.__main__"}
 
 TEXTS = {

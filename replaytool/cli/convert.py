@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from replaytool import system
+from replaytool.cli.locations import STORAGE_OPTION, LocalPath, PathOrUrl, expanded
 from replaytool.cli.output import (
     print_notes,
     print_skipped,
@@ -23,6 +24,7 @@ from replaytool.cli.output import (
 )
 from replaytool.errors import ArgumentError
 from replaytool.reader.store import open_store
+from replaytool.urls import Location
 from replaytool.wording import counted, size_text
 
 if TYPE_CHECKING:
@@ -139,7 +141,7 @@ MAX_EPISODE_STEPS = click.option(
 )
 RECIPE = click.option(
     "--recipe",
-    type=click.Path(dir_okay=False, path_type=Path),
+    type=LocalPath(dir_okay=False, path_type=Path),
     metavar="FILE",
     help="Read your own files as this recipe says, and guess nothing. "
     "`replaytool inspect --save-recipe` writes one to start from.",
@@ -153,10 +155,8 @@ OBSERVATION_AFTER_ACTION = click.option(
 
 
 @click.command()
-@click.argument(
-    "sources", metavar="SOURCE...", nargs=-1, required=True, type=click.Path(path_type=Path)
-)
-@click.argument("output", metavar="OUT.zarr", type=click.Path(path_type=Path))
+@click.argument("sources", metavar="SOURCE...", nargs=-1, required=True, type=PathOrUrl())
+@click.argument("output", metavar="OUT.zarr", type=PathOrUrl())
 @JOBS
 @click.option(
     "--include",
@@ -256,13 +256,14 @@ OBSERVATION_AFTER_ACTION = click.option(
 @MAX_EPISODE_STEPS
 @click.option(
     "--cursor",
-    type=click.Path(exists=True, dir_okay=False),
+    type=LocalPath(exists=True, dir_okay=False),
     metavar="PNG",
     help="For VPT recordings, draw this cursor image on frames that show a menu.",
 )
+@STORAGE_OPTION
 def convert(
-    sources: tuple[Path, ...],
-    output: Path,
+    sources: tuple[Location, ...],
+    output: Location,
     jobs: int | None,
     compress: bool,
     compress_field: list[str],
@@ -270,20 +271,22 @@ def convert(
 ) -> None:
     """Convert recorded episodes into a store.
 
-    A SOURCE is a folder, a .tar or .zip archive, a file, or another store. If a run is interrupted,
-    the same command continues from where it stopped.
+    A SOURCE is a folder, a .tar or .zip archive, a file, or another store. It and the output can
+    be URLs, such as s3://bucket/name. If a run is interrupted, the same command continues from
+    where it stopped.
     """
     if options["overwrite"] and options["append"]:
         raise click.UsageError("--overwrite and --append cannot be used together. Choose one.")
     # For a flag that was not given, click has an empty list, where the library expects None.
     for name in ("include", "fields"):
         options[name] = options[name] or None
-    sources = tuple(path for source in sources for path in system.expanded(source))
-    run_conversion(sources, output, jobs, compress=compress_field or compress, **options)
+    run_conversion(
+        tuple(expanded(sources)), output, jobs, compress=compress_field or compress, **options
+    )
 
 
 def run_conversion(
-    sources: tuple[Path, ...], output: Path, jobs: int | None, **options: Any
+    sources: tuple[Location, ...], output: Location, jobs: int | None, **options: Any
 ) -> None:
     """Call `replaytool.convert` with a progress bar, and print its summary and warnings."""
     from replaytool.conversion.run import convert as convert_replays
@@ -321,6 +324,7 @@ def run_conversion(
             on_estimate=announce,
             on_progress=advance,
             on_advice=warn_once,
+            on_upload=lambda fraction: update("Uploading", fraction, ""),
             **options,
         )
     if is_dry_run:
@@ -364,7 +368,7 @@ def _counts(report: "Report") -> str:
     return f"{counted(report.num_episodes, 'episode')} and {counted(report.num_steps, 'step')}"
 
 
-def _print_dry_run(report: "Report", output: Path) -> None:
+def _print_dry_run(report: "Report", output: Location) -> None:
     """Print what a conversion would write: its counts, its fields and its size."""
     say(f"Would write {_counts(report)} to {output}. Format: {', '.join(report.formats)}.")
     if size := report.estimate:
@@ -380,9 +384,9 @@ def _print_dry_run(report: "Report", output: Path) -> None:
             say(f"With each --codec, estimated from a sample: {by_codec}.")
 
 
-def _print_result(report: "Report", output: Path, seconds: float) -> None:
+def _print_result(report: "Report", output: Location, seconds: float) -> None:
     """Print what a conversion wrote, and the totals of the store."""
-    store = open_store(output)
+    store = open_store(report.output)
     size = size_text(store.summary()["disk_bytes"])
     formats = ", ".join(report.formats)
     say(f"Wrote {_counts(report)} to {output} in {seconds:.1f} s. Format: {formats}.", "green")

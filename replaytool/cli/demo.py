@@ -11,6 +11,7 @@ from pathlib import Path
 import click
 
 from replaytool.cli.convert import run_conversion
+from replaytool.cli.locations import LocalPath
 from replaytool.cli.output import say
 from replaytool.cli.stats import print_summary
 from replaytool.errors import ExistsError
@@ -23,7 +24,7 @@ _SHOWN_FIELDS = ("observation/pov", "action/camera", "reward")
 
 @click.command()
 @click.argument(
-    "folder", metavar="[DIR]", required=False, type=click.Path(file_okay=False, path_type=Path)
+    "folder", metavar="[DIR]", required=False, type=LocalPath(file_okay=False, path_type=Path)
 )
 def demo(folder: Path | None) -> None:
     """Generate sample recordings, convert them, and read them back.

@@ -8,13 +8,15 @@ from pathlib import Path
 import click
 
 from replaytool.cli.convert import parse_pairs
+from replaytool.cli.locations import STORAGE_OPTION, LocalPath, PathOrUrl
 from replaytool.cli.output import print_notes, progress, say, warn
+from replaytool.urls import Location, StorageOptions
 from replaytool.wording import counted
 
 
 @click.command()
-@click.argument("store", type=click.Path(path_type=Path))
-@click.argument("output", type=click.Path(path_type=Path))
+@click.argument("store", type=PathOrUrl())
+@click.argument("output", type=LocalPath(path_type=Path))
 @click.option(
     "--format",
     "name",
@@ -45,14 +47,16 @@ from replaytool.wording import counted
     help="The number of threads that decode and encode. [default: all cores]",
 )
 @click.option("--overwrite", is_flag=True, help="Replace an earlier export at OUTPUT.")
+@STORAGE_OPTION
 def export(
-    store: Path,
+    store: Location,
     output: Path,
     name: str,
     include: tuple[str, ...],
     options: dict[str, str],
     jobs: int | None,
     overwrite: bool,
+    storage_options: StorageOptions,
 ) -> None:
     """Write a store's episodes in a trainer's own format.
 
@@ -70,6 +74,7 @@ def export(
             overwrite=overwrite,
             options=options,
             jobs=jobs,
+            storage_options=storage_options,
             on_progress=lambda fraction: update("Exporting", fraction, ""),
         )
     counts = f"{counted(result.num_episodes, 'episode')} and {counted(result.num_steps, 'step')}"

@@ -23,8 +23,10 @@ from replaytool.cli.convert import (
     SPLIT_ON,
     TIME_AXIS,
 )
+from replaytool.cli.locations import STORAGE_OPTION, LocalPath, PathOrUrl
 from replaytool.cli.output import print_notes, say, shape_text, table, warn
 from replaytool.errors import ExistsError, ReplayError, reporting_path_errors
+from replaytool.urls import Location
 from replaytool.wording import counted, list_some
 
 if TYPE_CHECKING:
@@ -35,7 +37,7 @@ _MAX_SLOT_CHARACTERS = 400
 
 
 @click.command()
-@click.argument("path", type=click.Path(path_type=Path))
+@click.argument("path", type=PathOrUrl())
 @FORMAT
 @OPTION
 @MAP
@@ -47,12 +49,13 @@ _MAX_SLOT_CHARACTERS = 400
 @MAX_EPISODE_STEPS
 @click.option(
     "--save-recipe",
-    type=click.Path(dir_okay=False, path_type=Path),
+    type=LocalPath(dir_okay=False, path_type=Path),
     metavar="FILE",
     help="Write the recipe to this new JSON file, to edit and pass to `convert --recipe`.",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
-def inspect(path: Path, as_json: bool, save_recipe: Path | None, **options: Any) -> None:
+@STORAGE_OPTION
+def inspect(path: Location, as_json: bool, save_recipe: Path | None, **options: Any) -> None:
     """Show what a file or folder holds, and how it would be converted.
 
     Only the start of a large source is read, and no store is written.

@@ -11,6 +11,7 @@ from rich.color import Color
 from rich.style import Style
 from rich.text import Text
 
+from replaytool.cli.locations import STORAGE_OPTION, LocalPath
 from replaytool.cli.output import console, say, table
 from replaytool.cli.stats import STORE, chosen_store
 from replaytool.fields import Array
@@ -18,6 +19,7 @@ from replaytool.reader.index import index_of
 from replaytool.reader.store import open_store
 from replaytool.show.content import Content, extent_labels, spread
 from replaytool.show.terminal import shrunk, sparkline
+from replaytool.urls import Location, StorageOptions
 from replaytool.wording import counted
 
 _SUFFIXES = (".png", ".mp4", ".gif")
@@ -44,15 +46,17 @@ _SHADES = " .:-=+*#%@"
 @click.option(
     "-o",
     "--output",
-    type=click.Path(dir_okay=False, path_type=Path),
+    type=LocalPath(dir_okay=False, path_type=Path),
     help="Write a .png image, or an .mp4 or .gif clip, instead of drawing in the terminal.",
 )
+@STORAGE_OPTION
 def show(
-    store: Path | None,
+    store: Location | None,
     episode: str,
     steps: str | None,
     fields: tuple[str, ...],
     output: Path | None,
+    storage_options: StorageOptions,
 ) -> None:
     """Show an episode in the terminal, or as an image or a clip.
 
@@ -62,7 +66,7 @@ def show(
         raise click.BadParameter(
             f"{output} must end in one of {', '.join(_SUFFIXES)}.", param_hint="-o"
         )
-    opened = open_store(chosen_store(store))
+    opened = open_store(chosen_store(store), storage_options=storage_options)
     is_number = episode.removeprefix("-").isdecimal() and episode not in index_of(opened).positions
     chosen = opened.episodes[int(episode) if is_number else episode]
     content = Content(opened, chosen, fields or None)

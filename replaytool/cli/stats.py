@@ -11,21 +11,23 @@ from typing import Any
 
 import click
 
+from replaytool.cli.locations import STORAGE_OPTION, PathOrUrl
 from replaytool.cli.output import number, print_notes, print_skipped, say, shape_text, table
 from replaytool.errors import NotFoundError, ReplayError
 from replaytool.reader.store import open_store
 from replaytool.show.content import shortened
 from replaytool.show.terminal import bars
+from replaytool.urls import Location, StorageOptions
 from replaytool.wording import counted, list_some, size_text
 
 _MAX_METADATA_CHARACTERS = 200
 _MAX_ELEMENT_NAMES = 16
 _MAX_TASK_CHARACTERS = 80
 
-STORE = click.argument("store", required=False, type=click.Path(path_type=Path))
+STORE = click.argument("store", required=False, type=PathOrUrl())
 
 
-def chosen_store(store: Path | None) -> Path:
+def chosen_store(store: Location | None) -> Location:
     """Return the given path or, if there is none, the only *.zarr in the current folder."""
     if store is not None:
         return store
@@ -48,20 +50,23 @@ def chosen_store(store: Path | None) -> Path:
 @STORE
 @click.option("--episodes", is_flag=True, help="Also list every episode.")
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
-def stats(store: Path | None, episodes: bool, as_json: bool) -> None:
+@STORAGE_OPTION
+def stats(
+    store: Location | None, episodes: bool, as_json: bool, storage_options: StorageOptions
+) -> None:
     """Describe a store's episodes, fields and conversion notes.
 
     STORE defaults to the only *.zarr in the current folder.
     """
     path = chosen_store(store)
-    summary = open_store(path).summary(episodes)
+    summary = open_store(path, storage_options=storage_options).summary(episodes)
     if as_json:
         click.echo(json.dumps(summary, indent=2, allow_nan=False))
     else:
         print_summary(path, summary)
 
 
-def print_summary(path: Path, summary: dict[str, Any]) -> None:
+def print_summary(path: Location, summary: dict[str, Any]) -> None:
     """Print the result of `Store.summary` as text and tables."""
     _print_totals(path, summary)
     say()
@@ -90,7 +95,7 @@ def _print_episodes(episodes: list[dict[str, Any]]) -> None:
     table(header, rows, right=[0, 2, 3])
 
 
-def _print_totals(path: Path, summary: dict[str, Any]) -> None:
+def _print_totals(path: Location, summary: dict[str, Any]) -> None:
     """Print the store's counts, and the distributions of episode length and return."""
     totals = [counted(summary["num_episodes"], "episode"), counted(summary["num_steps"], "step")]
     if summary["fps"]:

@@ -3,14 +3,14 @@
 It prints the findings of `replaytool.verify`, and exits with status 1 if there is any damage.
 """
 
-from pathlib import Path
-
 import click
 
 from replaytool import system
 from replaytool.cli.convert import JOBS
+from replaytool.cli.locations import STORAGE_OPTION, PathOrUrl, expanded
 from replaytool.cli.output import progress, say, tell
 from replaytool.cli.stats import STORE, chosen_store
+from replaytool.urls import Location, StorageOptions, Url
 from replaytool.wording import counted
 
 
@@ -20,11 +20,17 @@ from replaytool.wording import counted
     "--against",
     multiple=True,
     metavar="SOURCE",
-    type=click.Path(path_type=Path),
+    type=PathOrUrl(),
     help="Also read this source again, and compare every value with the store. Repeatable.",
 )
 @JOBS
-def verify(store: Path | None, against: tuple[Path, ...], jobs: int | None) -> None:
+@STORAGE_OPTION
+def verify(
+    store: Location | None,
+    against: tuple[Location, ...],
+    jobs: int | None,
+    storage_options: StorageOptions,
+) -> None:
     """Check every byte of a store against its checksums.
 
     The exit status is 1 if the store is damaged, or differs from a source given with --against.
@@ -36,15 +42,16 @@ def verify(store: Path | None, against: tuple[Path, ...], jobs: int | None) -> N
     with progress() as update:
         verdict = verify_store(
             path,
-            [path for source in against for path in system.expanded(source)] or None,
+            expanded(against) or None,
             jobs=jobs or system.usable_cores(),
             on_progress=lambda stage, fraction: update(stage, fraction, ""),
+            storage_options=storage_options,
         )
     for finding in verdict.damage:
         say(str(finding), "red")
     for finding in verdict.remarks:
         say(str(finding), "yellow")
-    if verdict.reader == "replaytool":
+    if verdict.reader == "replaytool" and not isinstance(path, Url):
         say(
             "The store was read with replaytool's own reader, because the installed zarr is older "
             "than version 3 and cannot open it."

@@ -11,14 +11,27 @@ from pathlib import Path
 from typing import Any
 
 from replaytool import interrupts
-from replaytool.arguments import as_path, integer
-from replaytool.conversion.plan import Plan, check_environments, check_options, make_plan
+from replaytool.arguments import integer, with_storage_options
+from replaytool.conversion.plan import (
+    Plan,
+    check_environments,
+    check_options,
+    make_plan,
+    reading_sources,
+)
 from replaytool.conversion.report import Message, Notes
-from replaytool.conversion.request import RecipeArgument, map_pairs, pairs, recipe_text, split_rule
+from replaytool.conversion.request import (
+    RecipeArgument,
+    map_pairs,
+    pairs,
+    recipe_text,
+    source_location,
+    split_rule,
+)
 from replaytool.conversion.run import check_by_dry_run
 from replaytool.conversion.schema_merge import SchemaChanged, SchemaMerger
 from replaytool.conversion.transforms import events
-from replaytool.errors import ReplayError, reporting_path_errors
+from replaytool.errors import RemoteError, ReplayError, reporting_path_errors
 from replaytool.schema import Schema, kinds_of
 from replaytool.sources.base import Bad, End, Note, Options, Steps
 from replaytool.sources.files import closing_archives
@@ -26,6 +39,7 @@ from replaytool.sources.infer.preview import Outline, outlines
 from replaytool.sources.infer.sampling import Recipes, joint_recipe
 from replaytool.sources.registry import all_formats
 from replaytool.sources.scan import scan
+from replaytool.urls import Location, StorageOptions, Url
 
 _MAX_OUTLINED_FILES = 5
 _MAX_TASKS = 20
@@ -103,13 +117,14 @@ def inspect(
     split_on: str = "auto",
     max_episode_steps: int | None = None,
     policy: str | None = None,
+    storage_options: StorageOptions = None,
 ) -> Inspection:
     """Read the start of a source as `convert` would, and describe it. Nothing is written.
 
     It reads up to 20 files, or parts of a dataset, and about 64 MiB of steps.
 
     Args:
-        source: The path of a folder, a .tar or .zip archive, a file, or a store.
+        source: The path or URL of a folder, a .tar or .zip archive, a file, or a store.
         format: The name of the format to read. By default it is detected.
         options: Settings that belong to the source's format, as `{name: value}`.
         map: What the arrays are, as `{target: source}`, such as `{"observation": "x,y"}`. For a
@@ -121,6 +136,7 @@ def inspect(
         split_on: The flags that end an episode, as for `convert`.
         max_episode_steps: The environment's time limit, for flat arrays that have no timeouts.
         policy: For RLlib data with several agents, the id of the only policy to read.
+        storage_options: For a URL, the options of fsspec's file system, such as `{"anon": True}`.
 
     Returns:
         The format, fields and first episodes. A source that cannot be converted does not raise an
@@ -130,7 +146,7 @@ def inspect(
         ReplayError: If the source does not exist or cannot be listed, or if an argument is
             malformed.
     """
-    path = Path(os.path.abspath(as_path(source)))
+    [path] = with_storage_options([source_location(source)], storage_options)
     axis = None if time_axis is None else integer("time_axis", time_axis, 0, 1)
     if max_episode_steps is not None:
         max_episode_steps = integer("max_episode_steps", max_episode_steps, 1)
@@ -145,6 +161,11 @@ def inspect(
         recipe=recipe_text(recipe),
         observation_after_action=bool(observation_after_action),
     )
+    with reading_sources([path]):
+        return _inspect(path, read_options, path if isinstance(path, Url) else Path(source))
+
+
+def _inspect(path: Location, read_options: Options, as_given: Location) -> Inspection:
     result = Inspection()
     files = scan(path, None, all_formats()[0].values()).files
     recipes: Recipes = {}
@@ -172,6 +193,8 @@ def inspect(
             broken = [planned for planned in plan.tasks if planned.task.problem]
             tasks_read = plan.tasks[:num_tasks] + broken
             check_by_dry_run(Plan(plan.sources, tasks_read, []), read_options)
+    except RemoteError:
+        raise  # it says nothing about the source
     except ReplayError as error:
         result.problem = str(error).partition("\n")[0]
     result.files = outlines(files, read_options, _MAX_OUTLINED_FILES, recipes)
@@ -179,7 +202,7 @@ def inspect(
         result.recipe = next((outline.recipe for outline in result.files if outline.recipe), None)
     with_suggestions = [outline for outline in result.files if outline.flags]
     if result.problem and with_suggestions:
-        result.command = with_suggestions[0].command(Path(source))
+        result.command = with_suggestions[0].command(as_given)
     return result
 
 

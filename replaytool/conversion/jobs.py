@@ -25,6 +25,7 @@ from replaytool.layout.manifest import ending_of
 from replaytool.schema import schema_of
 from replaytool.sources.base import Bad, End, Note, Options, Steps, Task
 from replaytool.sources.errors import bad
+from replaytool.sources.files import reading_files
 from replaytool.store import disk
 from replaytool.store.codec_selection import Codecs
 from replaytool.store.spool import OpenEpisode, Spool, metadata_text
@@ -91,7 +92,8 @@ class SpoolJob:
         notes = Notes()
         skipped = []
         edited = []
-        with closing(Spool(folder, self.codecs)) as spool:
+        files = (file for task in self.tasks for file in task.files)
+        with reading_files(files), closing(Spool(folder, self.codecs)) as spool:
             for number, event in self._spool(spool, tick):
                 if isinstance(event, Bad):
                     skipped.append((number, event.reason))

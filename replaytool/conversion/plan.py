@@ -10,9 +10,8 @@ import hashlib
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 from replaytool import system
@@ -21,20 +20,23 @@ from replaytool.errors import ArgumentError, ReplayError, did_you_mean
 from replaytool.layout.descriptions import Description, common_description
 from replaytool.layout.edits import Edits
 from replaytool.reader.index import EpisodeIndex
+from replaytool.remote import streams
 from replaytool.sources.base import FLAGS, Format, Note, Options, Task
 from replaytool.sources.detection import Detected, detect
 from replaytool.sources.formats import store
 from replaytool.sources.infer.sampling import Recipes, follow, infer_recipes
 from replaytool.sources.recipe.options import check_is_complete
 from replaytool.sources.registry import all_formats
+from replaytool.urls import Location, Url
 from replaytool.wording import short_repr
 
-# A path, or the episode index of an open store, which may be a subset of that store.
-SourceInput: TypeAlias = Path | EpisodeIndex
+# A path, a URL, or the episode index of an open store, which may be a subset of that store.
+SourceInput: TypeAlias = Location | EpisodeIndex
 
 # The options that an append takes from the store's history, so that the user need not repeat them.
 INHERITED_OPTIONS = ("map", "dtypes", "time_axis", "recipe", "observation_after_action")
 _GROUP_BYTES = 256 << 10
+_REMOTE_GROUP_BYTES = 4 << 20  # a group's small files are fetched at the same time
 _GROUP_TASKS = 128
 _MAX_SUGGESTED_COMMANDS = 20
 
@@ -42,7 +44,7 @@ _MAX_SUGGESTED_COMMANDS = 20
 class Source(NamedTuple):
     """A source and its format. `is_subset` is true if it was given as an open store."""
 
-    path: Path
+    path: Location
     format: Format
     is_subset: bool = False
 
@@ -74,14 +76,14 @@ class Plan:
     sources: list[Source]
     tasks: list[PlannedTask]
     notes: list[Note]
-    recipes: dict[Path, Recipes] = field(default_factory=dict)
+    recipes: dict[Location, Recipes] = field(default_factory=dict)
 
-    def choose_recipes(self, options: Options, recorded: Mapping[Path, Recipes]) -> None:
+    def choose_recipes(self, options: Options, recorded: Mapping[Location, Recipes]) -> None:
         """Make each source's tasks follow its `recorded` recipes, or else newly inferred ones.
 
         Sources that are files in one folder count as one source, as a shell's `*.npz` gives them.
         """
-        paths_by_group: dict[tuple[Path, bool], list[Path]] = defaultdict(list)
+        paths_by_group: dict[tuple[Location, bool], list[Location]] = defaultdict(list)
         tasks_by_path = defaultdict(list)
         for planned in self.tasks:
             tasks_by_path[self.sources[planned.source].path].append(planned.task)
@@ -94,7 +96,8 @@ class Plan:
                 new_tasks = [
                     task for path in paths if path not in recorded for task in tasks_by_path[path]
                 ]
-                shared, notes = infer_recipes(new_tasks, options)
+                with reading_sources(paths):
+                    shared, notes = infer_recipes(new_tasks, options)
                 self.notes += notes
             for path in paths:
                 if recipes := recorded.get(path, shared):
@@ -154,15 +157,20 @@ def recipes_text(plan: Plan) -> list[str]:
     ]
 
 
-def path_of(source: SourceInput) -> Path:
+def path_of(source: SourceInput) -> Location:
     """Return the path of a source, whether it was given as a path or as an open store."""
-    return source if isinstance(source, Path) else source.snapshot.path
+    return source.snapshot.path if isinstance(source, EpisodeIndex) else source
+
+
+def reading_sources(sources: Iterable[Location]) -> AbstractContextManager[None]:
+    """Return a context that no failed request for these sources gets past, whoever catches it."""
+    return streams.reading(source for source in sources if isinstance(source, Url))
 
 
 def make_plan(
     sources: Sequence[SourceInput],
     options: Options,
-    output: Path | None,
+    output: Location | None,
     given: Format | None = None,
 ) -> Plan:
     """Detect each source's format, and list the tasks that may hold wanted episodes.
@@ -186,7 +194,8 @@ def make_plan(
         if isinstance(source, EpisodeIndex):
             detected = Detected(store.FORMAT, list(store.subset_tasks(source, format_options)))
         else:
-            detected = _detect(path, format_options, formats, output)
+            with reading_sources([path]):
+                detected = _detect(path, format_options, formats, output)
         plan.sources.append(Source(path, detected.format, source is not path))
         plan.notes += detected.notes
         for task in detected.tasks:
@@ -212,7 +221,7 @@ def _expect_edits(task: Task, edits: Edits) -> None:
 
 
 def _detect(
-    path: Path, options: Options, formats: Mapping[str, Format], output: Path | None
+    path: Location, options: Options, formats: Mapping[str, Format], output: Location | None
 ) -> Detected:
     """Detect a source's format. With a recipe, the formats that follow one are tried first.
 
@@ -322,7 +331,8 @@ def group_tasks(tasks: Sequence[PlannedTask]) -> Iterator[list[PlannedTask]]:
     for planned in tasks:
         group.append(planned)
         size += planned.input_bytes
-        if size >= _GROUP_BYTES or len(group) >= _GROUP_TASKS:
+        enough = _REMOTE_GROUP_BYTES if planned.task.files[0].remote else _GROUP_BYTES
+        if size >= enough or len(group) >= _GROUP_TASKS:
             yield group
             group = []
             size = 0

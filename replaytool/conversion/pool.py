@@ -20,6 +20,7 @@ from typing import Any, ParamSpec, TypeVar
 import cloudpickle
 
 from replaytool import system
+from replaytool.urls import sending_to_worker
 from replaytool.versions import add_note
 
 P = ParamSpec("P")
@@ -54,7 +55,8 @@ class Pool(Executor):
     def _call(self, call: Any) -> Any:
         """Send a call to an idle worker, and return its result or raise its exception."""
         # Workers cannot import a format from the user's script, so cloudpickle sends its code.
-        message = cloudpickle.dumps(call)
+        with sending_to_worker():
+            message = cloudpickle.dumps(call)
         worker = self._idle.get()
         assert worker.stdin and worker.stdout
         try:

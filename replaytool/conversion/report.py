@@ -15,6 +15,7 @@ from replaytool.schema import Schema
 from replaytool.sources.base import Note, Options
 from replaytool.store.frames import FrameStats
 from replaytool.store.spooled import Admitted
+from replaytool.urls import Location, location_of
 from replaytool.wording import counted, list_some, short_repr
 
 _MAX_WARNINGS_IN_ERROR = 4
@@ -120,13 +121,13 @@ class Progress(NamedTuple):
 class HasOutput:
     """A base for results that pickle their `output` path as text, so any system can load it."""
 
-    output: Path
+    output: Location
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "output": str(self.output)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, output=Path(state["output"]))
+        vars(self).update(state, output=location_of(state["output"]))
 
 
 @dataclass
@@ -134,7 +135,7 @@ class Report(HasOutput):
     """What a conversion added to the store, or what a dry run would add.
 
     Attributes:
-        output: The path of the store.
+        output: The path of the store. For a remote one, `str` of this is its URL.
         formats: The names of the sources' formats.
         num_episodes: The number of episodes added.
         num_steps: The number of steps added.
@@ -151,7 +152,7 @@ class Report(HasOutput):
         messages: The notes and warnings again, each with its code.
     """
 
-    output: Path
+    output: Location
     formats: list[str]
     num_episodes: int
     num_steps: int
@@ -311,7 +312,7 @@ def warn_of_unmatched_globs(options: Options, tally: Tally) -> None:
                 tally.notes.add(Note(text, warning=True, code="unmatched-glob"))
 
 
-def nothing_to_store(sources: Sequence[Path], options: Options, tally: Tally) -> ReplayError:
+def nothing_to_store(sources: Sequence[Location], options: Options, tally: Tally) -> ReplayError:
     """Return the error for a conversion that found no episode to put in a new store."""
     where = list_some([str(source) for source in sources])
     if tally.skipped:

@@ -17,7 +17,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
-from replaytool.arguments import Names, as_names, as_path
+from replaytool.arguments import Names, as_location, as_names, as_path, resolved
 from replaytool.conversion.edits.arguments import with_recorded_edits
 from replaytool.conversion.plan import INHERITED_OPTIONS, SourceInput, path_of
 from replaytool.conversion.report import Estimate, Progress
@@ -33,6 +33,7 @@ from replaytool.sources.infer.sampling import Recipes, recipes_from_json
 from replaytool.sources.recipe.options import recipe_of
 from replaytool.sources.recipe.schema import Recipe
 from replaytool.store.codec_selection import Codecs
+from replaytool.urls import Location, is_within
 from replaytool.wording import short_repr
 
 Sources: TypeAlias = str | os.PathLike[str] | Store | Iterable[str | os.PathLike[str] | Store]
@@ -66,8 +67,8 @@ class Request:
     on_advice: Callable[[str], None] = lambda warning: None
 
     @property
-    def sources(self) -> list[Path]:
-        """The path of each source."""
+    def sources(self) -> list[Location]:
+        """The path or URL of each source."""
         return list(map(path_of, self.given))
 
     def __post_init__(self) -> None:
@@ -78,16 +79,27 @@ class Request:
             )
         if self.executor is not None and self.scheduler is not None:
             raise ArgumentError("executor and scheduler cannot be used together. Pass only one.")
-        for path in self.sources:
-            if path.resolve().is_relative_to(self.output):
-                raise ArgumentError(
-                    f"{self.output}: the output is the same as the source {path}, or contains it. "
-                    "Choose another output path."
-                )
+        check_is_apart(self.sources, self.output)
+
+
+def check_is_apart(sources: Iterable[Location], output: Location) -> None:
+    """Raise an error if writing the output could destroy a source."""
+    for path in sources:
+        if is_within(resolved(path), output):
+            raise ArgumentError(
+                f"{output}: the output is the same as the source {path}, or contains it. "
+                "Choose another output path."
+            )
+
+
+def source_location(source: str | os.PathLike[str]) -> Location:
+    """Return a source's URL, or its absolute path. Links are kept, since ids come from names."""
+    location = as_location(source)
+    return Path(os.path.abspath(location)) if isinstance(location, Path) else location
 
 
 def sources_of(sources: Sources) -> list[SourceInput]:
-    """Return one source or several as a list of absolute paths and open stores, without repeats."""
+    """Return one source or several as a list of locations and open stores, without repeats."""
     if not isinstance(sources, str | os.PathLike | Store | Iterable):
         raise ArgumentTypeError(
             f"A source must be a path, a store or a list of them, not {short_repr(sources)}."
@@ -98,8 +110,7 @@ def sources_of(sources: Sources) -> list[SourceInput]:
             "The list of sources is empty. Give at least one folder, archive or file."
         )
     inputs = (
-        index_of(item) if isinstance(item, Store) else Path(os.path.abspath(as_path(item)))
-        for item in items
+        index_of(item) if isinstance(item, Store) else source_location(item) for item in items
     )
     return list(dict.fromkeys(inputs))
 
@@ -184,7 +195,7 @@ def _dtype_name(field_name: str, dtype: Any) -> str:
 
 
 def with_recorded_options(
-    options: Options, edits: Mapping[str, Any], store: Path, sources: Sequence[Path]
+    options: Options, edits: Mapping[str, Any], store: Path, sources: Sequence[Location]
 ) -> tuple[Options, list[Note]]:
     """Return an append's options, with the `INHERITED_OPTIONS` and edits filled in from the store.
 
@@ -217,7 +228,7 @@ def with_recorded_options(
     return options, notes
 
 
-def recorded_recipes(options: Options, store: Path) -> dict[Path, Recipes]:
+def recorded_recipes(options: Options, store: Path) -> dict[Location, Recipes]:
     """Return the recipes that were inferred for each source of a store, under the same options.
 
     A source that an earlier release converted has none, so its files are still judged one by one.

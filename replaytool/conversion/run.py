@@ -10,12 +10,21 @@ import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from numpy.typing import DTypeLike
 
 from replaytool import interrupts
-from replaytool.arguments import Names, as_names, as_path, integer
+from replaytool.arguments import (
+    Names,
+    as_location,
+    as_names,
+    as_path,
+    integer,
+    resolved,
+    with_storage_options,
+)
 from replaytool.conversion.edits.arguments import (
     CropArgument,
     RelabelArgument,
@@ -25,12 +34,13 @@ from replaytool.conversion.edits.arguments import (
 from replaytool.conversion.edits.held import SourceEpisode
 from replaytool.conversion.jobs import BadEpisodeError
 from replaytool.conversion.pipeline import Conversion
-from replaytool.conversion.plan import Plan, check_environments, check_options, make_plan
+from replaytool.conversion.plan import Plan, check_environments, check_options, make_plan, path_of
 from replaytool.conversion.report import Estimate, Progress, Report
 from replaytool.conversion.request import (
     RecipeArgument,
     Request,
     Sources,
+    check_is_apart,
     dtype_pairs,
     map_pairs,
     pairs,
@@ -59,6 +69,8 @@ from replaytool.sources.base import Format, Note, Options
 from replaytool.sources.files import closing_archives
 from replaytool.store.codec_selection import CodecArgument, Codecs, Compress
 from replaytool.store.transaction import Transaction, check_output, work_folder
+from replaytool.store.upload import Upload
+from replaytool.urls import StorageOptions, Url
 from replaytool.wording import counted
 
 # After an error in the input, less work than this is deleted, because it is quick to redo.
@@ -106,6 +118,8 @@ def convert(
     on_estimate: Callable[[Estimate], None] = lambda estimate: None,
     on_progress: Callable[[Progress], None] = lambda progress: None,
     on_advice: Callable[[str], None] = lambda warning: None,
+    storage_options: StorageOptions = None,
+    on_upload: Callable[[float], None] = lambda fraction: None,
 ) -> Report:
     """Convert recorded episodes from one or more sources into a store.
 
@@ -114,10 +128,11 @@ def convert(
     `replaytool convert`, so error messages may name `skip_bad` as `--skip-bad`.
 
     Args:
-        source: A source, or a list of them. A source is the path of a folder, a .tar or .zip
+        source: A source, or a list of them. A source is the path or URL of a folder, a .tar or .zip
             archive, a file or a store. It can also be an open store, such as a subset from
             `Store.select`.
-        output: The path of the store to write, usually ending in .zarr.
+        output: The path of the store to write, usually ending in .zarr. For a URL in a bucket, the
+            store is made in the local cache folder, and is then uploaded and deleted there.
         jobs: The number of worker processes. With 1, all work is done in this process. The arrays
             are the same for any number, and on any executor.
         include: A glob, or several. Only episodes whose id matches one are converted. A glob may
@@ -179,6 +194,9 @@ def convert(
         on_progress: Called repeatedly with a `Progress`, which has `steps` and `fraction`.
         on_advice: Called early with the text of a warning, if an uncompressed store will be far
             larger than its source. The report has the same warning.
+        storage_options: For URLs, the options of fsspec's file system, such as `{"anon": True}`.
+            If they have several protocols, put the options under each, as `{"s3": {...}}`.
+        on_upload: Called with the fraction of a remote output that has been uploaded.
 
     Returns:
         A `Report` of what was added, with the notes and warnings.
@@ -211,9 +229,17 @@ def convert(
         keeps_jpeg=codecs.keeps_jpeg and size is None,
         edits=Edits(**edits),
     )
+    given = sources_of(source)
+    everything = with_storage_options([*given, resolved(as_location(output))], storage_options)
+    given, destination = everything[:-1], path_of(everything[-1])
+    upload = None
+    if isinstance(destination, Url):
+        check_is_apart([path_of(each) for each in given], destination)
+        upload = Upload(destination, overwrite, append)
+        overwrite = True  # from here on, this is about the staged store
     request = Request(
-        given=sources_of(source),
-        output=as_path(output).resolve(),
+        given=given,
+        output=upload.staged if upload else Path(destination),
         options=read_options,
         format=format if isinstance(format, Format) else None,
         codecs=codecs,
@@ -237,13 +263,17 @@ def convert(
         read_options, notes = with_recorded_options(read_options, edits, target, request.sources)
         request = replace(request, options=read_options)
         recorded = recorded_recipes(request.options, target)
-    plan = make_plan(request.given, request.options, target, request.format)
+    plan = make_plan(request.given, request.options, destination, request.format)
     plan.notes += notes
     try:
         _check_plan(plan, request)
         plan.choose_recipes(request.options, recorded)
         transaction = None if dry_run else Transaction(target, overwrite, append)
-        return _run_plan(plan, request, transaction)
+        if upload is None or dry_run:
+            return replace(_run_plan(plan, request, transaction), output=destination)
+        report = _run_plan(plan, request, transaction, partial(upload.send, on_upload))
+        upload.clean_up()
+        return replace(report, output=destination)
     except BadReplayError as error:
         text = str(error)
         if not skip_bad and _could_convert_the_rest(plan, request, error):
@@ -300,8 +330,16 @@ def _could_convert_the_rest(plan: Plan, request: Request, error: BadReplayError)
     return candidates > 0
 
 
-def _run_plan(plan: Plan, request: Request, transaction: Transaction | None) -> Report:
-    """Run the pipeline, restarting it whenever the schema changes, and close the transaction."""
+def _run_plan(
+    plan: Plan,
+    request: Request,
+    transaction: Transaction | None,
+    after_commit: Callable[[], None] = lambda: None,
+) -> Report:
+    """Run the pipeline, restarting it whenever the schema changes, and close the transaction.
+
+    If `after_commit` fails, the next run finds that nothing is left to convert, and calls it again.
+    """
     had_work = transaction is not None and transaction.has_work
     conversion = None
     keep_work = True  # an interrupted or crashed run can be resumed
@@ -312,6 +350,8 @@ def _run_plan(plan: Plan, request: Request, transaction: Transaction | None) -> 
             conversion = Conversion(plan, request, start, transaction)
             try:
                 report = conversion.run()
+                had_work = True
+                after_commit()
                 keep_work = False
                 return report
             except SchemaChanged as change:

@@ -28,6 +28,7 @@ from replaytool.reader.index import index_of
 from replaytool.reader.store import Store, open_store
 from replaytool.sources.base import Note
 from replaytool.store import disk
+from replaytool.urls import StorageOptions, is_within
 from replaytool.wording import short_repr
 
 EXPORTERS: dict[str, Exporter | FolderExporter] = {
@@ -73,6 +74,7 @@ def export(
     on_progress: Callable[[float], None] = lambda fraction: None,
     options: Mapping[str, object] | None = None,
     jobs: int | None = None,
+    storage_options: StorageOptions = None,
 ) -> Exported:
     """Write a store's episodes in the format of LeRobot, Minari, RLlib or ML-Agents.
 
@@ -82,7 +84,7 @@ def export(
     otherwise loses its last step.
 
     Args:
-        store: An open `Store`, or the path of one. An episode that it repeats is written once.
+        store: An open `Store`, or its path or URL. An episode that it repeats is written once.
         output: For LeRobot and Minari, the dataset's folder. For the others, the file to write, if
             it ends in the format's extension, or else a folder in which `episodes.parquet` or
             `episodes.demo` is written.
@@ -95,6 +97,7 @@ def export(
             LeRobot. docs/robots.md lists them.
         jobs: The number of threads that decode and encode. None means one for each core. They end
             before this function returns.
+        storage_options: For a store's URL, the options of fsspec's file system.
 
     Returns:
         The output's path, its counts, and notes on what the format could not hold.
@@ -118,7 +121,8 @@ def export(
     jobs = system.usable_cores() if jobs is None else integer("jobs", jobs, 1)
     if not isinstance(store, Store):
         # LeRobot's exporter has threads of its own, each of which decodes for itself.
-        store = open_store(store, mmap=False, threads=1 if format == "lerobot" else jobs)
+        threads = 1 if format == "lerobot" else jobs
+        store = open_store(store, mmap=False, threads=threads, storage_options=storage_options)
     _check_required_fields(store)
     store, num_repeats = _select_episodes(store, include)
     target = _checked_target(store, format, exporter, as_path(output).resolve(), overwrite)
@@ -243,7 +247,7 @@ def _checked_target(
                     remedy=f"Change the output's extension, or pass --format {name}",
                 )
         target /= f"episodes{exporter.suffix}"
-    if target.is_relative_to(store.path):
+    if is_within(target, store.path):
         raise ArgumentError(
             f"{target}: the output is inside the store", remedy="Choose a path outside it"
         )

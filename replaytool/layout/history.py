@@ -6,12 +6,12 @@ source, and how that source was read.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from replaytool.layout.edits import Span
 from replaytool.layout.manifest import CONVERSION_LOG
 from replaytool.layout.tables import Tables
+from replaytool.urls import Location, location_of
 from replaytool.version import VERSION
 
 
@@ -19,7 +19,7 @@ class Contribution(NamedTuple):
     """The episodes that one source added to a store in one conversion.
 
     Attributes:
-        path: The source's path.
+        path: The source's path or URL.
         format: The name of the format that it was read as.
         episodes: The indices of its episodes in the store.
         options: The conversion's options.
@@ -30,7 +30,7 @@ class Contribution(NamedTuple):
             value is None if episodes that share an id were cut differently.
     """
 
-    path: Path
+    path: Location
     format: str
     episodes: range
     options: Mapping[str, Any]
@@ -47,7 +47,7 @@ def contributions(tables: Tables) -> Iterator[Contribution]:
         for source in entry["sources"]:
             stop = start + source["episodes"]
             yield Contribution(
-                path=Path(source["path"]),
+                path=location_of(source["path"]),
                 format=source["format"],
                 episodes=range(start, stop),
                 options=entry["options"],
@@ -61,7 +61,7 @@ def contributions(tables: Tables) -> Iterator[Contribution]:
 
 def log_entry(
     first_episode: int,
-    sources: Sequence[tuple[Path, str, int, bool, Mapping[str, Any]]],
+    sources: Sequence[tuple[Location, str, int, bool, Mapping[str, Any]]],
     options: Mapping[str, Any],
     num_steps: int,
     notes: list[str],

@@ -189,6 +189,15 @@ class Manifest:
         nodes[METADATA] = {**group, "attributes": {"replaytool": self.to_json()}}
         return {path: node_bytes(node) for path, node in nodes.items()}
 
+    def file_names(self) -> list[str]:
+        """Return the relative path of every file of the store."""
+        shards = (
+            f"{path}/{array.shard_name(number)}"
+            for path, array in self.arrays.items()
+            for number in range(array.num_shards)
+        )
+        return [*shards, *self.metadata_files()]
+
 
 def node_bytes(node: dict[str, Any]) -> bytes:
     """Return the bytes of the `zarr.json` file for a Zarr group or array."""
@@ -211,7 +220,12 @@ def read_manifest(root: Path) -> Manifest:
             f"{path}: the file is missing, so {root} is not a complete replaytool store. "
             f"{_NOT_A_STORE_ADVICE}"
         )
-    stored = _stored_manifest(read_metadata(path))
+    return manifest_in(read_metadata(path), path)
+
+
+def manifest_in(node: Any, path: object) -> Manifest:
+    """Return the manifest in a parsed root `zarr.json`, or raise an error that names `path`."""
+    stored = _stored_manifest(node)
     if stored is None:
         raise DamagedStoreError(
             f"{path}: the file was not written by replaytool, or is damaged. {_NOT_A_STORE_ADVICE}"

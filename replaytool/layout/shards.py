@@ -25,6 +25,7 @@ from replaytool.layout.arrays import ArraySpec
 from replaytool.layout.checksums import crc32c
 from replaytool.layout.manifest import METADATA, read_metadata
 from replaytool.lazy import cached
+from replaytool.urls import Location, Url
 
 _MAGIC = b"RPLY"
 _STAMP = struct.Struct("<4s16sIQQQ")  # magic, store id, path hash, number, rows, payload bytes
@@ -65,7 +66,9 @@ def footer(
     return stamp + index.tobytes() + _CHECKSUM.pack(crc32c(index))
 
 
-def _file_path(root: Path, array: ArraySpec, name: str) -> str:
+def _file_path(root: Location, array: ArraySpec, name: str) -> str:
+    if isinstance(root, Url):
+        return str(root / f"{array.path}/{name}")
     return os.sep.join((str(root), *array.path.split("/"), name))
 
 
@@ -79,15 +82,19 @@ class Shard:
 
     An append replaces an array's last shard with a longer one, so the file may hold more rows than
     `array` counts. The rows that both versions have are identical.
+
+    For a remote store, `copy` is the local file to read. Errors still name the shard's own `path`.
     """
 
     fd = -1
 
-    def __init__(self, root: Path, array: ArraySpec, store_id: str, number: int) -> None:
+    def __init__(
+        self, root: Location, array: ArraySpec, store_id: str, number: int, copy: str | None = None
+    ) -> None:
         self.path = _file_path(root, array, array.shard_name(number))
         self.array = array
         try:
-            self.fd = system.open_file(self.path)
+            self.fd = system.open_file(copy or self.path)
             payload_bytes = os.fstat(self.fd).st_size - footer_bytes(array)
         except (FileNotFoundError, NotADirectoryError) as error:
             cause = "the file is missing, or was removed after the store was opened"

@@ -20,6 +20,7 @@ from replaytool.layout.descriptions import Description
 from replaytool.layout.manifest import Manifest
 from replaytool.layout.shards import Shard, as_bytes
 from replaytool.lazy import cached
+from replaytool.urls import Location
 
 
 def format_line(value: Any) -> bytes:
@@ -27,7 +28,7 @@ def format_line(value: Any) -> bytes:
     return json.dumps(value, separators=(",", ":")).encode() + b"\n"
 
 
-def parse_lines(path: Path, text: Array) -> list[Any]:
+def parse_lines(path: Location, text: Array) -> list[Any]:
     """Return the values in the bytes of a `.jsonl` array. `path` names the array in errors."""
     try:
         values: list[Any] = json.loads(b"[" + text[:-1].tobytes().replace(b"\n", b",") + b"]")
@@ -44,7 +45,7 @@ class Tables:
 
     def __init__(
         self,
-        root: Path,
+        root: Location,
         manifest: Manifest,
         open_shard: Callable[[ArraySpec, int], Shard] | None = None,
     ) -> None:

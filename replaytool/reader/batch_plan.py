@@ -9,7 +9,8 @@ A plan has one "part" for each field: either an array of finished values, or a `
 which rows to copy.
 """
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeAlias
 
@@ -19,6 +20,7 @@ from replaytool.fields import Array, Sample
 from replaytool.reader.buffer_pool import BufferPool
 from replaytool.reader.columns import Column
 from replaytool.reader.decoding import Decoding
+from replaytool.reader.remote_columns import RemoteColumn
 
 # Up to this size in one batch, copying a field twice is cheaper than gathering it for each batch.
 SMALL_BYTES = 32 << 10
@@ -43,6 +45,8 @@ class Read:
     """A pending copy of some rows of one stored field.
 
     The first axis of `rows` runs over the samples. `zeroed` marks entries that are to be zeros.
+    Under `shuffle_bytes`, `nearby` gives the starts and stops of the rows that are shuffled with a
+    sample, so that a remote store can fetch them all at once.
     """
 
     column: Column
@@ -50,6 +54,15 @@ class Read:
     rows: Array
     finals: FinalObservations | None = None
     zeroed: Array | None = None
+    nearby: Callable[[int], list[tuple[int, int]]] | None = None
+
+    @property
+    def is_local(self) -> bool:
+        """Whether nothing has to be fetched from a server first."""
+        return self.column.is_local and (self.finals is None or self.finals.column.is_local)
+
+    def reads_for(self, samples: slice) -> Iterator[tuple["Read", slice]]:
+        yield self, samples
 
     @property
     def sample_bytes(self) -> int:
@@ -101,6 +114,9 @@ class Read:
 class Pending(Protocol):
     """What a plan needs of a part that is not read yet: a `Read`, or the `MixedRead` of a mix."""
 
+    @property
+    def is_local(self) -> bool: ...
+    def reads_for(self, samples: slice) -> Iterator[tuple[Read, slice]]: ...
     def load(self, samples: slice, decoding: Decoding) -> Array: ...
     def prefetch(self, samples: slice) -> None: ...
     def warm(self) -> None: ...
@@ -123,18 +139,44 @@ def preload_small_fields(parts: Parts, batch_size: int) -> Parts:
     return result
 
 
+def _fetch(reads: Iterable[tuple[Read, slice]]) -> None:
+    """Bring the shards that these samples need into their caches, with parallel requests."""
+    by_folder = defaultdict(list)
+    for read, samples in reads:
+        if isinstance(read.column, RemoteColumn):
+            by_folder[read.column.folder].append((read, read.column, samples))
+    for folder, own in by_folder.items():
+        shards = []
+        for read, column, samples in own:
+            shards += column.shards_at(read.rows[samples])
+            finals = read.finals
+            if finals is not None and isinstance(finals.column, RemoteColumn):
+                shards += finals.column.shards_at(finals.numbers[samples][finals.where[samples]])
+        if all(map(folder.is_cached, shards)):
+            continue
+        for read, column, samples in own:
+            if read.nearby is not None:
+                last = min(samples.stop, len(read.rows)) - 1
+                shards += column.shards_between(read.nearby(last))
+        folder.fetch(shards)
+
+
 class BatchPlan:
     """The values of each field, or the rows to read them from, for one or more batches."""
 
     def __init__(self, parts: Mapping[str, Array | Pending], threads: int) -> None:
         self._parts = [(name, part, isinstance(part, np.ndarray)) for name, part in parts.items()]
         self._reads = [part for part in parts.values() if not isinstance(part, np.ndarray)]
+        self._remote = [part for part in self._reads if not part.is_local]
         self._threads = threads
 
     def load(self, samples: slice = slice(None)) -> Sample:
         """Return these samples as one batch, in writable arrays that belong to the caller."""
         if not self._reads:
             return {name: part[samples].copy() for name, part, _ in self._parts}  # type: ignore[index]
+        if self._remote:
+            _fetch([pair for part in self._remote for pair in part.reads_for(samples)])
+            self._remote = [part for part in self._remote if not part.is_local]
         decoding = Decoding(self._threads)
         batch = {
             name: part[samples].copy() if is_ready else part.load(samples, decoding)  # type: ignore[index, union-attr]

@@ -1,7 +1,8 @@
 """`Batches`, the iterable that `Sequences.batches` and `Transitions.batches` return.
 
-This module decides which samples go into which batch: in order, shuffled, or drawn by weight, and
-divided among the ranks of distributed training. Iterating and resuming are in `passes`.
+This module decides which samples go into which batch: in order, shuffled (wholly, or by
+`shard_shuffle`) or drawn by weight, and divided among the ranks of distributed training. Iterating
+and resuming are in `passes`.
 """
 
 import itertools
@@ -18,7 +19,13 @@ from replaytool.reader.batch_plan import BatchPlan, preload_small_fields
 from replaytool.reader.goals import Goals
 from replaytool.reader.order import Permutation
 from replaytool.reader.passes import BatchIterable, PlannedBatch, Position, Schedule
-from replaytool.reader.samples import Samples
+from replaytool.reader.samples import Samples, warn_if_thrashing
+from replaytool.reader.shard_shuffle import (
+    ShardOrder,
+    ShardShuffle,
+    checked_shuffle_bytes,
+    mark_windows,
+)
 from replaytool.reader.weights import Weights
 from replaytool.wording import counted
 
@@ -63,6 +70,7 @@ class Batches(BatchIterable):
         drop_last: bool,
         weights: npt.ArrayLike | None = None,
         goals: Goals | None = None,
+        shuffle_bytes: float | None = None,
     ) -> None:
         super().__init__(schedule)
         self._samples = samples
@@ -95,12 +103,27 @@ class Batches(BatchIterable):
             )
         self._weights = None if weights is None else Weights(samples._starts, weights)
         self._goals = goals
+        self._shuffle_bytes = window = checked_shuffle_bytes(shuffle_bytes)
+        if window is not None and (weights is not None or not schedule.shuffle):
+            other = "shuffle=False" if weights is None else "weights"
+            raise ArgumentError(
+                f"shuffle_bytes cannot be combined with {other}, because each decides the order",
+                remedy="Remove one of the two arguments",
+            )
+        self._shards = None if window is None else ShardShuffle(samples, window, ranks)
+
+    def _warn_if_thrashing(self) -> "Batches":
+        """Return these batches, after a warning if they are scattered over too many files."""
+        is_scattered = self._schedule.shuffle and self._shards is None
+        if is_scattered or (self._goals is not None and self._goals.has_random):
+            warn_if_thrashing(self._samples)
+        return self
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Unlike a NumPy array, Python's array has the same pickle under every version of NumPy.
         weights = None if self._weights is None else array("d", self._weights.values.tobytes())
         arguments = self._samples, self._schedule, self._drop_last, weights, self._goals
-        return Batches, arguments, self._progress()
+        return Batches, (*arguments, self._shuffle_bytes), self._progress()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_sequences" in state:  # release 0.1.0 pickled the attributes
@@ -132,7 +155,8 @@ class Batches(BatchIterable):
                 episodes, rows = self._samples._starts.locate(order(positions))
                 for first in range(0, len(rows), per_plan * size):
                     planned = slice(first, first + per_plan * size)
-                    plan = self._plan(episodes[planned], rows[planned], positions[planned], epoch)
+                    located = episodes[planned], rows[planned], positions[planned]
+                    plan = self._plan(*located, epoch, order)
                     for start in range(0, len(rows[planned]), size):
                         batches_done += 1
                         after = first_epoch, batches_done, epoch, ()
@@ -145,13 +169,19 @@ class Batches(BatchIterable):
         seed = self._schedule.seed
         if weights is not None:
             return lambda positions: weights.draw(positions, seed, epoch)
+        if self._shards is not None:
+            return self._shards.order(seed, epoch)
         if self._schedule.shuffle:
             return Permutation(len(self._samples), seed, epoch)
         return np.asarray
 
-    def _plan(self, episodes: Array, rows: Array, positions: Array, epoch: int) -> BatchPlan:
+    def _plan(
+        self, episodes: Array, rows: Array, positions: Array, epoch: int, order: object
+    ) -> BatchPlan:
         """Return the plan for the samples that start at `rows`, with their goals if any."""
         parts = self._samples._parts(episodes, rows)
+        if isinstance(order, ShardOrder):
+            mark_windows(parts, positions, order.rows_near)
         if self._goals is not None:
             parts |= self._goals.parts(episodes, rows, positions, self._schedule.seed, epoch)
         parts = preload_small_fields(parts, self._schedule.batch_size)
@@ -166,4 +196,6 @@ class Batches(BatchIterable):
             options["weights"] = self._weights.checksum
         if self._goals is not None:
             options["goals"] = self._goals.to_json()
+        if self._shuffle_bytes is not None:
+            options["shuffle_bytes"] = self._shuffle_bytes
         return options

@@ -11,8 +11,8 @@ which are the unit of compression. A column reads them in one of three ways:
 
 import mmap
 from collections import deque
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
 
 import numpy as np
 
@@ -22,10 +22,13 @@ from replaytool.fields import Array
 from replaytool.frames import Chunk, EncodedFrames
 from replaytool.layout.arrays import ArraySpec
 from replaytool.layout.codecs import LossyCodec
+from replaytool.layout.folders import Folder
 from replaytool.layout.shards import Shard, as_bytes
 from replaytool.lazy import cached
 from replaytool.reader.decoding import Decoding
 from replaytool.reader.memory_map import Residency, ShardLocation, map_shards
+
+Piece = TypeVar("Piece", bound=tuple[int, ...])
 
 _READ_AHEAD_BYTES = 128 << 10
 _LARGE_BYTES = 16 << 20
@@ -49,9 +52,8 @@ class Column:
 
     def __init__(
         self,
-        root: Path,
+        folder: Folder,
         array: ArraySpec,
-        store_id: str,
         mapped: bool = False,
         residency: Residency | None = None,
         threads: int = 1,
@@ -62,8 +64,7 @@ class Column:
         self.is_encoded = not array.codec.is_plain
         self.has_followers = isinstance(array.codec, LossyCodec) and array.codec.group_size > 1
         self._threads = threads
-        self._root = root
-        self._store_id = store_id
+        self.folder = folder
         self._mapped = mapped
         self._residency = residency
         self._is_large_and_unread = array.nbytes > _LARGE_BYTES
@@ -71,8 +72,12 @@ class Column:
         self._last_chunk: tuple[int, memoryview] | None = None
 
     def __del__(self) -> None:
-        for number in self._opened_shards:
-            _open_shards.pop((id(self), number), None)
+        self._close_shards()
+
+    @property
+    def is_local(self) -> bool:
+        """Whether every shard is on this machine. It is false only for a `RemoteColumn`."""
+        return True
 
     @cached
     def resident(self) -> Array | None:
@@ -83,10 +88,11 @@ class Column:
         """Return these rows, read-only: a view if they are mapped in one piece, or a copy."""
         array = self.array
         locations = self._locations
-        if self._view is not None:
+        view = self._view
+        if view is not None and locations:
             mapping = locations[0][0]
             offset = start * array.row_bytes
-            rows = self._view[start:stop]
+            rows = view[start:stop]
         elif locations and start // array.shard_rows == (stop - 1) // array.shard_rows:
             number, first = divmod(start, array.shard_rows)
             mapping, offset = locations[number]
@@ -116,18 +122,22 @@ class Column:
         # A single batch is not worth mapping a large array for, nor loading its huge pages.
         skip_map = self._is_large_and_unread
         self._is_large_and_unread = False
-        if not skip_map and self.resident is not None:
+        resident = None if skip_map else self.resident
+        if resident is not None:
             # With mode="raise", NumPy would copy through a temporary buffer.
-            return self.resident.take(rows, 0, out, "clip")
+            return resident.take(rows, 0, out, "clip")
         if out is None:
             out = self.allocate(rows)
         memory = as_bytes(out).data
         row_bytes = self.array.row_bytes
         offset = 0
+        pieces = []
         for start, stop in _consecutive_ranges(rows):
             end = offset + (stop - start) * row_bytes
-            self._read_into(memory[offset:end], start, decoding)
+            pieces.append((start, offset, end))
             offset = end
+        for start, offset, end in self._in_reading_order(pieces):
+            self._read_into(memory[offset:end], start, decoding)
         return out
 
     def take(self, rows: Array, out: Array | None = None) -> Array:
@@ -144,7 +154,8 @@ class Column:
             return
         memory = as_bytes(out).data
         size = self.array.row_bytes
-        for entry, row in zip(np.flatnonzero(where).tolist(), rows.tolist(), strict=True):
+        pieces = zip(rows.tolist(), np.flatnonzero(where).tolist(), strict=True)
+        for row, entry in self._in_reading_order(pieces):
             decoding.request(self, memory[entry * size : (entry + 1) * size], row)
 
     def allocate(self, rows: Array) -> Array:
@@ -213,6 +224,10 @@ class Column:
             for shard, _, stop in self._by_shard(0, self.array.rows):
                 deque(shard.pieces(stop), maxlen=0)  # read and discard
 
+    def _in_reading_order(self, pieces: Iterable[Piece]) -> Iterable[Piece]:
+        """Return tuples that each start with a row, in the order in which to read them."""
+        return pieces
+
     def _should_warm(self, rows: Array) -> bool:
         """Return whether the array fits in memory, is read in short pieces, and is not warm yet."""
         are_short = rows[:1].size * self.array.row_bytes < _READ_AHEAD_BYTES
@@ -274,7 +289,11 @@ class Column:
         return self._shard(shard).chunk(within)
 
     def _open(self, number: int) -> Shard:
-        return Shard(self._root, self.array, self._store_id, number)
+        return self.folder.open(self.array, number)
+
+    def _close_shards(self) -> None:
+        for number in list(self._opened_shards):
+            _open_shards.pop((id(self), number), None)
 
     def _shard(self, number: int) -> Shard:
         """Return an open shard, and drop the oldest ones if too many are open."""

@@ -111,6 +111,11 @@ class Goals:
     def __reduce__(self) -> tuple[Any, ...]:
         return Goals, (self._samples, self._goals)
 
+    @property
+    def has_random(self) -> bool:
+        """Whether a goal may come from anywhere in the store."""
+        return any(goal.random for goal in self._goals.values())
+
     def to_json(self) -> dict[str, Any]:
         """Return the settings as JSON values, for a `state_dict`."""
         return {name: list(astuple(goal)) for name, goal in self._goals.items()}

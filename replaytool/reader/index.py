@@ -21,6 +21,7 @@ from replaytool.layout.manifest import TERMINATED
 from replaytool.lazy import cached
 from replaytool.reader.order import shuffled
 from replaytool.reader.snapshot import Snapshot
+from replaytool.urls import Url
 from replaytool.wording import counted, list_some, short_repr
 
 # One selection in the making of a subset, in a form that is small enough to pickle: a slice, a glob
@@ -159,8 +160,7 @@ class EpisodeIndex:
         snapshot = self.snapshot
         manifest = snapshot.manifest
         commit = manifest.store_id, manifest.num_episodes, manifest.num_steps, len(snapshot.steps)
-        options = str(snapshot.path), snapshot.max_resident_bytes, snapshot.mmap, snapshot.threads
-        return reopen, (options, commit, self._selection_steps)
+        return reopen, (snapshot.arguments, commit, self._selection_steps)
 
 
 def reopen(
@@ -171,7 +171,8 @@ def reopen(
     `options` are the arguments of `open_store`. `commit` identifies the store as it was then, by
     its id and its numbers of episodes, steps and fields.
     """
-    snapshot = Snapshot(Path(options[0]).resolve(), *options[1:])
+    root, *others = options
+    snapshot = Snapshot(root if isinstance(root, Url) else Path(root).resolve(), *others)
     store_id, num_episodes, num_steps, *num_fields = commit  # release 0.1.0 did not count fields
     ends = snapshot.tables.ends[num_episodes - 1 : num_episodes].tolist()
     if snapshot.manifest.store_id != store_id or ends != [num_steps]:

@@ -4,7 +4,7 @@ As in `batch_plan`, small fields are put together for many batches at once. Any 
 straight into the batch's array, and only a vector that must be padded or cast is copied again.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -45,6 +45,16 @@ class MixedRead:
         self.reads = [part for part in parts if isinstance(part, Read)]
         self._parts = list(zip(parts, arrays.shares, strict=True))
 
+    @property
+    def is_local(self) -> bool:
+        return all(part.is_local for part in self.reads)
+
+    def reads_for(self, samples: slice) -> Iterator[tuple[Read, slice]]:
+        """Yield each source's pending read, with the samples that it contributes to this batch."""
+        for part, share in self._parts:
+            if isinstance(part, Read):
+                yield part, self._own_samples(samples, share)
+
     def load(self, samples: slice, decoding: Decoding) -> Array:
         out = self.arrays.allocate()
         for part, share in self._parts:
@@ -74,9 +84,8 @@ class MixedRead:
         return out.reshape(-1, *arrays.shape)
 
     def prefetch(self, samples: slice) -> None:
-        for part, share in self._parts:
-            if isinstance(part, Read):
-                part.prefetch(self._own_samples(samples, share))
+        for part, own in self.reads_for(samples):
+            part.prefetch(own)
 
     def warm(self) -> None:
         for part in self.reads:

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import numpy as np
 import numpy.typing as npt
@@ -31,7 +31,13 @@ from replaytool.reader.passes import (
     Position,
     Schedule,
 )
-from replaytool.reader.samples import Samples
+from replaytool.reader.samples import Samples, warn_if_thrashing
+from replaytool.reader.shard_shuffle import (
+    ShardOrder,
+    ShardShuffle,
+    checked_shuffle_bytes,
+    mark_windows,
+)
 from replaytool.reader.statistics import Statistics, field_statistics, padded_statistics
 from replaytool.reader.transitions import Transitions
 from replaytool.reader.weights import checked_weights
@@ -162,6 +168,7 @@ class Mixture:
         rank: int = 0,
         world_size: int = 1,
         goals: Mapping[str, Goal] | None = None,
+        shuffle_bytes: float | None = None,
     ) -> "MixedBatches":
         """Return an endless stream of shuffled batches.
 
@@ -175,6 +182,7 @@ class Mixture:
             world_size: The number of processes, which divide each source's samples among them.
             goals: For transitions, a dict from names to `Goal` objects, as in
                 `Transitions.batches`. A sample's goals come from its own source.
+            shuffle_bytes: As in `Sequences.batches`. The sources divide it by their shares.
 
         Returns:
             An iterable of dicts from field names to writable arrays of shape `(batch_size, ...)`.
@@ -185,7 +193,8 @@ class Mixture:
             ReplayError: If an argument is out of range, if a source with a weight above 0 would
                 get no sample in a batch, or if goals come with sequences or with no observation.
         """
-        return MixedBatches(self, Schedule(batch_size, True, seed, None, rank, world_size), goals)
+        schedule = Schedule(batch_size, True, seed, None, rank, world_size)
+        return MixedBatches(self, schedule, goals, shuffle_bytes)._warn_if_thrashing()
 
     def __len__(self) -> NoReturn:
         """Raise a `TypeError` that explains why this cannot be a DataLoader's dataset."""
@@ -268,7 +277,11 @@ class MixedBatches(BatchIterable):
     """
 
     def __init__(
-        self, mixture: Mixture, schedule: Schedule, goals: Mapping[str, Goal] | None = None
+        self,
+        mixture: Mixture,
+        schedule: Schedule,
+        goals: Mapping[str, Goal] | None = None,
+        shuffle_bytes: float | None = None,
     ) -> None:
         super().__init__(schedule)
         self._mixture = mixture
@@ -285,10 +298,26 @@ class MixedBatches(BatchIterable):
         sources = np.arange(len(counts), dtype=np.int64).repeat(counts)
         self._constants = {key: rows[sources] for key, rows in alignment.present.items()}
         self._constants[SOURCE_INDEX] = sources
+        self._shuffle_bytes = window = checked_shuffle_bytes(shuffle_bytes)
+        self._shards = {
+            number: ShardShuffle(
+                mixture._sources[number], window * count // schedule.batch_size, schedule.world_size
+            )
+            for number, count in self._counts.items()
+            if window is not None
+        }
+
+    def _warn_if_thrashing(self) -> "MixedBatches":
+        """Return these batches, after a warning if they are scattered over too many files."""
+        if not self._shards or any(goals.has_random for goals in self._goals):
+            for number in self._counts:
+                warn_if_thrashing(self._mixture._sources[number])
+        return self
 
     def __reduce__(self) -> tuple[Any, ...]:
         goals = self._goals[0]._goals if self._goals else None
-        return MixedBatches, (self._mixture, self._schedule, goals), self._progress()
+        arguments = self._mixture, self._schedule, goals, self._shuffle_bytes
+        return MixedBatches, arguments, self._progress()
 
     def __repr__(self) -> str:
         return f"<MixedBatches: of size {self._schedule.batch_size}, from {self._mixture!r}>"
@@ -317,13 +346,15 @@ class MixedBatches(BatchIterable):
                 batches_done += 1
                 yield plan, slice(start, start + size), (epoch, batches_done, epoch, ())
 
-    def _order(self, number: int, epoch: int) -> Callable[[int], Permutation]:
+    def _order(self, number: int, epoch: int) -> Callable[[int], Permutation | ShardOrder]:
         """Return a function from a cycle's number to this source's shuffle in that cycle.
 
         A cycle uses each of the source's samples once.
         """
-        count = len(self._mixture._sources[number])
-        return lru_cache(1)(partial(Permutation, count, self._schedule.seed, epoch, number))
+        key = self._schedule.seed, epoch, number
+        if self._shards:
+            return lru_cache(1)(partial(self._shards[number].order, *key))
+        return lru_cache(1)(partial(Permutation, len(self._mixture._sources[number]), *key))
 
     def _parts(
         self,
@@ -331,7 +362,7 @@ class MixedBatches(BatchIterable):
         epoch: int,
         first_batch: int,
         num_batches: int,
-        order: Callable[[int], Permutation],
+        order: Callable[[int], Permutation | ShardOrder],
     ) -> Parts:
         """Return the samples that one source contributes to these batches, by the mix's keys."""
         source = self._mixture._sources[number]
@@ -348,8 +379,14 @@ class MixedBatches(BatchIterable):
             piece[:] = order(cycle)(piece - cycle * total)
         episodes, rows = source._starts.locate(numbers)
         own = source._parts(episodes, rows)
+        positions = np.arange(start, stop, ranks, dtype=np.int64)
+        if self._shards:
+
+            def rows_near(position: int) -> list[tuple[int, int]]:
+                return cast(ShardOrder, order(position // total)).rows_near(position % total)
+
+            mark_windows(own, positions, rows_near)
         if self._goals:
-            positions = np.arange(start, stop, ranks, dtype=np.int64)
             seed = self._schedule.seed
             own |= self._goals[number].parts(episodes, rows, positions, seed, epoch, number)
         parts = {key: own[entry.key] for key, entry in self._alignment.entries[number].items()}
@@ -387,6 +424,8 @@ class MixedBatches(BatchIterable):
             options["maps"] = [dict(names) for names in self._mixture._maps]
         if self._mixture._pad:
             options["pad"] = True
+        if self._shuffle_bytes is not None:
+            options["shuffle_bytes"] = self._shuffle_bytes
         if self._goals:
             options["goals"] = self._goals[0].to_json()
         return options

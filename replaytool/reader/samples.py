@@ -5,19 +5,31 @@ subclass says where each sample starts, and which fields it has. `Batches` and `
 either subclass through this interface.
 """
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from replaytool.arguments import position
-from replaytool.errors import ArgumentError, ArgumentTypeError
+from replaytool.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    NotFoundError,
+    ReplayWarning,
+    UnreachableError,
+)
 from replaytool.fields import Array, Sample
 from replaytool.reader.batch_plan import BatchPlan, Parts
+from replaytool.reader.columns import Column
+from replaytool.reader.computed import available_fields, origin
 from replaytool.reader.index import EpisodeIndex
+from replaytool.reader.remote_columns import RemoteColumn
 from replaytool.reader.windows import Starts
-from replaytool.wording import short_repr
+from replaytool.urls import Url
+from replaytool.wording import short_repr, size_text
 
 
 class Samples(ABC):
@@ -27,6 +39,15 @@ class Samples(ABC):
     _index: EpisodeIndex
     _starts: Starts
     _rows_per_sample: int  # an estimate, for deciding how many samples to plan at once
+    _names: list[str]  # of the fields that a sample has
+    _reach: tuple[int, int]  # how many rows before its start, and after it, a sample may read
+
+    @property
+    def _columns(self) -> list[Column]:
+        """The columns of the stored fields that the samples read."""
+        known = set(available_fields(self._index))  # a transition's discount is not among them
+        origins = filter(None, (origin(self._index, name) for name in self._names if name in known))
+        return list(dict.fromkeys(self._index.snapshot.steps[found.field] for found in origins))
 
     @abstractmethod
     def _parts(self, episodes: Array, starts: Array) -> Parts:
@@ -77,6 +98,29 @@ class Samples(ABC):
         numbers = list(indices)
         batch = self.take(numbers)
         return [{name: rows[i, ...] for name, rows in batch.items()} for i in range(len(numbers))]
+
+
+def warn_if_thrashing(samples: Samples) -> None:
+    """Warn, once for each open store, if a full shuffle needs more than a remote store's cache."""
+    if not isinstance(samples._index.snapshot.path, Url):
+        return
+    columns = [column for column in samples._columns if isinstance(column, RemoteColumn)]
+    if not columns or columns[0].folder.has_warned:
+        return
+    folder, index = columns[0].folder, samples._index
+    size = 0
+    if sum(column.array.nbytes for column in columns) > folder.cache.limit:
+        with suppress(NotFoundError, UnreachableError):  # reading will report these, if they matter
+            size = sum(column.disk_bytes(index.starts, index.lasts) for column in columns)
+    if size > folder.cache.limit:
+        folder.has_warned = True
+        text = (
+            f"{folder.root}: these batches are drawn from about {size_text(size)} of files, but "
+            f"the cache holds {size_text(folder.cache.limit)}, so the same files will be fetched "
+            "again and again. Pass shuffle_bytes to batches(), with up to half of the cache for "
+            "each rank, and use no weights or random goals. Or pass a larger cache_bytes."
+        )
+        warnings.warn(ReplayWarning(text, code="cache-too-small"), stacklevel=4)
 
 
 def is_zero_fill(fill: str) -> bool:

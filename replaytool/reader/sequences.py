@@ -13,7 +13,7 @@ import numpy.typing as npt
 
 from replaytool.arguments import Names, as_names, fraction, integer, plain_text, position
 from replaytool.errors import ArgumentError, ArgumentTypeError
-from replaytool.fields import Array, Sample
+from replaytool.fields import Array, Sample, is_under
 from replaytool.lazy import cached
 from replaytool.reader.batch_plan import BatchPlan, Parts, Read
 from replaytool.reader.batches import Batches
@@ -67,6 +67,10 @@ class Sequences(Samples):
         )
         self._starts = starts = windows.starts
         self._rows_per_sample = sum(len(group.offsets) for group in windows.groups)
+        self._names = windows.names
+        offsets_read = np.concatenate([group.offsets for group in windows.groups])
+        has_next = any(is_under(name, "next_observation") for name in windows.names)
+        self._reach = -int(offsets_read.min()), int(offsets_read.max()) + has_next
         # Indexing a memoryview gives Python ints, which slice faster than NumPy's.
         self._stops = starts.ranges.stops.data
         self._shifts = starts.shifts.data
@@ -109,6 +113,7 @@ class Sequences(Samples):
         rank: int = 0,
         world_size: int = 1,
         weights: npt.ArrayLike | None = None,
+        shuffle_bytes: float | None = None,
     ) -> Batches:
         """Return an iterable of batches, which has every sequence once in each epoch.
 
@@ -128,17 +133,22 @@ class Sequences(Samples):
                 `Store.array`, or one for each episode, which applies to all its steps. Sequences
                 are then drawn with replacement, in proportion to the weight of their first step
                 that is not padding. An epoch has as many sequences as it has without weights.
+            shuffle_bytes: Shuffle the store's files, and then the samples within about this many
+                bytes of them at a time, so that a store can be far larger than its cache. Ranks
+                then read mostly different files. None shuffles all the samples together.
 
         Returns:
             A `Batches`, which yields dicts from field names to writable arrays of shape
             `(batch_size, seq_len, ...)`.
 
         Raises:
-            ReplayError: If an argument is invalid, if a rank would get no batch, or if `weights`
-                is combined with `shuffle=False`.
+            ReplayError: If an argument is invalid, if a rank would get no batch, or if two of
+                `weights`, `shuffle_bytes` and `shuffle=False` are combined.
         """
         schedule = Schedule(batch_size, shuffle, seed, epochs, rank, world_size)
-        return Batches(self, schedule, bool(drop_last), weights)
+        return Batches(
+            self, schedule, bool(drop_last), weights, None, shuffle_bytes
+        )._warn_if_thrashing()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Sequences, (

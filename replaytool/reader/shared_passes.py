@@ -13,7 +13,6 @@ import itertools
 import os
 import pickle
 import tempfile
-import time
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
@@ -29,7 +28,6 @@ from replaytool.fields import Sample
 from replaytool.reader.passes import BatchIterable, Cursor, Position, load_batches
 
 _REMEMBERED_LOOPS = 8  # a slow worker may join its loop after later ones have started
-_LOCK_RETRY_SECONDS = 0.001
 
 
 @dataclass
@@ -127,10 +125,7 @@ class SharedPasses:
                 remedy="Make a new BatchDataset and call set_epoch. If your system clears old "
                 "temporary files, set TMPDIR to a folder that it leaves alone",
             )
-        with open(self._path, "r+b", buffering=0) as file:
-            while not system.lock(file.fileno()):
-                time.sleep(_LOCK_RETRY_SECONDS)
-            file.seek(0)  # on Windows, locking moves the position
+        with system.waiting_for_lock(self._path) as file:
             record = pickle.load(file)
             yield record
             file.seek(0)

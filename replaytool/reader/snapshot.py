@@ -11,11 +11,13 @@ from typing import Any
 from replaytool.errors import damaged_store
 from replaytool.fields import Field
 from replaytool.layout import manifest as layout
-from replaytool.layout.shards import check_files
+from replaytool.layout.folders import open_folder
 from replaytool.layout.tables import Tables, parse_lines
 from replaytool.lazy import cached
 from replaytool.reader.columns import Column
 from replaytool.reader.memory_map import Residency
+from replaytool.reader.remote_columns import RemoteColumn
+from replaytool.urls import Location, Url
 
 
 class Snapshot:
@@ -23,25 +25,39 @@ class Snapshot:
 
     `steps` has a column for each stored field, with a row for each step. `finals` has a column for
     each observation field, with a row for each episode's final observation. `tables` has the
-    episodes' lengths, ids and so on, and loads each on first use.
+    episodes' lengths, ids and so on, and loads each on first use. `arguments` are what opens the
+    store again in the same way.
     """
 
-    def __init__(self, path: Path, max_resident_bytes: int, mmap: bool, threads: int = 1) -> None:
+    def __init__(
+        self,
+        path: Location,
+        max_resident_bytes: int,
+        mmap: bool,
+        threads: int = 1,
+        cache_dir: str | None = None,
+        cache_bytes: int | None = None,
+    ) -> None:
         self.path = path
         self.max_resident_bytes = max_resident_bytes
-        self.mmap = mmap
         self.threads = threads
-        self.manifest = manifest = layout.read_manifest(path)
-        self.disk_bytes = {
-            name: check_files(path, array, manifest.store_id)
-            for name, array in manifest.arrays.items()
-        }
+        self.mmap = mmap
+        self.arguments: tuple[Any, ...] = (str(path), max_resident_bytes, mmap, threads)
+        self._column_type: type[Column] = Column
+        if isinstance(path, Url):
+            self.arguments = (path, max_resident_bytes, mmap, threads, cache_dir, cache_bytes)
+            self._column_type = RemoteColumn
+        self.folder = folder = open_folder(
+            path, Path(cache_dir) if cache_dir else None, cache_bytes
+        )
+        folder.check_sizes()
+        self.manifest = manifest = folder.manifest
         columns = self._data_columns()
         self.steps = {name: columns[field.steps] for name, field in manifest.fields.items()}
         self.finals = {
             name: columns[field.final] for name, field in manifest.fields.items() if field.final
         }
-        self.tables = Tables(path, manifest)
+        self.tables = Tables(path, manifest, folder.open)
 
     def _data_columns(self) -> dict[str, Column]:
         """Return a column for each array of the fields, by its path, within the memory budget.
@@ -69,10 +85,9 @@ class Snapshot:
                 resident_bytes += array.nbytes
         residency = Residency(budget - resident_bytes)
         return {
-            array.path: Column(
-                self.path,
+            array.path: self._column_type(
+                self.folder,
                 array,
-                manifest.store_id,
                 self.mmap,
                 None if array.path in resident else residency,
                 self.threads,
@@ -125,4 +140,4 @@ class Snapshot:
     @cached
     def _metadata_column(self) -> Column:
         array = self.manifest.arrays[layout.EPISODE_METADATA]
-        return Column(self.path, array, self.manifest.store_id)
+        return self._column_type(self.folder, array)

@@ -10,10 +10,18 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from numbers import Real
-from pathlib import Path
 from typing import Any, TypeAlias
 
-from replaytool.arguments import Names, as_path, integer, is_flag
+from replaytool.arguments import (
+    Names,
+    as_location,
+    as_path,
+    byte_count,
+    integer,
+    is_flag,
+    resolved,
+    with_storage_options,
+)
 from replaytool.errors import ArgumentError
 from replaytool.fields import Array, Field, Fields, select_fields
 from replaytool.layout.manifest import CONVERSION_LOG
@@ -27,6 +35,7 @@ from replaytool.reader.statistics import field_statistics
 from replaytool.reader.summary import summary
 from replaytool.reader.transitions import Transitions
 from replaytool.reader.whole_field import whole_field
+from replaytool.urls import Location, StorageOptions
 from replaytool.wording import counted, short_repr
 
 Selection: TypeAlias = int | str | slice | Iterable[int | str | Episode] | Callable[[Episode], Any]
@@ -37,6 +46,9 @@ def open_store(
     max_resident_bytes: float = 2**30,
     mmap: bool = True,
     threads: int = 1,
+    cache_dir: str | os.PathLike[str] | None = None,
+    cache_bytes: float | None = None,
+    storage_options: StorageOptions = None,
 ) -> "Store":
     """Open a store for reading. There is nothing to close afterwards.
 
@@ -47,7 +59,8 @@ def open_store(
             batch["observation"], batch["action"], batch["reward"]
 
     Args:
-        path: The local folder that `convert` or `create_store` wrote.
+        path: The folder that `convert` or `create_store` wrote, or its URL, such as
+            "s3://bucket/out.zarr". A remote store's files are fetched when they are first read.
         max_resident_bytes: The most bytes of the store's files that may count in this process's
             resident memory (RSS). The store itself may be far larger than this.
         mmap: Whether to memory-map uncompressed fields, so that episodes and sequences are views
@@ -55,6 +68,12 @@ def open_store(
             exception, and not a signal that kills the process.
         threads: The most threads to decode compressed fields with. They end before each read
             returns.
+        cache_dir: For a URL, the local folder that keeps what is fetched. Processes and stores can
+            share it. The default is `$REPLAYTOOL_CACHE`, or else `~/.cache/replaytool`.
+        cache_bytes: The most that the cache may hold. The default is half of the disk's free
+            space, and at most 100 GB.
+        storage_options: For a URL, the options of fsspec's file system, such as `{"anon": True}`.
+            Pickles leave out any that may be secret.
 
     Returns:
         A `Store` of the episodes that the folder holds now. To see episodes that are appended
@@ -63,13 +82,18 @@ def open_store(
     Raises:
         ReplayError: If the path does not exist (it is also a `FileNotFoundError`), if it is not a
             store, if the store is damaged or needs a newer release, or if an argument is invalid.
+            For a URL, this and any later read also raise if the server fails or refuses access.
+
+    Warns:
+        ReplayWarning: If the server cannot be reached, and the cache is used without it. The code
+            is "store-offline".
     """
-    if isinstance(max_resident_bytes, float) and max_resident_bytes.is_integer():
-        max_resident_bytes = int(max_resident_bytes)  # so that 4e9 is accepted
-    budget = integer("max_resident_bytes", max_resident_bytes)
+    budget = byte_count("max_resident_bytes", max_resident_bytes)
     threads = integer("threads", threads, 1)
-    snapshot = Snapshot(as_path(path).resolve(), budget, bool(mmap), threads)
-    return Store(EpisodeIndex(snapshot))
+    cache = None if cache_dir is None else str(as_path(cache_dir).resolve())
+    limit = None if cache_bytes is None else byte_count("cache_bytes", cache_bytes, 1)
+    [root] = with_storage_options([resolved(as_location(path))], storage_options)
+    return Store(EpisodeIndex(Snapshot(root, budget, bool(mmap), threads, cache, limit)))
 
 
 class Store(Indexed):
@@ -100,8 +124,8 @@ class Store(Indexed):
     """
 
     @property
-    def path(self) -> Path:
-        """The absolute path of the store's folder."""
+    def path(self) -> Location:
+        """The absolute path of the store's folder. For a remote one, `str` of this is its URL."""
         return self._index.snapshot.path
 
     @property

@@ -40,7 +40,7 @@ def summary(index: EpisodeIndex, episodes: bool) -> dict[str, Any]:
             "names": field.names,
             "compressed": not snapshot.steps[name].array.codec.is_plain,
             "codec": field.codec,
-            "disk_bytes": sum(snapshot.disk_bytes[path] for path in paths),
+            "disk_bytes": sum(snapshot.folder.array_bytes[path] for path in paths),
         }
     result = {
         "path": str(snapshot.path),
@@ -49,7 +49,7 @@ def summary(index: EpisodeIndex, episodes: bool) -> dict[str, Any]:
         "num_steps": num_steps,
         "fps": fps,
         "duration_seconds": num_steps / fps if fps else None,
-        "disk_bytes": sum(snapshot.disk_bytes.values()),
+        "disk_bytes": sum(snapshot.folder.array_bytes.values()),
         "lengths": _distribution(index.lengths),
         "returns": _distribution(index.returns) if "reward" in fields else None,
         "endings": {

@@ -77,6 +77,7 @@ class Transitions(Samples):
         self._last_usable_rows = index.starts + lengths - 1
         self._max_steps = min(self._n_step, int(lengths.max()))
         self._rows_per_sample = self._max_steps + self._stack
+        self._reach = self._stack - 1, self._max_steps
 
         self._summed_rewards = []
         if self._n_step > 1:
@@ -119,6 +120,7 @@ class Transitions(Samples):
         world_size: int = 1,
         weights: npt.ArrayLike | None = None,
         goals: Mapping[str, Goal] | None = None,
+        shuffle_bytes: float | None = None,
     ) -> Batches:
         """Return an iterable of batches, which has every transition once in each epoch.
 
@@ -142,18 +144,23 @@ class Transitions(Samples):
                 "goal" adds the key "goal" for "observation", or "goal/image" for
                 "observation/image", stacked as observations are. It also adds "steps_to/goal",
                 which is the number of steps to the goal, or -1 for a random goal.
+            shuffle_bytes: Shuffle the store's files, and then the samples within about this many
+                bytes of them at a time, so that a store can be far larger than its cache. Ranks
+                then read mostly different files. None shuffles all the samples together.
 
         Returns:
             A `Batches`, which yields dicts from field names to writable arrays of shape
             `(batch_size, ...)`.
 
         Raises:
-            ReplayError: If an argument is invalid, if a rank would get no batch, if `weights` is
-                combined with `shuffle=False`, or if a goal's name is already a key of the batch.
+            ReplayError: If an argument is invalid, if a rank would get no batch, if two of
+                `weights`, `shuffle_bytes` and `shuffle=False` are combined, or if a goal's name is
+                already a key of the batch.
         """
         schedule = Schedule(batch_size, shuffle, seed, epochs, rank, world_size)
         goal_sampler = None if goals is None else Goals(self, goals)
-        return Batches(self, schedule, bool(drop_last), weights, goal_sampler)
+        batches = Batches(self, schedule, bool(drop_last), weights, goal_sampler, shuffle_bytes)
+        return batches._warn_if_thrashing()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Transitions, (

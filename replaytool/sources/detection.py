@@ -7,7 +7,6 @@ if none claims any. Planning a conversion starts here.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 from replaytool import interrupts, system
 from replaytool.errors import ReaderError, ReplayError
@@ -16,7 +15,9 @@ from replaytool.sources.containers import CONTAINERS, CSV, JSON
 from replaytool.sources.errors import reader_failed, shortened
 from replaytool.sources.files import File
 from replaytool.sources.infer.preview import outlines
+from replaytool.sources.lookalikes import judging_by_samples
 from replaytool.sources.scan import scan
+from replaytool.urls import Location
 from replaytool.version_errors import is_version_error
 from replaytool.wording import list_some
 
@@ -53,7 +54,7 @@ class Detected:
 
 
 def detect(
-    source: Path, options: Options, formats: Mapping[str, Format], output: Path | None
+    source: Location, options: Options, formats: Mapping[str, Format], output: Location | None
 ) -> Detected:
     """Return the one format that a source is in, with its tasks and notes.
 
@@ -61,13 +62,14 @@ def detect(
     """
     listing = scan(source, output, formats.values())
     files, notes = listing.files, listing.notes
-    found, unclaimed = _sort_by_format(source, files, options, formats)
-    if not found and not options.format:
-        # If no format recognises a file, the likeliest one can at least say what is wrong.
-        likely = next((name for name, format in formats.items() if format.fallback(files)), None)
-        if likely:
-            forced = replace(options, format=likely)
-            found, unclaimed = _sort_by_format(source, files, forced, formats)
+    with judging_by_samples(files):
+        found, unclaimed = _sort_by_format(source, files, options, formats)
+        if not found and not options.format:
+            # If no format recognises a file, the likeliest one can at least say what is wrong.
+            likely = next((name for name, each in formats.items() if each.fallback(files)), None)
+            if likely:
+                forced = replace(options, format=likely)
+                found, unclaimed = _sort_by_format(source, files, forced, formats)
     for candidate in list(found):
         is_the_source = any(file.path.parent == source for file in candidate.files)
         if len(found) > 1 and candidate.format.is_derived and not is_the_source:
@@ -122,7 +124,7 @@ def _ignored_files_note(ignored: Sequence[File], format: Format) -> Note:
 
 
 def _sort_by_format(
-    source: Path, files: list[File], options: Options, formats: Mapping[str, Format]
+    source: Location, files: list[File], options: Options, formats: Mapping[str, Format]
 ) -> tuple[list[Detected], list[File]]:
     """Return what each format finds, and the files that no format claims.
 
@@ -170,7 +172,7 @@ def _sort_by_format(
 
 
 def _offer_files(
-    source: Path, format: Format, files: list[File], options: Options, use_glean: bool = False
+    source: Location, format: Format, files: list[File], options: Options, use_glean: bool = False
 ) -> tuple[Detected, list[File]]:
     """Call one format's `find` or `glean`. Return what it found, and the files that it left."""
     detected = Detected(format)
@@ -197,7 +199,7 @@ def _offer_files(
 
 
 def _nothing_found(
-    source: Path,
+    source: Location,
     files: Sequence[File],
     options: Options,
     formats: Mapping[str, Format],
@@ -247,5 +249,5 @@ def _nothing_found(
     return ReplayError("\n".join(lines))
 
 
-def _inspect_command(source: Path) -> str:
+def _inspect_command(source: Location) -> str:
     return system.command_line(["replaytool", "inspect", str(source)])

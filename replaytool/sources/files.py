@@ -1,7 +1,7 @@
 """`File`, through which formats read a source's files, whether in folders or inside an archive.
 
-`scan` creates the `File` objects. Tar and zip archives are read in place, so a format never needs
-to know whether a file is a member of one. This module also has small helpers for grouping, sorting
+`scan` creates the `File` objects. Tar and zip archives and remote files are read in place, so a
+format never needs to know where a file is. This module also has small helpers for grouping, sorting
 and caching files.
 """
 
@@ -15,13 +15,18 @@ import tempfile
 import unicodedata
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import lru_cache, wraps
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import IO, Any, Concatenate, ParamSpec, TypeVar
 
 from replaytool.lazy import cached
+from replaytool.remote import streams
+from replaytool.remote.streams import RemoteFile, RemoteStream
+from replaytool.remote.transfers import Stamp
+from replaytool.urls import Location, Url
 from replaytool.version_errors import tolerating
 
 P = ParamSpec("P")
@@ -32,16 +37,21 @@ _HEAD_BYTES = 512
 _IN_MEMORY_BYTES = 32 << 20
 _ERROR_PAGE = re.compile(rb'<(!doctype|html|head|\?xml|error)|\{\s*"error"|[45]0\d:? \w|entry not')
 
+# Set by `lookalikes` while the format of a remote source is detected.
+choose_representative: ContextVar[Callable[["File"], "File"] | None] = ContextVar(
+    "choose_representative", default=None
+)
+
 
 @dataclass(frozen=True)
 class File:
-    """One file of a source: either a file on disk, or a member of a tar or zip archive.
+    """One file of a source: on disk or at a URL, and perhaps a member of a tar or zip archive.
 
-    Read it with `open`, `open_seekable` or `read`, which work in both cases. It is hashable and
+    Read it with `open`, `open_seekable` or `read`, which work in every case. It is hashable and
     picklable, and holds no open handle.
 
     Attributes:
-        path: The path on disk of the file, or of the archive that contains it.
+        path: The path or URL of the file, or of the archive that contains it.
         name: The file's path relative to the source, with forward slashes.
         location: The absolute path that the file would have if every archive were unpacked into a
             folder of the same name. Use it to find neighbouring files, and never open it.
@@ -51,7 +61,7 @@ class File:
         tar_offset: The position of the content in a tar archive, or None if it is not in one.
     """
 
-    path: Path
+    path: Location
     name: str
     location: PurePosixPath
     size: int
@@ -77,12 +87,24 @@ class File:
         """`name` without its extension, which is the usual start of an episode's id."""
         return self.name.removesuffix(self.location.suffix)
 
+    @property
+    def remote(self) -> RemoteFile | None:
+        """The remote file that holds the content, or None if that is on this machine."""
+        return RemoteFile(self.path, Stamp(*self.stamp)) if isinstance(self.path, Url) else None
+
+    @property
+    def representative(self) -> "File":
+        """The file to look at in order to recognise this one, which is usually this one itself."""
+        choose = choose_representative.get()
+        return choose(self) if choose else self
+
     def open(self) -> IO[bytes]:
         """Return a binary stream for reading from start to end. The caller closes it."""
         if self.member is None:
-            return open(self.path, "rb")
+            return _open(self.path, self.stamp)
         if self.tar_offset is not None:
-            return io.BufferedReader(_ByteRange(self.path, self.tar_offset, self.size))
+            archive = _open(self.path, self.stamp)
+            return io.BufferedReader(_ByteRange(archive, self.tar_offset, self.size))
         return _zip_archive(self.path, self.stamp).open(self.member)
 
     def open_seekable(self) -> IO[bytes]:
@@ -119,17 +141,25 @@ class File:
         """
         return json.loads(self.read())
 
-    @cached
+    @property
     def head(self) -> bytes:
         """The first 512 bytes, for recognising a format. It is empty if the file is unreadable."""
+        return self.representative.own_head
+
+    @property
+    def zip_names(self) -> frozenset[str]:
+        """The names of the members if this is a valid zip file, and otherwise an empty set."""
+        return self.representative.own_zip_names
+
+    @cached
+    def own_head(self) -> bytes:
         with tolerating(Exception):
             return self.read(_HEAD_BYTES)
         return b""
 
     @cached
-    def zip_names(self) -> frozenset[str]:
-        """The names of the members if this is a valid zip file, and otherwise an empty set."""
-        if not self.head.startswith(b"PK"):
+    def own_zip_names(self) -> frozenset[str]:
+        if not self.own_head.startswith(b"PK"):
             return frozenset()
         with (
             tolerating(Exception),
@@ -146,10 +176,10 @@ class File:
             A cause and a remedy to pass to `bad`, if the file is missing, not permitted, empty, a
             Git LFS pointer or a web server's error page. Otherwise None.
         """
-        head = self.head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
-        if not os.path.exists(self.path):
+        head = self.own_head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+        if not self.remote and not os.path.exists(self.path):
             return "the file is missing, or is a link to nothing", "Restore it, or remove the link"
-        if not os.access(self.path, os.R_OK):
+        if not self.remote and not os.access(self.path, os.R_OK):
             return "you do not have permission to read the file", "Check its permissions"
         if not self.size:
             remedy = "Download or copy it again, or remove it if nothing was recorded"
@@ -167,20 +197,32 @@ class File:
         return File, (*fields, self.member, self.tar_offset)
 
 
+def _open(path: Location, stamp: tuple[int, ...]) -> IO[bytes]:
+    if isinstance(path, Url):
+        return io.BufferedReader(RemoteStream(RemoteFile(path, Stamp(*stamp))))
+    return open(path, "rb")
+
+
+def reading_files(files: Iterable[File]) -> AbstractContextManager[None]:
+    """Return the context in which a job reads its files. See `streams.reading`."""
+    remote = [each for file in files if (each := file.remote)]
+    return streams.reading((each.url for each in remote), remote)
+
+
 @lru_cache(maxsize=2)
-def _zip_archive(path: Path, stamp: tuple[int, ...]) -> zipfile.ZipFile:
+def _zip_archive(path: Location, stamp: tuple[int, ...]) -> zipfile.ZipFile:
     """Return an open zip file from a cache, which `stamp` invalidates if the file changes.
 
     Opening a zip file reads its whole directory, which is too slow to repeat for each member.
     """
-    return zipfile.ZipFile(path)
+    return zipfile.ZipFile(_open(path, stamp) if isinstance(path, Url) else path)
 
 
 @contextmanager
 def unpacked(file: File) -> Iterator[Any]:
     """Open a file as a binary stream, and decompress it if it is gzipped."""
     with file.open() as stream:
-        yield gzip.GzipFile(fileobj=stream) if file.head.startswith(GZIP_MAGIC) else stream
+        yield gzip.GzipFile(fileobj=stream) if file.own_head.startswith(GZIP_MAGIC) else stream
 
 
 _last_loaded: dict[tuple[Any, ...], Any] = {}
@@ -209,19 +251,20 @@ def last_loaded(load: Callable[Concatenate[File, P], T]) -> Callable[Concatenate
 
 @contextmanager
 def closing_archives() -> Iterator[None]:
-    """Release the cached zip files and the result of `last_loaded` when the block ends."""
+    """Release the cached zip files, fetched bytes and parsed file when the block ends."""
     try:
         yield
     finally:
         _zip_archive.cache_clear()
         _last_loaded.clear()
+        streams.forget_blocks()
 
 
 class _ByteRange(io.RawIOBase):
     """A read-only stream over a range of bytes in a larger file, such as a member of a tar."""
 
-    def __init__(self, path: Path, start: int, size: int) -> None:
-        self._file = io.FileIO(path)
+    def __init__(self, file: Any, start: int, size: int) -> None:
+        self._file = file
         self._start = start
         self._size = size
         self._position = 0
@@ -245,8 +288,7 @@ class _ByteRange(io.RawIOBase):
         return count
 
     def close(self) -> None:
-        if hasattr(self, "_file"):  # it is absent if opening the file failed
-            self._file.close()
+        self._file.close()
         super().close()
 
 

@@ -15,9 +15,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 
 from replaytool.errors import BadReplayError, NotFoundError, path_too_long, unreadable_file
+from replaytool.remote import transfers
 from replaytool.sources.base import Format, Note, Task
 from replaytool.sources.errors import DamagedError, bad, shortened
 from replaytool.sources.files import File, natural_key, normalised
+from replaytool.urls import Location, Url, is_within
 from replaytool.wording import list_some
 
 _ZARR_2_FILES = (".zarray", ".zattrs", ".zgroup")
@@ -40,23 +42,20 @@ class Listing:
     notes: list[Note] = field(default_factory=list)
 
 
-def scan(source: Path, output: Path | None, formats: Collection[Format]) -> Listing:
+def scan(source: Location, output: Location | None, formats: Collection[Format]) -> Listing:
     """List the files of a source, without entering `output`, the store that is being written.
 
     The `formats` say which files to ignore, and which archives are replays in themselves.
     """
-    if not source.exists():
-        raise path_too_long(source) or NotFoundError(
-            f"{source}: there is no such file or folder", remedy="Check the path"
-        )
-    source = Path(os.path.abspath(source))
-    root = source if source.is_dir() else source.parent
-    paths = _walk(source, {output} if output else set()) if source.is_dir() else [source]
-    on_disk = [_file(path, root) for path in paths]
-    sizes = {file.location: file.size for file in on_disk}
-    ignored = {id(file) for format in formats for file in format.ignores(on_disk)}
+    if isinstance(source, Url):
+        present = _remote_files(source, output)
+    else:
+        source = Path(os.path.abspath(source))
+        present = _local_files(source, output)
+    sizes = {file.location: file.size for file in present}
+    ignored = {id(file) for format in formats for file in format.ignores(present)}
     listing = Listing()
-    for file in on_disk:
+    for file in present:
         if id(file) in ignored:
             continue
         if file.suffix in (".tar", ".zip") and not any(f.keeps_whole(file) for f in formats):
@@ -87,12 +86,35 @@ def scan(source: Path, output: Path | None, formats: Collection[Format]) -> List
     return listing
 
 
+def _local_files(source: Path, output: Location | None) -> list[File]:
+    if not source.exists():
+        raise path_too_long(source) or NotFoundError(
+            f"{source}: there is no such file or folder", remedy="Check the path"
+        )
+    if not source.is_dir():
+        return [_file(source, source.parent)]
+    paths = _walk(source, {output} if isinstance(output, Path) else set())
+    return [_file(path, source) for path in paths]
+
+
+def _remote_files(source: Url, output: Location | None) -> list[File]:
+    files = []
+    for key, stamp in sorted(transfers.listing(source).items()):
+        url = source / key if key else source
+        parts = tuple(filter(None, key.split("/")))
+        if not any(map(_is_clutter, parts)) and not (output and is_within(url, output)):
+            name = _relative_name(source.name, parts or (source.name,))
+            location = PurePosixPath(normalised(url.as_posix()))
+            files.append(File(url, name, location, stamp.size, tuple(stamp)))
+    return files
+
+
 def _is_clutter(name: str) -> bool:
     hidden = name.startswith(".") and name not in _ZARR_2_FILES
     return hidden or name in _CLUTTER or name.endswith(("~", ":Zone.Identifier"))
 
 
-def _is_unfinished(file: File, source: Path) -> bool:
+def _is_unfinished(file: File, source: Location) -> bool:
     """Return whether a file looks like a partial download, unless the user named that very file."""
     is_named = file.path == source and not file.member
     return not is_named and any(part.endswith(_UNFINISHED) for part in file.name.lower().split("/"))
@@ -153,14 +175,14 @@ def _members(archive: File) -> Iterator[tuple[str, tuple[int, int | None] | None
     A member that cannot be read in place, such as a symbolic link, is yielded as (name, None).
     """
     if archive.suffix == ".zip":
-        with zipfile.ZipFile(archive.path) as packed:
+        with archive.open() as stream, zipfile.ZipFile(stream) as packed:
             for entry in packed.infolist():
                 if not entry.is_dir():
                     yield entry.filename, (entry.file_size, None)
         return
     if archive.head.startswith(b"\x1f\x8b"):
         raise _compressed_tar_error(archive)
-    with tarfile.open(archive.path, "r:") as tar:
+    with archive.open() as stream, tarfile.open(mode="r:", fileobj=stream) as tar:
         extents: dict[str, tuple[int, int]] = {}
         for info in tar:
             if info.isreg() and not info.issparse():
@@ -178,7 +200,7 @@ def _add_members(
     """Add an archive's members to the listing, with notes on those that are skipped.
 
     `is_source` says that the archive is the whole source, so that its name is no part of its
-    members' names. `sizes` has the size of each file on disk, by location.
+    members' names. `sizes` has the size of each file outside an archive, by location.
     """
     members = list(_members(archive))
     newest = dict(members)  # of members with one name, the last wins, as it does in unpacking

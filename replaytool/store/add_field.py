@@ -84,8 +84,9 @@ def add_field(
         )
     codecs = Codecs.parse({name: codec} if isinstance(codec, str) else codec)
     labels = checked_description(None, None if names is None else {name: names})
+    path = as_path(path).resolve()
     _check_name(name, open_store(path))  # fail before an unfinished conversion's work is deleted
-    transaction = Transaction(as_path(path).resolve(), overwrite=True, append=False)
+    transaction = Transaction(path, overwrite=True, append=False)
     try:
         transaction.begin()
         disk.check_replaceable(transaction.path)
@@ -233,7 +234,7 @@ def _stage(
 ) -> None:
     """Stage the new field as a store of its own, and then link the other fields' files into it."""
     old = index_of(store).snapshot.manifest
-    tables = checked_tables(store.path, old)
+    tables = checked_tables(as_path(store.path), old)
     [name] = admitted.table.schema
 
     # Paths depend on the order in which fields were created, so list them in that order.

@@ -6,13 +6,13 @@ episodes by id and by digest, which is a hash of an episode's content.
 
 import itertools
 from collections.abc import Container, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 from replaytool.layout.history import contributions
 from replaytool.layout.tables import Tables
 from replaytool.lazy import cached
 from replaytool.schema import Schema
+from replaytool.urls import Location
 
 
 def digest(length: int, ending: int, checksums: Sequence[int]) -> int:
@@ -81,7 +81,7 @@ class Catalog:
         is_new = self._digests.get(episode_id) != content
         return IdLookup(episode_id, is_new, [episode_id] if is_new and episode_id in self else ())
 
-    def look_up(self, source: Path, file_id: str, episode_id: str, content: int) -> IdLookup:
+    def look_up(self, source: Location, file_id: str, episode_id: str, content: int) -> IdLookup:
         """Look up a converted episode. If its id is taken, the source's name is put in front."""
         lookup = self._search(source, episode_id, content)
         # A file's only episode has the file's id. If the file later gains episodes, that same
@@ -97,16 +97,16 @@ class Catalog:
             )
         return lookup
 
-    def has_changed(self, source: Path, lookup: IdLookup) -> bool:
+    def has_changed(self, source: Location, lookup: IdLookup) -> bool:
         """Return whether an earlier conversion of this source stored other data under the id."""
         earlier = self._ids_by_source.get(source) if lookup.conflicting_ids else None
         return earlier is not None and not earlier.isdisjoint(lookup.conflicting_ids)
 
-    def is_contested(self, source: Path, episode_id: str) -> bool:
+    def is_contested(self, source: Location, episode_id: str) -> bool:
         """Return whether an episode's content is needed to tell which id it has in the store."""
         return episode_id not in self or _prefixed(source, episode_id, 1) in self
 
-    def _search(self, source: Path, episode_id: str, content: int) -> IdLookup:
+    def _search(self, source: Location, episode_id: str, content: int) -> IdLookup:
         """Try each candidate id in turn, and return the one that has this content or is free."""
         if episode_id not in self:
             return IdLookup(episode_id, True)
@@ -129,9 +129,9 @@ class Catalog:
         return frozenset(self._tables.ids[: self._num_published] if self._tables else ())
 
     @cached
-    def _ids_by_source(self) -> dict[Path, set[str]]:
+    def _ids_by_source(self) -> dict[Location, set[str]]:
         """The ids of the episodes that each source contributed, from the conversion log."""
-        by_source: dict[Path, set[str]] = {}
+        by_source: dict[Location, set[str]] = {}
         if self._tables is not None:
             ids = self._tables.ids
             for contribution in contributions(self._tables):
@@ -145,7 +145,7 @@ def joint_fps(rates: Sequence[float | None]) -> float | None:
     return rates[0] if len(set(rates)) == 1 else None
 
 
-def _prefixed(source: Path, episode_id: str, attempt: int) -> str:
+def _prefixed(source: Location, episode_id: str, attempt: int) -> str:
     """Return a candidate id: first "ID", then "SOURCE/ID", then "SOURCE~2/ID", and so on."""
     if attempt == 0:
         return episode_id

@@ -6,7 +6,6 @@ reveal intact shards that come from another copy of the store. Results are repor
 """
 
 import json
-import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -19,6 +18,7 @@ import numpy as np
 from replaytool.errors import (
     DamagedStoreError,
     DiskError,
+    RemoteError,
     ReplayError,
     damaged_store,
     missing_file,
@@ -29,6 +29,7 @@ from replaytool.layout import manifest as layout
 from replaytool.layout.arrays import ArraySpec
 from replaytool.layout.checksums import extend_episode_checksum, word_hashes
 from replaytool.layout.codecs import LossyCodec
+from replaytool.layout.folders import Folder
 from replaytool.layout.manifest import METADATA, Manifest
 from replaytool.layout.shards import Shard
 from replaytool.layout.tables import Tables
@@ -75,10 +76,11 @@ class Finding:
 class FileCheck:
     """A check of a store's files as of one commit. The store may be appended to meanwhile."""
 
-    def __init__(self, root: Path, manifest: Manifest) -> None:
-        self._root = root
-        self._manifest = manifest
-        self._tables = Tables(root, manifest)
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        self._root = folder.root
+        self._manifest = folder.manifest
+        self._tables = Tables(folder.root, folder.manifest, folder.open)
 
     @property
     def total_bytes(self) -> int:
@@ -118,8 +120,9 @@ class FileCheck:
         while found != earlier:  # an append may replace the file while it is being checked
             earlier = found
             try:
-                with open(path, "rb") as file:
-                    found = file.read(2 * len(expected))
+                found = self._folder.read(name, 2 * len(expected))
+            except RemoteError:
+                raise
             except (FileNotFoundError, NotADirectoryError):
                 return Finding(str(missing_file(path)), str(path), code="damaged-metadata")
             except OSError as error:
@@ -137,7 +140,7 @@ class FileCheck:
         array = self._manifest.arrays[name.removesuffix(f"/{METADATA}")]
         longer = replace(array, rows=found["shape"][0])
         # Opening the last shard raises an error unless it really has the extra rows.
-        Shard(self._root, longer, self._manifest.store_id, longer.num_shards - 1)
+        self._folder.open(longer, longer.num_shards - 1)
         return layout.node_bytes(longer.zarr_metadata()) if longer.rows > array.rows else None
 
     def _check_tables_agree(self) -> list[Finding]:
@@ -178,7 +181,7 @@ class FileCheck:
     def _blocks(self, name: str) -> Iterator[tuple[Array, Array]]:
         """Yield a field in blocks, as pairs of each row's episode number and the rows."""
         array = self._manifest.arrays[self._manifest.fields[name].steps]
-        column = Column(self._root, array, self._manifest.store_id)
+        column = Column(self._folder, array)
         step = max(1, BLOCK_BYTES // max(8, array.row_bytes))
         for start in range(0, array.rows, step):
             rows = np.arange(start, min(start + step, array.rows), dtype=np.int64)
@@ -245,9 +248,9 @@ class FileCheck:
             first = number * array.shard_rows
             rows = array.rows_in_shard(number)
             try:
-                _check_shard(
-                    Shard(self._root, array, self._manifest.store_id, number), first, rows, feed
-                )
+                _check_shard(self._folder.open(array, number), first, rows, feed)
+            except RemoteError:
+                raise  # the shard may well be intact
             except ReplayError as error:
                 path = self._root / array.path / array.shard_name(number)
                 code = "unreadable-file" if isinstance(error, DiskError) else "damaged-shard"
@@ -259,22 +262,15 @@ class FileCheck:
         for name, stored in self._manifest.fields.items():
             if stored.non_finite:
                 yield self._non_finite(name)
-        found = [
-            Path(folder, name).relative_to(self._root).as_posix()
-            for folder, _, names in os.walk(self._root)
-            for name in names
-        ]
-        latest = layout.read_manifest(self._root)
-        known = set(latest.metadata_files())
-        for path, array in latest.arrays.items():
-            known.update(f"{path}/{array.shard_name(n)}" for n in range(array.num_shards))
+        found = self._folder.file_names()
+        known = set(self._folder.latest_manifest().file_names())
         if strays := sorted(name for name in found if name not in known):
             verb = "is" if len(strays) == 1 else "are"
             message = (
                 f"{self._root}: {counted(len(strays), 'file')} {verb} not part of the store: "
                 f"{list_some(strays)}. Such files are never read, so there is nothing to fix."
             )
-            if work_folder(self._root).exists():
+            if isinstance(self._root, Path) and work_folder(self._root).exists():
                 message += " An unfinished append may have left them."
             yield Finding(message, code="stray-files")
 

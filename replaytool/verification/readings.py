@@ -6,7 +6,6 @@ stand in for the function.
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from replaytool.conversion.edits.held import SourceEpisode
@@ -14,6 +13,7 @@ from replaytool.errors import ReplayError
 from replaytool.layout.edits import NO_STEPS
 from replaytool.layout.history import Contribution
 from replaytool.sources.base import Options
+from replaytool.urls import Location
 from replaytool.wording import short_repr
 
 
@@ -70,7 +70,7 @@ def _recorded_functions(entries: Sequence[Contribution]) -> list[_RecordedSteps]
     ]
 
 
-def _shared_id(source: Path, episode: str) -> ReplayError:
+def _shared_id(source: Location, episode: str) -> ReplayError:
     return ReplayError(
         f"{source}: several episodes have the id {short_repr(episode)}, and the steps function "
         "cut them differently, so the store's record does not say which steps to compare",

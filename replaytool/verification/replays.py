@@ -31,10 +31,12 @@ from replaytool.reader.index import index_of
 from replaytool.reader.store import Store
 from replaytool.schema import Values, difference, kinds_of
 from replaytool.sources.base import Bad, End, Options, Steps, Task
+from replaytool.sources.files import reading_files
 from replaytool.store.catalog import Catalog, digest
 from replaytool.store.codec_selection import Codecs
 from replaytool.store.spool import metadata_text
 from replaytool.store.vocabulary import as_text
+from replaytool.urls import Location
 from replaytool.verification.files import Finding
 from replaytool.verification.lossy import Loss, compare_frames
 from replaytool.versions import has_zarr_3
@@ -79,7 +81,7 @@ class Comparison:
 class ReplayGroup(NamedTuple):
     """Some tasks of one source, with the options that the conversion read them with."""
 
-    source: Path
+    source: Location
     tasks: Sequence[Task]
     options: Options
     merger: SchemaMerger
@@ -97,8 +99,9 @@ class CompareJob:
         catalog = Catalog(index_of(self.store).snapshot.tables, ignored=store_values.added)
         results = [Comparison() for _ in self.parts]
         for part, result in zip(self.parts, results, strict=True):
-            for task in part.tasks:
-                self._compare(task, part, catalog, store_values, result)
+            with reading_files(file for task in part.tasks for file in task.files):
+                for task in part.tasks:
+                    self._compare(task, part, catalog, store_values, result)
             result.losses = store_values.losses
             store_values.losses = {}
         return results
@@ -268,6 +271,11 @@ class _EpisodeComparison:
             yield _Mismatch(_METADATA_CODE, "the episode's metadata differs")
 
 
+def reads_with_zarr(store: Store) -> bool:
+    """Return whether zarr-python can read a store here. It does not share a remote one's cache."""
+    return has_zarr_3() and isinstance(store.path, Path)
+
+
 class _StoreValues:
     """The store's side of the comparison, read with zarr-python where that is possible."""
 
@@ -280,12 +288,12 @@ class _StoreValues:
         self.codecs = Codecs().following(snapshot.manifest)
         self.losses: dict[str, Loss] = {}
         self._columns = {"steps": snapshot.steps, "final": snapshot.finals}
-        self._root: Path = store.path
+        self._root = store.path
         self._stored = snapshot.manifest.fields
         self._words = {
             n: np.array(f.categories, object) for n, f in store.fields.items() if f.categories
         }
-        self._uses_zarr = has_zarr_3()
+        self._uses_zarr = reads_with_zarr(store)
         self._cached_blocks: dict[str, tuple[Any, int, Array]] = {}
 
     def first_difference(self, name: str, which: str, start: int, values: Values) -> int | None:
@@ -318,7 +326,7 @@ class _StoreValues:
         import zarr
 
         if path not in self._cached_blocks:
-            folder = zarr.storage.LocalStore(self._root / path, read_only=True)
+            folder = zarr.storage.LocalStore(Path(self._root, path), read_only=True)
             self._cached_blocks[path] = zarr.open_array(folder, mode="r"), 0, np.zeros(0)
         array, first, block = self._cached_blocks[path]
         if start < first or stop > first + len(block):

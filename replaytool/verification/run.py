@@ -8,33 +8,35 @@ import itertools
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from replaytool import interrupts
-from replaytool.arguments import as_path, integer
+from replaytool.arguments import as_location, integer, resolved, with_storage_options
 from replaytool.conversion.plan import SourceInput, group_tasks, make_plan, path_of
 from replaytool.conversion.request import Sources, sources_of
 from replaytool.conversion.schema_merge import SchemaMerger
 from replaytool.conversion.workers import start_workers
 from replaytool.errors import DamagedStoreError, ReplayError, reporting_path_errors
 from replaytool.images import psnr
+from replaytool.layout.folders import open_folder
 from replaytool.layout.history import Contribution, contributions
-from replaytool.layout.manifest import METADATA, read_manifest
+from replaytool.layout.manifest import METADATA
 from replaytool.reader.index import index_of
 from replaytool.reader.store import Store, open_store
+from replaytool.remote.cache import temporary_folder
 from replaytool.sources.base import Format, Options
 from replaytool.sources.files import closing_archives
 from replaytool.sources.infer.sampling import recipes_from_json
 from replaytool.sources.registry import all_formats
 from replaytool.store.transaction import has_waiting_episodes, work_folder
+from replaytool.urls import Location, StorageOptions, Url
 from replaytool.verification.files import FileCheck, Finding
 from replaytool.verification.lossy import Loss
 from replaytool.verification.readings import Reading, readings_of, without_recorded_steps
-from replaytool.verification.replays import CompareJob, ReplayGroup
-from replaytool.versions import has_zarr_3
+from replaytool.verification.replays import CompareJob, ReplayGroup, reads_with_zarr
 from replaytool.wording import counted, short_repr
 
 _MAX_JOBS = 64  # limited, because each job reads the store's whole index
@@ -53,8 +55,8 @@ class _ComparisonPlan:
 
     groups: list[ReplayGroup] = field(default_factory=list)
     expected: set[int] = field(default_factory=set)
-    with_skips: set[Path] = field(default_factory=set)
-    subsets: set[Path] = field(default_factory=set)
+    with_skips: set[Location] = field(default_factory=set)
+    subsets: set[Location] = field(default_factory=set)
 
 
 @dataclass
@@ -69,7 +71,8 @@ class Verdict:
         psnr: For each field that has a lossy codec, its peak signal-to-noise ratio against the
             replays, in decibels.
         reader: The library that read the store for the comparison: "zarr-python", or "replaytool"
-            if zarr 3 is not installed. It is None if there was no comparison.
+            if zarr 3 is not installed or the store is remote. It is None if there was no
+            comparison.
     """
 
     damage: list[Finding] = field(default_factory=list)
@@ -97,13 +100,14 @@ def verify(
     jobs: int = 1,
     format: str | Format | None = None,
     on_progress: Callable[[str, float], None] = lambda stage, fraction: None,
+    storage_options: StorageOptions = None,
 ) -> Verdict:
     """Check every byte of a store against its checksums, and optionally against its replays.
 
     Damage is returned, not raised. Nothing is changed, and the store may be appended to meanwhile.
 
     Args:
-        store: The path of the store.
+        store: The store's path or URL. A remote store is fetched anew, and not from the cache.
         against: The source that the store was converted from, or a list of sources, as given to
             `convert`. They are read again with the options and edits that the store recorded, and
             every value is compared. This is skipped if the store's files are damaged.
@@ -112,6 +116,8 @@ def verify(
             A format's name is used only for a source of which the store has no record.
         on_progress: A function that is called with the stage, "Checksums" or "Replays", and the
             fraction of that stage that is done.
+        storage_options: For URLs, the options of fsspec's file system, such as `{"anon": True}`.
+            If they have several protocols, put the options under each, as `{"s3": {...}}`.
 
     Returns:
         A `Verdict`, which is true if the store passed, and lists what was found.
@@ -121,12 +127,28 @@ def verify(
         ReplayError: The store was overwritten or given a new field during the check, it is from a
             newer release, or the format of its replays is not available.
     """
-    root = as_path(store).resolve()
     jobs = integer("jobs", jobs, 1)
-    paths = [] if against is None else sources_of(against)
+    sources = [] if against is None else sources_of(against)
+    first, *sources = with_storage_options(
+        [resolved(as_location(store)), *sources], storage_options
+    )
+    root = path_of(first)
+    with temporary_folder() if isinstance(root, Url) else nullcontext() as cache_dir:
+        return _verify(root, cache_dir, sources, jobs, format, on_progress)
+
+
+def _verify(
+    root: Location,
+    cache_dir: Path | None,
+    sources: list[SourceInput],
+    jobs: int,
+    format: str | Format | None,
+    on_progress: Callable[[str, float], None],
+) -> Verdict:
     try:
-        manifest = read_manifest(root)
-        file_check = FileCheck(root, manifest)
+        folder = open_folder(root, cache_dir)
+        manifest = folder.manifest
+        file_check = FileCheck(folder)
     except DamagedStoreError as error:
         return Verdict([Finding(str(error), str(root / METADATA), code="damaged-metadata")])
     done = 0
@@ -142,20 +164,21 @@ def verify(
         verdict = Verdict(list(file_check.damage(advance)))
         if verdict.ok:
             verdict.remarks += file_check.remarks()
-            if has_waiting_episodes(root):
-                folder = work_folder(root)
+            if isinstance(root, Path) and has_waiting_episodes(root):
+                work = work_folder(root)
                 message = (
-                    f"{folder}: recorded episodes wait here, because the store was in use when "
+                    f"{work}: recorded episodes wait here, because the store was in use when "
                     "they were written. They are added the next time that you append to the "
                     "store, so do not delete this folder."
                 )
-                verdict.remarks.append(Finding(message, str(folder), code="waiting-episodes"))
-            if paths:
-                _compare(open_store(root, mmap=False), paths, format, jobs, verdict, on_progress)
+                verdict.remarks.append(Finding(message, str(work), code="waiting-episodes"))
+            if sources:
+                store = open_store(root, mmap=False, cache_dir=cache_dir)
+                _compare(store, sources, format, jobs, verdict, on_progress)
     finally:
         # If the store was replaced meanwhile, any damage or error above may be false.
         with suppress(DamagedStoreError):
-            now = read_manifest(root)
+            now = folder.latest_manifest()
             if (now.store_id, len(now.fields)) != (manifest.store_id, len(manifest.fields)):
                 what = "overwritten" if now.store_id != manifest.store_id else "given a field"
                 raise ReplayError(
@@ -227,7 +250,7 @@ def _compare(
         finding for finding in metadata_differences if finding.episodes[0] not in equal
     ]
     verdict.compared_episodes = len(matched)
-    verdict.reader = "zarr-python" if has_zarr_3() else "replaytool"
+    verdict.reader = "zarr-python" if reads_with_zarr(store) else "replaytool"
     verdict.psnr = {
         name: psnr(error / frames) for name, (frames, error) in losses.items() if frames
     }
@@ -289,8 +312,8 @@ def _plan_comparison(
 
 
 def _match_history(
-    paths: list[Path], history: list[Contribution]
-) -> Iterator[tuple[Path, list[Contribution]]]:
+    paths: list[Location], history: list[Contribution]
+) -> Iterator[tuple[Location, list[Contribution]]]:
     """Yield each path with the entries of the store's history that describe its conversion.
 
     A source that has moved is recognised by its name. If it was renamed too, it gets all the

@@ -16,6 +16,7 @@ from replaytool.exporters.lerobot.steps import Steps, Tasks
 from replaytool.reader.index import index_of
 from replaytool.reader.store import open_store
 from replaytool.sources.formats.lerobot import LINK
+from replaytool.urls import Url, is_url
 
 _LINK_AGAIN = "replaytool export STORE OUT --format lerobot --option data=link --overwrite"
 
@@ -23,7 +24,7 @@ _LINK_AGAIN = "replaytool export STORE OUT --format lerobot --option data=link -
 def write_link(steps: Steps, folder: Path, final_folder: Path) -> None:
     """Write the link into `folder`, which will be renamed to `final_folder`."""
     paths = [str(steps.store.path)]
-    with suppress(ValueError):  # on Windows, there is no relative path to another drive
+    with suppress(ValueError):  # there is no relative path to a URL, or to another drive
         paths.insert(0, Path(os.path.relpath(steps.store.path, final_folder)).as_posix())
     link = {
         "store_paths": paths,
@@ -45,7 +46,10 @@ def open_link(folder: Path) -> Steps:
     path = folder / LINK
     try:
         link = json.loads(path.read_bytes())
-        places = [(folder / place).resolve() for place in link["store_paths"]]
+        places = [
+            Url.parse(place) if is_url(place) else (folder / place).resolve()
+            for place in link["store_paths"]
+        ]
         features = [Feature(**feature) for feature in link["features"]]
         tasks = Tasks(**link["tasks"])
         checksum, episodes, fps = link["store_checksum"], link["episodes"], link["fps"]
@@ -53,7 +57,7 @@ def open_link(folder: Path) -> Steps:
         raise DamagedStoreError(
             f"{path}: the file is missing or damaged", remedy=f"Make it again with `{_LINK_AGAIN}`"
         ) from error
-    existing = [place for place in places if place.exists()]
+    existing = [place for place in places if isinstance(place, Url) or place.exists()]
     if not existing:
         raise NotFoundError(
             f"{folder}: the dataset is a link to the store {places[-1]}, which is no longer there",

@@ -37,7 +37,8 @@ def open_hdf5(file: File) -> Iterator[Any]:
     """Open a file and give its root group. Any exception in the block is reported against it."""
     h5py = require("h5py", "hdf5")
     with blaming(file), ExitStack() as stack:
-        source = stack.enter_context(file.open_seekable()) if file.member else file.path
+        is_on_disk = not file.member and not file.remote
+        source = file.path if is_on_disk else stack.enter_context(file.open_seekable())
         root = stack.enter_context(h5py.File(source, "r", locking=False))
         # By default, HDF5 lets its metadata cache grow to hundreds of megabytes of memory.
         cache = root.id.get_mdc_config()
@@ -62,7 +63,7 @@ def with_root_keys(
     """
     for file in filter(is_hdf5, files):
         try:
-            is_wanted = is_forced or fit(root_keys(file))
+            is_wanted = is_forced or fit(root_keys(file.representative))
         except BadReplayError:
             continue
         if is_wanted:

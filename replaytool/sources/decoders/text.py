@@ -39,7 +39,7 @@ def numbered_lines(file: File) -> Iterator[tuple[int, bytes]]:
     UTF-16 is converted. Invalid UTF-8 is passed on unchanged, so that only that line fails to
     parse.
     """
-    is_utf_16 = file.head.startswith(_UTF_16_MARKS)
+    is_utf_16 = file.own_head.startswith(_UTF_16_MARKS)
     encoding, errors = ("utf-16", "replace") if is_utf_16 else ("utf-8", "surrogateescape")
     with io.TextIOWrapper(file.open(), encoding, errors) as text:
         lines = iter(partial(text.readline, MAX_RECORD_BYTES + 1), "")

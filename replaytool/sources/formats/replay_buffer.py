@@ -8,8 +8,11 @@ The format registry uses `FORMAT`.
 """
 
 import re
+import shutil
+import tempfile
 from collections.abc import Iterator, Sequence
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
@@ -17,6 +20,7 @@ from replaytool.buffer.ring import Ring
 from replaytool.buffer.segments import MANIFEST
 from replaytool.errors import BadReplayError, DamagedStoreError
 from replaytool.fields import Array
+from replaytool.layout.names import is_inside
 from replaytool.sources.base import End, Event, Format, Found, Note, Options, Steps, Task
 from replaytool.sources.decoders.rows import rows_per_block
 from replaytool.sources.errors import bad
@@ -42,7 +46,9 @@ def find(files: Sequence[File], options: Options) -> Found:
             yield Task.broken([root], bad(root, cause, "Unpack it, and convert the folder"))
         else:
             nbytes = sum(file.size for file in buffer_files)
-            yield Task(root.name, [root], partial(read, root), nbytes=nbytes)
+            own = [file for file in buffer_files if file.folder == root.folder]
+            read_buffer = partial(_read_remote, root, own) if root.remote else partial(read, root)
+            yield Task(root.name, [root], read_buffer, nbytes=nbytes)
 
 
 def glean(files: Sequence[File], options: Options) -> Found:
@@ -58,10 +64,20 @@ def glean(files: Sequence[File], options: Options) -> Found:
             )
 
 
-def read(root: File) -> Iterator[Event]:
+def _read_remote(root: File, files: Sequence[File]) -> Iterator[Event]:
+    """Read a temporary copy of a remote buffer, because a buffer's steps are in no useful order."""
+    with tempfile.TemporaryDirectory(prefix="replaytool-", ignore_cleanup_errors=True) as folder:
+        for file in files:
+            if is_inside(file.location.name):
+                with file.open() as stream, open(Path(folder, file.location.name), "wb") as copy:
+                    shutil.copyfileobj(stream, copy)
+        yield from read(root, Path(folder))
+
+
+def read(root: File, folder: Path | None = None) -> Iterator[Event]:
     """Yield the events of every episode in the buffer whose manifest file is `root`."""
     try:
-        ring = Ring(root.path.parent.resolve(), None)
+        ring = Ring(folder or Path(root.path).parent.resolve(), None)
         yield from buffer_notes(ring.metadata)
         for start in range(ring.first, ring.stop, _SCAN_ROWS):
             previous = ring.steps.since(start, min(start + _SCAN_ROWS, ring.stop))["previous"]

@@ -53,7 +53,7 @@ def may_contain(file: File, pattern: bytes) -> bool:
     """Return False if a quick search of a small, uncompressed pickle finds no match."""
     if file.size <= _MAX_SEARCHED_BYTES and file.head.startswith(b"\x80"):
         with tolerating(Exception):
-            return re.search(pattern, file.read()) is not None
+            return re.search(pattern, file.representative.read()) is not None
     return True
 
 
@@ -63,6 +63,7 @@ def first_names(file: File, num_opcodes: int) -> set[bytes]:
     Nothing is unpickled, and arrays are skipped without being read.
     """
     names: set[bytes] = set()
+    file = file.representative
     if is_pickle(file):
         with tolerating(Exception), unpacked(file) as stream:
             if file.head.startswith(b"PK"):

@@ -25,16 +25,16 @@ from replaytool.reader.store import open_store
 from replaytool.schema import Values
 from replaytool.sources.base import Bad, End, Event, Format, Found, Options, Steps, Task
 from replaytool.sources.decoders.rows import rows_per_block
-from replaytool.sources.files import File, files_under
+from replaytool.sources.files import File, files_under, natural_key
 from replaytool.sources.scan import scan
+from replaytool.urls import Url
 
 _TASK_BYTES = 128 << 20
 
 
 def find(files: Sequence[File], options: Options) -> Found:
     """Yield the tasks of each store among the files, and the store's files, to claim them."""
-    candidates = (file for file in files if file.location.name == METADATA and not file.member)
-    roots = [file for file in candidates if is_store(file.path.parent)]
+    roots = _roots([file for file in files if file.location.name == METADATA and not file.member])
     contents = files_under((root.folder for root in roots), files)
     for root in roots:
         yield from contents[root.folder].values()
@@ -43,6 +43,21 @@ def find(files: Sequence[File], options: Options) -> Found:
             yield from _tasks(root, index_of(store), options)
         except DamagedStoreError as error:
             yield Task.broken([root], BadReplayError(str(error)))
+
+
+def _roots(candidates: Sequence[File]) -> list[File]:
+    """Return those of these `zarr.json` files that are the roots of stores."""
+    roots: list[File] = []
+    for file in sorted(candidates, key=lambda file: len(file.location.parts)):
+        if not isinstance(file.path, Url):
+            is_root = is_store(file.path.parent)
+        else:
+            # Each look costs a request, so the arrays of a store that was found are passed over.
+            is_inner = any(file.location.is_relative_to(root.folder) for root in roots)
+            is_root = not is_inner and b'"replaytool":' in file.own_head
+        if is_root:
+            roots.append(file)
+    return sorted(roots, key=lambda root: natural_key(root.name))
 
 
 def subset_tasks(index: EpisodeIndex, options: Options) -> Iterator[Task]:

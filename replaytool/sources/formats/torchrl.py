@@ -12,13 +12,15 @@ buffer's length. The first axis is then a ring buffer, whose position is in `wri
 
 import math
 import re
+import shutil
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from replaytool.fields import Array, is_under
+from replaytool.fields import BLOCK_BYTES, Array, is_under
 from replaytool.sources.base import Event, Format, Found, Note, Options, Task
 from replaytool.sources.containers.base import NOTHING_TO_CONVERT
 from replaytool.sources.decoders import pickles
@@ -195,7 +197,7 @@ def _memmap_leaves(files: Mapping[str, File], folder: str) -> dict[str, Any]:
 
 
 def _mapped(file: File, dtype: str, shape: Any) -> Array:
-    """Return the array in a raw file. It is read only as needed, unless it is in a zip archive."""
+    """Return the array in a raw file. It is read only as needed, unless it is zipped or remote."""
     with blaming(file), expecting(_WHAT):
         expected = math.prod(map(int, shape)) * np.dtype(dtype).itemsize
         if file.size != expected:
@@ -205,6 +207,11 @@ def _mapped(file: File, dtype: str, shape: Any) -> Array:
             )
         if not file.size or (file.member and file.tar_offset is None):
             return np.frombuffer(file.read(), dtype).reshape(shape)
+        if file.remote:
+            with file.open() as stream, tempfile.TemporaryFile() as copy:
+                shutil.copyfileobj(stream, copy, BLOCK_BYTES)
+                copy.flush()
+                return np.asarray(np.memmap(copy, dtype, "r", 0, tuple(shape)))
         return np.asarray(np.memmap(file.path, dtype, "r", file.tar_offset or 0, tuple(shape)))
 
 

@@ -23,6 +23,7 @@ from replaytool.sources.errors import blaming
 from replaytool.sources.files import File, files_under, natural_key
 from replaytool.sources.infer import names
 from replaytool.sources.infer.reader import read_hints
+from replaytool.sources.lookalikes import family_of
 from replaytool.sources.recipe.fields import mapped_names
 from replaytool.sources.recipe.options import mapping_of
 from replaytool.sources.recipe.roles import Role
@@ -70,7 +71,7 @@ class Bundle:
     @property
     def family(self) -> tuple[str, str]:
         """A key shared by files whose names differ only in numbers or hashes, as one loop's do."""
-        return re.sub(r"[0-9a-f-]{16,}|\d+", "0", self.stem), self.file.suffix
+        return family_of(self.stem), self.file.suffix
 
     @contextmanager
     def open(

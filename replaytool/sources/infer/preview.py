@@ -8,7 +8,6 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -39,6 +38,7 @@ from replaytool.sources.infer.tuples import is_position
 from replaytool.sources.recipe.options import recipe_of
 from replaytool.sources.recipe.roles import Meaning, Role
 from replaytool.sources.recipe.schema import Recipe
+from replaytool.urls import Location
 from replaytool.wording import list_some
 
 _VALUES_SHOWN = 4
@@ -88,7 +88,7 @@ class Outline:
     flags: list[str] = field(default_factory=list)
     recipe: dict[str, Any] | None = None
 
-    def command(self, source: Path) -> str:
+    def command(self, source: Location) -> str:
         """Return a `replaytool convert` command that uses the suggested `flags`.
 
         Args:

@@ -1,0 +1,5 @@
+"""Python imports this at start-up in every process that the tests start."""
+
+import loopback
+
+loopback.watch()
