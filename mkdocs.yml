@@ -25,6 +25,7 @@ nav:
       - curating.md
       - editing.md
       - minerl.md
+      - remote.md
       - cluster.md
   - Reference:
       - commands.md

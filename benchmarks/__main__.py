@@ -10,7 +10,7 @@ from pathlib import Path
 
 SECTIONS = (
     *("training", "reading", "sampling", "scale", "growth"),
-    *("video", "cameras", "lerobot", "frameworks", "datasets", "files", "buffer"),
+    *("video", "cameras", "lerobot", "frameworks", "datasets", "files", "buffer", "remote"),
 )
 BESIDE_LEROBOT = [["lerobot"]]
 

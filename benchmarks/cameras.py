@@ -18,8 +18,8 @@ import zarr
 from numcodecs import Zstd
 
 from benchmarks.footage import CAMERA, VIDEO, frames_of, write_lerobot, write_rlds
-from benchmarks.harness import CORPUS, report, seconds_per_call, stepper
-from benchmarks.lossy import share_of_bare, size_of
+from benchmarks.harness import CORPUS, report, seconds_per_call, size_of, stepper
+from benchmarks.lossy import share_of_bare
 from benchmarks.sampling import record_atari
 from replaytool import convert, open_store
 

@@ -74,6 +74,10 @@ def nbytes(batch: Mapping[str, np.ndarray]) -> int:
     return sum(values.nbytes for values in batch.values())
 
 
+def size_of(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
 def memory(key: str) -> int:
     """A figure of /proc/self/status, in bytes."""
     lines = Path("/proc/self/status").read_text().splitlines()

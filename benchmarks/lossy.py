@@ -21,16 +21,12 @@ from av.video.reformatter import VideoReformatter
 
 from benchmarks.feeding import waiting
 from benchmarks.footage import CAMERA, VIDEO, frames_of, write_lerobot
-from benchmarks.harness import MB, fresh, report, seconds_per_call, stepper, timed_convert
+from benchmarks.harness import MB, fresh, report, seconds_per_call, size_of, stepper, timed_convert
 from replaytool import convert, open_store
 from replaytool.versions import single_thread_options
 
 BATCH, EPISODES, LENGTH, WINDOW = 64, 4, 221, 16
 RANDOM = np.random.default_rng(0)
-
-
-def size_of(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
 def panned(frame: np.ndarray, number: int) -> np.ndarray:

@@ -29,6 +29,14 @@ apt_install() {
     "${as_root[@]}" apt-get install -qq --no-install-recommends "$@" > /dev/null
 }
 
+install_rclone() {  # for the tests of S3, which skip without it
+    if ! command -v rclone > /dev/null && command -v micromamba > /dev/null; then
+        [ -d "$1" ] || micromamba create --quiet --yes --prefix "$1" --override-channels \
+            --channel conda-forge rclone
+        export PATH="$PATH:$1/bin"
+    fi
+}
+
 files_in_ram() {  # if there is a GiB of it: the tests write and sync many small files
     room=$(df -Pk /dev/shm 2> /dev/null | awk 'NR == 2 { print $4 }') || true
     [ "${room:-0}" -lt 1048576 ] || export TMPDIR=${TMPDIR:-/dev/shm}

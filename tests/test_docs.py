@@ -169,7 +169,13 @@ def slurm_job():
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:(?!page|replaytool)")
 @pytest.mark.parametrize("page", LATER_PAGES, ids=lambda page: page.name)
 @pytest.mark.slow
-def test_every_block_runs(page, inputs, tmp_path, monkeypatch):
+def test_every_block_runs(page, inputs, tmp_path, monkeypatch, request):
+    if page.name == "remote.md":
+        server = request.getfixturevalue("bucket").server
+        shutil.copytree(inputs / "data", server.root / "bucket/raw")
+        monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
+        monkeypatch.setenv("AWS_ACCESS_KEY_ID", server.options["key"])
+        monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", server.options["secret"])
     if "RecordVectorEpisodes(" in read(page) and not gymnasium_states_autoreset_mode():
         pytest.skip("needs Gymnasium 1.1")
     monkeypatch.chdir(shutil.copytree(inputs, tmp_path / "work"))

@@ -116,7 +116,15 @@ def test_the_order_never_changes(store):
     options = {"seed": 3, "rank": 1, "world_size": 3, "shuffle_bytes": 200_000}
     found = [checksum(make(store).batches(16, **options)) for make in DATASETS]
     found.append(checksum(mix([store.transitions()] * 2).batches(16, **options)))
-    assert found == [1379050463, 2661407861, 4057688459, 2584759451, 4193504084, 1558937892, 1770014220]
+    assert found == [
+        1379050463,
+        2661407861,
+        4057688459,
+        2584759451,
+        4193504084,
+        1558937892,
+        1770014220,
+    ]
 
 
 @pytest.mark.parametrize(

@@ -8,11 +8,12 @@ before a fork, so that two processes never share a socket.
 
 import asyncio
 import atexit
+import gc
 import threading
 from collections import deque
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures.thread import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 from replaytool import system
@@ -47,6 +48,22 @@ def run(url: Url, work: Callable[["Connection"], Coroutine[Any, Any, T]]) -> T:
     finally:
         _idle.append(connection)
         _close_idle(_MAX_IDLE)
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Keep the garbage collector from running, for requests that are made with a lock held.
+
+    It could run in the request's thread, and finalise an object that needs that lock. h5py has
+    such a lock, which it holds while it reads a stream, and during a fork.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Connection:
@@ -107,7 +124,7 @@ class Connection:
 
     def close(self, is_exiting: bool) -> None:
         """Close the sockets and the loop. A program that is exiting may start no thread."""
-        with suppress(Exception):
+        with suppress(Exception), collector_paused():
             if self._session is not None:
                 finish = self._loop.run_until_complete if is_exiting else self.finish
                 finish(self._session.close())

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 import servers
 from helpers import ROOT, cli, contents, mostly_slow, python
@@ -42,6 +43,29 @@ def corpus_server(corpus, s3, tmp_path_factory):
 def test_corpus(corpus_server, cache, out, case):
     convert(f"s3://{case}", out, skip_bad=True, storage_options=corpus_server.options)
     assert conversions.store_digest(out) == DIGESTS["corpus"][case]
+
+
+@pytest.mark.slow
+def test_hdf5_objects_that_are_garbage_cannot_hang_a_request(site, out):
+    h5py = pytest.importorskip("h5py")
+    with h5py.File(site.folder / "run.h5", "w") as file:
+        file.update(observations=np.ones((9000, 99)), actions=np.arange(9000))
+    code = """
+        import gc, sys, h5py
+        from replaytool import convert
+        from replaytool.remote import transfers
+
+        def read_pieces(pieces, read=transfers.read_pieces):
+            cycle = [h5py.h5s.create_simple((1,))]
+            cycle.append(cycle)
+            del cycle
+            return read(pieces)
+
+        transfers.read_pieces = read_pieces
+        gc.set_threshold(300)
+        assert convert(*sys.argv[1:]).num_steps == 9000 and gc.isenabled()
+    """
+    python(code, f"{site.url}/run.h5", out, timeout=60)
 
 
 def test_a_replay_buffer_is_read_from_a_copy(bucket, tmp_path, out):

@@ -15,6 +15,7 @@ import numpy as np
 
 from replaytool.errors import BadReplayError, require
 from replaytool.fields import Array
+from replaytool.remote.connection import collector_paused
 from replaytool.sources.base import Note
 from replaytool.sources.decoders.rows import Arrays, Rows, check_present
 from replaytool.sources.decoders.views import View
@@ -28,6 +29,15 @@ _SMALL_BYTES = 1 << 20  # a smaller dataset is read whole
 _MAX_DEPTH = 32
 
 
+class _RemoteSource:
+    """A remote file's stream, which h5py can read without a deadlock."""
+
+    def __init__(self, stream: Any) -> None:
+        self.seek, self.tell = stream.seek, stream.tell
+        self.read = collector_paused()(stream.read)
+        self.readinto = collector_paused()(stream.readinto)
+
+
 def is_hdf5(file: File) -> bool:
     return file.head.startswith(b"\x89HDF\r\n\x1a\n") or file.suffix in (".hdf5", ".h5")
 
@@ -37,8 +47,10 @@ def open_hdf5(file: File) -> Iterator[Any]:
     """Open a file and give its root group. Any exception in the block is reported against it."""
     h5py = require("h5py", "hdf5")
     with blaming(file), ExitStack() as stack:
-        is_on_disk = not file.member and not file.remote
-        source = file.path if is_on_disk else stack.enter_context(file.open_seekable())
+        source: Any = file.path
+        if file.member or file.remote:
+            stream = stack.enter_context(file.open_seekable())
+            source = _RemoteSource(stream) if file.remote else stream
         root = stack.enter_context(h5py.File(source, "r", locking=False))
         # By default, HDF5 lets its metadata cache grow to hundreds of megabytes of memory.
         cache = root.id.get_mdc_config()
