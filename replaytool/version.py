@@ -1,3 +1,3 @@
 """The version of this release of replaytool, which is also `replaytool.__version__`."""
 
-VERSION = "0.2.0"
+VERSION = "0.3.0"
