@@ -133,7 +133,13 @@ def as_location(given: str | os.PathLike[str]) -> Location:
     if isinstance(given, Url):
         return given
     if isinstance(given, str) and given.startswith("file://"):
-        return Path(system.path_in_url(unquote(urlsplit(given).path)))
+        parts = urlsplit(given)
+        if parts.netloc not in ("", "localhost") or parts.query or parts.fragment:
+            # Leaving that part out would name another file.
+            raise ArgumentError(
+                "A file:// URL cannot have a host, a '?' or a '#'", remedy="Pass a plain path"
+            )
+        return Path(system.path_in_url(unquote(parts.path)))
     return Url.parse(given) if isinstance(given, str) and is_url(given) else as_path(given)
 
 

@@ -67,6 +67,43 @@ def test_a_web_server_gives_folders_and_archives(
     assert contents(out) == reference and inspect(url).format == "npz"
 
 
+def test_no_file_is_lost_for_how_an_index_page_spells_its_link(site, out, monkeypatch):
+    links = {
+        "a+b": '"a&#43;b.npz"',
+        "it's": '"it\'s.npz"',
+        "bare": "bare.npz",
+        "absolute": "'/run%281%29/absolute.npz'",
+    }
+    (folder := site.folder / "run(1)").mkdir()
+    for number, name in enumerate(links):
+        np.savez(folder / f"{name}.npz", **episode(number, 4))
+    others = ['"../"', '"?sort=name"', '"#top"']
+    page = "".join(f"<a href={link}>link</a>" for link in [*links.values(), *others])
+
+    def list_directory(handler, path):
+        handler._send(200, page.encode(), {"Content-Type": "text/html"})
+
+    monkeypatch.setattr(site.RequestHandlerClass, "list_directory", list_directory)
+    convert(f"{site.url}/run(1)", out)
+    assert {each.id for each in open_store(out).episodes} == set(links)
+
+
+def test_a_folder_is_found_if_the_server_needs_its_slash(site, tmp_path, out, reference):
+    shutil.copytree(tmp_path / "data", site.folder / "data")
+    site.fault = lambda method, path: 404 if path == "/data" else None
+    convert(f"{site.url}/data/", out)
+    assert contents(out) == reference
+
+
+def test_an_output_is_never_written_under_part_of_its_name(bucket, tmp_path, reference):
+    with pytest.raises(ReplayError, match="cannot be written to a URL that has"):
+        convert(tmp_path / "data", f"{bucket.url}/a?.zarr", storage_options=bucket.options)
+    assert not list(bucket.folder.iterdir())
+    for url in (f"{tmp_path.as_uri()}/a#1.zarr", f"file://runs/{tmp_path.as_posix()}/a"):
+        with pytest.raises(ReplayError, match="Pass a plain path"):
+            convert(tmp_path / "data", url)
+
+
 def test_any_file_system_of_fsspec_serves(cache, tmp_path, out, reference):
     memory = pytest.importorskip("fsspec").filesystem("memory")
     memory.put(str(tmp_path / "data"), "/lab/data", recursive=True)

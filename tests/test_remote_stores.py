@@ -178,6 +178,20 @@ def test_a_damaged_or_deleted_cache_is_fetched_again(cache, local, url):
     assert contents(store) == contents(local)
 
 
+@pytest.mark.parametrize("moment", ["/steps/", "zarr.json"])
+def test_a_cache_can_be_deleted_during_a_fetch(site, cache, local, url, moment):
+    store = open_store(url)
+
+    def delete_once(method, path):
+        if moment in path:
+            site.fault = None
+            shutil.rmtree(cache)
+
+    site.fault = delete_once
+    assert store.array("reward").tobytes() == local.array("reward").tobytes()
+    assert site.fault is None
+
+
 @pytest.mark.parametrize("fault", ["drop", "short", "flip", 429, 500, 503])
 def test_a_fault_that_passes_is_retried(site, local, url, fault):
     store = open_store(url)

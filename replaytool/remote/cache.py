@@ -110,18 +110,23 @@ class Cache:
                 room -= size
         with _turn, self._reporting_errors():
             while wanted := {name: size for name, size in wanted.items() if not self.use(name)}:
-                with self._claim(wanted) as parts:
-                    if parts:
+                owner_file = self.folder / f"{os.urandom(8).hex()}.owner"
+                with self._claim(wanted, owner_file) as parts:
+                    if not parts:
+                        time.sleep(_WAIT_SECONDS)
+                        continue
+                    try:
                         write(parts)
                         self._publish(parts)
-                    else:
-                        time.sleep(_WAIT_SECONDS)
+                    except (OSError, ReplayError):
+                        if owner_file.exists():
+                            raise
+                        continue  # the cache was deleted meanwhile, and the claim with it
                 wanted = {name: size for name, size in wanted.items() if name not in parts}
 
     @contextmanager
-    def _claim(self, sizes: Mapping[str, int]) -> Iterator[dict[str, Path]]:
+    def _claim(self, sizes: Mapping[str, int], owner_file: Path) -> Iterator[dict[str, Path]]:
         """Make room for those entries that nobody has or is adding, and give each a file."""
-        owner = os.urandom(8).hex()
         with ExitStack() as stack:
             with self._locked():
                 claimed = self._live_claims()
@@ -129,11 +134,10 @@ class Cache:
                 parts = {}
                 for name, size in sizes.items():
                     if name not in claimed and size <= room and not self.use(name):
-                        parts[name] = self.folder / f"{name}.{size}.{owner}.part"
+                        parts[name] = self.folder / f"{name}.{size}.{owner_file.stem}.part"
                         room -= size
                 if parts:
                     self._evict_down_to(room)
-                    owner_file = self.folder / f"{owner}.owner"
                     fd = system.open_file(owner_file, os.O_RDWR | os.O_CREAT)
                     stack.callback(system.unlock, fd, owner_file)
                     system.lock(fd)

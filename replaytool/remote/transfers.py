@@ -8,6 +8,7 @@ import asyncio
 import hashlib
 import os
 import random
+import re
 import shutil
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from datetime import datetime
@@ -28,6 +29,7 @@ PAUSES = (0.25, 0.5, 1, 2, 4, 8)  # the seconds before each retry, at most
 _MAX_UPLOADS = 4  # a back end may hold a whole file in memory
 _MAX_DEPTH = 32
 _COPY_BYTES = 16 << 20
+_LINK = re.compile(r"""<a\s(?:[^>]*?\s)?href=(?:"([^"]*)"|'([^']*)'|([^\s>]+))""", re.IGNORECASE)
 # What back ends call a value that changes with a file's content, from the most reliable on.
 _VERSION_KEYS = ["ETag", "etag", "blob_id", "Last-Modified", "LastModified", "last_modified"]
 _VERSION_KEYS += ["mtime", "modify", "created"]
@@ -65,7 +67,14 @@ def listing(url: Url) -> dict[str, Stamp]:
 
     async def list_files(connection: Connection, url: Url) -> dict[str, dict[str, Any]]:
         connection.fs.invalidate_cache()
-        info = await connection.call("info", connection.path(url))
+        try:
+            info = await connection.call("info", connection.path(url))
+        except FileNotFoundError as error:
+            # Some web servers know a folder only by its name with a slash.
+            is_absent = url.is_http and isinstance(failures.explained(url, error), NotFoundError)
+            if is_absent and (linked := await _linked_files(connection, url)):
+                return linked
+            raise
         is_page = url.is_http and info.get("mimetype") == "text/html"
         if is_page:
             return await _linked_files(connection, url) or {"": info}
@@ -103,13 +112,15 @@ async def _find(connection: Connection, path: str) -> dict[str, dict[str, Any]]:
 async def _linked_files(connection: Connection, url: Url, depth: int = 0) -> dict[str, Any]:
     """Return the files that a web server's index page links to, with those of its subfolders."""
     page = await connection.call("cat_file", Url(f"{url}/", url.access).with_credentials)
-    links = late_import("fsspec.implementations.http").ex.findall(page.decode(errors="replace"))
+    links = map("".join, _LINK.findall(page.decode(errors="replace")))
+    targets = (urljoin(f"{url}/", link) for link in map(late_import("html").unescape, links))
+    # These are compared unquoted, because servers differ in which characters they quote.
+    folder = unquote(f"{url}/")
     found: dict[str, Any] = {}
-    for target in dict.fromkeys(urljoin(f"{url}/", link) for _, _, link in links):
-        name = target.removeprefix(f"{url}/")
-        if name in (target, "") or "?" in name or "#" in name:
+    for target in dict.fromkeys(unquote(t) for t in targets if "?" not in t and "#" not in t):
+        name = target.removeprefix(folder)
+        if name in (target, ""):
             continue
-        name = unquote(late_import("html").unescape(name))
         if not name.endswith("/"):
             found[name] = {}
         elif depth < _MAX_DEPTH:

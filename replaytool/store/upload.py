@@ -61,6 +61,11 @@ class Upload:
                 f"{url}: a store cannot be written over {url.protocol}",
                 remedy="Convert to a local folder, and upload that with the server's own tools",
             )
+        if url.access.query:
+            raise ArgumentError(
+                f"{url}: a store cannot be written to a URL that has a '?'",
+                remedy="Choose another name, and pass any credentials as storage options",
+            )
         name = hashlib.blake2b(url.access.identity.encode(), digest_size=8).hexdigest()
         self.staged = default_folder() / "uploads" / name / "store.zarr"
         self._survey()
