@@ -99,7 +99,7 @@ def _is_shifted(stack: Array, data: bytes, earlier: Written) -> bool:
 
 @lru_cache(maxsize=8)
 def _values_inside(shape: tuple[int, ...], order: tuple[int, ...]) -> int:
-    """Return how many values apart in memory one value of two consecutive frames is."""
+    """Return the stride in memory from one frame to the next, as a number of values."""
     axes = order[order.index(0) + 1 :] if order else range(1, len(shape))
     return math.prod(shape[axis] for axis in axes)
 

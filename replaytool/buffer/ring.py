@@ -343,7 +343,7 @@ class Ring:
         return kept
 
     def _append_records(self, layout: Layout) -> None:
-        """Write all that the newest segment's files lack."""
+        """Write everything that is not yet in the newest segment's files."""
         newest = self.segments[-1]
         logs = newest.logs
         logs["frames"].flush()
@@ -426,7 +426,7 @@ class Ring:
                 self.checkpoint()
 
     def close(self) -> None:
-        """Make a checkpoint and release the lock. Leave alone what belongs to a parent process."""
+        """Make a checkpoint and release the lock. A parent process's files are left alone."""
         with self.mutex:
             is_discarded = self.is_temporary and self._creator == os.getpid()
             has_changes = self.priorities and self.priorities.has_changed

@@ -1,4 +1,4 @@
-"""Sampling what needs more than an n-step window of a replay buffer: sequences, and goals."""
+"""Sampling sequences and goals from a replay buffer. Both need more than an n-step window."""
 
 from collections.abc import Mapping
 

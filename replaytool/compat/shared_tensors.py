@@ -1,9 +1,9 @@
-"""Sending a worker's batches to the main process through shared memory that is used again.
+"""Sending a worker's batches to the main process through reusable shared memory.
 
 PyTorch copies every tensor into new shared memory, and frees that when the tensor is dropped. For
 camera frames, this takes longer than decoding them. Here, a worker keeps its blocks of shared
-memory. A block's first byte says whether it is lent, and the main process clears that byte once
-nothing refers to the tensor.
+memory. A block's first byte says whether it is lent to the main process, which clears that byte
+once nothing refers to the tensor.
 """
 
 import weakref

@@ -28,10 +28,11 @@ class BatchDataset(IterableDataset[Any]):
     Pass `batch_size=None`, because each item is already a batch. The workers take the batches in
     turn, and each loads only its own.
 
-    The first loop starts where `batches` stand. Each later loop moves on by their `epochs`, or by
-    one epoch if they never end, even if the previous loop was left early. Calling `set_epoch` or
-    `load_state_dict` on `batches` applies to the next loop here too. But a loop does not move
-    `batches`, so to save a checkpoint, use torchdata's `StatefulDataLoader` and its `state_dict`.
+    The first loop starts at the current position of `batches`. Each later loop advances by their
+    `epochs`, or by one epoch if they never end, even if the previous loop was left early. Calling
+    `set_epoch` or `load_state_dict` on `batches` applies to the next loop here too. But a loop does
+    not advance `batches` itself, so to save a checkpoint, use torchdata's `StatefulDataLoader` and
+    its `state_dict`.
 
     Args:
         batches: What `batches(...)` of sequences, transitions or a mix returned, or
@@ -87,7 +88,7 @@ class BatchDataset(IterableDataset[Any]):
     def set_epoch(self, epoch: int) -> None:
         """Make the next loop start at this epoch, in persistent workers too.
 
-        This is optional, because each loop moves on by itself. Call it before the loop starts.
+        This is optional, because each loop starts a new epoch. Call it before the loop starts.
 
         Args:
             epoch: The epoch's number, from 0. Together with the seed, it decides the order.

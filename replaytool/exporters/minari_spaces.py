@@ -30,7 +30,7 @@ class DescribedSpace:
         space: Its JSON form.
         paths: The path of each of its fields within an episode's HDF5 group.
         images: The fields that Minari takes for images.
-        notes: What was assumed for want of a recorded space.
+        notes: What was assumed because no space was recorded.
     """
 
     space: dict[str, Any] = field(default_factory=dict)

@@ -72,10 +72,10 @@ def _without_gaps(values: Array) -> Array:
 
 
 def _still_steps(distances: Array) -> int:
-    """Return how many steps come before the one from which the first movement sets out."""
+    """Return how many steps come before the one at which the first movement starts."""
     step = int((distances > 1).argmax())
     # A movement starts slowly, so it is followed back to where it began. At a high frame rate,
-    # no single step covers enough ground to show that.
+    # no single step moves far enough to show that.
     stride = max(1, len(distances) // _STRIDES)
     while distances[step] - distances[earlier := max(step - stride, 0)] > _CREEP:
         step = earlier

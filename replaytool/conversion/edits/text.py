@@ -1,4 +1,4 @@
-"""Replacing texts for `relabel`, and keeping the metadata that repeats a text field true.
+"""Replacing texts for `relabel`, and updating the metadata that repeats a text field.
 
 LeRobot's episodes list their instructions in the metadata "tasks", as well as in `info/task`, and
 RoboCasa's have theirs as "lang" in "ep_meta". Those have to follow when `relabel` changes the
@@ -41,7 +41,7 @@ def relabelled(stream: Stream, task: Task, options: Options) -> Stream:
 
 
 def match_key(name: str, text: str) -> str:
-    """Return what stands in `Options.matched` for a text that `relabel` has found in a field."""
+    """Return the entry of `Options.matched` for a text that `relabel` has found in a field."""
     return f"{name}\0{text}"
 
 

@@ -1,4 +1,4 @@
-"""Work out what LeRobot is to see of a store: its frame rate, its tasks and its features."""
+"""Work out the frame rate, the tasks and the features of a store's LeRobot dataset."""
 
 import math
 from collections.abc import Iterator, Mapping

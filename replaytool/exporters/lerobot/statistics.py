@@ -14,7 +14,7 @@ from replaytool.images import image_axes
 from replaytool.reader.statistics import QUANTILES, field_statistics
 
 _KEYS = ("min", "max", "mean", "std", *QUANTILES)
-_MAX_VALUES = 4096  # a larger feature would swell the JSON, and no policy normalises one
+_MAX_VALUES = 4096  # a larger feature would bloat the JSON, and no policy normalises one
 _DATASET_FRAMES = 32
 _EPISODE_FRAMES = 3
 _SAMPLED_SIDE = 32  # about how many rows and columns of each frame are used
@@ -43,7 +43,7 @@ def statistics(steps: Steps, episode: int | None = None) -> dict[str, dict[str, 
             for key in _KEYS
         }
         if episode is not None and np.isnan(figures["mean"]).any():
-            continue  # an element is never finite here, so LeRobot is to use the other episodes
+            continue  # an element is never finite here, so LeRobot must use the other episodes
         result[feature.key] = {
             key: np.nan_to_num(values).tolist() for key, values in figures.items()
         }

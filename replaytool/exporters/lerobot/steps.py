@@ -30,7 +30,7 @@ class Tasks(NamedTuple):
 
 
 class Steps:
-    """A store with the features, tasks and frame rate that LeRobot is to see.
+    """A store, with the features, tasks and frame rate of its LeRobot dataset.
 
     Attributes:
         starts: The index of each episode's first step, followed by the number of steps.

@@ -116,7 +116,7 @@ class LossyCodec(Codec):
 
     @abstractmethod
     def is_encoding_of(self, frame: Array, chunk: Chunk, decoded: Array) -> bool:
-        """Return whether a chunk, which gives `decoded`, was made from this very frame."""
+        """Return whether a chunk was made from exactly this frame. It decodes to `decoded`."""
 
     @property
     @abstractmethod

@@ -91,7 +91,7 @@ def decode_into(frame: Array, file: bytes | memoryview, order: str = "RGB") -> N
 
 
 def check(file: bytes) -> None:
-    """Raise ValueError for the damage that `decode_into` finds. A small decode halves the time."""
+    """Raise ValueError if a file is damaged. It decodes at a small scale, which halves the time."""
     _simplejpeg().decode_jpeg(file, "GRAY", min_height=1, min_width=1)
 
 

@@ -1,4 +1,4 @@
-"""Giving meanings to the arrays of every part of a file, as `Inference` does first."""
+"""Giving meanings to the arrays of every part of a file, which is the first step of `Inference`."""
 
 from collections.abc import Collection, Mapping
 from typing import Any

@@ -33,7 +33,7 @@ MAP_BOUNDARIES = ("terminated", "truncated", "done", "is_first", "episode")
 
 
 class RowRules(NamedTuple):
-    """Which rows hold steps, and in what order. An unused rule is "", and an open one None.
+    """Which rows hold steps, and in what order. A rule is "" if unused, and None if undecided.
 
     Attributes:
         used: The name of the number of rows that are in use.
@@ -62,7 +62,7 @@ class RowRules(NamedTuple):
 
 @dataclass(frozen=True)
 class Recipe:
-    """A statement of how arrays become episodes. A slot that is still open holds None.
+    """A statement of how arrays become episodes. A slot that is undecided, or open, holds None.
 
     Attributes:
         fields: The source of each field, written as for `--map`.
