@@ -32,7 +32,7 @@ def stays_on_loopback():
     assert loopback.take_attempts() == []
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")  # other modules check that no child process is running
 def s3(tmp_path_factory):
     if not shutil.which("rclone"):
         pytest.skip("rclone, which serves S3, is not installed. CONTRIBUTING.md says how to get it")

@@ -178,7 +178,8 @@ class _Pages(SimpleHTTPRequestHandler):
         elif path.is_file():
             self._send_file(path.read_bytes(), fault)
         elif page := self.send_head():
-            self.wfile.write(page.read() if self.command == "GET" else b"")
+            with page:
+                self.wfile.write(page.read() if self.command == "GET" else b"")
 
     def _send_file(self, data, fault):
         headers = {"ETag": f'"{hashlib.md5(data).hexdigest()}"'}

@@ -40,7 +40,7 @@ from replaytool.sources import FORMATS
 from replaytool.versions import gymnasium_states_autoreset_mode
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-TRAINERS = "torch", "stable_baselines3", "mushroom_rl", "lerobot"
+TRAINERS = "torch", "torchdata", "stable_baselines3", "mushroom_rl", "lerobot"
 LOOKS_LIKE_CODE = re.compile(
     r"^\s*(\$ |>>> |(replaytool|pip|python3?|import) |from \S+ import |scripts/\w+( |$)"
     r"|[\w.]+\(|[\w., ]+ = \S)",
@@ -167,6 +167,7 @@ def slurm_job():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:(?!page|replaytool)")
+@pytest.mark.filterwarnings("ignore:'set_vital' is deprecated")  # which torchdata calls
 @pytest.mark.parametrize("page", LATER_PAGES, ids=lambda page: page.name)
 @pytest.mark.slow
 def test_every_block_runs(page, inputs, tmp_path, monkeypatch, request):

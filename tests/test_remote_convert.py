@@ -152,6 +152,14 @@ def test_detection_samples_many_files_and_a_bad_one_is_still_found(bucket, out):
     assert len(bucket.server.fetched()) < 60 + 15
 
 
+def test_a_sample_never_decides_that_files_are_left_out(site, out):
+    write_npz(site.folder / "data", [3, 3], first=4)
+    for number in (0, 1, 2, 3, *range(6, 15)):
+        np.savez(site.folder / f"data/ep{number}.npz", weights=np.ones((3, 3)))
+    local = convert(site.folder / "data", out, dry_run=True, skip_bad=True)
+    assert convert(f"{site.url}/data", out, skip_bad=True).num_episodes == local.num_episodes == 2
+
+
 @pytest.mark.parametrize("fault", ["drop", "short", 503, 404])
 @pytest.mark.parametrize("name", ["data", "data.zip"])
 def test_no_failed_request_is_taken_for_a_bad_replay(site, tmp_path, reference, name, fault):

@@ -127,7 +127,7 @@ class HasOutput:
         return {**vars(self), "output": str(self.output)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, output=location_of(state["output"]))
+        vars(self).update(state, output=location_of(str(state["output"])))
 
 
 @dataclass

@@ -15,7 +15,7 @@ from replaytool.sources.containers import CONTAINERS, CSV, JSON
 from replaytool.sources.errors import reader_failed, shortened
 from replaytool.sources.files import File
 from replaytool.sources.infer.preview import outlines
-from replaytool.sources.lookalikes import judging_by_samples
+from replaytool.sources.lookalikes import MIN_FILES, judging_by_samples
 from replaytool.sources.scan import scan
 from replaytool.urls import Location
 from replaytool.version_errors import is_version_error
@@ -63,13 +63,12 @@ def detect(
     listing = scan(source, output, formats.values())
     files, notes = listing.files, listing.notes
     with judging_by_samples(files):
-        found, unclaimed = _sort_by_format(source, files, options, formats)
-        if not found and not options.format:
-            # If no format recognises a file, the likeliest one can at least say what is wrong.
-            likely = next((name for name, each in formats.items() if each.fallback(files)), None)
-            if likely:
-                forced = replace(options, format=likely)
-                found, unclaimed = _sort_by_format(source, files, forced, formats)
+        found, unclaimed = _find_formats(source, files, options, formats)
+    # A sample may decide how files are read, but not that they are left out.
+    doubtful = {id(file) for file in unclaimed if file.remote and file.suffix in _DATA_SUFFIXES}
+    if len(doubtful) >= MIN_FILES:
+        with judging_by_samples([file for file in files if id(file) not in doubtful]):
+            found, unclaimed = _find_formats(source, files, options, formats)
     for candidate in list(found):
         is_the_source = any(file.path.parent == source for file in candidate.files)
         if len(found) > 1 and candidate.format.is_derived and not is_the_source:
@@ -97,6 +96,21 @@ def detect(
     if ignored := [file for file in unclaimed if file.suffix in _DATA_SUFFIXES]:
         chosen.notes.append(_ignored_files_note(ignored, chosen.format))
     return chosen
+
+
+def _find_formats(
+    source: Location, files: list[File], options: Options, formats: Mapping[str, Format]
+) -> tuple[list[Detected], list[File]]:
+    """Return what `_sort_by_format` does, for the likeliest format if none recognises a file.
+
+    That format can at least say what is wrong.
+    """
+    found, unclaimed = _sort_by_format(source, files, options, formats)
+    if not found and not options.format:
+        likely = next((name for name, format in formats.items() if format.fallback(files)), None)
+        if likely:
+            return _sort_by_format(source, files, replace(options, format=likely), formats)
+    return found, unclaimed
 
 
 def _list_files(files: Sequence[File], limit: int = 4) -> str:

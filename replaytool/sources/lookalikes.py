@@ -14,7 +14,7 @@ from functools import cache
 
 from replaytool.sources.files import File, choose_representative
 
-_MIN_FILES = 12
+MIN_FILES = 12
 _SAMPLED = 3
 _MAGIC_BYTES = 2
 
@@ -35,7 +35,7 @@ def judging_by_samples(files: Sequence[File]) -> Iterator[None]:
     @cache
     def is_uniform(key: tuple[str, str]) -> bool:
         family = families.get(key, [])
-        if len(family) < _MIN_FILES:
+        if len(family) < MIN_FILES:
             return False
         sample = [family[n * (len(family) - 1) // (_SAMPLED - 1)] for n in range(_SAMPLED)]
         return len({(file.own_head[:_MAGIC_BYTES], file.own_zip_names) for file in sample}) == 1

@@ -535,7 +535,9 @@ CURVE = {"video.depth_min": 1, "video.depth_max": 8, "video.shift": 0, "video.us
 def depth_video(build, info):
     """Write two lossless frames, whose columns have levels a third of the range apart."""
     levels = np.tile(np.uint16([0, 1365, 2730, 4095]), (64, 17))
-    frames = [av.VideoFrame.from_ndarray(each, "gray12le") for each in (levels, 4095 - levels)]
+    frames = [av.VideoFrame(68, 64, "gray12le") for _ in range(2)]
+    for frame, each in zip(frames, (levels, 4095 - levels), strict=True):
+        np.frombuffer(frame.planes[0], np.uint16).reshape(64, -1)[:, :68] = each  # for av 14 too
     root = build([times(2)], [(0, 0.2)], features={CAMERA: {"info": {"is_depth_map": True} | info}})
     settings = {"x265-params": "lossless=1:bframes=0:log-level=none:pools=none"}
     return encode(root, frames, "libx265", "gray12le", settings)

@@ -6,7 +6,11 @@ import pytest
 from helpers import ROOT, mostly_slow
 from released import conversions
 
-DIGESTS = json.loads((ROOT / "tests/released/0.2.0/conversions.json").read_bytes())
+DIGESTS = {"layouts": {}, "examples": {}, "corpus": {}}
+# Each input is held to the first release that converted it.
+for path in sorted(ROOT.glob("tests/released/*/conversions.json"), reverse=True):
+    for kind, digests in json.loads(path.read_bytes()).items():
+        DIGESTS[kind] |= digests
 
 
 @pytest.mark.parametrize("case", mostly_slow(DIGESTS["layouts"], 23))

@@ -52,7 +52,7 @@ def _roots(candidates: Sequence[File]) -> list[File]:
         if not isinstance(file.path, Url):
             is_root = is_store(file.path.parent)
         else:
-            # Each look costs a request, so the arrays of a store that was found are passed over.
+            # Each check costs a request, so the arrays of a store that was found are skipped.
             is_inner = any(file.location.is_relative_to(root.folder) for root in roots)
             is_root = not is_inner and b'"replaytool":' in file.own_head
         if is_root:
