@@ -47,8 +47,9 @@ def digests(objects):
 
 
 def needs_numpy_2(release, name):
-    """Release 0.2.0, which ran only on NumPy 2, put NumPy's own objects in some pickles."""
-    if release.name != "0.2.0" or np.lib.NumpyVersion(np.__version__) >= "2.0.0":
+    """Release 0.2.0 put NumPy's own objects in some pickles, and MushroomRL's `Parameter` does."""
+    may_hold_arrays = release.name == "0.2.0" or name == "prioritised_mushroom"
+    if not may_hold_arrays or np.lib.NumpyVersion(np.__version__) >= "2.0.0":
         return False
     return b"numpy._core" in training.pickle_path(release, name).read_bytes()
 
@@ -183,7 +184,7 @@ def test_buffers_draw_the_same_batches(release, facts, tmp_path, name):
 def test_pickled_buffers_restore_their_folders(release, facts, tmp_path, name):
     kind, expected = recorded_buffer(facts, name)
     if needs_numpy_2(release, name):
-        pytest.skip("0.2.0 pickled a generator of NumPy 2, which NumPy 1 cannot load")
+        pytest.skip("the pickle holds an object of NumPy 2, which NumPy 1 cannot load")
     loaded = load(training.pickle_path(release, name), tmp_path)
     again = pickle.loads(pickle.dumps(loaded))
     assert digest(kind.sample(loaded)) == digest(kind.sample(again)) == expected["batches"]
