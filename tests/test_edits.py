@@ -319,6 +319,7 @@ def test_depth_and_channels_first_are_cropped_and_resized(tmp_path):
     store = convert_events(tmp_path, events, crop=((2, 8), (0, 9)))
     assert_identical(values(store, "observation/rgb"), planes[:, :, 2:, :9])
     assert "observation/depth" in message(store, "uncropped-field")
+    del store  # Windows cannot overwrite a store that is open
     crop = ["2:,:9", "observation/depth=2:,:9"]
     store = convert_events(tmp_path, events, crop=crop, resize="observation/depth=2x3")
     assert_identical(values(store, "observation/depth"), depth[:, 3::3, 1:9:3])

@@ -86,7 +86,7 @@ def test_only_what_is_read_is_fetched_once_and_is_then_mapped(site, url):
     shards = [path for path in site.fetched() if "/c." in path]
     assert len(shards) == len(set(shards))
     site.reset()
-    assert np.shares_memory(store.array(FRAME), store.sequences(2)[7][FRAME])
+    assert np.shares_memory(store.sequences(5)[6][FRAME], store.sequences(2)[7][FRAME])
     assert site.requests == []
 
 
@@ -178,6 +178,7 @@ def test_a_damaged_or_deleted_cache_is_fetched_again(cache, local, url):
     assert contents(store) == contents(local)
 
 
+@posix_only("deletes a file that is open")
 @pytest.mark.parametrize("moment", ["/steps/", "zarr.json"])
 def test_a_cache_can_be_deleted_during_a_fetch(site, cache, local, url, moment):
     store = open_store(url)

@@ -72,14 +72,11 @@ class RemoteFolder(Folder):
     def open(self, array: ArraySpec, number: int) -> Shard:
         shard = array.path, number
         # Another process may evict the shard before it is opened, or the disk may have damaged it.
-        for attempts_left in reversed(range(_MAX_OPEN_ATTEMPTS)):
+        for _ in range(_MAX_OPEN_ATTEMPTS):
             self.fetch([shard])
-            try:
+            with suppress(DamagedStoreError):
                 return self._open_copy(shard, self.cache.path(self._entry(shard)))
-            except DamagedStoreError:
-                if not attempts_left:
-                    break
-                self.cache.discard(self._entry(shard))
+            self.cache.discard(self._entry(shard))
         raise RemoteError(
             f"{self._url(shard)}: the file leaves the cache before it can be read",
             remedy="Pass a larger cache_bytes, or give each process a cache_dir of its own",
