@@ -155,7 +155,7 @@ def test_saving_and_loading_a_model_and_its_buffer(sb3, tmp_path):
 
 def test_a_killed_run_resumes_with_its_buffer(sb3, tmp_path):
     code = """
-        import os, signal, sys, replaytool, stable_baselines3 as sb3
+        import os, signal, sys, time, replaytool, stable_baselines3 as sb3
         from replaytool.buffer import ring
 
         ring.CHECKPOINT_SECONDS = 0.01
@@ -163,6 +163,8 @@ def test_a_killed_run_resumes_with_its_buffer(sb3, tmp_path):
         def watch(local, _):
             if local["self"].num_timesteps == 300:
                 local["self"].save(sys.argv[1] + "/model")
+            if local["self"].num_timesteps == 350:
+                time.sleep(2)  # so that a checkpoint is due, however fast the steps were
             if local["self"].num_timesteps == 400:
                 os.kill(os.getpid(), signal.SIGKILL)
             return True
