@@ -82,6 +82,12 @@ def waiting_for_lock(path: Path, flags: int = 0) -> Iterator[IO[bytes]]:
         yield file
 
 
+def sync_file(path: Path) -> None:
+    """Sync a file that another library has written and closed."""
+    with open(path, "r+b") as file:
+        sync(file.fileno())
+
+
 def path_in_url(path: str) -> str:
     """Return the local path for the path of a file:// URL, which on Windows starts as /C:."""
     return re.sub("^/(?=[A-Za-z]:)", "", path) if sys.platform == "win32" else path

@@ -267,9 +267,9 @@ def test_a_killed_reader_leaves_no_torn_entry_and_blocks_nobody(site, cache, loc
         reader = '''if True:
             import os, sys
             from replaytool import open_store
-            from replaytool.layout import remote_folder
+            from replaytool import system
             store = open_store(sys.argv[1])
-            remote_folder._sync = lambda path: (os.truncate(path, 500), os.kill(os.getpid(), 9))
+            system.sync_file = lambda path: (os.truncate(path, 500), os.kill(os.getpid(), 9))
             store.array("observation/frame")
         '''
         assert subprocess.call([sys.executable, "-c", reader, sys.argv[1]]) == -9

@@ -196,7 +196,7 @@ def _publish(partial: Path, target: Path) -> None:
             if path.is_dir():
                 system.sync_folder(path)
             else:
-                disk.sync_file(path)
+                system.sync_file(path)
     if not target.is_dir():
         disk.rename(partial, target)
     elif not disk.exchange(partial, target):

@@ -101,7 +101,7 @@ class RemoteFolder(Folder):
 
             def finish(url: Url, path: Path) -> None:
                 self._open_copy(by_url[url], str(path)).check()
-                _sync(path)
+                system.sync_file(path)  # so that a power cut cannot leave an entry with holes
 
             try:
                 transfers.download(paths, finish)
@@ -157,7 +157,7 @@ class RemoteFolder(Folder):
         """Return the server's manifest and keep a copy, or use that copy if there is no server."""
         name = self._manifest_entry
         saved = None
-        with suppress(OSError, ValueError):
+        with suppress(OSError):
             saved = Path(self.cache.path(name)).read_bytes()
         try:
             data = self._read_manifest(retries=1 if saved else None)
@@ -235,9 +235,3 @@ def _entry_name(*parts: object) -> str:
 
 def _missing_shard(error: NotFoundError) -> DamagedStoreError:
     return damaged_store(error.cause.rpartition(": ")[0], "the file is missing")
-
-
-def _sync(path: Path) -> None:
-    """Write a file to the disk, so that a power cut cannot leave an entry with holes."""
-    with open(path, "r+b") as file:
-        system.sync(file.fileno())

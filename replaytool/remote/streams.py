@@ -7,9 +7,7 @@ A parser may swallow the error of a failed request, or take it for damage. So a 
 recorded in the surrounding `reading` block, which raises it however the block itself ends.
 """
 
-import io
 import itertools
-import os
 import re
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -22,6 +20,7 @@ from replaytool.errors import BadReplayError, NotFoundError, RemoteError, Replay
 from replaytool.remote import transfers
 from replaytool.remote.failures import RangesIgnoredError
 from replaytool.remote.transfers import Piece, Stamp
+from replaytool.seekable import SeekableStream
 from replaytool.urls import Url
 
 BLOCK_BYTES = 128 << 10
@@ -129,38 +128,27 @@ def _check_unchanged(files: set[RemoteFile]) -> None:
                 )
 
 
-class RemoteStream(io.RawIOBase):
+class RemoteStream(SeekableStream):
     """A read-only stream over one remote file. It holds no connection."""
 
     def __init__(self, file: RemoteFile) -> None:
+        super().__init__(file.stamp.size)
         self._file = file
-        self._position = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        origins = (0, self._position, self._file.stamp.size)  # for SEEK_SET, SEEK_CUR and SEEK_END
-        self._position = max(0, origins[whence] + offset)
-        return self._position
 
     def readall(self) -> bytes:
-        return self.read(max(0, self._file.stamp.size - self._position)) or b""
+        return self.read(max(0, self.size - self.position)) or b""
 
     def readinto(self, buffer: Any) -> int:
         out = memoryview(buffer).cast("B")
-        start = self._position
-        stop = min(start + len(out), self._file.stamp.size)
-        while self._position < stop:
-            number, offset = divmod(self._position, BLOCK_BYTES)
+        start = self.position
+        stop = min(start + len(out), self.size)
+        while self.position < stop:
+            number, offset = divmod(self.position, BLOCK_BYTES)
             block = _block(self._file, number, -(-stop // BLOCK_BYTES) - number)
-            data = memoryview(block)[offset : offset + stop - self._position]
-            out[self._position - start :][: len(data)] = data
-            self._position += len(data)
-        return self._position - start
+            data = memoryview(block)[offset : offset + stop - self.position]
+            out[self.position - start :][: len(data)] = data
+            self.position += len(data)
+        return self.position - start
 
 
 def _block(file: RemoteFile, number: int, needed: int) -> bytes:

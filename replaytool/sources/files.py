@@ -26,6 +26,7 @@ from replaytool.lazy import cached
 from replaytool.remote import streams
 from replaytool.remote.streams import RemoteFile, RemoteStream
 from replaytool.remote.transfers import Stamp
+from replaytool.seekable import SeekableStream
 from replaytool.urls import Location, Url
 from replaytool.version_errors import tolerating
 
@@ -260,31 +261,19 @@ def closing_archives() -> Iterator[None]:
         streams.forget_blocks()
 
 
-class _ByteRange(io.RawIOBase):
+class _ByteRange(SeekableStream):
     """A read-only stream over a range of bytes in a larger file, such as a member of a tar."""
 
     def __init__(self, file: Any, start: int, size: int) -> None:
+        super().__init__(size)
         self._file = file
         self._start = start
-        self._size = size
-        self._position = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        origins = (0, self._position, self._size)  # for SEEK_SET, SEEK_CUR and SEEK_END
-        self._position = max(0, origins[whence] + offset)
-        return self._position
 
     def readinto(self, buffer: Any) -> int:
-        self._file.seek(self._start + self._position)
-        remaining = max(0, self._size - self._position)
+        self._file.seek(self._start + self.position)
+        remaining = max(0, self.size - self.position)
         count = self._file.readinto(memoryview(buffer)[:remaining]) or 0
-        self._position += count
+        self.position += count
         return count
 
     def close(self) -> None:

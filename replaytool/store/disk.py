@@ -158,12 +158,6 @@ def exchange(first: Path, second: Path) -> bool:
         return system.exchange(first, second)
 
 
-def sync_file(path: Path) -> None:
-    """Sync a file that another library has written and closed."""
-    with open(path, "r+b") as file:
-        system.sync(file.fileno())
-
-
 def sync_folders(root: Path, files: Iterable[str] = ()) -> None:
     """Sync `root` and the folders that lead to `files`, so that their names survive a power cut."""
     folders = {root / parent for file in files for parent in Path(file).parents}

@@ -12,12 +12,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from replaytool import interrupts
+from replaytool import interrupts, system
 from replaytool.exporters.lerobot.plan import frame_rate
 from replaytool.exporters.lerobot.steps import Steps
 from replaytool.exporters.lerobot.tables import table_step_bytes, write_table
 from replaytool.exporters.lerobot.videos import Encoding, open_video
-from replaytool.store import disk
 
 FILES_PER_CHUNK = 1000  # LeRobot calls each numbered folder a "chunk"
 DATA_PATHS = {
@@ -146,4 +145,4 @@ def _write_run(
                 yield from writer.add(start, start + length)
             yield length
     for path in paths:
-        disk.sync_file(path)  # now, while the other threads have work to do
+        system.sync_file(path)  # now, while the other threads have work to do
